@@ -1,0 +1,1 @@
+"""A training-experiment service for normalization layers."""

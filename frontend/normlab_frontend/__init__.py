@@ -1,0 +1,1 @@
+"""The templates, scripts and styles of the dashboard."""

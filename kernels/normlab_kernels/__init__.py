@@ -1,0 +1,1 @@
+"""Normalization layers for PyTorch, on fused CPU and CUDA kernels."""

@@ -1,0 +1,1 @@
+"""The worker: a supervisor that claims runs, and the process that trains them."""
