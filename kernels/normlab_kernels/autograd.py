@@ -1,0 +1,131 @@
+"""One autograd node for each layer. Each keeps its input for the backward pass, and little else."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from normlab_kernels.backend import (
+    Backend,
+    BatchNormOptions,
+    Control,
+    Gradients,
+    OnlineOptions,
+    Running,
+    VectorNormOptions,
+)
+from normlab_kernels.geometry import laid_out_like
+
+
+class BatchNormFunction(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        running: Running | None,
+        options: BatchNormOptions,
+        backend: Backend,
+    ) -> Tensor:
+        residual = None if residual is None else laid_out_like(residual, x)
+        y, statistics = backend.batch_norm_forward(x, residual, weight, bias, running, options)
+        ctx.save_for_backward(
+            x, y if options.relu and residual is not None else None, weight, bias, statistics
+        )
+        ctx.options, ctx.backend = options, backend
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        x, y, weight, bias, statistics = ctx.saved_tensors
+        if ctx.options.max_pool:
+            grad = laid_out_like(grad, torch.empty_like(grad, memory_format=torch.channels_last))
+        else:
+            grad = laid_out_like(grad, x)
+        gradients = ctx.backend.batch_norm_backward(grad, x, y, weight, bias, statistics, ctx.options)
+        return *wanted(ctx, gradients, grad), None, None, None
+
+
+class OnlineFunction(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        bias: Tensor,
+        running: Running,
+        control: Control | None,
+        options: OnlineOptions,
+        backend: Backend,
+    ) -> Tensor:
+        residual = None if residual is None else laid_out_like(residual, x)
+        y, statistics = backend.online_forward(x, residual, weight, bias, running, options)
+        ctx.save_for_backward(
+            x, y if options.relu and residual is not None else None, weight, bias, statistics
+        )
+        ctx.control, ctx.options, ctx.backend = control, options, backend
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        x, y, weight, bias, statistics = ctx.saved_tensors
+        grad = laid_out_like(grad, x)
+        gradients = ctx.backend.online_backward(
+            grad, x, y, weight, bias, statistics, ctx.control, ctx.options
+        )
+        return *wanted(ctx, gradients, grad), None, None, None, None
+
+
+class VectorNormFunction(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, options: VectorNormOptions, backend: Backend
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.options, ctx.backend = options, backend
+        return backend.vector_norm_forward(x, weight, options)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        x, weight = ctx.saved_tensors
+        return *ctx.backend.vector_norm_backward(laid_out_like(grad, x), x, weight, ctx.options), None, None
+
+
+class Regularized(Function):
+    """The weight itself, with BigDL's regularizers and gradient scale applied to its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, l1: float, l2: float, grad_scale: float) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.l1, ctx.l2, ctx.grad_scale = l1, l2, grad_scale
+        return weight.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (weight,) = ctx.saved_tensors
+        return ctx.grad_scale * (grad + ctx.l1 * weight.sign() + ctx.l2 * weight), None, None, None
+
+
+def wanted(ctx: Any, gradients: Gradients, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """The gradients of x, residual, weight and bias, with None for any input that was absent."""
+    needs = ctx.needs_input_grad
+    residual = grad if gradients.residual is None else gradients.residual
+    return (
+        gradients.x,
+        residual if needs[1] else None,
+        gradients.weight if needs[2] else None,
+        gradients.bias if needs[3] else None,
+    )
+
+
+def refuse_second_derivative() -> None:
+    # `once_differentiable` is not enough: given a constant gradient, it lets a gradient penalty pass as 0.
+    if torch.is_grad_enabled():
+        raise RuntimeError("normlab's layers have no second derivative, so create_graph=True cannot be used")

@@ -1,0 +1,24 @@
+"""Running statistics stay in float32 when a model is cast to half precision."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+
+class WideBuffers(nn.Module):
+    """In bfloat16, a step of 0.1% would not move a running value at all."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = dict(self._buffers)
+        super()._apply(fn, recurse)
+        for name, original in before.items():
+            moved = self._buffers[name]
+            if original is not None and moved is not None and is_half(moved):
+                self._buffers[name] = original.to(moved.device, torch.float32)
+        return self
+
+
+def is_half(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.float16, torch.bfloat16)

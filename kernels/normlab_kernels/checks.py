@@ -1,0 +1,84 @@
+"""Validation. Kernels take bare addresses, so nothing reaches them that has not passed through here."""
+
+import math
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+from normlab_kernels.backend import Running
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def check_count(name: str, value: object, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
+
+
+def check_number(name: str, value: object, low: float = 0, high: float = math.inf) -> None:
+    if not (isinstance(value, Real) and math.isfinite(value) and low <= float(value) <= high):
+        raise ValueError(f"{name} must be a finite number in [{low}, {high}], not {value!r}")
+
+
+def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_input(x: Tensor, channels: int | None = None) -> None:
+    if x.dtype not in _DTYPES:
+        raise ValueError(f"expected a float32, bfloat16, float16 or float64 input, got {x.dtype}")
+    if x.dim() < 2:
+        raise ValueError(f"expected an input of shape (samples, channels, ...), got {tuple(x.shape)}")
+    if channels is not None and x.shape[1] != channels:
+        raise ValueError(f"expected {channels} channels, got {x.shape[1]} in an input of {tuple(x.shape)}")
+
+
+def promoted(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in the dtype of their sum; under autocast they often differ."""
+    if residual.shape != x.shape:
+        raise ValueError(f"the residual has shape {tuple(residual.shape)}, and the input {tuple(x.shape)}")
+    check_device("the residual", residual, x)
+    if residual.dtype == x.dtype:
+        return x, residual
+    check_input(residual)
+    dtype = torch.promote_types(x.dtype, residual.dtype)
+    return x.to(dtype), residual.to(dtype)
+
+
+def check_device(name: str, tensor: Tensor, x: Tensor) -> None:
+    if tensor.device != x.device:
+        raise ValueError(f"{name} is on {tensor.device}, and the input on {x.device}")
+
+
+def checked_parameter(name: str, parameter: Tensor, x: Tensor) -> Tensor:
+    """A value for each channel, as the back ends take it."""
+    _check_channels(name, parameter, x)
+    return as_vector(parameter, x)
+
+
+def as_vector(parameter: Tensor, x: Tensor) -> Tensor:
+    dtype = torch.float64 if x.dtype is torch.float64 else torch.float32
+    return (parameter if parameter.dtype is dtype else parameter.to(dtype)).contiguous()
+
+
+def checked_buffer(name: str, buffer: Tensor, x: Tensor) -> Tensor:
+    """A buffer is written in place, so it cannot be converted as a parameter is."""
+    _check_channels(name, buffer, x)
+    if not (buffer.dtype is torch.float32 or x.dtype is torch.float64) or not buffer.is_contiguous():
+        raise ValueError(f"{name} ({buffer.dtype}) must be contiguous float32 for a {x.dtype} input")
+    return buffer
+
+
+def checked_running(mean: Tensor, var: Tensor, batches: Tensor | None, x: Tensor) -> Running:
+    if batches is None or batches.dtype is not torch.int64 or batches.numel() != 1:
+        raise ValueError("num_batches_tracked must be a tensor of one int64")
+    check_device("num_batches_tracked", batches, x)
+    return Running(checked_buffer("running_mean", mean, x), checked_buffer("running_var", var, x), batches)
+
+
+def _check_channels(name: str, vector: Tensor, x: Tensor) -> None:
+    if vector.shape != (x.shape[1],):
+        raise ValueError(f"{name} has shape {tuple(vector.shape)}, and the input {x.shape[1]} channels")
+    check_device(name, vector, x)

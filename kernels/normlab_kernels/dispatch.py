@@ -1,0 +1,69 @@
+"""Which back end serves a tensor."""
+
+import functools
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from normlab_kernels import reference
+from normlab_kernels.backend import Backend
+
+_chosen: Backend | None = None
+
+
+@contextmanager
+def use_backend(backend: Literal["auto", "reference"] | Backend) -> Iterator[None]:
+    """Run the layers on one back end, in every thread of the process.
+
+    A backward pass runs where its forward pass did, even after the block has ended. Float64 and empty
+    tensors always go to the reference.
+    """
+    global _chosen
+    if isinstance(backend, str) and backend not in ("auto", "reference"):
+        raise ValueError(f"backend must be 'auto', 'reference' or a back-end object, not {backend!r}")
+    previous = _chosen
+    _chosen = {"auto": None, "reference": reference}[backend] if isinstance(backend, str) else backend
+    try:
+        yield
+    finally:
+        _chosen = previous
+
+
+def backend_name(device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> str:
+    """The back end that serves such tensors now: `cpu`, `cuda` or `reference`."""
+    return _backend(torch.device(device), dtype).name
+
+
+def threading_layer() -> str:
+    """Numba's threading layer. Only `omp` shares PyTorch's threads, and it needs the system's libgomp."""
+    from normlab_kernels.cpu import threads
+
+    return threads.layer()
+
+
+def backend_for(x: Tensor) -> Backend:
+    return _backend(x.device, x.dtype) if x.numel() else reference
+
+
+def is_exporting() -> bool:
+    """Whether the layers are being recorded as stock operators, to run without this package."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+
+
+def _backend(device: torch.device, dtype: torch.dtype) -> Backend:
+    if dtype is torch.float64:
+        return reference
+    return _chosen or _kernels(device)
+
+
+@functools.cache
+def _kernels(device: torch.device) -> Backend:
+    # Imported on first use: neither Numba nor NVRTC loads for those who never need it.
+    backend: Backend = reference
+    if device.type == "cuda":
+        backend = importlib.import_module("normlab_kernels.cuda").backend_for(device)
+    return backend

@@ -1,0 +1,59 @@
+"""The two dense layouts that kernels read, and how any tensor gets into one."""
+
+import math
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+
+class Geometry(NamedTuple):
+    """A dense activation in memory: N×S×C if `channels_last`, else N×C×S. S = 1 counts as channels-last."""
+
+    samples: int
+    channels: int
+    positions: int
+    channels_last: bool
+
+    @classmethod
+    def of(cls, x: Tensor) -> Self:
+        samples, channels, *spatial = x.shape
+        positions = math.prod(spatial)
+        return cls(samples, channels, positions, positions == 1 or not x.is_contiguous())
+
+
+class Vectors(NamedTuple):
+    """A dense activation in memory as outer×length×inner, where vectors run along `length`."""
+
+    outer: int
+    length: int
+    inner: int
+
+    @classmethod
+    def of(cls, x: Tensor, whole_sample: bool) -> Self:
+        samples, channels, positions, channels_last = Geometry.of(x)
+        if whole_sample:
+            return cls(samples, channels * positions, 1)
+        if channels_last:
+            return cls(samples * positions, channels, 1)
+        return cls(samples, channels, positions)
+
+
+def dense(x: Tensor) -> Tensor:
+    """`x` itself if it is in one of the two layouts, else a copy in the nearer one."""
+    if x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last):
+        return x
+    if x.stride(1) == 1:
+        return x.movedim(1, -1).contiguous().movedim(-1, 1)
+    return x.contiguous()
+
+
+def laid_out_like(tensor: Tensor, x: Tensor) -> Tensor:
+    """`tensor` in the layout of the dense `x`, which has its shape and dtype."""
+    if torch.compiler.is_compiling():
+        return tensor  # strides are not final yet; the custom operators call this again
+    same_layout = tensor.stride() == x.stride() or (tensor.is_contiguous() and x.is_contiguous())
+    # Autograd stands for some zero gradients by a tensor with no memory behind it.
+    if same_layout and not tensor._is_zerotensor():
+        return tensor
+    return torch.empty_like(x).copy_(tensor)
