@@ -1,0 +1,62 @@
+"""Errors that a user can act on. The API answers with them as problem+json."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from pydantic import BaseModel, Field
+
+
+class Fault(BaseModel, frozen=True):
+    place: str = Field(description="A dotted path into the request.", examples=["network.layers.3"])
+    message: str = Field(description="What is wrong, and what to do about it.")
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.message}" if self.place else self.message
+
+
+class NormlabError(Exception):
+    status: ClassVar[int] = 500
+    title: ClassVar[str] = "Internal error"
+
+
+class Unauthorized(NormlabError):
+    status = 401
+    title = "Token required"
+
+
+class Forbidden(NormlabError):
+    status = 403
+    title = "Forbidden"
+
+
+class NotFound(NormlabError):
+    status = 404
+    title = "Not found"
+
+
+class Conflict(NormlabError):
+    status = 409
+    title = "Conflict"
+
+
+class TooLarge(NormlabError):
+    status = 413
+    title = "Too large"
+
+
+class Invalid(NormlabError):
+    status = 422
+    title = "Invalid request"
+
+    def __init__(self, faults: Sequence[Fault]) -> None:
+        super().__init__("; ".join(map(str, faults)))
+        self.faults = list(faults)
+
+    @classmethod
+    def at(cls, place: str, message: str) -> "Invalid":
+        return cls([Fault(place=place, message=message)])
+
+
+class Unavailable(NormlabError):
+    status = 503
+    title = "Unavailable"

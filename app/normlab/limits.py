@@ -1,0 +1,26 @@
+"""The sizes past which a request is refused. Each is also a setting, NORMLAB_<NAME>."""
+
+from pydantic import BaseModel, ConfigDict, PositiveInt
+
+
+class Limits(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    max_spec_bytes: PositiveInt = 1_000_000
+    """The size of a spec, also after its YAML aliases are expanded."""
+    max_layers: PositiveInt = 1_000
+    """The layers of a network, nested ones included."""
+    max_nesting: PositiveInt = 16
+    """How deep residual blocks may nest."""
+    max_runs: PositiveInt = 1_000
+    """The runs of one experiment: sweep points times seeds."""
+    max_parameters: PositiveInt = 1_000_000_000
+    """The parameters of a network."""
+    max_upload_bytes: PositiveInt = 4_000_000_000
+    """The size of an uploaded dataset."""
+    max_unpacked_bytes: PositiveInt = 16_000_000_000
+    """The size of an uploaded dataset once it is unpacked and decoded."""
+
+
+def setting_name(limit: str) -> str:
+    return f"NORMLAB_{limit.upper()}"

@@ -1,0 +1,119 @@
+"""What a supervisor and its training process say to each other: one JSON object a line."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+from normlab.diagnosis.measurements import Measurements
+from normlab.records import (
+    Backend,
+    CheckpointRef,
+    ConfusionMatrix,
+    DeviceReport,
+    ErrorCode,
+    LayerStatistics,
+    Results,
+    Scores,
+    Series,
+)
+from normlab.spec import Spec
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+class Train(Message):
+    """Train one attempt at a run. All folders are local, and the supervisor removes them."""
+
+    kind: Literal["train"] = "train"
+    spec: Spec
+    dataset_folder: Path
+    work_folder: Path
+    resume_folder: Path | None
+    gpus: list[int] = Field(description="One device index for each rank; empty on the CPU.")
+    threads: int = Field(description="For each rank.")
+
+
+class Stop(Message):
+    """Stop after the current step, save, and answer with `Stopped`. An idle process ignores it."""
+
+    kind: Literal["stop"] = "stop"
+    resumable: bool = Field(description="Whether to save the state for resuming as well as the weights.")
+
+
+class Ready(Message):
+    """The process is warm, and has checked its kernels on these devices."""
+
+    kind: Literal["ready"] = "ready"
+    devices: list[DeviceReport]
+
+
+class Started(Message):
+    kind: Literal["started"] = "started"
+    device: str
+    backend: Backend | None
+
+
+class Progress(Message):
+    """Every point logged since the last such message, up to and including `step`."""
+
+    kind: Literal["progress"] = "progress"
+    step: int
+    series: dict[str, Series]
+
+
+class StatisticsRecorded(Message):
+    kind: Literal["statistics"] = "statistics"
+    step: int
+    layers: list[LayerStatistics]
+
+
+class Logged(Message):
+    kind: Literal["log"] = "log"
+    message: str
+
+
+class CheckpointWritten(Message):
+    """A complete folder of model files, which now belongs to the supervisor and replaces `refs`."""
+
+    kind: Literal["checkpoint"] = "checkpoint"
+    refs: list[CheckpointRef]
+    step: int
+    scores: Scores
+    folder: Path
+
+
+class StateSaved(Message):
+    """A complete folder to resume from. All that was logged up to `step` has been sent before it."""
+
+    kind: Literal["state"] = "state"
+    step: int
+    folder: Path
+
+
+class Succeeded(Message):
+    kind: Literal["succeeded"] = "succeeded"
+    results: Results
+    confusion_matrix: ConfusionMatrix
+    measurements: Measurements
+
+
+class Failed(Message):
+    kind: Literal["failed"] = "failed"
+    code: ErrorCode
+    message: str
+    measurements: Measurements | None = None
+
+
+class Stopped(Message):
+    kind: Literal["stopped"] = "stopped"
+
+
+Command = Train | Stop
+Outcome = Succeeded | Failed | Stopped
+Event = Ready | Started | Progress | StatisticsRecorded | Logged | CheckpointWritten | StateSaved | Outcome
+
+COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="kind")])
+EVENTS: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
