@@ -1,0 +1,39 @@
+// The small step between batch norm's two passes, where blocks have split the channels or there are ghost
+// batches. `count` is the number of values in a slice.
+#include "gradient_sums.cuh"
+#include "moments.cuh"
+
+KERNEL merge_moments(Index groups, Index channels, Index splits, double count, const Moments* partials,
+                   float* statistics, double eps, Index correction,  //
+                   float* running_mean, float* running_var, Index* batches, const Index* batches_before,
+                   double momentum, Index running_correction) {
+  const ChannelTeam team{channels};
+  const Running running{running_mean, running_var, batches, batches_before, momentum, running_correction};
+  double means = 0, m2s = 0;
+  team.for_each_group(partials, groups, splits, MergeMoments(), [&](Slice slice, Moments total) {
+    const Normalizer normalizer = normalizer_of(count, total.exact_mean(), total.m2, eps, correction);
+    Statistics<float>{statistics, channels}.write(slice, normalizer);
+    means += total.exact_mean();
+    m2s += total.m2;
+  });
+  if (team.leads) running.update(team.channel, count, means / groups, m2s / groups);
+}
+
+// `corrections`, of shape (groups, channels), is null where the statistics did not come from the batch.
+KERNEL merge_sums(Index groups, Index channels, Index splits, double count, const GradientSums* partials,
+                const float* weight, Correction* corrections, float* weight_grad, float* bias_grad,
+                Index correction) {
+  const ChannelTeam team{channels};
+  const float gain = team.leads && weight ? weight[team.channel] : 1;
+  double sum_g = 0, sum_gh = 0;
+  team.for_each_group(partials, groups, splits, MergeSums(), [&](Slice slice, GradientSums sums) {
+    if (corrections)
+      corrections[slice.index] = batch_correction(gain * sums.r, count, sums.g, sums.gh, correction);
+    sum_g += sums.g;
+    sum_gh += sums.gh;
+  });
+  if (team.leads) {
+    weight_grad[team.channel] = sum_gh;
+    bias_grad[team.channel] = sum_g;
+  }
+}

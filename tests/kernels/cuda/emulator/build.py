@@ -1,0 +1,65 @@
+"""Compiles the emulator's runtime and single kernels with g++, and keeps the libraries between runs."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+CACHE = HERE.parents[3] / ".emulator_cache"
+
+COMMON_FLAGS = ["-std=c++20", "-shared", "-fPIC", "-pipe", "-fno-exceptions", "-fcf-protection=none"]
+# A fortified longjmp refuses to change stacks.
+RUNTIME_FLAGS = ["-O2", "-U_FORTIFY_SOURCE"]
+# Unoptimized code compiles soonest, and performs every access that the source spells out.
+KERNEL_FLAGS = [
+    "-O0",
+    "-fsanitize=thread,alignment",
+    "--param=tsan-instrument-func-entry-exit=0",
+    "-nostdlib",
+    "-Wall",
+    "-Wno-unknown-pragmas",
+    "-Werror",
+]
+
+
+@functools.cache
+def load_runtime():
+    source = '#include "scheduler.cpp"\n#include "memory.cpp"\n'
+    # PyDLL keeps the GIL, so that two threads never share the one set of fibers.
+    runtime = ctypes.PyDLL(_compile(source, RUNTIME_FLAGS, [HERE]), ctypes.RTLD_GLOBAL)
+    runtime.run.restype = ctypes.c_char_p
+    return runtime
+
+
+@functools.cache
+def load_kernel(kernel, folder):
+    load_runtime()
+    source = f'#include "device.h"\n#include "{kernel.file}"\nEXPORT_KERNEL({kernel.expression})\n'
+    library = ctypes.PyDLL(_compile(source, KERNEL_FLAGS, [HERE / "include", folder]))
+    library.signature.restype = ctypes.c_char_p
+    return library
+
+
+def _compile(source, flags, folders):
+    key = hashlib.sha256(repr([source, COMMON_FLAGS, flags, *map(_digest, folders)]).encode()).hexdigest()
+    library = CACHE / f"{key[:32]}.so"
+    if not library.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            built = Path(scratch) / library.name
+            includes = [f"-I{folder}" for folder in folders]
+            command = ["g++", *COMMON_FLAGS, *flags, *includes, "-o", built, "-x", "c++", "-"]
+            result = subprocess.run(command, input=source, text=True, capture_output=True)
+            assert result.returncode == 0, result.stderr
+            built.replace(library)
+    return os.fspath(library)
+
+
+@functools.cache
+def _digest(folder):
+    files = sorted(path for path in folder.iterdir() if path.suffix in {".cu", ".cuh", ".h", ".cpp"})
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
