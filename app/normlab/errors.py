@@ -60,3 +60,7 @@ class Invalid(NormlabError):
 class Unavailable(NormlabError):
     status = 503
     title = "Unavailable"
+
+
+class CannotStart(NormlabError):
+    """A process cannot begin its work as it is configured."""

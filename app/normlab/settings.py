@@ -1,0 +1,51 @@
+"""The service's settings. Each is read from the environment as NORMLAB_<NAME>."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, PositiveInt, SecretStr, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from normlab.limits import Limits
+
+
+class Settings(BaseSettings, Limits):
+    model_config = SettingsConfigDict(env_prefix="NORMLAB_", env_ignore_empty=True, hide_input_in_errors=True)
+
+    data_dir: Path = Path("normlab-data")
+    """Scratch space and caches, and whatever of the database, broker and files has no URL of its own."""
+    database_url: SecretStr | None = None
+    """A PostgreSQL database, as `postgresql://user:password@host/name`. Unset: SQLite in the data folder."""
+    broker_url: SecretStr | None = None
+    """A Redis server, as `redis://:password@host:6379/0`. Unset: SQLite in the data folder."""
+    storage_url: str | None = None
+    """Where datasets and checkpoints go: a folder, or `s3://bucket/prefix`. Unset: the data folder."""
+    token: SecretStr | None = None
+    """The secret that every request must carry. Required to listen on any address but loopback."""
+    lease_seconds: float = Field(default=30, ge=1, le=86_400)
+    """How long a worker may stay silent before its runs go to another."""
+    worker_cores: PositiveInt | None = None
+    """The CPU cores that a worker shares among its runs. Unset: all that it may use."""
+    worker_max_runs: PositiveInt = 8
+    """The most runs that a worker trains at once on the CPU. Each takes a process of its own."""
+    log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"
+    """How much the API and the workers write to standard error."""
+
+    @field_validator("data_dir")
+    @classmethod
+    def _make_absolute(cls, folder: Path) -> Path:
+        return folder.expanduser().absolute()
+
+    @property
+    def scratch_dir(self) -> Path:
+        return self.data_dir / "scratch"
+
+    def as_environment(self) -> dict[str, str]:
+        """The variables that give a child process these same settings."""
+        return {
+            f"NORMLAB_{name.upper()}": value.get_secret_value()
+            if isinstance(value, SecretStr)
+            else str(value)
+            for name, value in self
+            if value is not None
+        }

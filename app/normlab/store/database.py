@@ -1,0 +1,81 @@
+"""Connections and transactions, alike on SQLite and PostgreSQL."""
+
+import sqlite3
+from contextlib import AbstractContextManager
+from typing import Self
+
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
+from sqlalchemy.orm import Session, sessionmaker
+
+from normlab.errors import CannotStart
+from normlab.settings import Settings
+
+# What a restart, a lost connection, a held lock or a full disk raises: the same work may succeed later.
+OUTAGES = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
+
+
+class Database:
+    def __init__(self, url: URL) -> None:
+        self.engine = _open_sqlite(url) if url.get_backend_name() == "sqlite" else _open_postgresql(url)
+        self.writing_engine = self.engine.execution_options(writes=True)
+        self._readers = sessionmaker(self.engine, expire_on_commit=False)
+        self._writers = sessionmaker(self.writing_engine, expire_on_commit=False)
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> Self:
+        if settings.database_url is None:
+            settings.data_dir.mkdir(parents=True, exist_ok=True)
+            return cls(URL.create("sqlite", database=str(settings.data_dir / "normlab.sqlite")))
+        try:
+            url = make_url(settings.database_url.get_secret_value())
+        except (exc.ArgumentError, ValueError):
+            url = None
+        if url is None or url.get_backend_name() not in ("postgresql", "postgres", "sqlite"):
+            raise CannotStart("NORMLAB_DATABASE_URL must look like postgresql://user:password@host/name.")
+        return cls(url)
+
+    def reading(self) -> Session:
+        return self._readers()
+
+    def writing(self) -> AbstractContextManager[Session]:
+        """A transaction that commits when its block ends."""
+        return self._writers.begin()
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+
+def describe_outage(error: Exception) -> str:
+    """The driver's own first line, without the statement and its values."""
+    return str(getattr(error, "orig", error)).partition("\n")[0]
+
+
+def _open_sqlite(url: URL) -> Engine:
+    # The driver's own transactions begin too late and lose updates, so they are turned off.
+    engine = create_engine(url, connect_args={"timeout": 30, "isolation_level": None}, max_overflow=-1)
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _: object) -> None:
+        for pragma in ("journal_mode=WAL", "synchronous=NORMAL", "foreign_keys=ON"):
+            connection.execute(f"PRAGMA {pragma}")
+
+    @event.listens_for(engine, "begin")
+    def begin(connection: Connection) -> None:
+        # A reader that turns into a writer fails at once on a held lock; BEGIN IMMEDIATE waits for it.
+        writes = connection.get_execution_options().get("writes")
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+
+    return engine
+
+
+def _open_postgresql(url: URL) -> Engine:
+    try:
+        return create_engine(
+            url.set(drivername="postgresql+psycopg"),
+            pool_pre_ping=True,
+            max_overflow=20,
+            # A worker frozen inside a transaction would otherwise keep its run locked for good.
+            connect_args={"connect_timeout": 5, "options": "-c idle_in_transaction_session_timeout=10s"},
+        )
+    except ModuleNotFoundError:
+        raise CannotStart("PostgreSQL needs its driver: install normlab with the `postgres` extra.") from None

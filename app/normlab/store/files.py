@@ -1,0 +1,123 @@
+"""File storage: flat folders that are written once, in a local folder or on S3."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+from pydantic import BaseModel
+
+from normlab.errors import CannotStart
+from normlab.settings import Settings
+
+CHUNK_BYTES = 1 << 20
+
+
+class StoredFile(BaseModel, frozen=True):
+    name: str
+    size: int
+    sha256: str
+
+
+def describe_files(folder: Path) -> list[StoredFile]:
+    return [_describe(path) for path in sorted(folder.iterdir())]
+
+
+def _describe(path: Path) -> StoredFile:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return StoredFile(name=path.name, size=path.stat().st_size, sha256=digest)
+
+
+class Storage:
+    """A folder exists once a database row names it, so a half-written one is never seen."""
+
+    def __init__(self, url: str, cache: Path) -> None:
+        try:
+            self._files, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
+        except ImportError:
+            raise CannotStart("S3 storage needs its driver: install normlab with the `s3` extra.") from None
+        except ValueError:
+            raise CannotStart(
+                "NORMLAB_STORAGE_URL must be a folder, or look like s3://bucket/prefix."
+            ) from None
+        self._is_local = isinstance(self._files, LocalFileSystem)
+        self._cache = cache
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> Self:
+        return cls(settings.storage_url or str(settings.data_dir / "files"), settings.data_dir / "cache")
+
+    def put(self, source: Path, folder: str) -> None:
+        """Move the files of `source` into storage, durably. After a failure it may be called again."""
+        target = self._path(folder)
+        if self._is_local:
+            _move_durably(source, Path(target))
+        else:
+            for path in source.iterdir():
+                self._files.put_file(str(path), f"{target}/{path.name}")
+        shutil.rmtree(source)
+
+    def get(self, folder: str, target: Path) -> None:
+        """Copy a stored folder's files into `target`."""
+        names = self.names(folder)
+        if not names:
+            raise FileNotFoundError(f"{folder} is missing from storage")
+        target.mkdir(parents=True, exist_ok=True)
+        for name in names:
+            self._files.get_file(self._path(f"{folder}/{name}"), str(target / name))
+
+    def local(self, folder: str) -> Path:
+        """The folder on this machine, to be read only. A remote one is downloaded once and kept."""
+        if self._is_local:
+            return Path(self._path(folder))
+        cached = self._cache / folder
+        if not cached.exists():
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self._cache) as staging:
+                download = Path(staging, "download")
+                self.get(folder, download)
+                with suppress(OSError):  # Another process has cached it meanwhile.
+                    download.rename(cached)
+        return cached
+
+    def size(self, file: str) -> int:
+        return int(self._files.size(self._path(file)))
+
+    def read(self, file: str, start: int, stop: int) -> Iterator[bytes]:
+        with self._files.open(self._path(file), "rb") as stream:
+            stream.seek(start)
+            for offset in range(start, stop, CHUNK_BYTES):
+                yield stream.read(min(CHUNK_BYTES, stop - offset))
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return [path.rpartition("/")[2] for path in self._files.ls(self._path(folder), detail=False)]
+        except FileNotFoundError:
+            return []
+
+    def remove(self, folder: str) -> None:
+        with suppress(FileNotFoundError):
+            self._files.rm(self._path(folder), recursive=True)
+        shutil.rmtree(self._cache / folder, ignore_errors=True)
+
+    def _path(self, key: str) -> str:
+        return f"{self._root.rstrip('/')}/{key}"
+
+
+def _move_durably(source: Path, target: Path) -> None:
+    target.mkdir(parents=True, exist_ok=True)
+    for path in source.iterdir():
+        shutil.move(path, target / path.name)
+    for path in [*target.iterdir(), target, target.parent]:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
