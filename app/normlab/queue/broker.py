@@ -1,0 +1,74 @@
+"""Celery, set up to carry one message: "claim runs until none is left"."""
+
+import fcntl
+import sqlite3
+from contextlib import closing
+
+from celery import Celery
+from kombu import Queue
+from kombu.transport import sqlalchemy as sqlalchemy_transport
+
+from normlab.settings import Settings
+
+WAKE_UP_TASK = "normlab.claim_runs"
+
+# The default is a second. As a transport option it would reach create_engine and raise TypeError.
+sqlalchemy_transport.Transport.polling_interval = 0.1
+
+
+def queue_name(gpus: int) -> str:
+    """Workers with as many GPUs can take the same runs, so they share a queue."""
+    return f"normlab.gpus-{gpus}"
+
+
+class Broker:
+    def __init__(self, settings: Settings) -> None:
+        self.celery = Celery("normlab", set_as_current=False)
+        self.celery.conf.update(
+            # Otherwise a busy worker holds a second message while another worker idles.
+            task_acks_late=True,
+            worker_prefetch_multiplier=1,
+            task_ignore_result=True,
+            task_publish_retry=False,
+            broker_connection_retry_on_startup=True,
+            broker_connection_max_retries=None,
+            worker_enable_remote_control=False,
+            worker_cancel_long_running_tasks_on_connection_loss=False,
+        )
+        self._file = None if settings.broker_url else settings.data_dir / "broker.sqlite"
+        if settings.broker_url is None:
+            self.celery.conf.update(
+                broker_url=f"sqla+sqlite:///{self._file}",
+                broker_transport_options={"connect_args": {"timeout": 30}},
+            )
+        else:
+            self.celery.conf.update(
+                broker_url=settings.broker_url.get_secret_value(),
+                worker_disable_prefetch=True,
+                broker_transport_options={
+                    # With it, a long task comes twice, and an ack lost in an outage deafens the worker.
+                    "ack_emulation": False,
+                    # Without these, one send to a frozen server takes half a minute.
+                    "socket_timeout": 2,
+                    "socket_connect_timeout": 2,
+                    "max_retries": 0,
+                },
+            )
+
+    def declare(self, gpus: int) -> None:
+        """Create the embedded broker's file and queue, one process at a time: kombu's own way races."""
+        if self._file is None:
+            return
+        with self._file.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            with closing(sqlite3.connect(self._file, timeout=30)) as database:
+                database.execute("PRAGMA journal_mode=WAL")
+            with self.celery.connection_for_write() as connection:
+                Queue(queue_name(gpus)).declare(channel=connection.default_channel)
+
+    def wake_up(self, gpus: int) -> None:
+        self.celery.send_task(WAKE_UP_TASK, queue=queue_name(gpus))
+        if self._file is not None:
+            # This transport only hides the messages that it has delivered.
+            with closing(sqlite3.connect(self._file, timeout=30)) as database, database:
+                database.execute("DELETE FROM kombu_message WHERE NOT visible")

@@ -1,0 +1,103 @@
+"""Makes the world agree with the database: requeues lost runs, and wakes workers while runs wait.
+
+The API and every worker run one. It is the only sender of wake-ups, so no request waits for the broker,
+and a message that is lost is sent again a moment later.
+"""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from sqlalchemy import exists, select
+
+from normlab.queue import leases
+from normlab.queue.claims import can_take
+from normlab.settings import Settings
+from normlab.store import checkpoints
+from normlab.store.database import Database, describe_outage
+from normlab.store.files import Storage
+from normlab.store.tables import Run
+from normlab.store.workers import list_workers
+
+if TYPE_CHECKING:
+    from normlab.queue.broker import Broker
+
+logger = logging.getLogger(__name__)
+
+INTERVAL_SECONDS = 1.0
+
+
+class Reconciler:
+    def __init__(self, settings: Settings, database: Database, storage: Storage) -> None:
+        self._settings = settings
+        self._database = database
+        self._storage = storage
+        self._nudged = threading.Event()
+        self._stopped = threading.Event()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        thread = threading.Thread(target=self._loop, name="reconciler", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._stopped.set()
+            self.nudge()
+            thread.join(timeout=5)
+
+    def nudge(self) -> None:
+        """Reconcile now. Call it after the commit that queued a run."""
+        self._nudged.set()
+
+    def reconcile(self) -> None:
+        self._requeue_lost_runs()
+        self._wake_idle_workers()
+
+    def _loop(self) -> None:
+        last_problem = None
+        while not self._stopped.is_set():
+            self._nudged.clear()
+            try:
+                self.reconcile()
+                last_problem = None
+            except Exception as error:  # Whatever is down will be tried again; say so once.
+                problem = describe_outage(error)
+                if problem != last_problem:
+                    logger.warning("Cannot hand out runs for now: %s", problem)
+                last_problem = problem
+            self._nudged.wait(INTERVAL_SECONDS)
+
+    def _requeue_lost_runs(self) -> None:
+        with self._database.reading() as session:
+            if not session.scalar(select(exists().where(Run.status == "running", leases.is_expired()))):
+                return
+        with self._database.writing() as session:
+            lost = leases.revoke(session, leases.is_expired())
+        for run in lost:
+            logger.warning("run=%d attempt=%d lost its worker, and is %s", run.id, run.attempt, run.status)
+            checkpoints.remove_unused_folders(self._database, self._storage, run.id, run.attempt)
+
+    def _wake_idle_workers(self) -> None:
+        """A busy worker needs no message: it looks for more work by itself."""
+        with self._database.reading() as session:
+            busy = set(session.scalars(select(Run.worker).filter_by(status="running")))
+            needed = [
+                worker
+                for worker in list_workers(session)
+                if worker.name not in busy
+                and session.scalar(select(exists().where(Run.status == "queued", can_take(worker.gpus))))
+            ]
+        for worker in needed:
+            self._broker.wake_up(worker.gpus)
+
+    @cached_property
+    def _broker(self) -> "Broker":
+        from normlab.queue.broker import (
+            Broker,
+        )  # Celery is slow to import, and start-up need not wait for it.
+
+        return Broker(self._settings)
