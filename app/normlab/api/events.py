@@ -1,0 +1,165 @@
+"""Server-sent events. They are read from the database, so any API process can serve them."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Annotated, Self
+
+from fastapi import APIRouter, Depends, Header, Query, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.sse import EventSourceResponse, ServerSentEvent
+from pydantic import BaseModel
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from normlab.api.dependencies import CurrentService, RowId
+from normlab.api.problems import problems
+from normlab.api.results import Metrics
+from normlab.api.schemas import FromRow, Run
+from normlab.errors import NotFound
+from normlab.records import Record
+from normlab.service import Service
+from normlab.store import logs, metrics, tables
+from normlab.store.columns import LARGEST_INTEGER
+from normlab.store.database import OUTAGES
+from normlab.store.runs import count_by_status, find_run
+from normlab.store.workers import list_workers
+
+router = APIRouter(tags=["Events"])
+
+POLL_SECONDS = 0.25
+RECONNECT_MILLISECONDS = 500
+MAX_POINTS_PER_EVENT = 1000
+
+
+class LogLine(FromRow):
+    at: datetime
+    message: str
+
+
+class Activity(Record):
+    run_counts: dict[tables.Status, int]
+    running_steps: dict[int, int]
+    """The step of each running run, by its id."""
+    workers: int
+
+
+@dataclass
+class RunFeed:
+    """What one listener has yet to hear of a run. Its position is each event's id."""
+
+    run_id: int
+    attempt: int = 0
+    step: int = -1
+    log_id: int = 0
+    last_sent: Run | None = None
+
+    @classmethod
+    def after(cls, run_id: int, event_id: str) -> Self:
+        position = re.fullmatch(r"([0-9]{1,18}):(-1|[0-9]{1,18}):([0-9]{1,18})", event_id)
+        if position is None:
+            return cls(run_id)
+        attempt, step, log_id = map(int, position.groups())
+        return cls(run_id, attempt, step, log_id)
+
+    def news(self, session: Session) -> list[ServerSentEvent]:
+        row = session.get(tables.Run, self.run_id)
+        if row is None:
+            return [ServerSentEvent(event="end", data={"status": "deleted"})]
+        run, events = Run.of(session, row), []
+
+        for interruption in run.interruptions:
+            if interruption.attempt >= self.attempt and interruption.resumed_from_step is not None:
+                self.attempt = interruption.attempt + 1
+                self.step = min(self.step, interruption.resumed_from_step)
+        if series := metrics.read(session, run.id, max_points=MAX_POINTS_PER_EVENT, after_step=self.step):
+            self.step = max(each.steps[-1] for each in series.values())
+            events.append(self._event("metrics", Metrics(series=series)))
+        for line in logs.read(session, run.id, self.log_id):
+            self.log_id = line.id
+            events.append(self._event("log", LogLine.model_validate(line)))
+        if run != self.last_sent:
+            self.last_sent = run
+            events.append(self._event("run", run))
+        if run.status in tables.FINISHED:
+            events.append(ServerSentEvent(event="end", data={"status": run.status}))
+        return events
+
+    def _event(self, name: str, data: BaseModel) -> ServerSentEvent:
+        return ServerSentEvent(event=name, data=data, id=f"{self.attempt}:{self.step}:{self.log_id}")
+
+
+@dataclass
+class ActivityFeed:
+    experiment_id: int | None
+    last_sent: Activity | None = None
+
+    def news(self, session: Session) -> list[ServerSentEvent]:
+        running = select(tables.Run.id, tables.Run.step).filter_by(status="running")
+        if self.experiment_id is not None:
+            running = running.filter_by(experiment_id=self.experiment_id)
+        activity = Activity(
+            run_counts=count_by_status(session, self.experiment_id),
+            running_steps=dict(session.execute(running).all()),
+            workers=len(list_workers(session)),
+        )
+        if activity == self.last_sent:
+            return []
+        self.last_sent = activity
+        return [ServerSentEvent(event="activity", data=activity)]
+
+
+def _run_feed(
+    run_id: RowId, service: CurrentService, last_event_id: Annotated[str, Header()] = ""
+) -> RunFeed:
+    """A dependency, because it is too late for a 404 once the stream has begun."""
+    with service.database.reading() as session:
+        find_run(session, run_id)
+    return RunFeed.after(run_id, last_event_id)
+
+
+@router.get("/runs/{run_id}/events", response_class=EventSourceResponse, responses=problems(NotFound))
+async def follow_run(
+    feed: Annotated[RunFeed, Depends(_run_feed)], service: CurrentService, request: Request
+) -> AsyncIterable[ServerSentEvent]:
+    """`metrics` (new points), `log` (a line), `run` (the run, when it changes) and at last `end`.
+
+    After a run resumes from an earlier step, the points from there on are sent again.
+    """
+    async for event in _poll(feed.news, service, request):
+        yield event
+
+
+@router.get("/events", response_class=EventSourceResponse)
+async def follow_activity(
+    service: CurrentService,
+    request: Request,
+    experiment: Annotated[
+        int | None, Query(ge=0, le=LARGEST_INTEGER, description="An experiment's id.")
+    ] = None,
+) -> AsyncIterable[ServerSentEvent]:
+    """`activity`, at once and whenever a run is added, advances or changes its status. It never ends."""
+    async for event in _poll(ActivityFeed(experiment).news, service, request):
+        yield event
+
+
+async def _poll(
+    news: Callable[[Session], list[ServerSentEvent]], service: Service, request: Request
+) -> AsyncIterator[ServerSentEvent]:
+    def read() -> list[ServerSentEvent]:
+        with service.database.reading() as session:
+            return news(session)
+
+    yield ServerSentEvent(retry=RECONNECT_MILLISECONDS)
+    while not request.app.state.closing.is_set():
+        try:
+            events = await run_in_threadpool(read)
+        except OUTAGES:
+            return  # The listener connects again, from the last event that it really got.
+        for event in events:
+            yield event
+            if event.event == "end":
+                return
+        await asyncio.sleep(POLL_SECONDS)

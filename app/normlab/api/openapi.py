@@ -1,0 +1,83 @@
+"""The parts of the OpenAPI document that FastAPI cannot derive: YAML bodies, problems and the token."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic.json_schema import models_json_schema
+
+from normlab.api.problems import Problem
+from normlab.spec import Spec
+
+SCHEMAS = "#/components/schemas/{model}"
+
+SPEC_EXAMPLES = {
+    "preset": {
+        "summary": "A small convnet with batch norm",
+        "value": {"dataset": "digits", "network": {"preset": {"type": "convnet"}}},
+    },
+    "comparison": {
+        "summary": "Two norms at two batch sizes, three seeds each",
+        "value": {
+            "name": "norms-by-batch-size",
+            "dataset": "digits",
+            "network": {
+                "layers": [
+                    {"type": "flatten"},
+                    {"type": "linear", "features": 64},
+                    {"type": "norm"},
+                    {"type": "relu"},
+                    {"type": "linear"},
+                ]
+            },
+            "training": {"steps": 500},
+            "seeds": [0, 1, 2],
+            "sweep": {
+                "network.norm": [{"type": "batch_norm"}, {"type": "layer_norm"}],
+                "training.batch_size": [4, 64],
+            },
+        },
+    },
+}
+
+
+def _body(schema: dict[str, Any], examples: dict[str, Any]) -> dict[str, Any]:
+    content = {"schema": schema, "examples": examples}
+    return {
+        "requestBody": {
+            "required": True,
+            "content": {"application/json": content, "application/yaml": content},
+        }
+    }
+
+
+SPEC_BODY = _body({"$ref": SCHEMAS.format(model="Spec")}, SPEC_EXAMPLES)
+RERUN_BODY = _body(
+    {
+        "type": "object",
+        "properties": {
+            "patch": {"type": "object", "description": "Dotted paths and their values; null unsets."}
+        },
+        "additionalProperties": False,
+    },
+    {"momentum": {"summary": "Another momentum", "value": {"patch": {"network.norm.momentum": 0.1}}}},
+)
+
+
+def complete_openapi(app: FastAPI, *, needs_token: bool) -> None:
+    derive = app.openapi
+
+    def openapi() -> dict[str, Any]:
+        if app.openapi_schema is not None:
+            return app.openapi_schema
+        document = derive()
+        _, definitions = models_json_schema(
+            [(Spec, "validation"), (Problem, "serialization")], ref_template=SCHEMAS
+        )
+        components = document["components"]
+        components["schemas"] = dict(sorted((components["schemas"] | definitions["$defs"]).items()))
+        if needs_token:
+            components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+            document["security"] = [{"token": []}]
+        return document
+
+    app.openapi = openapi  # type: ignore[method-assign]

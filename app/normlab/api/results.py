@@ -1,0 +1,102 @@
+"""Routes that read what a run has recorded."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from fastapi.responses import PlainTextResponse
+
+from normlab.api.dependencies import FoundRun, Reading
+from normlab.api.problems import problems
+from normlab.api.schemas import Page
+from normlab.diagnosis import Diagnosis, diagnose
+from normlab.errors import Conflict, NotFound
+from normlab.experiments import data_facts
+from normlab.records import ConfusionMatrix, Record, Series
+from normlab.spec import LayerSummary, Spec, plan_network
+from normlab.store import logs, metrics, statistics, tables
+
+router = APIRouter(prefix="/runs/{run_id}", tags=["Results"], responses=problems(NotFound))
+
+
+class Metrics(Record):
+    series: dict[str, Series]
+
+
+class LayerStatistics(statistics.LayerHistory):
+    true_mean: list[float] | None
+    """Of each channel, measured on training data with the final weights. Null until the run has ended."""
+    true_var: list[float] | None
+
+
+class Network(Record):
+    layers: list[LayerSummary]
+    parameter_count: int
+
+
+@router.get("/metrics")
+def get_metrics(
+    run: FoundRun,
+    session: Reading,
+    name: Annotated[
+        list[str] | None, Query(description="Series to return; all by default.", max_length=100)
+    ] = None,
+    max_points: Annotated[int, Query(ge=1, le=100_000)] = 1000,
+) -> Metrics:
+    """`train/loss`, `train/accuracy`, `val/loss`, `val/accuracy` and `lr`.
+
+    A longer series is thinned to each stretch's lowest and highest point, so that a spike survives.
+    """
+    return Metrics(series=metrics.read(session, run.id, max_points=max_points, names=name or ()))
+
+
+@router.get("/statistics")
+def list_statistics(run: FoundRun, session: Reading) -> Page[statistics.RecordedLayer]:
+    """The normalization layers whose statistics are recorded, in the network's order."""
+    return Page(items=statistics.list_layers(session, run.id))
+
+
+@router.get("/statistics/{layer}")
+def get_statistics(run: FoundRun, layer: str, session: Reading) -> LayerStatistics:
+    """One layer at step 0, at the last step and at about 50 steps between."""
+    history = statistics.read_history(session, run.id, layer)
+    measured = run.measurements.layers if run.measurements else []
+    truth = next((each for each in measured if each.layer == layer), None)
+    return LayerStatistics(
+        steps=history.steps,
+        series=history.series,
+        true_mean=truth.true_mean if truth else None,
+        true_var=truth.true_var if truth else None,
+    )
+
+
+@router.get("/diagnosis", responses=problems(Conflict))
+def get_diagnosis(run: FoundRun) -> Diagnosis:
+    """What the running statistics say about a run that succeeded or diverged, the root cause first."""
+    if run.measurements is None:
+        raise _not_measured(run, "A diagnosis is made when a run succeeds or diverges")
+    return diagnose(Spec.model_validate(run.spec), run.measurements)
+
+
+@router.get("/confusion-matrix", responses=problems(Conflict))
+def get_confusion_matrix(run: FoundRun) -> ConfusionMatrix:
+    """The best checkpoint's predictions on the test split."""
+    if run.confusion_matrix is None:
+        raise _not_measured(run, "The test split is scored when a run succeeds")
+    return run.confusion_matrix
+
+
+@router.get("/network")
+def get_network(run: FoundRun, session: Reading) -> Network:
+    """Each layer with its output shape and parameter count."""
+    network = plan_network(Spec.model_validate(run.spec).network, data_facts(session, run.dataset))
+    return Network(layers=network.describe(), parameter_count=network.parameter_count)
+
+
+@router.get("/logs", response_class=PlainTextResponse)
+def get_logs(run: FoundRun, session: Reading) -> str:
+    """The training log, with times in UTC."""
+    return "".join(f"{line.at:%Y-%m-%d %H:%M:%S} {line.message}\n" for line in logs.read(session, run.id))
+
+
+def _not_measured(run: tables.Run, rule: str) -> Conflict:
+    return Conflict(f"{rule}; the status of run {run.id} is {run.status}.")

@@ -1,0 +1,39 @@
+"""The route that lists workers."""
+
+from datetime import datetime
+
+from fastapi import APIRouter
+from pydantic import Field
+from sqlalchemy import func, select
+
+from normlab.api.dependencies import Reading
+from normlab.api.schemas import FromRow, Page
+from normlab.records import DeviceReport
+from normlab.store import workers as stored
+from normlab.store.tables import Run
+
+router = APIRouter(tags=["Workers"])
+
+
+class Worker(FromRow):
+    name: str
+    cores: int
+    devices: list[DeviceReport]
+    run_ids: list[int] = Field(default_factory=list)
+    """The runs that it is training now."""
+    started_at: datetime
+
+
+class Workers(Page[Worker]):
+    queued_runs: int
+
+
+@router.get("/workers")
+def list_workers(session: Reading) -> Workers:
+    """The workers that are alive, with their devices and the outcome of the kernels' check on each."""
+    running = session.execute(select(Run.worker, Run.id).filter_by(status="running").order_by(Run.id)).all()
+    workers = [Worker.model_validate(row) for row in stored.list_workers(session)]
+    for worker in workers:
+        worker.run_ids = [run_id for name, run_id in running if name == worker.name]
+    queued = session.execute(select(func.count()).where(Run.status == "queued")).scalar_one()
+    return Workers(items=workers, queued_runs=queued)
