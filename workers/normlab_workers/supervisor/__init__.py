@@ -1,0 +1,5 @@
+"""Claims runs, has a child process train them, and stores what it reports. It never imports torch."""
+
+from normlab_workers.supervisor.worker import run_worker
+
+__all__ = ["run_worker"]

@@ -1,0 +1,169 @@
+"""Stores what an attempt reports. Each write holds the lease, and outlasts an outage or a full disk."""
+
+import errno
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from normlab.spec import Spec
+from sqlalchemy.orm import Session
+
+from normlab.diagnosis import Measurements, diagnose
+from normlab.queue import transitions
+from normlab.queue.leases import Lease
+from normlab.records import RunError
+from normlab.service import Service
+from normlab.store import checkpoints, logs, metrics, statistics
+from normlab.store.database import OUTAGES, describe_outage
+from normlab.store.files import StoredFile, describe_files
+from normlab.store.tables import Checkpoint, InterruptionCause, ResumeState, Run
+from normlab_workers import protocol
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+RETRY_SECONDS = 0.5
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+class Abandoned(Exception):
+    """The attempt had to stop while it was waiting out an outage."""
+
+
+class Journal:
+    def __init__(self, service: Service, lease: Lease, out_of_time: threading.Event) -> None:
+        self._service = service
+        self._lease = lease
+        self._out_of_time = out_of_time
+        self._serials = itertools.count(1)
+        self._first_progress: tuple[float, int] | None = None
+
+    def patiently(self, action: Callable[[], T]) -> T:
+        """Try until it works. An action must bear repeating: a commit may succeed and still raise."""
+        for tries in itertools.count():
+            try:
+                return action()
+            except (*OUTAGES, OSError) as error:
+                if isinstance(error, OSError) and error.errno not in DISK_FULL:
+                    raise
+                if tries == 0:
+                    label = f"run={self._lease.run_id} attempt={self._lease.attempt}"
+                    logger.warning("%s waits until it can write: %s", label, describe_outage(error))
+                if self._out_of_time.wait(RETRY_SECONDS):
+                    raise Abandoned from error
+        raise AssertionError("the count never ends")
+
+    def write(self, change: Callable[[Session, Run], T]) -> T:
+        def transact() -> T:
+            with self._service.database.writing() as session:
+                return change(session, self._lease.hold(session))
+
+        return self.patiently(transact)
+
+    def record(self, event: protocol.Event) -> None:
+        match event:
+            case protocol.Started():
+                self.write(lambda session, run: _start(session, run, event))
+            case protocol.Progress():
+                self.write(lambda session, run: self._advance(session, run, event))
+            case protocol.StatisticsRecorded():
+                self.write(lambda session, run: statistics.record(session, run.id, event.step, event.layers))
+            case protocol.Logged():
+                self.write(lambda session, run: logs.write(session, run.id, event.message))
+            case protocol.CheckpointWritten():
+                self._keep_checkpoint(event)
+            case protocol.StateSaved():
+                self._keep_state(event)
+
+    def succeed(self, outcome: protocol.Succeeded) -> Run:
+        def change(session: Session, run: Run) -> Run:
+            run.results, run.confusion_matrix = outcome.results, outcome.confusion_matrix
+            run.val_accuracy, run.test_accuracy = outcome.results.val_accuracy, outcome.results.test_accuracy
+            _keep_measurements(run, outcome.measurements)
+            transitions.succeed(session, run)
+            return run
+
+        return self.write(change)
+
+    def fail(self, error: RunError, measurements: Measurements | None) -> Run:
+        def change(session: Session, run: Run) -> Run:
+            if measurements is not None:
+                _keep_measurements(run, measurements)
+            transitions.fail(session, run, error)
+            return run
+
+        return self.write(change)
+
+    def interrupt(self, cause: InterruptionCause, explanation: str) -> Run:
+        def change(session: Session, run: Run) -> Run:
+            transitions.interrupt(session, run, cause, explanation)
+            return run
+
+        return self.write(change)
+
+    def _advance(self, session: Session, run: Run, progress: protocol.Progress) -> None:
+        for name, series in progress.series.items():
+            metrics.append(session, run.id, name, series)
+        run.step = progress.step
+
+        self._first_progress = self._first_progress or (time.monotonic(), progress.step)
+        began, first_step = self._first_progress
+        if run.step > first_step:
+            run.seconds_left = (
+                (time.monotonic() - began) / (run.step - first_step) * (run.total_steps - run.step)
+            )
+
+    def _keep_checkpoint(self, written: protocol.CheckpointWritten) -> None:
+        folder, files = self._store(written.folder)
+
+        def change(session: Session, run: Run) -> None:
+            for ref in written.refs:
+                session.merge(
+                    Checkpoint(
+                        run_id=run.id,
+                        ref=ref,
+                        step=written.step,
+                        scores=written.scores,
+                        folder=folder,
+                        files=files,
+                    )
+                )
+
+        self.write(change)
+
+    def _keep_state(self, saved: protocol.StateSaved) -> None:
+        folder, files = self._store(saved.folder)
+
+        def change(session: Session, run: Run) -> None:
+            checkpoints.add_state(
+                session, ResumeState(run_id=run.id, step=saved.step, folder=folder, files=files)
+            )
+            if saved.step > (run.resumed_from_step or 0):
+                run.crashes_in_a_row = 0
+
+        self.write(change)
+        self.patiently(self._remove_superseded_files)
+
+    def _store(self, source: Path) -> tuple[str, list[StoredFile]]:
+        files = describe_files(source)
+        folder = checkpoints.attempt_folder(self._lease.run_id, self._lease.attempt, next(self._serials))
+        self.patiently(lambda: self._service.storage.put(source, folder))
+        return folder, files
+
+    def _remove_superseded_files(self) -> None:
+        database, storage = self._service.database, self._service.storage
+        checkpoints.remove_unused_folders(database, storage, self._lease.run_id, self._lease.attempt)
+
+
+def _start(session: Session, run: Run, started: protocol.Started) -> None:
+    run.device, run.backend = started.device, started.backend
+
+
+def _keep_measurements(run: Run, measurements: Measurements) -> None:
+    run.measurements = measurements
+    run.health = diagnose(Spec.model_validate(run.spec), measurements).health

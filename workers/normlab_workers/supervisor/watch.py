@@ -1,0 +1,90 @@
+"""Keeps an attempt's lease alive, and stops its training when a user, a shutdown or a lost lease says so."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal
+
+from normlab.queue.leases import Lease, LeaseLost
+from normlab.store.database import OUTAGES, Database
+from normlab_workers.protocol import Stop
+from normlab_workers.supervisor.process import TrainingProcess
+
+Reason = Literal["cancel", "pause", "shutdown", "lease_lost"]
+
+POLL_SECONDS = 0.1
+# How long training gets to stop by itself before it is killed. A pause never gives up a step.
+GRACE_SECONDS: dict[Reason, float] = {"cancel": 1.4, "pause": float("inf"), "shutdown": 45, "lease_lost": 0}
+
+
+class Watch:
+    def __init__(self, database: Database, lease: Lease, worker_stopping: threading.Event) -> None:
+        self.reason: Reason | None = None
+        self.out_of_time = threading.Event()
+        self._database = database
+        self._lease = lease
+        self._worker_stopping = worker_stopping
+        self._deadline = float("inf")
+        self._renewed_at = time.monotonic()
+        self._process: TrainingProcess | None = None
+        self._has_asked = False
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def loop() -> None:
+            while not done.wait(POLL_SECONDS):
+                self._look()
+
+        threading.Thread(target=loop, name=f"watch-{self._lease.run_id}", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    @contextmanager
+    def steering(self, process: TrainingProcess) -> Iterator[None]:
+        """Outside this block the process may be training another run, and must be left alone."""
+        self._process = process
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._process = None
+
+    def _look(self) -> None:
+        for reason in self._reasons_to_stop():
+            self.reason = self.reason or reason
+            self._deadline = min(self._deadline, time.monotonic() + GRACE_SECONDS[reason])
+        if time.monotonic() >= self._deadline:
+            self.out_of_time.set()
+
+        with self._lock:
+            if self._process is None or self.reason is None:
+                return
+            if self.out_of_time.is_set():
+                self._process.kill()
+            elif not self._has_asked:
+                self._has_asked = True
+                self._process.send(Stop(resumable=self.reason != "cancel"))
+
+    def _reasons_to_stop(self) -> list[Reason]:
+        reasons: list[Reason] = ["shutdown"] if self._worker_stopping.is_set() else []
+        try:
+            with suppress(*OUTAGES):  # Train on: no write gets past a lease that was lost meanwhile.
+                with self._database.reading() as session:
+                    request = self._lease.stop_request(session)
+                reasons = [request, *reasons] if request else reasons
+                self._renew_if_due()
+        except LeaseLost:
+            return ["lease_lost"]
+        return reasons
+
+    def _renew_if_due(self) -> None:
+        if time.monotonic() - self._renewed_at > self._lease.seconds / 4:
+            with self._database.writing() as session:
+                self._lease.hold(session)
+            self._renewed_at = time.monotonic()

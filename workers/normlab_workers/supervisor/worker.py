@@ -1,0 +1,145 @@
+"""A worker process: a Celery worker whose one task claims runs."""
+
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Literal
+
+from celery import signals
+
+from normlab.errors import CannotStart
+from normlab.logging_setup import configure_logging
+from normlab.queue.broker import WAKE_UP_TASK, Broker, queue_name
+from normlab.records import DeviceReport
+from normlab.scratch import scratch_folder
+from normlab.service import Service, starting
+from normlab.settings import Settings
+from normlab.store import schema, workers
+from normlab.store.database import OUTAGES
+from normlab_workers.supervisor.capacity import Capacity, Share
+from normlab_workers.supervisor.dispatcher import Dispatcher
+from normlab_workers.supervisor.pool import ProcessPool
+from normlab_workers.supervisor.process import Exited, TrainingProcess
+
+logger = logging.getLogger(__name__)
+
+Device = Literal["auto", "cpu", "cuda"]
+WHOLE_MACHINE = Share()
+
+
+def run_worker(
+    settings: Settings, device: Device = "auto", *, name: str | None = None, share: Share = WHOLE_MACHINE
+) -> None:
+    """Train runs until SIGTERM or SIGINT, and then save and hand back those in hand."""
+    configure_logging(settings.log_level)
+    name = name or workers.new_worker_name()
+    with starting():
+        service = Service.open(settings)
+        schema.require_current(service.database)
+
+    with closing(ProcessPool()) as pool, scratch_folder(settings) as scratch:
+        devices, gpus = _warm_up(pool, device, share)
+        capacity = Capacity(settings.worker_cores or share.cores(), gpus, settings.worker_max_runs)
+        dispatcher = Dispatcher(service, name, capacity, pool, scratch)
+        broker = Broker(settings)
+        broker.declare(len(gpus))
+        with _announced(service, name, capacity, devices, dispatcher.stopping), service.reconciler.running():
+            _consume(broker, name, len(gpus), dispatcher)
+
+
+def _warm_up(pool: ProcessPool, device: Device, share: Share) -> tuple[list[DeviceReport], list[int]]:
+    """Start the first training process, which tells what devices there are: the supervisor has no torch."""
+    process = TrainingProcess(find_gpus=device != "cpu")
+    pool.add(process)
+    ready = process.wait_until_ready()
+    if isinstance(ready, Exited):
+        raise CannotStart(f"The worker cannot train. {ready.explain()}")
+
+    found = {
+        int(report.device.removeprefix("cuda:")): report for report in ready.devices if report.device != "cpu"
+    }
+    gpus = share.gpus(list(found))
+    if device == "cuda" and not gpus:
+        raise CannotStart("PyTorch finds no GPU here. `normlab doctor` shows what it does find.")
+    if found:
+        process.close()  # It holds memory on every GPU; from here on each has a process of its own.
+        for gpu in gpus:
+            pool.add(TrainingProcess((gpu,)))
+
+    devices = [report for report in ready.devices if report.device == "cpu"] + [found[gpu] for gpu in gpus]
+    for report in devices:
+        if report.problem:
+            logger.error(
+                "THE KERNELS FAILED THEIR CHECK on %s (%s): %s", report.device, report.name, report.problem
+            )
+    return devices, gpus
+
+
+@contextmanager
+def _announced(
+    service: Service, name: str, capacity: Capacity, devices: list[DeviceReport], stopping: threading.Event
+) -> Iterator[None]:
+    """List this worker as alive until it begins to stop."""
+    seconds = service.settings.lease_seconds
+
+    def keep_announcing() -> None:
+        while not stopping.is_set():
+            with suppress(*OUTAGES), service.database.writing() as session:
+                workers.announce(
+                    session,
+                    name,
+                    cores=capacity.cores,
+                    gpus=len(capacity.gpus),
+                    devices=devices,
+                    seconds=seconds,
+                )
+            service.reconciler.nudge()
+            stopping.wait(seconds / 4)
+        with suppress(*OUTAGES), service.database.writing() as session:
+            workers.withdraw(session, name)
+
+    thread = threading.Thread(target=keep_announcing, name="heartbeat")
+    thread.start()
+    listed = ", ".join(f"{report.device} ({report.backend} kernels)" for report in devices)
+    logger.info("Worker %s is ready, with %d cores: %s", name, capacity.cores, listed)
+    try:
+        yield
+    finally:
+        stopping.set()
+        thread.join()
+
+
+def _consume(broker: Broker, name: str, gpus: int, dispatcher: Dispatcher) -> None:
+    def claim_runs() -> None:
+        dispatcher.claim_runs()
+
+    def begin_to_stop(**_: object) -> None:
+        dispatcher.stopping.set()
+
+    def mend_signals(**_: object) -> None:
+        # Celery's cold shutdown raises on the threads pool, and its SIGHUP would restart the process.
+        for number in (signal.SIGQUIT, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, signal.getsignal(signal.SIGTERM))
+
+    broker.celery.task(name=WAKE_UP_TASK)(claim_runs)
+    signals.setup_logging.connect(
+        lambda **_: None, weak=False
+    )  # Any receiver keeps Celery out of the logging.
+    signals.worker_shutting_down.connect(begin_to_stop, weak=False)
+    signals.worker_ready.connect(mend_signals, weak=False)
+    # Threads, because a prefork task never learns of a shutdown. One of them, because a busy worker
+    # finds more work by itself, and must leave the next wake-up to an idle one.
+    broker.celery.Worker(
+        hostname=name,
+        queues=[queue_name(gpus)],
+        pool="threads",
+        concurrency=1,
+        without_mingle=True,
+        without_gossip=True,
+        without_heartbeat=True,
+        redirect_stdouts=False,
+        quiet=True,
+    ).start()
