@@ -1,0 +1,1 @@
+"""What tests share: real servers, a real service, and ways to wait for them."""

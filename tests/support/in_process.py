@@ -1,0 +1,17 @@
+"""The API in the test's own process."""
+
+from contextlib import closing, contextmanager
+
+from fastapi.testclient import TestClient
+
+from normlab.api.app import PREFIX, create_app
+from normlab.service import Service
+
+
+@contextmanager
+def api_client(settings):
+    """Its `service` attribute is the API's own `Service`."""
+    service = Service.open(settings)
+    with closing(service.database), TestClient(create_app(service), f"http://localhost{PREFIX}") as client:
+        client.service = service
+        yield client

@@ -1,0 +1,101 @@
+"""A real PostgreSQL and a real Redis, on free loopback ports."""
+
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psycopg
+import redis
+
+from tests.support.programs import find_program, free_port
+from tests.support.waiting import eventually
+
+
+class Server:
+    stop_signal = signal.SIGTERM
+    user = None
+
+    def __enter__(self):
+        self.port = free_port()
+        self.folder = Path(tempfile.mkdtemp(prefix="normlab-test-"))
+        self.prepare()
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self.folder)
+
+    def prepare(self):
+        pass
+
+    def start(self):
+        with (self.folder / "log").open("a") as log:
+            self.process = subprocess.Popen(
+                self.command(), stdout=log, stderr=log, user=self.user, cwd=self.folder
+            )
+        eventually(self.answers, lambda: f"a server that logged {(self.folder / 'log').read_text()}", 60)
+
+    def stop(self):
+        self.process.send_signal(signal.SIGCONT)
+        self.process.send_signal(self.stop_signal)
+        self.process.wait(60)
+
+
+class Postgres(Server):
+    stop_signal = signal.SIGINT  # Its "fast" shutdown, which does not wait for clients.
+    password = "password-that-no-log-may-show"
+
+    def prepare(self):
+        debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+        self.programs = Path(find_program("initdb", package="postgresql", folders=debian)).parent
+        self.serials = itertools.count()
+        if os.geteuid() == 0:  # It refuses to run as root.
+            self.user = "nobody"
+            shutil.chown(self.folder, self.user)
+        initdb = [self.programs / "initdb", "--no-sync", "-U", "normlab", "-A", "trust", "-E", "UTF8", "data"]
+        subprocess.run(initdb, check=True, capture_output=True, user=self.user, cwd=self.folder)
+
+    def command(self):
+        where = ["-h", "127.0.0.1", "-p", str(self.port), "-k", self.folder]
+        return [self.programs / "postgres", "-D", "data", "-F", *where]
+
+    def url(self, database="postgres"):
+        return f"postgresql://normlab:{self.password}@127.0.0.1:{self.port}/{database}"
+
+    def answers(self):
+        try:
+            psycopg.connect(self.url()).close()
+        except psycopg.OperationalError:
+            return False
+        return True
+
+    def create_database(self):
+        """The URL of a new, empty database."""
+        name = f"test_{next(self.serials)}"
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+
+class Redis(Server):
+    password = "redis-password-that-no-log-may-show"
+
+    def command(self):
+        program = find_program("redis-server", package="redis-server")
+        where = ["--bind", "127.0.0.1", "--port", str(self.port)]
+        return [program, *where, "--save", "", "--requirepass", self.password]
+
+    def url(self):
+        return f"redis://:{self.password}@127.0.0.1:{self.port}/0"
+
+    def answers(self):
+        try:
+            with redis.Redis.from_url(self.url()) as client:
+                return client.ping()
+        except redis.ConnectionError:
+            return False
