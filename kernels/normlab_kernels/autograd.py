@@ -15,7 +15,7 @@ from normlab_kernels.backend import (
     Running,
     VectorNormOptions,
 )
-from normlab_kernels.geometry import laid_out_like
+from normlab_kernels.geometry import laid_out_like, pooled_like
 
 
 class BatchNormFunction(Function):
@@ -42,10 +42,7 @@ class BatchNormFunction(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         x, y, weight, bias, statistics = ctx.saved_tensors
-        if ctx.options.max_pool:
-            grad = laid_out_like(grad, torch.empty_like(grad, memory_format=torch.channels_last))
-        else:
-            grad = laid_out_like(grad, x)
+        grad = laid_out_like(grad, pooled_like(x) if ctx.options.max_pool else x)
         gradients = ctx.backend.batch_norm_backward(grad, x, y, weight, bias, statistics, ctx.options)
         return *wanted(ctx, gradients, grad), None, None, None
 

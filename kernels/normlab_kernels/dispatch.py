@@ -64,6 +64,8 @@ def _backend(device: torch.device, dtype: torch.dtype) -> Backend:
 def _kernels(device: torch.device) -> Backend:
     # Imported on first use: neither Numba nor NVRTC loads for those who never need it.
     backend: Backend = reference
-    if device.type == "cuda":
+    if device.type == "cpu":
+        backend = importlib.import_module("normlab_kernels.cpu")
+    elif device.type == "cuda":
         backend = importlib.import_module("normlab_kernels.cuda").backend_for(device)
     return backend

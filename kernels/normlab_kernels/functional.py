@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from normlab_kernels import exported
+from normlab_kernels import compiled, exported, ranks, reference
 from normlab_kernels.autograd import BatchNormFunction, OnlineFunction, VectorNormFunction
 from normlab_kernels.backend import BatchNormOptions, Control, OnlineOptions, Running, VectorNormOptions
 from normlab_kernels.dispatch import backend_for, is_exporting
@@ -21,13 +21,17 @@ def batch_norm(
     options: BatchNormOptions,
     group_size: int = 1,
 ) -> Tensor:
-    y: Tensor
-    pool, options = options.max_pool, options._replace(max_pool=False)
+    if options.max_pool and (residual is not None or group_size != 1 or not _pools_in_kernel(x)):
+        unpooled = options._replace(max_pool=False)
+        return _max_pooled(batch_norm(x, residual, weight, bias, running, unpooled, group_size))
     if is_exporting():
-        y = exported.batch_norm(x, residual, weight, bias, running, options)
-    else:
-        y = BatchNormFunction.apply(dense(x), residual, weight, bias, running, options, backend_for(x))
-    return torch.max_pool2d(y, 2) if pool else y
+        return exported.batch_norm(x, residual, weight, bias, running, options)
+    if group_size != 1:
+        # Outside the graph: a compiler may order the collectives differently on ranks whose shapes differ.
+        shared = torch.compiler.disable(_across_ranks) if torch.compiler.is_compiling() else _across_ranks
+        return shared(x, residual, weight, bias, running, options, group_size)
+    y: Tensor = BatchNormFunction.apply(dense(x), residual, weight, bias, running, options, _backend(x))
+    return y
 
 
 def online_batch_norm(
@@ -39,9 +43,9 @@ def online_batch_norm(
     control: Control | None,
     options: OnlineOptions,
 ) -> Tensor:
-    y: Tensor = OnlineFunction.apply(
-        dense(x), residual, weight, bias, running, control, options, backend_for(x)
-    )
+    if is_exporting():
+        return reference.online_forward(x, residual, weight, bias, running, options)[0]
+    y: Tensor = OnlineFunction.apply(dense(x), residual, weight, bias, running, control, options, _backend(x))
     return y
 
 
@@ -59,5 +63,45 @@ def vector_norm(x: Tensor, weight: Tensor | None, options: VectorNormOptions) ->
             # No kernel weights each position differently.
             return (vector_norm(x.to(weight.dtype), None, options) * weight).to(x.dtype)
         weight = weight.view(-1).expand(x.shape[1]).contiguous()
-    y: Tensor = VectorNormFunction.apply(x, weight, options, backend_for(x))
+    y: Tensor = VectorNormFunction.apply(x, weight, options, _backend(x))
     return y
+
+
+def _across_ranks(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running: Running | None,
+    options: BatchNormOptions,
+    group_size: int,
+) -> Tensor:
+    group = ranks.statistics_group(group_size)
+    if group is None:
+        return batch_norm(x, residual, weight, bias, running, options)
+    if options.groups != 1:
+        raise ValueError("ghost_batch_size needs statistics_group_size=1: a ghost batch is local")
+    function = ranks.SharedBatchNormFunction
+    y: Tensor = function.apply(dense(x), residual, weight, bias, running, options, backend_for(x), group)
+    return y
+
+
+def _backend(x: Tensor) -> object:
+    # A subclass such as a fake tensor may have no memory to point a kernel at, but it knows operators.
+    if torch.compiler.is_compiling() or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return compiled
+    return backend_for(x)
+
+
+def _pools_in_kernel(x: Tensor) -> bool:
+    # A compiled graph takes its back end only when it runs, and not every back end pools.
+    if is_exporting() or _backend(x) is compiled:
+        return False
+    channels_last = not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
+    return channels_last and x.shape[2] % 2 == x.shape[3] % 2 == 0 and backend_for(x).name == "cpu"
+
+
+def _max_pooled(y: Tensor) -> Tensor:
+    if min(y.shape[2:]) < 2:
+        raise ValueError(f"max_pool needs images of at least 2×2, got an input of {tuple(y.shape)}")
+    return torch.max_pool2d(y, 2)

@@ -57,3 +57,10 @@ def laid_out_like(tensor: Tensor, x: Tensor) -> Tensor:
     if same_layout and not tensor._is_zerotensor():
         return tensor
     return torch.empty_like(x).copy_(tensor)
+
+
+def pooled_like(x: Tensor) -> Tensor:
+    """Room for channels-last images after a 2×2 pool."""
+    samples, channels, height, width = x.shape
+    shape = (samples, channels, height // 2, width // 2)
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)

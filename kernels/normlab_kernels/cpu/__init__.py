@@ -1,0 +1,33 @@
+"""The CPU back end, compiled by Numba.
+
+| Files | Role |
+| --- | --- |
+| batch_norm, online_batch_norm, vector_norm | The back end's interface: allocate, fill in a job, run passes |
+| plan, strips; forward, backward, scans, pooling | Reductions over channels: the walk, and the passes |
+| bundles; norms | Reductions over vectors: the walk, and the passes |
+| simd, memory, powers | The vector operations that passes are written in |
+| compiler, threads, tuning | Lazy cached compilation, the launch, and the constants |
+"""
+
+from normlab_kernels.cpu.batch_norm import (
+    batch_norm_backward,
+    batch_norm_forward,
+    channel_moments,
+    gradient_sums,
+)
+from normlab_kernels.cpu.online_batch_norm import online_backward, online_forward
+from normlab_kernels.cpu.vector_norm import vector_norm_backward, vector_norm_forward
+
+name = "cpu"
+
+__all__ = [
+    "batch_norm_backward",
+    "batch_norm_forward",
+    "channel_moments",
+    "gradient_sums",
+    "name",
+    "online_backward",
+    "online_forward",
+    "vector_norm_backward",
+    "vector_norm_forward",
+]

@@ -1,0 +1,128 @@
+"""The backward passes over channels: sums of each part, the coupling within each group, and dx."""
+
+from typing import Any
+
+from normlab_kernels.cpu.compiler import inlined
+from normlab_kernels.cpu.memory import load, prefetch, present, store
+from normlab_kernels.cpu.simd import LANES, Vector, doubles, first_lanes, floats, fma, narrow, where, widen
+from normlab_kernels.cpu.strips import Job, Strip, accumulate, over_strips, per_channel, transform_of
+
+SUM_ROWS = 4  # Σg and Σgh; for the online layer also Σh and Σh²
+
+
+@inlined
+def masked_gradient(job: Job, index: int, count: int, before_relu: Vector) -> Vector:
+    prefetch(job.grad, index + job.ahead)
+    grad = load(job.grad, index, count)
+    if present(job.y):
+        prefetch(job.y, index + job.ahead)
+        return where(load(job.y, index, count) <= 0, 0, grad)
+    return where(before_relu <= 0, 0, grad) if job.relu else grad
+
+
+@over_strips
+def _sum_gradients(job: Job, strip: Strip) -> None:
+    transform = transform_of(job, strip)
+    sum_g, sum_gh, sum_h, sum_hh = floats(0), floats(0), floats(0), floats(0)
+    for run in range(strip.runs):
+        index, count = strip.start + run * strip.stride, strip.length
+        while count > 0:
+            prefetch(job.x, index + job.ahead)
+            deviation = load(job.x, index, count) - transform.mean
+            g = masked_gradient(job, index, count, fma(deviation, transform.scale, transform.shift))
+            if job.masked_early:
+                prefetch(job.grad_residual, index + job.ahead)
+                store(job.grad_residual, index, count, g)
+            h = fma(deviation, transform.r, transform.h_shift)
+            if count < LANES:
+                h = first_lanes(h, count)
+            sum_g, sum_gh, sum_h, sum_hh = sum_g + g, fma(g, h, sum_gh), sum_h + h, fma(h, h, sum_hh)
+            index, count = index + LANES, count - LANES
+    row = strip.part * SUM_ROWS
+    accumulate(job, strip, row, widen(sum_g))
+    accumulate(job, strip, row + 1, widen(sum_gh))
+    if job.online:
+        accumulate(job, strip, row + 2, widen(sum_h))
+        accumulate(job, strip, row + 3, widen(sum_hh))
+
+
+def part_sums(jobs: Any, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
+    _sum_gradients(jobs[0], first_channel, end_channel, first_part, end_part)
+
+
+@inlined
+def group_sum(job: Job, group: int, row: int, channel: int, count: int) -> Vector:
+    total = doubles(0)
+    for part in range(group * job.splits, (group + 1) * job.splits):
+        total += load(job.partials, (part * SUM_ROWS + row) * job.channels + channel, count)
+    return total
+
+
+def merged_sums(jobs: Any, first_channel: int, end_channel: int, _first: int, _end: int) -> None:
+    job = jobs[0]
+    for channel in range(first_channel, end_channel, LANES):
+        count = end_channel - channel
+        store(job.merged, channel, count, job.values)
+        for row in range(2):
+            store(
+                job.merged, (row + 1) * job.channels + channel, count, group_sum(job, 0, row, channel, count)
+            )
+
+
+def batch_coupling(jobs: Any, first_channel: int, end_channel: int, _first: int, _end: int) -> None:
+    """Also sums the parameters' gradients, which is all that it does without batch statistics."""
+    job = jobs[0]
+    for channel in range(first_channel, end_channel, LANES):
+        count, grad_weight, grad_bias = end_channel - channel, doubles(0), doubles(0)
+        weight = widen(load(job.weight, channel, count)) if present(job.weight) else doubles(1)
+        for group in range(job.groups):
+            sum_g, sum_gh = group_sum(job, group, 0, channel, count), group_sum(job, group, 1, channel, count)
+            grad_weight += sum_gh
+            grad_bias += sum_g
+            if present(job.coupling):
+                scale = weight * widen(load(job.statistics, (group * 3 + 1) * job.channels + channel, count))
+                slope = scale * sum_gh * (-1 / max(job.values - job.correction, 1))
+                store_coupling(job, group, channel, count, slope, scale * sum_g * (-1 / job.values))
+        store(job.grad_weight, channel, count, narrow(grad_weight))
+        store(job.grad_bias, channel, count, narrow(grad_bias))
+
+
+@inlined
+def store_coupling(job: Job, group: int, channel: int, count: int, slope: Vector, offset: Vector) -> None:
+    store(job.coupling, group * 2 * job.channels + channel, count, narrow(slope))
+    store(job.coupling, (group * 2 + 1) * job.channels + channel, count, narrow(offset))
+
+
+@inlined
+def coupling_of(job: Job, strip: Strip) -> tuple[Vector, Vector]:
+    if not present(job.coupling):
+        return floats(0), floats(0)
+    row = strip.group * 2
+    return per_channel(job, strip, job.coupling, row), per_channel(job, strip, job.coupling, row + 1)
+
+
+@over_strips
+def _differentiate(job: Job, strip: Strip) -> None:
+    transform = transform_of(job, strip)
+    slope, offset = coupling_of(job, strip)
+    for run in range(strip.runs):
+        index, count = strip.start + run * strip.stride, strip.length
+        while count > 0:
+            prefetch(job.x, index + job.ahead)
+            prefetch(job.grad_x, index + job.ahead)
+            deviation = load(job.x, index, count) - transform.mean
+            if job.masked_early:
+                prefetch(job.grad_residual, index + job.ahead)
+                g = load(job.grad_residual, index, count)
+            else:
+                g = masked_gradient(job, index, count, fma(deviation, transform.scale, transform.shift))
+                if present(job.grad_residual):
+                    store(job.grad_residual, index, count, g)
+            h = fma(deviation, transform.r, transform.h_shift)
+            coupled = fma(h, slope, offset) if present(job.coupling) else offset
+            store(job.grad_x, index, count, fma(g, transform.scale, coupled))
+            index, count = index + LANES, count - LANES
+
+
+def input_gradient(jobs: Any, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
+    _differentiate(jobs[0], first_channel, end_channel, first_part, end_part)

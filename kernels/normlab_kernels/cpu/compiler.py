@@ -1,0 +1,100 @@
+"""Compiles each pass on first use, once for each dtype, and keeps it on disk.
+
+A pass is a C function of a job and a tile. The job is a named tuple, which Python packs into bytes and the
+pass reads as a struct: one cheap argument, however many fields. Passes meet only through their addresses,
+so each is compiled once, whichever layers it serves.
+"""
+
+import functools
+import hashlib
+import os
+import struct
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_type_hints
+
+import numba
+import torch
+from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+
+from normlab_kernels.cpu.memory import Address, AddressType
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# The kinds of a job's fields, beside int, bool and float.
+Activations: TypeAlias = Annotated[Address, "the input's dtype"]
+Floats: TypeAlias = Annotated[Address, "float32"]
+Doubles: TypeAlias = Annotated[Address, "float64"]
+
+# Called as (job, first channel, end channel, first part, end part).
+Pass: TypeAlias = Callable[[Any, int, int, int, int], None]
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+
+def inlined(function: _Function) -> _Function:
+    """A piece of a pass."""
+    jit = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+    return cast(_Function, jit(function))
+
+
+@functools.cache
+def address_of(function: Pass, job_class: type, dtype: torch.dtype) -> int:
+    return int(compiled(function, job_class, dtype).address)
+
+
+@functools.cache
+def compiled(function: Pass, job_class: type, dtype: torch.dtype) -> Any:
+    name = str(dtype).removeprefix("torch.")
+    fields = [_field_type(hint, name) for hint in get_type_hints(job_class, include_extras=True).values()]
+    signature = types.void(types.CPointer(types.NamedTuple(fields, job_class)), *[types.int64] * 4)
+    # A folder for each dtype: processes that add different signatures to one index can mix up their files.
+    with disk_cache(name) as cache:
+        return numba.cfunc(signature, cache=cache, **_OPTIONS)(function)
+
+
+@functools.cache
+def packer(job_class: type) -> Callable[..., bytes]:
+    hints = get_type_hints(job_class).values()
+    return struct.Struct("".join("d" if hint is float else "q" for hint in hints)).pack
+
+
+@contextmanager
+def disk_cache(name: str) -> Iterator[bool]:
+    """Point Numba's cache at our own folder while functions are declared; yield whether it is writable."""
+    folder = _cache_root() / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        writable = False
+    else:
+        writable = True
+    with global_compiler_lock:
+        previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        try:
+            yield writable
+        finally:
+            numba.config.CACHE_DIR = previous
+
+
+@functools.cache
+def _cache_root() -> Path:
+    # Numba notices edits to a function's own file only, so the folder is named after every source.
+    sources = sorted(resources.files("normlab_kernels.cpu").iterdir(), key=lambda source: source.name)
+    digest = hashlib.sha256(
+        b"".join(source.read_bytes() for source in sources if source.name.endswith(".py"))
+    )
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(os.environ.get("NUMBA_CACHE_DIR") or user_cache, "normlab", "cpu", digest.hexdigest()[:16])
+
+
+def _field_type(hint: Any, dtype: str) -> Any:
+    addresses = {Activations: dtype, Floats: "float32", Doubles: "float64"}
+    if hint in addresses:
+        return AddressType(addresses[hint])
+    return types.float64 if hint is float else types.int64

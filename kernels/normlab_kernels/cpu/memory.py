@@ -1,0 +1,138 @@
+"""Loads and stores of vectors at bare addresses, converting half precision to float32 on the way.
+
+`count` is how many values are left. At 16 or more the access is whole; below that it is masked, touches
+nothing past the end, and loads zeros there. So a loop needs no separate tail.
+"""
+
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.extending import models, register_model
+
+from normlab_kernels.cpu.simd import DOUBLES, FLOATS, LANES, Emitter, VectorType, constant, primitive, suffix
+
+# An integer in Python, and an `AddressType` in compiled code. 0 stands for an absent tensor.
+Address: TypeAlias = Any
+
+_I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+_STORED = {"float64": ir.DoubleType(), "float32": ir.FloatType(), "bfloat16": _I16, "float16": _I16}
+_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
+
+
+class AddressType(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
+        super().__init__(f"{dtype}_address")
+
+
+@register_model(AddressType)
+class _AddressModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, address: AddressType) -> None:
+        super().__init__(manager, address, _I64)
+
+
+def _loaded_type(address: AddressType, *_: Any) -> VectorType:
+    return DOUBLES if address.dtype == "float64" else FLOATS
+
+
+@primitive(types.boolean)
+def present(e: Emitter) -> Any:
+    return e.builder.icmp_unsigned("!=", e.values[0], _I64(0))
+
+
+@primitive(_loaded_type)
+def load(e: Emitter) -> Any:
+    """load(address, index, count)."""
+    builder, count = e.builder, e.scalar(2, types.int64)
+    pointer, stored, alignment = _vector_pointer(e)
+    with builder.if_else(builder.icmp_signed(">=", count, _I64(LANES)), likely=True) as (whole, partial):
+        with whole:
+            all_lanes, whole_block = builder.load(pointer, align=alignment), builder.block
+        with partial:
+            arguments = (pointer, _I32(alignment), e.first_lanes(count), constant(stored.element, 0))
+            some_lanes = e.call(f"llvm.masked.load.{suffix(stored)}.p0", stored, *arguments)
+            partial_block = builder.block
+    values = builder.phi(stored)
+    values.add_incoming(all_lanes, whole_block)
+    values.add_incoming(some_lanes, partial_block)
+    return _decoded(e, values)
+
+
+@primitive(types.none)
+def store(e: Emitter) -> Any:
+    """store(address, index, count, vector or scalar)."""
+    builder, count = e.builder, e.scalar(2, types.int64)
+    pointer, stored, alignment = _vector_pointer(e)
+    values = _encoded(e, e.vector(3, _loaded_type(*e.types)))
+    with builder.if_else(builder.icmp_signed(">=", count, _I64(LANES)), likely=True) as (whole, partial):
+        with whole:
+            builder.store(values, pointer, align=alignment)
+        with partial:
+            arguments = (values, pointer, _I32(alignment), e.first_lanes(count))
+            e.call(f"llvm.masked.store.{suffix(stored)}.p0", ir.VoidType(), *arguments)
+    return e.context.get_dummy_value()
+
+
+@primitive(_loaded_type)
+def broadcast(e: Emitter) -> Any:
+    """broadcast(address, index): one value, in every lane."""
+    return _decoded(e, e.splat(e.builder.load(_pointer(e))))
+
+
+@primitive(types.none)
+def store_one(e: Emitter) -> Any:
+    """store_one(address, index, scalar), in float32 or float64."""
+    e.builder.store(e.scalar(2, _loaded_type(*e.types).element), _pointer(e))
+    return e.context.get_dummy_value()
+
+
+@primitive(FLOATS)
+def as_stored(e: Emitter) -> Any:
+    """as_stored(address, vector): rounded as a store there would round it."""
+    return _decoded(e, _encoded(e, e.values[1]))
+
+
+@primitive(types.none)
+def prefetch(e: Emitter) -> Any:
+    """prefetch(address, index). Only a hint: the address need not be valid."""
+    pointer = e.builder.bitcast(_pointer(e), ir.IntType(8).as_pointer())
+    for_reading, into_every_level, of_data = _I32(0), _I32(3), _I32(1)
+    e.call("llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_every_level, of_data)
+    return e.context.get_dummy_value()
+
+
+def _pointer(e: Emitter) -> Any:
+    base = e.builder.inttoptr(e.values[0], _STORED[e.types[0].dtype].as_pointer())
+    return e.builder.gep(base, [e.scalar(1, types.int64)])
+
+
+def _vector_pointer(e: Emitter) -> tuple[Any, Any, int]:
+    stored = ir.VectorType(_STORED[e.types[0].dtype], LANES)
+    return e.builder.bitcast(_pointer(e), stored.as_pointer()), stored, _BYTES[e.types[0].dtype]
+
+
+def _decoded(e: Emitter, values: Any) -> Any:
+    builder, float32 = e.builder, ir.VectorType(ir.FloatType(), LANES)
+    if e.types[0].dtype == "float16":
+        return builder.fpext(builder.bitcast(values, ir.VectorType(ir.HalfType(), LANES)), float32)
+    if e.types[0].dtype == "bfloat16":
+        bits = builder.zext(values, ir.VectorType(_I32, LANES))
+        return builder.bitcast(builder.shl(bits, constant(_I32, 16)), float32)
+    return values
+
+
+def _encoded(e: Emitter, values: Any) -> Any:
+    builder, int16 = e.builder, ir.VectorType(_I16, LANES)
+    if e.types[0].dtype == "float16":
+        return builder.bitcast(builder.fptrunc(values, ir.VectorType(ir.HalfType(), LANES)), int16)
+    if e.types[0].dtype == "bfloat16":
+        # To nearest, ties to even. A NaN's payload could carry into its sign, so it is replaced.
+        bits = builder.bitcast(values, ir.VectorType(_I32, LANES))
+        odd = builder.and_(builder.lshr(bits, constant(_I32, 16)), constant(_I32, 1))
+        rounded = builder.lshr(
+            builder.add(builder.add(bits, odd), constant(_I32, 0x7FFF)), constant(_I32, 16)
+        )
+        is_nan = builder.fcmp_unordered("uno", values, values)
+        return builder.trunc(builder.select(is_nan, constant(_I32, 0x7FC0), rounded), int16)
+    return values

@@ -1,0 +1,95 @@
+"""Cuts an activation into parts and strips, and runs the passes over channels on it."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from normlab_kernels.cpu import threads, tuning
+from normlab_kernels.cpu.compiler import Pass, address_of, packer
+from normlab_kernels.cpu.simd import LANES
+from normlab_kernels.cpu.strips import Job
+from normlab_kernels.geometry import Geometry
+
+_pack = packer(Job)
+
+
+class Plan(NamedTuple):
+    tiling: tuple[int, int, bool, int, int, int, int, int, int]  # the leading fields of a `Job`
+    dtype: torch.dtype
+    channels: int
+    parts: int
+    values: int  # of one channel in one group
+    size: int
+    grain: int  # the channels that share a vector
+    block: int  # the channels that stay in cache from pass to pass
+
+    def run(self, job: Job, reduce: Pass | None, combine: Pass | None, apply: Pass | None) -> None:
+        """`reduce` and `apply` work on any parts. `combine` needs all of a channel's, and is cheap."""
+        packed, count = _pack(*job), threads.available(self.size)
+        first, second, third = passes = _addresses(reduce, combine, apply, self.dtype)
+        channels, parts = self.channels, self.parts
+        # Planar channels are independent streams, and take one launch. Rows are better read whole.
+        planar = self.grain == 1 and channels >= max(count, tuning.FEW_CHANNELS)
+        if count == 1 or planar or parts < min(count, channels // self.grain):
+            threads.run(packed, passes, channels, self.block, parts, self.grain, count)
+            return
+        for function, share in ((first, count), (second, 1), (third, count)):
+            if function:
+                threads.run(packed, (function, 0, 0), channels, channels, parts, 0, share)
+
+    def combine(self, job: Job, combine: Pass) -> None:
+        threads.run(
+            _pack(*job), _addresses(None, combine, None, self.dtype), self.channels, self.channels, 1, 0, 1
+        )
+
+
+def plan_for(x: Tensor, groups: int, whole_groups: bool = False) -> Plan:
+    """With `whole_groups`, a group is one part, which one thread walks in order."""
+    return _plan(Geometry.of(x), x.dtype, groups, whole_groups)
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(geometry: Geometry, dtype: torch.dtype, groups: int, whole_groups: bool) -> Plan:
+    samples, channels, positions, channels_last = geometry
+    values = samples // groups * positions
+    if channels_last:
+        units, splits, pieces = values, values // tuning.PART_ROWS, 1
+        strip_units = _clamp(
+            tuning.ROW_STRIP_VALUES // channels, tuning.MIN_STRIP_ROWS, tuning.MAX_STRIP_ROWS
+        )
+        ahead, grain, block = strip_units * channels, LANES, channels
+    else:
+        units = samples // groups
+        splits = units if channels < tuning.FEW_CHANNELS else 1
+        pieces = -(-positions // tuning.PLANAR_STRIP_VALUES)
+        strip_units = max(tuning.PLANAR_STRIP_VALUES // max(positions, LANES), 1)
+        short = positions < tuning.PLANAR_PREFETCH_VALUES
+        ahead = channels * positions if short else tuning.PLANAR_PREFETCH_VALUES
+        grain, block = 1, max(tuning.BLOCK_VALUES // (samples * positions), 1)
+    splits = 1 if whole_groups else _clamp(splits, 1, tuning.MAX_SPLITS)
+    tiling = (channels, positions, channels_last, groups, splits, units, strip_units, pieces, ahead)
+    return Plan(
+        tiling, dtype, channels, groups * splits, values, samples * channels * positions, grain, block
+    )
+
+
+@functools.cache
+def _addresses(
+    reduce: Pass | None, combine: Pass | None, apply: Pass | None, dtype: torch.dtype
+) -> threads.Passes:
+    return (
+        address_of(reduce, Job, dtype) if reduce else 0,
+        # It reads no activations, so one compilation serves every dtype.
+        address_of(combine, Job, torch.float32) if combine else 0,
+        address_of(apply, Job, dtype) if apply else 0,
+    )
+
+
+def _clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))

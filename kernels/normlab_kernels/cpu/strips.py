@@ -1,0 +1,154 @@
+"""How the passes over channels walk an activation, in either layout.
+
+The samples form groups (ghost batches; single samples for the online layer). Each group is cut into
+`splits` parts, and each part into strips. For a slice of channels, a strip is a few evenly spaced runs:
+
+- planar: one channel fills all lanes, and a run is a sample's plane, or a piece of a large one;
+- channels-last: each lane is a channel, and a run is one vector of one row.
+
+Either way, sums and coefficients stay in registers for the whole strip.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from normlab_kernels.cpu import tuning
+from normlab_kernels.cpu.compiler import Activations, Doubles, Floats, inlined
+from normlab_kernels.cpu.memory import Address, broadcast, load, present, store, store_one
+from normlab_kernels.cpu.simd import LANES, Vector, doubles, floats, lane, lane_sum
+
+
+class Job(NamedTuple):
+    # From the shape alone
+    channels: int
+    positions: int
+    channels_last: bool
+    groups: int
+    splits: int
+    units: int  # in a group: rows if channels-last, else samples
+    strip_units: int
+    strip_pieces: int  # that a plane is cut into
+    ahead: int  # how many values ahead to prefetch
+
+    # Both directions
+    x: Activations
+    partials: Doubles  # (parts, MOMENT_ROWS or SUM_ROWS, C)
+    merged: Doubles = 0  # (3, C): a rank's share of the collective
+    weight: Floats = 0
+    bias: Floats = 0
+    statistics: Floats = 0  # (G, 3, C), or (N, 2, C) if online
+    relu: bool = False
+    y: Activations = 0  # written going forward; read for the ReLU's mask going back
+    pool_width: int = 0  # of x, when y is pooled
+    online: bool = False
+    momentum: float = 0.0
+    correction: int = 0
+
+    # Forward
+    residual: Activations = 0
+    eps: float = 0.0
+    running_mean: Floats = 0
+    running_var: Floats = 0
+    running_correction: int = 0
+    track_variance: bool = False
+
+    # Backward
+    grad: Activations = 0
+    grad_x: Activations = 0
+    grad_residual: Activations = 0
+    masked_early: bool = False  # the pass that sums writes `grad_residual`, and the next one reads it
+    grad_weight: Floats = 0
+    grad_bias: Floats = 0
+    values: int = 0  # that share one channel's statistics
+    coupling: Floats = 0  # (G, 2, C): dx = weight·r·g + row 0·h + row 1
+    control_scale: Floats = 0
+    control_shift: Floats = 0
+
+
+class Strip(NamedTuple):
+    part: int
+    group: int
+    opens_part: bool
+    start: int  # in the activation
+    runs: int
+    stride: int
+    length: int
+    channel: int
+    channels: int
+
+
+StripWork = Callable[[Job, Strip], None]
+TileWork = Callable[[Job, int, int, int, int], None]
+
+
+def over_strips(work: StripWork, shrink: int = 1) -> TileWork:
+    """Make work on one strip into work on a tile. With `shrink`, of a tensor with that many times fewer rows."""
+    work = inlined(work)
+
+    @inlined
+    def over_tile(job: Job, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
+        width, channel_stride = (LANES, 1) if job.channels_last else (1, job.positions)
+        stride = job.channels * channel_stride
+        for part in range(first_part, end_part):
+            first, end = units_of(job, part, job.units // shrink)
+            group, unit, piece = part // job.splits, first, 0
+            while unit < end:
+                runs, offset = min(job.strip_units, end - unit), piece * tuning.PLANAR_STRIP_VALUES
+                plane_length = min(job.positions - offset, tuning.PLANAR_STRIP_VALUES)
+                opens_part = unit == first and piece == 0
+                channel = first_channel
+                while channel < end_channel:
+                    channels = min(width, end_channel - channel)
+                    start = unit * stride + channel * channel_stride + offset
+                    length = channels if job.channels_last else plane_length
+                    work(job, Strip(part, group, opens_part, start, runs, stride, length, channel, channels))
+                    channel += width
+                piece += 1
+                if piece == job.strip_pieces:
+                    unit, piece = unit + runs, 0
+
+    return over_tile
+
+
+@inlined
+def units_of(job: Job, part: int, units: int) -> tuple[int, int]:
+    """The range of rows or samples in a part, given how many a group has."""
+    return part * units // job.splits, (part + 1) * units // job.splits
+
+
+@inlined
+def per_channel(job: Job, strip: Strip, address: Address, row: int) -> Vector:
+    """From a table with a column for each channel, lined up with the strip's lanes."""
+    index = row * job.channels + strip.channel
+    return load(address, index, strip.channels) if job.channels_last else broadcast(address, index)
+
+
+@inlined
+def accumulate(job: Job, strip: Strip, row: int, sums: Vector) -> None:
+    """Add a strip's float64 sums to a row of the partial sums."""
+    index = row * job.channels + strip.channel
+    before = doubles(0) if strip.opens_part else per_channel(job, strip, job.partials, row)
+    if job.channels_last:
+        store(job.partials, index, strip.channels, before + sums)
+    else:
+        store_one(job.partials, index, lane(before, 0) + lane_sum(sums))
+
+
+class Transform(NamedTuple):
+    """With d = x − mean: h = d·r + h_shift, and the value before the ReLU is d·scale + shift."""
+
+    mean: Vector
+    r: Vector
+    h_shift: Vector
+    scale: Vector
+    shift: Vector
+
+
+@inlined
+def transform_of(job: Job, strip: Strip) -> Transform:
+    row = strip.group * (2 if job.online else 3)
+    mean, r = per_channel(job, strip, job.statistics, row), per_channel(job, strip, job.statistics, row + 1)
+    h_shift = floats(0) if job.online else 0 - per_channel(job, strip, job.statistics, row + 2) * r
+    weight = per_channel(job, strip, job.weight, 0) if present(job.weight) else floats(1)
+    bias = per_channel(job, strip, job.bias, 0) if present(job.bias) else floats(0)
+    return Transform(mean, r, h_shift, weight * r, weight * h_shift + bias)

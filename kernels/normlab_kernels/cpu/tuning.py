@@ -1,0 +1,36 @@
+"""Every constant that trades one speed against another.
+
+Those marked * fix the order of sums. They depend on shapes alone, so the thread count never changes a bit.
+"""
+
+# Below this many values, waking the other threads costs more than they save.
+PARALLEL_VALUES = 49_152
+
+# A block of channels goes through all of its passes before the next block starts. This many values of x,
+# and as many of the gradient, should stay in L2 meanwhile.
+BLOCK_VALUES = 32_768
+
+# * A group of samples is cut into at most this many parts, which threads can share.
+MAX_SPLITS = 32
+# * The fewest channels-last rows worth a part of their own.
+PART_ROWS = 128
+# * Planar input is shared out by channel, unless it has fewer channels than this.
+FEW_CHANNELS = 8
+
+# * A planar strip holds about this many values: 128 float32 additions in a lane before they move to float64.
+PLANAR_STRIP_VALUES = 2048
+# * A channels-last strip holds about this many values over all channels, and a number of rows in this range.
+ROW_STRIP_VALUES = 1024
+MIN_STRIP_ROWS, MAX_STRIP_ROWS = 16, 64
+
+# In planes shorter than this, prefetch the next sample's; in longer ones, this many values ahead.
+PLANAR_PREFETCH_VALUES = 512
+
+# Vector norms take up to 16 rows at once, while they hold no more values than this.
+BUNDLE_VALUES = 2048
+# How many values ahead vector norms prefetch: along rows, and along each channel's plane.
+ROW_PREFETCH_VALUES = 512
+COLUMN_PREFETCH_VALUES = 32
+# * Float32 additions to one sum of a vector norm's weight gradient, and the fewest parts that it aims for.
+WEIGHT_SUM_DEPTH = 256
+MIN_VECTOR_PARTS = 16

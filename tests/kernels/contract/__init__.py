@@ -1,0 +1,18 @@
+"""What every back end must do, judged by the float64 formulas.
+
+To put a back end under contract, subclass each class and give it a `target` fixture.
+"""
+
+import pytest
+
+pytest.register_assert_rewrite(
+    *(f"{__name__}.{name}" for name in ("batch_norm", "harness", "online_batch_norm", "ranks", "vector_norm"))
+)
+
+from tests.kernels.contract.batch_norm import BatchNormContract  # noqa: E402
+from tests.kernels.contract.harness import Target  # noqa: E402
+from tests.kernels.contract.online_batch_norm import OnlineContract  # noqa: E402
+from tests.kernels.contract.ranks import RankMergeContract  # noqa: E402
+from tests.kernels.contract.vector_norm import VectorNormContract  # noqa: E402
+
+__all__ = ["BatchNormContract", "OnlineContract", "RankMergeContract", "Target", "VectorNormContract"]
