@@ -19,6 +19,10 @@ class Kernel(NamedTuple):
     file: str
     expression: str
 
+    @property
+    def name(self) -> str:
+        return self.expression.partition("<")[0]
+
 
 class Grid(NamedTuple):
     blocks: tuple[int, int]

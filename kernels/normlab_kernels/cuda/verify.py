@@ -20,7 +20,7 @@ from normlab_kernels.backend import (
 )
 from normlab_kernels.cuda.backend import backend_for
 
-# Of an error's norm over the result's. Half precision rounds the outputs; the arithmetic is float32 either way.
+# The most that an error's norm may be, as a share of the result's. Half precision only rounds the outputs.
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.float16: 1e-3}
 
 

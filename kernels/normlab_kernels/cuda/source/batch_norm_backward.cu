@@ -92,10 +92,10 @@ struct Backward {
 // `groups` must be 1.
 template <class T, int Width, Layout layout>
 KERNEL backward_on_chip(Index groups, Index outer, Index channels, Index inner, Index stashed,  //
-                      const T* grad, const T* x, const T* y, const float* weight, const float* bias,
-                      Index relu, const float* statistics, Index statistics_rows,  //
-                      T* dx, T* residual_grad, float* weight_grad, float* bias_grad, Index batch_statistics,
-                      Index correction) {
+                        const T* grad, const T* x, const T* y, const float* weight, const float* bias,
+                        Index relu, const float* statistics, Index statistics_rows,  //
+                        T* dx, T* residual_grad, float* weight_grad, float* bias_grad, Index batch_statistics,
+                        Index correction) {
   const Tile<Width, layout> tile(groups, outer, channels, inner);
   const Backward<T, Width, layout> pass{
       tile, grad, x, y, relu != 0, {weight, bias}, {statistics, channels, statistics_rows}};
@@ -113,9 +113,9 @@ KERNEL backward_on_chip(Index groups, Index outer, Index channels, Index inner, 
 
 template <class T, int Width, Layout layout>
 KERNEL sum_gradients(Index groups, Index outer, Index channels, Index inner,  //
-                   const T* grad, const T* x, const T* y, const float* weight, const float* bias, Index relu,
-                   const float* statistics, Index statistics_rows,  //
-                   T* residual_grad, GradientSums* partials /* (groups, channels, splits) */) {
+                     const T* grad, const T* x, const T* y, const float* weight, const float* bias,
+                     Index relu, const float* statistics, Index statistics_rows,  //
+                     T* residual_grad, GradientSums* partials /* (groups, channels, splits) */) {
   const Tile<Width, layout> tile(groups, outer, channels, inner);
   const Backward<T, Width, layout> pass{
       tile, grad, x, y, relu != 0, {weight, bias}, {statistics, channels, statistics_rows}};
@@ -126,9 +126,9 @@ KERNEL sum_gradients(Index groups, Index outer, Index channels, Index inner,  //
 
 template <class T, int Width, Layout layout>
 KERNEL input_gradient(Index groups, Index outer, Index channels, Index inner,  //
-                    const T* grad, const T* x, const T* y, const float* weight, const float* bias, Index relu,
-                    const float* statistics, Index statistics_rows,  //
-                    T* dx, T* residual_grad, const Correction* corrections) {
+                      const T* grad, const T* x, const T* y, const float* weight, const float* bias,
+                      Index relu, const float* statistics, Index statistics_rows,  //
+                      T* dx, T* residual_grad, const Correction* corrections) {
   const Tile<Width, layout> tile(groups, outer, channels, inner);
   const Backward<T, Width, layout> pass{
       tile, grad, x, y, relu != 0, {weight, bias}, {statistics, channels, statistics_rows}};

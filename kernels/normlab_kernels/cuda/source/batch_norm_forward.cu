@@ -44,10 +44,10 @@ DEVICE void write_output(const Tile<Width, layout>& tile, const Array<Affine, la
 // With running values, `groups` must be 1.
 template <class T, int Width, Layout layout>
 KERNEL normalize_on_chip(Index groups, Index outer, Index channels, Index inner, Index stashed,  //
-                       const T* x, const T* residual, const float* weight, const float* bias, Index relu,
-                       T* y, float* statistics, double eps, Index correction,  //
-                       float* running_mean, float* running_var, Index* batches, const Index* batches_before,
-                       double momentum, Index running_correction) {
+                         const T* x, const T* residual, const float* weight, const float* bias, Index relu,
+                         T* y, float* statistics, double eps, Index correction,  //
+                         float* running_mean, float* running_var, Index* batches, const Index* batches_before,
+                         double momentum, Index running_correction) {
   const Tile<Width, layout> tile(groups, outer, channels, inner);
   const Running running{running_mean, running_var, batches, batches_before, momentum, running_correction};
   const double count = outer * inner;
@@ -64,7 +64,7 @@ KERNEL normalize_on_chip(Index groups, Index outer, Index channels, Index inner,
 
 template <class T, int Width, Layout layout>
 KERNEL measure(Index groups, Index outer, Index channels, Index inner, const T* x,
-             Moments* partials /* (groups, channels, splits) */) {
+               Moments* partials /* (groups, channels, splits) */) {
   const Tile<Width, layout> tile(groups, outer, channels, inner);
   tile.reduce(own_moments(tile, x, 0), MergeMoments(),
               [&](Slice slice, Moments total) { partials[tile.split_of(slice)] = total; });
@@ -72,8 +72,8 @@ KERNEL measure(Index groups, Index outer, Index channels, Index inner, const T* 
 
 template <class T, int Width, Layout layout>
 KERNEL normalize(Index groups, Index outer, Index channels, Index inner,  //
-               const T* x, const T* residual, const float* weight, const float* bias, Index relu, T* y,
-               const float* statistics, Index statistics_rows) {
+                 const T* x, const T* residual, const float* weight, const float* bias, Index relu, T* y,
+                 const float* statistics, Index statistics_rows) {
   const Tile<Width, layout> tile(groups, outer, channels, inner);
   const Statistics<const float> saved{statistics, channels, statistics_rows};
   const auto affine = tile.for_lanes(
@@ -84,9 +84,9 @@ KERNEL normalize(Index groups, Index outer, Index channels, Index inner,  //
 // Eval mode. It saves the values that it used, since the running ones may move before the backward pass.
 template <class T, int Width, Layout layout>
 KERNEL normalize_with_running(Index groups, Index outer, Index channels, Index inner,  //
-                            const T* x, const T* residual, const float* weight, const float* bias, Index relu,
-                            T* y, float* statistics, double eps, const float* running_mean,
-                            const float* running_var) {
+                              const T* x, const T* residual, const float* weight, const float* bias,
+                              Index relu, T* y, float* statistics, double eps, const float* running_mean,
+                              const float* running_var) {
   const Tile<Width, layout> tile(groups, outer, channels, inner);
   const auto affine = tile.for_lanes([&](Slice slice) {
     const Normalizer normalizer{running_mean[slice.channel], rsqrtf(running_var[slice.channel] + float(eps)),

@@ -4,9 +4,9 @@
 #include "moments.cuh"
 
 KERNEL merge_moments(Index groups, Index channels, Index splits, double count, const Moments* partials,
-                   float* statistics, double eps, Index correction,  //
-                   float* running_mean, float* running_var, Index* batches, const Index* batches_before,
-                   double momentum, Index running_correction) {
+                     float* statistics, double eps, Index correction,  //
+                     float* running_mean, float* running_var, Index* batches, const Index* batches_before,
+                     double momentum, Index running_correction) {
   const ChannelTeam team{channels};
   const Running running{running_mean, running_var, batches, batches_before, momentum, running_correction};
   double means = 0, m2s = 0;
@@ -21,8 +21,8 @@ KERNEL merge_moments(Index groups, Index channels, Index splits, double count, c
 
 // `corrections`, of shape (groups, channels), is null where the statistics did not come from the batch.
 KERNEL merge_sums(Index groups, Index channels, Index splits, double count, const GradientSums* partials,
-                const float* weight, Correction* corrections, float* weight_grad, float* bias_grad,
-                Index correction) {
+                  const float* weight, Correction* corrections, float* weight_grad, float* bias_grad,
+                  Index correction) {
   const ChannelTeam team{channels};
   const float gain = team.leads && weight ? weight[team.channel] : 1;
   double sum_g = 0, sum_gh = 0;

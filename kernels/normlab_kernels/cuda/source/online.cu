@@ -3,9 +3,9 @@
 #include "gradient_sums.cuh"
 #include "moments.cuh"
 
-KERNEL track_statistics(Index samples, Index channels, Index splits, double positions, const Moments* partials,
-                      float* statistics, float* running_mean, float* running_var, Index* batches, double eps,
-                      double momentum, Index track_variance) {
+KERNEL track_statistics(Index samples, Index channels, Index splits, double positions,
+                        const Moments* partials, float* statistics, float* running_mean, float* running_var,
+                        Index* batches, double eps, double momentum, Index track_variance) {
   const ChannelTeam team{channels};
   const float m = momentum, decay = 1 - momentum, per_position = 1 / positions;
   float mean = team.leads ? running_mean[team.channel] : 0, var = team.leads ? running_var[team.channel] : 0;
@@ -36,9 +36,9 @@ DEVICE void add_if_finite(float& state, float sum, float per_position) {
 
 // q = weight·g − m·scale·h and dx = q·r − m·shift are linear in g and h, so the sums give ⟨q·h⟩ and ⟨dx⟩.
 KERNEL control_gradients(Index samples, Index channels, Index splits, double positions,
-                       const GradientSums* partials, const float* weight, Correction* corrections,
-                       float* weight_grad, float* bias_grad, float* control_scale, float* control_shift,
-                       double momentum) {
+                         const GradientSums* partials, const float* weight, Correction* corrections,
+                         float* weight_grad, float* bias_grad, float* control_scale, float* control_shift,
+                         double momentum) {
   const ChannelTeam team{channels};
   const float m = momentum, count = positions, per_position = 1 / positions;
   const float gain = team.leads ? weight[team.channel] : 0;

@@ -11,7 +11,7 @@ DEVICE void write_rows(double* rows, Index channels, Index channel, double count
 }
 
 KERNEL export_moments(Index groups, Index channels, Index splits, double count, const Moments* partials,
-                    double* moments) {
+                      double* moments) {
   ChannelTeam{channels}.for_each_group(
       partials, groups, splits, MergeMoments(), [&](Slice slice, Moments total) {
         write_rows(moments, channels, slice.channel, count, total.exact_mean(), total.m2);
@@ -19,9 +19,9 @@ KERNEL export_moments(Index groups, Index channels, Index splits, double count, 
 }
 
 KERNEL import_moments(Index channels, Index ranks, const double* moments /* (ranks, 3, channels) */,
-                    float* statistics, double eps, Index correction,  //
-                    float* running_mean, float* running_var, Index* batches, const Index* batches_before,
-                    double momentum, Index running_correction) {
+                      float* statistics, double eps, Index correction,  //
+                      float* running_mean, float* running_var, Index* batches, const Index* batches_before,
+                      double momentum, Index running_correction) {
   const ChannelTeam team{channels};
   const Running running{running_mean, running_var, batches, batches_before, momentum, running_correction};
   if (!team.leads) return;
@@ -41,7 +41,7 @@ KERNEL import_moments(Index channels, Index ranks, const double* moments /* (ran
 }
 
 KERNEL export_sums(Index groups, Index channels, Index splits, double count, const GradientSums* partials,
-                 double* sums) {
+                   double* sums) {
   ChannelTeam{channels}.for_each_group(partials, groups, splits, MergeSums(),
                                        [&](Slice slice, GradientSums total) {
                                          write_rows(sums, channels, slice.channel, count, total.g, total.gh);
@@ -49,7 +49,7 @@ KERNEL export_sums(Index groups, Index channels, Index splits, double count, con
 }
 
 KERNEL import_sums(Index channels, const double* sums, const float* statistics, const float* weight,
-                 Correction* corrections, float* weight_grad, float* bias_grad, Index correction) {
+                   Correction* corrections, float* weight_grad, float* bias_grad, Index correction) {
   const ChannelTeam team{channels};
   if (!team.leads) return;
 

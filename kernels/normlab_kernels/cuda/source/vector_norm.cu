@@ -59,9 +59,9 @@ struct Vectors {
 
 template <class T, int Width, Layout layout, class Norm>
 KERNEL vector_norm_forward(Index groups, Index outer, Index channels, Index inner, Index stashed,
-                         const Totals<typename Norm::Tally>* partials_in,
-                         Totals<typename Norm::Tally>* partials_out,  //
-                         const T* x, const float* weight, double p, double floor, T* y) {
+                           const Totals<typename Norm::Tally>* partials_in,
+                           Totals<typename Norm::Tally>* partials_out,  //
+                           const T* x, const float* weight, double p, double floor, T* y) {
   using Values = Pack<T, Width>;
   using Pass = Vectors<Width, layout, Norm>;
   const typename Pass::Threads tile(groups, outer, channels, inner);
@@ -93,10 +93,10 @@ KERNEL vector_norm_forward(Index groups, Index outer, Index channels, Index inne
 // given.
 template <class T, int Width, Layout layout, class Norm>
 KERNEL vector_norm_backward(Index groups, Index outer, Index channels, Index inner, Index stashed,
-                          const Totals<typename Norm::Tally>* partials_in,
-                          Totals<typename Norm::Tally>* partials_out,               //
-                          const T* x, const float* weight, double p, double floor,  //
-                          const T* grad, T* dx, float* prescales, float* gains) {
+                            const Totals<typename Norm::Tally>* partials_in,
+                            Totals<typename Norm::Tally>* partials_out,               //
+                            const T* x, const float* weight, double p, double floor,  //
+                            const T* grad, T* dx, float* prescales, float* gains) {
   struct Inputs {
     Pack<T, Width> x, grad;
   };
@@ -140,9 +140,9 @@ KERNEL vector_norm_backward(Index groups, Index outer, Index channels, Index inn
 // Σ grad·u for each weight. This sum runs across the vectors, so here a slice is one weight's values, and
 // their positions in it number the vectors.
 template <class T, int Width, Layout layout>
-KERNEL vector_weight_gradient(Index groups, Index outer, Index channels, Index inner, const T* x, const T* grad,
-                            const float* prescales, const float* gains,
-                            float* partials /* (channels, splits) */) {
+KERNEL vector_weight_gradient(Index groups, Index outer, Index channels, Index inner, const T* x,
+                              const T* grad, const float* prescales, const float* gains,
+                              float* partials /* (channels, splits) */) {
   using Threads = Tile<Width, layout>;
   struct Inputs {
     Pack<T, Width> x, grad;
