@@ -1,0 +1,83 @@
+"""Warnings: what a spec alone reveals about a run that will train, but probably not as meant."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from normlab.errors import Fault
+from normlab.spec.model import Spec
+from normlab.spec.network_plan import NORM_PLACE, DataFacts, NetworkPlan
+from normlab.spec.norms import BatchNorm, OnlineBatchNorm, complement
+from normlab.spec.training import total_steps
+
+_DECAY_LIKE = 0.5
+_STALE_SHARE = 0.05
+_TINY_BATCH = 8
+_UNEVEN_STEPS = 3
+
+
+def run_warnings(spec: Spec, network: NetworkPlan, facts: DataFacts) -> Iterator[Fault]:
+    layers = {planned.options_place: planned.layer for planned in network.walk()}
+    if NORM_PLACE not in layers and spec.network.norm != BatchNorm():
+        yield Fault(place=NORM_PLACE, message="has no effect, since no layer is a slot; add {type: norm}")
+    steps = total_steps(spec.training, facts.train_rows)
+    follows_batches = False
+    for place, layer in layers.items():
+        if isinstance(layer, OnlineBatchNorm):
+            samples = steps * (spec.training.batch_size // spec.resources.ranks)
+            yield from _momentum_warnings(place, layer.momentum, samples, "sample")
+        elif isinstance(layer, BatchNorm) and layer.track_running_stats and not layer.frozen:
+            follows_batches = True
+            if layer.momentum is not None:
+                yield from _momentum_warnings(place, layer.momentum, steps, "step")
+    if follows_batches:
+        yield from _last_batch_warnings(spec, facts, steps)
+
+
+def _momentum_warnings(place: str, momentum: float, updates: int, unit: str) -> Iterator[Fault]:
+    if momentum > _DECAY_LIKE:
+        cure = f"write decay: {momentum}, which is momentum: {complement(momentum)}"
+        yield Fault(
+            place=f"{place}.momentum",
+            message=f"momentum {momentum} weights the new value, so the running statistics will follow the "
+            f"last {unit} alone; "
+            + (f"if you mean the momentum of Keras or LBANN, {cure}" if momentum < 1 else "use a small one"),
+        )
+    elif (share := (1 - momentum) ** updates) > _STALE_SHARE:
+        enough = -math.expm1(math.log(_STALE_SHARE / 50) / updates)
+        cure = (
+            f"use momentum: {enough:.2g}, or train for longer" if enough < _DECAY_LIKE else "train for longer"
+        )
+        yield Fault(
+            place=f"{place}.momentum",
+            message=f"after {updates:,} {unit}s at momentum {momentum}, the running statistics are still "
+            f"{share:.0%} their initial values, so eval mode will be off; {cure}",
+        )
+
+
+def _last_batch_warnings(spec: Spec, facts: DataFacts, steps: int) -> Iterator[Fault]:
+    training = spec.training
+    full, last = divmod(facts.train_rows, training.batch_size)
+    if not training.drop_last and steps > full and 0 < last <= min(_TINY_BATCH, training.batch_size // 2):
+        yield Fault(
+            place="training.drop_last",
+            message=f"the last batch of each epoch has only {last} of {training.batch_size} samples, and its "
+            "noisy statistics enter the running values at full weight; set drop_last to true",
+        )
+
+
+def uneven_steps_warning(runs: Sequence[tuple[Spec, int]]) -> Fault | None:
+    """Takes each sweep point's spec and its number of steps."""
+    comparable = defaultdict(list)
+    for spec, steps in runs:
+        if spec.training.epochs is not None:
+            comparable[spec.dataset, spec.training.epochs].append((steps, spec.training.batch_size))
+    for lengths in comparable.values():
+        (fewest, large), (most, small) = min(lengths), max(lengths)
+        if most >= _UNEVEN_STEPS * fewest:
+            return Fault(
+                place="training.epochs",
+                message=f"the same epochs give batch size {small} {most:,} steps and batch size {large} only "
+                f"{fewest:,}; set training.steps instead to compare them after equally many updates",
+            )
+    return None

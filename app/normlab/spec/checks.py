@@ -1,0 +1,99 @@
+"""Refusals that take the network, the training options and the data together."""
+
+import math
+from collections.abc import Iterator
+
+from normlab.errors import Fault
+from normlab.spec.base import INT32_MAX
+from normlab.spec.model import Spec
+from normlab.spec.network_plan import DataFacts, NetworkPlan, PlannedLayer
+from normlab.spec.norms import BatchNorm
+from normlab.spec.training import total_steps
+
+
+def find_faults(spec: Spec, network: NetworkPlan, facts: DataFacts) -> Iterator[Fault]:
+    batch_faults = list(_batch_faults(spec, facts))
+    yield from batch_faults or _length_faults(spec, facts)
+    yield from _augmentation_faults(spec, facts)
+    for planned in network.walk():
+        if isinstance(planned.layer, BatchNorm) and not batch_faults:
+            yield from _batch_norm_faults(spec, planned, planned.layer)
+
+
+def _batch_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
+    batch_size, ranks = spec.training.batch_size, spec.resources.ranks
+    if batch_size > facts.train_rows:
+        yield Fault(
+            place="training.batch_size",
+            message=f"{batch_size} is more than the {facts.train_rows} samples of the train split; "
+            f"use at most {facts.train_rows}",
+        )
+    if ranks > batch_size:
+        yield Fault(
+            place="resources.ranks",
+            message=f"{ranks} ranks cannot share a batch of {batch_size}; training.batch_size counts all "
+            "ranks, so raise it or use fewer ranks",
+        )
+
+
+def _length_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
+    steps = total_steps(spec.training, facts.train_rows)
+    if steps > INT32_MAX:
+        yield Fault(place="training.epochs", message=f"makes {steps:,} steps; a run may have {INT32_MAX:,}")
+    if spec.training.warmup_steps >= steps:
+        yield Fault(
+            place="training.warmup_steps",
+            message=f"the warm-up would take all {steps} steps of the run; shorten it, or train for longer",
+        )
+
+
+def _augmentation_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
+    crop, flip = spec.training.random_crop, spec.training.random_horizontal_flip
+    if len(facts.features) == 1:
+        for name, option in (("random_crop", crop), ("random_horizontal_flip", flip)):
+            if option is not None:
+                yield Fault(
+                    place=f"training.{name}", message="needs images, and the data is a table; remove it"
+                )
+    elif crop is not None and crop.padding >= (side := min(facts.features[1:])):
+        yield Fault(
+            place="training.random_crop.padding",
+            message=f"a crop could miss an image of {side} pixels altogether; use less than {side}",
+        )
+
+
+def _batch_norm_faults(spec: Spec, planned: PlannedLayer, norm: BatchNorm) -> Iterator[Fault]:
+    batch_size, ranks = spec.training.batch_size, spec.resources.ranks
+    ghost, sharing = norm.ghost_batch_size, norm.statistics_group_size or ranks
+    if ranks % sharing:
+        yield Fault(
+            place=f"{planned.options_place}.statistics_group_size",
+            message=f"{sharing} does not divide resources.ranks ({ranks}); use a divisor, or 0 for all",
+        )
+        return
+    if ghost is not None and not spec.training.drop_last:
+        yield Fault(
+            place=f"{planned.options_place}.ghost_batch_size",
+            message="cannot divide a short last batch; set training.drop_last to true",
+        )
+    if ghost is not None and batch_size % (ghost * ranks):
+        batch = f"the batch of {batch_size}" + (f" over {ranks} ranks" if ranks > 1 else "")
+        yield Fault(
+            place=f"{planned.options_place}.ghost_batch_size",
+            message=f"{ghost} does not divide {batch}; make batch_size a multiple of {ghost * ranks}",
+        )
+    samples = ghost or _smallest_share(batch_size, ranks, sharing)
+    if samples * math.prod(planned.input_shape[1:]) == 1 and not norm.frozen:
+        more = "a larger ghost_batch_size" if ghost else "a larger batch"
+        shared = ", or statistics_group_size: 0" if ranks > 1 and not ghost else ""
+        yield Fault(
+            place=planned.place,
+            message="batch_norm would see one value for each channel, which has no variance; "
+            f"use online_batch_norm or group_norm, or {more}{shared}",
+        )
+
+
+def _smallest_share(batch_size: int, ranks: int, sharing: int) -> int:
+    """The samples of the last `sharing` ranks. The first ranks take what does not divide evenly."""
+    each, extra = divmod(batch_size, ranks)
+    return each * sharing + max(0, extra - (ranks - sharing))

@@ -1,0 +1,167 @@
+"""From a document to its runs, each of them checked."""
+
+import itertools
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from pydantic import JsonValue
+
+from normlab.errors import Fault, Invalid, NotFound
+from normlab.limits import Limits, setting_name
+from normlab.spec.advice import run_warnings, uneven_steps_warning
+from normlab.spec.checks import find_faults
+from normlab.spec.document import Document, clean_document
+from normlab.spec.faults import MAX_FAULTS, parse_spec
+from normlab.spec.labels import label_point, label_value, shorten
+from normlab.spec.model import Network, Spec
+from normlab.spec.network_plan import DataFacts, NetworkPlan, plan_network
+from normlab.spec.patch import apply_patch
+from normlab.spec.training import total_steps
+
+Point = dict[str, JsonValue]
+
+_FAULTS_PER_PLACE = 3
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    spec: Spec
+    """Canonical: defaults filled in, one seed, no sweep."""
+    seed: int
+    parameters: Point
+    total_steps: int
+    network: NetworkPlan
+
+
+@dataclass(frozen=True)
+class ExperimentPlan:
+    spec: Spec
+    runs: list[RunPlan]
+    warnings: list[Fault]
+
+
+def plan_experiment(
+    document: Document, find_dataset: Callable[[str], DataFacts], limits: Limits
+) -> ExperimentPlan:
+    """Raises `Invalid` unless every run can be trained. `find_dataset` raises `NotFound`."""
+    document = clean_document(document, limits)
+    spec = parse_spec(document)
+    points = _points(spec, limits)
+    planner = _PointPlanner(document, find_dataset, limits)
+    faults, warnings = _Findings(len(points)), _Findings(len(points))
+    planned = []
+    for point in points:
+        try:
+            run, advice = planner.plan(point)
+        except Invalid as error:
+            faults.add(error.faults, point)
+        else:
+            planned.append(run)
+            warnings.add(advice, point)
+    if found := faults.merged():
+        raise Invalid(found)
+    uneven = uneven_steps_warning([(run.spec, run.total_steps) for run in planned])
+    runs = [_seeded(run, seed) for run in planned for seed in spec.seeds]
+    return ExperimentPlan(spec, runs, warnings.merged() + ([uneven] if uneven else []))
+
+
+def _seeded(run: RunPlan, seed: int) -> RunPlan:
+    spec = run.spec.model_copy(update={"seeds": [seed]})
+    return RunPlan(spec, seed, run.parameters, run.total_steps, run.network)
+
+
+def _points(spec: Spec, limits: Limits) -> list[Point]:
+    count = len(spec.seeds)
+    for values in spec.sweep.values():
+        count = min(count * len(values), limits.max_runs + 1)
+    if count > limits.max_runs:
+        raise Invalid.at(
+            "sweep" if spec.sweep else "seeds",
+            f"an experiment may have {limits.max_runs:,} runs, counting each seed at each sweep point "
+            f"({setting_name('max_runs')}); split it",
+        )
+    for path, values in spec.sweep.items():
+        place = f"sweep.{shorten(path)}"
+        if path.partition(".")[0] in ("seed", "seeds", "sweep"):
+            raise Invalid.at(place, "cannot be swept; list the seeds under the top-level key seeds")
+        value, repeats = Counter(json.dumps(value, sort_keys=True) for value in values).most_common(1)[0]
+        if repeats > 1:
+            raise Invalid.at(place, f"{shorten(label_value(json.loads(value)))} is listed twice; keep one")
+    return [dict(zip(spec.sweep, values, strict=True)) for values in itertools.product(*spec.sweep.values())]
+
+
+class _PointPlanner:
+    """Points that share a dataset or a network share the work on it."""
+
+    def __init__(self, document: Document, find_dataset: Callable[[str], DataFacts], limits: Limits) -> None:
+        self._base = {key: value for key, value in document.items() if key not in ("seeds", "sweep")}
+        self._find_dataset = find_dataset
+        self._limits = limits
+        self._datasets: dict[str, DataFacts] = {}
+        self._networks: dict[str, Network] = {}
+        self._plans: dict[tuple[str, str], NetworkPlan] = {}
+
+    def plan(self, point: Point) -> tuple[RunPlan, list[Fault]]:
+        variant = repr([value for path, value in point.items() if path.startswith("network")])
+        document = apply_patch(self._base, point)
+        if variant in self._networks:
+            document = {**document, "network": self._networks[variant]}
+        spec = parse_spec(document)
+        self._networks[variant] = spec.network
+        facts = self._facts(spec.dataset)
+        if (variant, spec.dataset) not in self._plans:
+            self._plans[variant, spec.dataset] = plan_network(spec.network, facts, self._limits)
+        network = self._plans[variant, spec.dataset]
+        if faults := list(find_faults(spec, network, facts)):
+            raise Invalid(faults)
+        parameters = {path: _as_understood(value, path, spec) for path, value in point.items()}
+        run = RunPlan(spec, spec.seeds[0], parameters, total_steps(spec.training, facts.train_rows), network)
+        return run, list(run_warnings(spec, network, facts))
+
+    def _facts(self, name: str) -> DataFacts:
+        if name not in self._datasets:
+            try:
+                self._datasets[name] = self._find_dataset(name)
+            except NotFound as error:
+                raise Invalid.at("dataset", str(error)) from None
+        return self._datasets[name]
+
+
+def _as_understood(value: JsonValue, path: str, spec: Spec) -> JsonValue:
+    """A number that arrived as text, as "1e-3" does from a YAML 1.1 reader, is reported as the number."""
+    if not isinstance(value, str):
+        return value
+    node: object = spec
+    for part in path.split("."):
+        node = node[int(part)] if isinstance(node, list | tuple) else getattr(node, part, None)
+    return node if isinstance(node, int | float) and math.isfinite(node) else value
+
+
+class _Findings:
+    """Faults over a sweep, each told once, with the first point that has it."""
+
+    def __init__(self, point_count: int) -> None:
+        self._point_count = point_count
+        self._points: dict[Fault, list[Point]] = {}
+
+    def add(self, faults: Iterable[Fault], point: Point) -> None:
+        for fault in dict.fromkeys(faults):
+            self._points.setdefault(fault, []).append(point)
+
+    def merged(self) -> list[Fault]:
+        told: Counter[str] = Counter()
+        merged = []
+        for fault, points in self._points.items():
+            told[fault.place] += 1
+            if told[fault.place] <= _FAULTS_PER_PLACE:
+                merged.append(Fault(place=fault.place, message=fault.message + self._where(points)))
+        return merged[:MAX_FAULTS]
+
+    def _where(self, points: list[Point]) -> str:
+        if len(points) == self._point_count:
+            return ""
+        others = f" and {len(points) - 1} more" if len(points) > 1 else ""
+        return f" (at the sweep point {shorten(label_point(points[0]), 200)}{others})"

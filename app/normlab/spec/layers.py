@@ -1,0 +1,193 @@
+"""The ordinary layers. Each knows its output's shape and what it costs, so that planning needs no torch."""
+
+import keyword
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from normlab.spec.base import Count, Pixels, PixelsOrZero, ProperFraction, Shape, SpecModel, show_shape
+
+# A submodule cannot share its name with an attribute of torch.nn.Sequential or of an exported module.
+_TAKEN_BY_TORCH = frozenset(
+    """add_module add_submodule append apply bfloat16 buffers call_super_init children code compile cpu cuda
+    double dump_patches eval extend extra_repr float forward get_buffer get_extra_state get_parameter
+    get_submodule graph half insert ipu load_state_dict meta modules mtia named_buffers named_children
+    named_modules named_parameters parameters pop recompile requires_grad_ set_extra_state set_submodule
+    share_memory state_dict to to_empty train training type xpu zero_grad T_destination""".split()  # noqa: SIM905
+)
+
+
+def _check_module_name(name: str) -> str:
+    if not (name.isascii() and name.isidentifier() and name[0].isalpha()):
+        raise ValueError("a name starts with a letter, and has only letters, digits and underscores")
+    if name in _TAKEN_BY_TORCH or name.startswith("register_") or keyword.iskeyword(name):
+        raise ValueError(f"PyTorch keeps the name '{name}' for itself; choose another")
+    return name
+
+
+class Misfit(Exception):
+    """A layer cannot take the input that reaches it. The message says what to do."""
+
+
+class BaseLayer(SpecModel):
+    type: str
+    name: Annotated[str, Field(max_length=100), AfterValidator(_check_module_name)] | None = None
+    """The layer's key in a checkpoint. Without one, that is its index, as in `torch.nn.Sequential`."""
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return shape
+
+    def parameter_count(self, shape: Shape) -> int:
+        return 0
+
+    def multiply_adds(self, shape: Shape) -> int:
+        return 0
+
+    def _image(self, shape: Shape) -> Shape:
+        if len(shape) == 1:
+            raise Misfit(
+                f"{self.type} needs an image, and gets a vector of {shape[0]} features; "
+                "move it before any flatten, or use linear layers"
+            )
+        return shape
+
+    def _slide(self, shape: Shape, kernel: int, stride: int, padding: int) -> Shape:
+        """The height and width that are left after a window has moved over an image."""
+        sides = self._image(shape)[1:]
+        if min(sides) + 2 * padding < kernel:
+            raise Misfit(
+                f"a kernel of {kernel} does not fit an image of {show_shape(sides)}; "
+                "use a smaller kernel, more padding, or less pooling before it"
+            )
+        return tuple((side + 2 * padding - kernel) // stride + 1 for side in sides)
+
+
+class Linear(BaseLayer):
+    """A fully connected layer over a feature vector."""
+
+    type: Literal["linear"] = "linear"
+    features: Count | None = None
+    """Output features. The default is the number of classes."""
+    bias: bool = True
+    """Whether to add a learned bias."""
+
+    def output_shape(self, shape: Shape) -> Shape:
+        if len(shape) > 1:
+            raise Misfit(
+                f"linear needs a feature vector, and gets an image of {show_shape(shape)}; "
+                "put flatten or global_avg_pool before it"
+            )
+        assert self.features is not None, "planning fills in the number of classes"
+        return (self.features,)
+
+    def parameter_count(self, shape: Shape) -> int:
+        return (shape[0] + self.bias) * self.output_shape(shape)[0]
+
+    def multiply_adds(self, shape: Shape) -> int:
+        return shape[0] * self.output_shape(shape)[0]
+
+
+class Conv(BaseLayer):
+    """A 2-D convolution with a square kernel."""
+
+    type: Literal["conv"] = "conv"
+    channels: Count
+    """Output channels."""
+    kernel: Pixels = 3
+    """The kernel's height and width."""
+    stride: Pixels = 1
+    """The step between windows."""
+    padding: PixelsOrZero = Field(default_factory=lambda fields: fields.get("kernel", 0) // 2)
+    """Zeros added on each side. The default is kernel // 2."""
+    bias: bool = True
+    """Whether to add a learned bias."""
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return (self.channels, *self._slide(shape, self.kernel, self.stride, self.padding))
+
+    def parameter_count(self, shape: Shape) -> int:
+        return (shape[0] * self.kernel**2 + self.bias) * self.channels
+
+    def multiply_adds(self, shape: Shape) -> int:
+        return shape[0] * self.kernel**2 * math.prod(self.output_shape(shape))
+
+
+class _Pool(BaseLayer):
+    kernel: Pixels = 2
+    """The window's height and width."""
+    stride: Pixels = Field(default_factory=lambda fields: fields.get("kernel", 1))
+    """The step between windows. The default is the kernel."""
+    padding: PixelsOrZero = 0
+    """Added on each side; at most half the kernel."""
+
+    @model_validator(mode="after")
+    def _check_padding(self) -> Self:
+        if self.padding > self.kernel // 2:
+            raise ValueError(f"padding can be at most half the kernel, which is {self.kernel // 2}")
+        return self
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return (shape[0], *self._slide(shape, self.kernel, self.stride, self.padding))
+
+
+class MaxPool(_Pool):
+    """The largest value of each window."""
+
+    type: Literal["max_pool"] = "max_pool"
+
+
+class AvgPool(_Pool):
+    """The mean of each window."""
+
+    type: Literal["avg_pool"] = "avg_pool"
+
+
+class GlobalAvgPool(BaseLayer):
+    """The mean of each channel, which turns an image into a feature vector."""
+
+    type: Literal["global_avg_pool"] = "global_avg_pool"
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return self._image(shape)[:1]
+
+
+class Flatten(BaseLayer):
+    """All of a sample's values as one feature vector."""
+
+    type: Literal["flatten"] = "flatten"
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return (math.prod(shape),)
+
+
+class Dropout(BaseLayer):
+    """Zeroes values at random in training."""
+
+    type: Literal["dropout"] = "dropout"
+    p: ProperFraction = 0.5
+    """The probability that a value is zeroed."""
+
+
+class ReLU(BaseLayer):
+    """max(x, 0). It is fused into a batch norm that comes right before it."""
+
+    type: Literal["relu"] = "relu"
+
+
+class GELU(BaseLayer):
+    """x·Φ(x)."""
+
+    type: Literal["gelu"] = "gelu"
+
+
+class Sigmoid(BaseLayer):
+    """1 / (1 + exp(−x))."""
+
+    type: Literal["sigmoid"] = "sigmoid"
+
+
+class Tanh(BaseLayer):
+    """The hyperbolic tangent."""
+
+    type: Literal["tanh"] = "tanh"

@@ -1,0 +1,92 @@
+"""The spec as a whole."""
+
+from collections import Counter
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from normlab.spec.base import INT32_MAX, AnyCase, Count, CountOrZero, NoBoolean, Positive, SpecModel, typed
+from normlab.spec.norms import AnyNorm, BatchNorm
+from normlab.spec.presets import MLP, ConvNet, ResNet
+from normlab.spec.residual import Layer
+from normlab.spec.training import Training
+
+
+class Network(SpecModel):
+    """Give `layers` or a `preset`. The output is one logit for each class."""
+
+    norm: Annotated[AnyNorm, Field(discriminator="type"), typed("batch_norm")] = BatchNorm()
+    """What every `norm` slot becomes; `{type: none}` removes them."""
+    layers: Annotated[list[Layer], Field(min_length=1)] | None = None
+    """The layers, in order."""
+    preset: Annotated[MLP | ConvNet | ResNet, Field(discriminator="type"), typed()] | None = None
+    """A ready-made network, with `norm` slots."""
+
+    @model_validator(mode="after")
+    def _check_parts(self) -> Self:
+        if (self.layers is None) == (self.preset is None):
+            raise ValueError("give either layers or a preset, such as preset: {type: mlp}")
+        if self.norm.name is not None:
+            raise ValueError("norm fills every slot, so it takes no name; name the slots instead")
+        return self
+
+
+class Resources(SpecModel):
+    """What a run trains on."""
+
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    """`auto` takes whichever worker is free."""
+    ranks: Annotated[Count, Field(le=64)] = 1
+    """Data-parallel processes, on one worker's devices."""
+    threads: Annotated[Count, Field(le=1024)] | None = None
+    """CPU threads for each rank. By default the worker chooses, from the network's size and its cores."""
+
+
+class Checkpoints(SpecModel):
+    """What a run saves."""
+
+    onnx: bool = False
+    """Whether to write model.onnx too."""
+    every_seconds: Positive = 30.0
+    """How often the state for resuming is saved."""
+
+
+class Spec(SpecModel):
+    """An experiment: it expands into one run for each combination of `sweep` and `seeds`."""
+
+    name: Annotated[str, Field(min_length=1, max_length=200)] | None = None
+    """A title for the experiment."""
+    dataset: str = Field(min_length=1, max_length=200, examples=["digits"])
+    """`digits`, or the name of an uploaded dataset."""
+    network: Network
+    """The network to train."""
+    training: Training = Training()
+    """How to train it."""
+    resources: Resources = Resources()
+    """Where to train it."""
+    checkpoints: Checkpoints = Checkpoints()
+    """What to save."""
+    priority: Annotated[int, Field(ge=-INT32_MAX, le=INT32_MAX), NoBoolean] = 0
+    """Runs with a higher priority start first."""
+    seeds: list[CountOrZero] = Field(default=[0], min_length=1)
+    """One run is trained for each seed, at each point of the sweep."""
+    sweep: dict[str, Annotated[list[JsonValue], Field(min_length=1)]] = Field(default={})
+    """Dotted paths into this spec, each with the values to try. Every combination is trained."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty_sections(cls, document: object) -> object:
+        """YAML reads a heading with nothing under it as null."""
+        if not isinstance(document, dict):
+            return document
+        return {
+            key: value for key, value in document.items() if value is not None or key not in cls.model_fields
+        }
+
+    @field_validator("seeds")
+    @classmethod
+    def _check_seeds(cls, seeds: list[int]) -> list[int]:
+        seed, count = Counter(seeds).most_common(1)[0]
+        if count > 1:
+            raise ValueError(f"seed {seed} is repeated, and would give the same run again; remove it")
+        return seeds

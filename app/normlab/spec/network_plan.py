@@ -1,0 +1,221 @@
+"""Expands presets and `norm` slots, and follows one sample's shape through the layers."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from pydantic import BaseModel, ConfigDict
+
+from normlab.errors import Invalid
+from normlab.limits import Limits, setting_name
+from normlab.spec.base import INT32_MAX, Shape, show_shape
+from normlab.spec.layers import Conv, Linear, Misfit
+from normlab.spec.model import Network
+from normlab.spec.norms import BaseNorm, NormSlot
+from normlab.spec.residual import AnyLayer, Residual
+
+_PRESET = "network.preset"
+NORM_PLACE = "network.norm"
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    shape: Shape
+    """One sample, as the exported model takes it."""
+    features: Shape
+    """What the first layer sees: the same for images, and after one-hot encoding for a table."""
+    classes: int
+    train_rows: int
+
+
+@dataclass(frozen=True, slots=True)
+class PlannedLayer:
+    name: str
+    """The prefix of its keys in a checkpoint, such as "4" or "4.body.1"."""
+    place: str
+    """Where the spec asks for it."""
+    options_place: str
+    """Where the spec sets its options: `network.norm` for a slot."""
+    layer: AnyLayer
+    """Never a slot, and a linear layer has its `features`."""
+    input_shape: Shape
+    output_shape: Shape
+    parameter_count: int
+    """A residual block's includes its body and shortcut, as its multiply-adds do."""
+    multiply_adds: int
+    body: tuple["PlannedLayer", ...] = ()
+    shortcut: tuple["PlannedLayer", ...] = ()
+    """Empty where a residual block adds its input as it is."""
+
+    @property
+    def key(self) -> str:
+        """Its name within its own `torch.nn.Sequential`."""
+        return self.name.rpartition(".")[2]
+
+    def walk(self) -> Iterator["PlannedLayer"]:
+        yield self
+        for child in (*self.body, *self.shortcut):
+            yield from child.walk()
+
+
+class LayerSummary(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    name: str
+    """The prefix of the layer's keys in a checkpoint."""
+    type: str
+    depth: int
+    """The residual blocks around it."""
+    output_shape: list[int]
+    """For one sample."""
+    parameter_count: int
+    """Its own: a residual block's are listed with the layers inside it."""
+
+
+@dataclass(frozen=True)
+class NetworkPlan:
+    layers: list[PlannedLayer]
+    parameter_count: int
+    multiply_adds: int
+    """Of the convolutions and linear layers, for one sample."""
+
+    def walk(self) -> Iterator[PlannedLayer]:
+        """Every layer, nested ones included, in the order of the spec."""
+        for layer in self.layers:
+            yield from layer.walk()
+
+    def describe(self) -> list[LayerSummary]:
+        return [
+            LayerSummary(
+                name=planned.name,
+                type=planned.layer.type,
+                depth=planned.name.count(".") // 2,
+                output_shape=list(planned.output_shape),
+                parameter_count=0 if planned.body else planned.parameter_count,
+            )
+            for planned in self.walk()
+        ]
+
+
+def plan_network(network: Network, facts: DataFacts, limits: Limits | None = None) -> NetworkPlan:
+    """Raises `Invalid` for a network that does not fit the data, or is past `limits` where they are given."""
+    planner = _Planner(network, facts.classes, limits)
+    if network.preset is None:
+        layers = planner.sequence(network.layers or [], facts.features, "", "network.layers")
+    elif network.preset.type != "mlp" and len(facts.features) == 1:
+        raise Invalid.at(_PRESET, f"{network.preset.type} needs images, and the data is a table; use mlp")
+    else:
+        expanded = network.preset.expand(facts.features, bias=not network.norm.has_bias)
+        layers = planner.sequence(expanded, facts.features, "", _PRESET)
+    plan = NetworkPlan(layers, *_totals(layers))
+    _check_whole(plan, facts.classes, limits)
+    return plan
+
+
+def _totals(layers: list[PlannedLayer]) -> tuple[int, int]:
+    return sum(each.parameter_count for each in layers), sum(each.multiply_adds for each in layers)
+
+
+def _check_whole(plan: NetworkPlan, classes: int, limits: Limits | None) -> None:
+    last = plan.layers[-1]
+    if last.output_shape != (classes,):
+        ending = "{type: linear}" if len(last.output_shape) == 1 else "flatten and {type: linear}"
+        raise Invalid.at(
+            last.place,
+            f"the network's output has shape {show_shape(last.output_shape)}, and the data has {classes} "
+            f"classes; end with {ending}",
+        )
+    if not plan.parameter_count:
+        raise Invalid.at("network", "has no parameters to train; end with {type: linear}")
+    if limits and plan.parameter_count > limits.max_parameters:
+        raise Invalid.at(
+            "network",
+            f"has {plan.parameter_count:,} parameters, and may have {limits.max_parameters:,} "
+            f"({setting_name('max_parameters')}); use narrower layers",
+        )
+
+
+class _Planner:
+    def __init__(self, network: Network, classes: int, limits: Limits | None) -> None:
+        self._norm = network.norm
+        self._classes = classes
+        self._limits = limits
+        self._count = 0
+
+    def sequence(
+        self, layers: Iterable[AnyLayer], shape: Shape, prefix: str, within: str
+    ) -> list[PlannedLayer]:
+        planned: dict[str, PlannedLayer] = {}
+        for index, layer in enumerate(layers):
+            name = prefix + (layer.name or str(index))
+            place = within if within == _PRESET else f"{within}.{index}"
+            if name in planned:
+                raise Invalid.at(place, f"{planned[name].place} is named '{layer.name}' too; rename one")
+            self._count_layer(place, depth=prefix.count(".") // 2)
+            if isinstance(layer, Residual):
+                planned[name] = self._residual(layer, shape, name, place)
+            else:
+                planned[name] = self._single(layer, shape, name, place)
+            shape = planned[name].output_shape
+        return list(planned.values())
+
+    def _count_layer(self, place: str, depth: int) -> None:
+        self._count += 1
+        if self._limits and self._count > self._limits.max_layers:
+            limit = f"{self._limits.max_layers:,} layers ({setting_name('max_layers')})"
+            raise Invalid.at("network", f"may have {limit}; use fewer")
+        if self._limits and depth > self._limits.max_nesting:
+            limit = f"{self._limits.max_nesting} deep ({setting_name('max_nesting')})"
+            raise Invalid.at(place, f"residual blocks may nest {limit}; put them in a row instead")
+
+    def _single(self, layer: AnyLayer, shape: Shape, name: str, place: str) -> PlannedLayer:
+        if isinstance(layer, NormSlot):
+            return _fit(self._norm, shape, name, NORM_PLACE if place == _PRESET else place, NORM_PLACE)
+        if isinstance(layer, Linear) and layer.features is None:
+            layer = layer.model_copy(update={"features": self._classes})
+        return _fit(layer, shape, name, place, place)
+
+    def _residual(self, block: Residual, shape: Shape, name: str, place: str) -> PlannedLayer:
+        within = place if place == _PRESET else f"{place}.layers"
+        body = self.sequence(block.layers, shape, f"{name}.body.", within)
+        output = body[-1].output_shape
+        shortcut = [] if output == shape else _shortcut(body, f"{name}.shortcut", place)
+        totals = _totals(body + shortcut)
+        return PlannedLayer(name, place, place, block, shape, output, *totals, tuple(body), tuple(shortcut))
+
+
+def _fit(layer: AnyLayer, shape: Shape, name: str, place: str, options_place: str) -> PlannedLayer:
+    try:
+        output = layer.output_shape(shape)
+    except Misfit as misfit:
+        where = f"at layer {name}, " if place in (_PRESET, NORM_PLACE) else ""
+        raise Invalid.at(place, f"{where}{misfit}") from None
+    if math.prod(output) > INT32_MAX:
+        raise Invalid.at(place, f"one sample would grow to {show_shape(output)} values; make it smaller")
+    costs = layer.parameter_count(shape), layer.multiply_adds(shape)
+    return PlannedLayer(name, place, options_place, layer, shape, output, *costs)
+
+
+def _shortcut(body: list[PlannedLayer], name: str, place: str) -> list[PlannedLayer]:
+    shape, output = body[0].input_shape, body[-1].output_shape
+    norms = [each for each in body if isinstance(each.layer, BaseNorm) and each.output_shape == output]
+    bias = not (norms and isinstance(norms[-1].layer, BaseNorm) and norms[-1].layer.has_bias)
+    projection = _projection(shape, output, bias)
+    if projection is None:
+        raise Invalid.at(
+            place,
+            f"the body turns {show_shape(shape)} into {show_shape(output)}, which no 1×1 convolution can "
+            "match; keep the default padding and odd kernels in it, and flatten outside it",
+        )
+    copies = [_fit(norm.layer, output, f"{name}.1", norm.place, norm.options_place) for norm in norms[-1:]]
+    return [_fit(projection, shape, f"{name}.0", place, place), *copies]
+
+
+def _projection(shape: Shape, output: Shape, bias: bool) -> Linear | Conv | None:
+    if len(shape) != len(output):
+        return None
+    if len(shape) == 1:
+        return Linear(features=output[0], bias=bias)
+    stride = max(math.ceil(side / target) for side, target in zip(shape[1:], output[1:], strict=True))
+    conv = Conv(channels=output[0], kernel=1, bias=bias).model_copy(update={"stride": stride})
+    return conv if conv.output_shape(shape) == output else None

@@ -1,0 +1,61 @@
+"""Assignment by dotted paths, for sweep points and reruns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from normlab.errors import Invalid
+from normlab.spec.document import Document
+from normlab.spec.labels import label_value, shorten
+
+_PAIRS = [("steps", "epochs"), ("decay", "momentum"), ("layers", "preset")]
+_RIVALS = dict(_PAIRS) | {second: first for first, second in _PAIRS}
+_MAX_PARTS = 100
+
+
+def apply_patch(document: Document, patch: Mapping[str, Any]) -> Document:
+    """A document with each path set to its value, or unset for null. The original is left as it is.
+
+    Setting one of `steps` and `epochs` unsets the other; so do `decay` and `momentum`, `layers` and `preset`.
+    """
+    # Shorter paths first, so that `network.norm` does not undo `network.norm.eps`.
+    for path in sorted(patch, key=lambda path: path.count(".")):
+        place = shorten(path.encode(errors="backslashreplace").decode(), 200)
+        parts = path.strip().lower().split(".")
+        if not all(parts) or len(parts) > _MAX_PARTS:
+            raise Invalid.at(place, "is not a dotted path, such as training.batch_size")
+        document = _assign(document, parts, patch[path], place)
+    return document
+
+
+def _assign(node: Any, parts: list[str], value: Any, place: str) -> Any:
+    """Copies the containers along the path, and shares the rest."""
+    part, rest = parts[0], parts[1:]
+    if isinstance(node, list):
+        if part not in map(str, range(len(node))):
+            raise Invalid.at(place, f"the list has no such item; its indices run from 0 to {len(node) - 1}")
+        index = int(part)
+        item = _assign(node[index], rest, value, place) if rest else value
+        return [*node[:index], *([] if item is None else [item]), *node[index + 1 :]]
+    if node is None and value is None:
+        return None
+    if node is None and part.isdecimal():
+        raise Invalid.at(place, "the spec has no list here to index; set the whole list")
+    mapping = _as_mapping(node, place)
+    item = _assign(mapping.get(part), rest, value, place) if rest else value
+    if item is None:
+        mapping.pop(part, None)
+        if part in _RIVALS and mapping.get(_RIVALS[part]) is None:
+            mapping.pop(_RIVALS[part], None)
+    else:
+        mapping[part] = item
+        if not rest and part in _RIVALS:
+            mapping.pop(_RIVALS[part], None)
+    return mapping
+
+
+def _as_mapping(node: Any, place: str) -> Document:
+    if isinstance(node, str):
+        return {"type": node}
+    if node is None or isinstance(node, dict):
+        return dict(node or {})
+    raise Invalid.at(place, f"goes through {label_value(node)}, which has no keys; shorten the path")

@@ -1,0 +1,104 @@
+"""Whole networks from a few numbers. Each yields the layers that a user could have written."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from normlab.spec.base import AnyCase, Count, ProperFraction, Shape, SpecModel
+from normlab.spec.layers import (
+    GELU,
+    Conv,
+    Dropout,
+    Flatten,
+    GlobalAvgPool,
+    Linear,
+    MaxPool,
+    ReLU,
+    Sigmoid,
+    Tanh,
+)
+from normlab.spec.norms import NormSlot
+from normlab.spec.residual import AnyLayer, Residual
+
+_ACTIVATIONS: dict[str, AnyLayer] = {"relu": ReLU(), "gelu": GELU(), "sigmoid": Sigmoid(), "tanh": Tanh()}
+
+
+class _DenseHead(SpecModel):
+    type: str
+    hidden_channels: list[Count] = Field(default=[128])
+    """The width of each hidden linear layer."""
+    activation: Annotated[Literal["relu", "gelu", "sigmoid", "tanh"], AnyCase] = "relu"
+    """What follows each norm."""
+    dropout: ProperFraction = 0.0
+    """The probability of dropout before the last linear layer, where no norm sees it."""
+
+    def _head(self, bias: bool) -> Iterator[AnyLayer]:
+        for features in self.hidden_channels:
+            yield from (Linear(features=features, bias=bias), NormSlot(), _ACTIVATIONS[self.activation])
+        if self.dropout:
+            yield Dropout(p=self.dropout)
+        yield Linear()
+
+
+class MLP(_DenseHead):
+    """Linear, norm and activation for each hidden layer, then a linear classifier. Images are flattened."""
+
+    type: Literal["mlp"] = "mlp"
+    hidden_channels: list[Count] = Field(default=[128, 128])
+    """The width of each hidden linear layer."""
+
+    def expand(self, shape: Shape, bias: bool) -> Iterator[AnyLayer]:
+        if len(shape) > 1:
+            yield Flatten()
+        yield from self._head(bias)
+
+
+class ConvNet(_DenseHead):
+    """Stages of 3×3 convolution, norm and activation, each ending in a 2×2 max pool, then an MLP."""
+
+    type: Literal["convnet"] = "convnet"
+    channels: list[Count] = Field(default=[32, 64], min_length=1)
+    """The channels of each stage."""
+    convs_per_stage: Count = 1
+    """The convolutions before each pool."""
+
+    def expand(self, shape: Shape, bias: bool) -> Iterator[AnyLayer]:
+        side = min(shape[1:])
+        for channels in self.channels:
+            for _ in range(self.convs_per_stage):
+                yield from (Conv(channels=channels, bias=bias), NormSlot(), _ACTIVATIONS[self.activation])
+            if side >= 2:
+                side //= 2
+                yield MaxPool()
+        yield Flatten()
+        yield from self._head(bias)
+
+
+class ResNet(SpecModel):
+    """He et al.'s network for small images: three stages of basic blocks, with projected shortcuts."""
+
+    type: Literal["resnet"] = "resnet"
+    depth: Annotated[Count, Field(le=10_000)] = 20
+    """Layers with weights, 6n + 2 for n blocks in each stage: 8, 14, 20, 32, 56 and so on."""
+    width: Annotated[Count, Field(le=100_000)] = 16
+    """The channels of the first stage. Each later stage doubles them and halves the image."""
+
+    @field_validator("depth")
+    @classmethod
+    def _check_depth(cls, depth: int) -> int:
+        if depth < 8 or depth % 6 != 2:
+            raise ValueError(f"must be 6n + 2, such as {6 * max(round((depth - 2) / 6), 1) + 2}")
+        return depth
+
+    def expand(self, shape: Shape, bias: bool) -> Iterator[AnyLayer]:
+        yield from (Conv(channels=self.width, bias=bias), NormSlot(), ReLU())
+        for stage in range(3):
+            channels = self.width * 2**stage
+            for block in range(self.depth // 6):
+                first = Conv(channels=channels, stride=2 if stage and not block else 1, bias=bias)
+                yield Residual(
+                    layers=[first, NormSlot(), ReLU(), Conv(channels=channels, bias=bias), NormSlot()]
+                )
+                yield ReLU()
+        yield from (GlobalAvgPool(), Linear())

@@ -1,0 +1,136 @@
+"""How a network is trained, and how many steps that takes."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from normlab.spec.base import (
+    AnyCase,
+    Count,
+    CountOrZero,
+    Fraction,
+    NonNegative,
+    Pixels,
+    Positive,
+    ProperFraction,
+    SpecModel,
+    typed,
+)
+
+
+class _Optimizer(SpecModel):
+    type: str
+    lr: NonNegative
+    weight_decay: NonNegative
+    norm_weight_decay: NonNegative | None = None
+    """The weight decay of normalization layers' parameters; 0 exempts them. The default is `weight_decay`."""
+
+
+class SGD(_Optimizer):
+    """`torch.optim.SGD`."""
+
+    type: Literal["sgd"] = "sgd"
+    lr: NonNegative = 0.05
+    """The peak learning rate."""
+    weight_decay: NonNegative = 0.0
+    """The L2 penalty."""
+    momentum: ProperFraction = 0.9
+    """The weight of the previous update."""
+    nesterov: bool = False
+    """Whether to use Nesterov's momentum."""
+
+    @model_validator(mode="after")
+    def _check_nesterov(self) -> Self:
+        if self.nesterov and not self.momentum:
+            raise ValueError("nesterov needs a momentum above 0")
+        return self
+
+
+class AdamW(_Optimizer):
+    """`torch.optim.AdamW`."""
+
+    type: Literal["adamw"] = "adamw"
+    lr: NonNegative = 1e-3
+    """The peak learning rate."""
+    weight_decay: NonNegative = 0.01
+    """The decoupled weight decay."""
+    betas: tuple[ProperFraction, ProperFraction] = (0.9, 0.999)
+    """The decay of the gradient's running mean, and of its square's."""
+    eps: Positive = 1e-8
+    """Added to the denominator."""
+
+
+class RandomCrop(SpecModel):
+    """torchvision's `RandomCrop` at the image's own size: pad each training image, and crop it at random."""
+
+    padding: Pixels = 4
+    """The pixels added on each side."""
+
+
+class RandomHorizontalFlip(SpecModel):
+    """Mirrors training images at random."""
+
+    p: Fraction = 0.5
+    """The probability that an image is mirrored."""
+
+
+class EarlyStopping(SpecModel):
+    """Ends the run once validation accuracy has stopped improving."""
+
+    patience: Count = 5
+    """The validations in a row without an improvement that end the run."""
+    min_delta: Fraction = 0.0
+    """An improvement is a gain of more than this."""
+
+
+class Training(SpecModel):
+    """The task is classification, with a cross-entropy loss."""
+
+    epochs: Count | None = 5
+    """Passes over the train split. Give this or `steps`."""
+    steps: Count | None = None
+    """Optimizer steps, which keeps a comparison across batch sizes fair."""
+    batch_size: Count = 64
+    """Samples in a step, over all ranks."""
+    optimizer: Annotated[SGD | AdamW, Field(discriminator="type"), typed("sgd")] = SGD()
+    """What updates the weights."""
+    schedule: Annotated[Literal["cosine", "constant"], AnyCase] = "cosine"
+    """The learning rate after the warm-up."""
+    warmup_steps: CountOrZero = 0
+    """Steps over which the learning rate rises linearly to its peak."""
+    clip_grad_norm: Positive | None = None
+    """Scale the gradient down wherever its L2 norm is above this."""
+    label_smoothing: Fraction = 0.0
+    """As in `torch.nn.CrossEntropyLoss`."""
+    random_crop: RandomCrop | None = None
+    """For images only."""
+    random_horizontal_flip: RandomHorizontalFlip | None = None
+    """For images only."""
+    early_stopping: EarlyStopping | None = None
+    """Off unless given."""
+    shuffle: bool = True
+    """False keeps the order of the file."""
+    drop_last: bool = True
+    """Whether to leave out an epoch's last batch when it is short."""
+    precision: Annotated[Literal["float32", "bfloat16"], AnyCase] = "float32"
+    """`bfloat16` trains under autocast. Weights and statistics stay in float32."""
+
+    @model_validator(mode="after")
+    def _settle_length(self) -> Self:
+        if self.steps is not None and "epochs" not in self.model_fields_set:
+            object.__setattr__(self, "epochs", None)
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give either epochs or steps")
+        return self
+
+
+def steps_per_epoch(training: Training, train_rows: int) -> int:
+    full, rest = divmod(train_rows, training.batch_size)
+    return full + (rest > 0 and not training.drop_last)
+
+
+def total_steps(training: Training, train_rows: int) -> int:
+    if training.epochs is not None:
+        return training.epochs * steps_per_epoch(training, train_rows)
+    assert training.steps is not None
+    return training.steps
