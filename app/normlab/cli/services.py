@@ -1,0 +1,78 @@
+"""Commands that run a part of the service on this machine."""
+
+import subprocess
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+if TYPE_CHECKING:
+    from normlab.settings import Settings
+
+app = typer.Typer()
+
+DataDir = Annotated[
+    Path | None,
+    typer.Option(help="The data folder. The default is NORMLAB_DATA_DIR, or else ./normlab-data."),
+]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on; 0 takes any free one.")]
+
+
+@app.command()
+def serve(
+    host: Annotated[str, typer.Option(help="Any address but loopback needs NORMLAB_TOKEN.")] = "127.0.0.1",
+    port: Port = 8000,
+    data_dir: DataDir = None,
+    workers: Annotated[
+        int, typer.Option(min=0, max=64, help="Local workers. One uses all GPUs and cores; 0 starts none.")
+    ] = 1,
+) -> None:
+    """Run the API, the dashboard and local workers."""
+    from normlab.serve import serve
+
+    serve(load_settings(data_dir), host, port, workers, lambda url: print(f"Dashboard: {url}", flush=True))
+
+
+@app.command()
+def worker(
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], typer.Option(help="What to train on; auto takes any GPUs there are.")
+    ] = "auto",
+    data_dir: DataDir = None,
+) -> None:
+    """Train queued runs on this machine."""
+    from normlab_workers.supervisor import run_worker
+
+    run_worker(load_settings(data_dir), device)
+
+
+@app.command()
+def migrate(data_dir: DataDir = None) -> None:
+    """Create the database, or bring it up to date."""
+    from normlab.serve import migrate
+
+    migrate(load_settings(data_dir))
+    print("The database is up to date.")
+
+
+@app.command()
+def doctor() -> None:
+    """Check the kernels on this machine's CPU and GPUs."""
+    # In a child, since this package never imports torch.
+    checked = subprocess.run([sys.executable, "-m", "normlab_workers.training.doctor"], check=False)
+    raise typer.Exit(checked.returncode)
+
+
+def load_settings(data_dir: Path | None) -> "Settings":
+    from pydantic import ValidationError
+
+    from normlab.errors import CannotStart
+    from normlab.limits import setting_name
+    from normlab.settings import Settings
+
+    try:
+        return Settings() if data_dir is None else Settings(data_dir=data_dir)
+    except ValidationError as error:
+        faults = (f"{setting_name(str(fault['loc'][0]))}: {fault['msg']}" for fault in error.errors())
+        raise CannotStart("; ".join(faults)) from None
