@@ -1,0 +1,153 @@
+"""Makes samples of x and y arrays on disk, whichever file format they came in."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from normlab.datasets.format import SPLITS, Column, ImageFormat, SplitName
+from normlab.datasets.labels import Labels, check_class_count, in_natural_order, split_labels
+from normlab.datasets.options import DatasetOptions
+from normlab.datasets.writer import Samples, rows_in_a_chunk
+from normlab.errors import Invalid
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    name: str
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    order: Literal["C", "F"] = "C"
+
+    def __post_init__(self) -> None:
+        if not self.shape or min(self.shape) < 1 or not self.dtype.itemsize:
+            raise Invalid.at("file", f"{self.name} has the shape {self.shape}, so it holds no rows.")
+        expected = np.prod(self.shape, dtype=object) * self.dtype.itemsize
+        if (found := self.path.stat().st_size - self.offset) != expected:
+            raise Invalid.at(
+                "file", f"{self.name} is damaged: its header promises {expected:,} bytes, not {found:,}."
+            )
+
+    def mapped(self) -> NDArray[Any]:
+        return np.memmap(self.path, self.dtype, "r", self.offset, self.shape, self.order)
+
+    def chunks(self, dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
+        rows = rows_in_a_chunk(self.shape[1:])
+        for start in range(0, self.shape[0], rows):
+            # A mapping for each chunk, because its pages stay resident for as long as it lives.
+            with np.errstate(over="ignore"):
+                chunk = np.array(self.mapped()[start : start + rows], dtype)
+            yield chunk
+
+
+@dataclass(frozen=True)
+class Pair:
+    x: StoredArray
+    y: StoredArray
+
+
+def read_pairs(pairs: Mapping[SplitName, Pair], options: DatasetOptions) -> Samples:
+    """Rows of numbers make a table, and anything with more axes makes images."""
+    xs = [pair.x for pair in pairs.values()]
+    for x in xs:
+        _check_samples(x, like=xs[0])
+    labels = _read_labels(pairs, options.seed)
+    return _as_table(xs, labels) if len(xs[0].shape) == 2 else _as_images(xs, labels, options)
+
+
+def _check_samples(x: StoredArray, like: StoredArray) -> None:
+    if x.dtype.kind not in "buif":
+        raise Invalid.at("file", f"{x.name} holds {x.dtype}, but samples must be real numbers.")
+    if len(x.shape) not in (2, 3, 4):
+        raise Invalid.at(
+            "file", f"{x.name} has the shape {x.shape}. Use N×features, N×H×W, N×C×H×W or N×H×W×C."
+        )
+    if x.shape[1:] != like.shape[1:]:
+        raise Invalid.at(
+            "file", f"A sample of {x.name} is {x.shape[1:]}, but one of {like.name} is {like.shape[1:]}."
+        )
+
+
+def _read_labels(pairs: Mapping[SplitName, Pair], seed: int) -> Labels:
+    ys = [_label_of_each_row(pair) for pair in pairs.values()]
+    values, inverse = np.unique(np.concatenate(ys), return_inverse=True)
+    check_class_count(len(values), len(inverse), "file")
+    names = [str(value) for value in values.tolist()]
+    index = {name: position for position, name in enumerate(in_natural_order(names))}
+    given = np.repeat([SPLITS.index(split) for split in pairs], [len(y) for y in ys]).astype(np.int8)
+    return split_labels(list(index), np.array([index[name] for name in names])[inverse], given, seed)
+
+
+def _label_of_each_row(pair: Pair) -> NDArray[Any]:
+    name, y = pair.y.name, pair.y.mapped()
+    if len(y) != pair.x.shape[0]:
+        raise Invalid.at("file", f"{pair.x.name} has {pair.x.shape[0]:,} rows, but {name} has {len(y):,}.")
+    if y.size == len(y):
+        y = y.reshape(-1)
+    elif y.ndim == 2 and y.dtype.kind in "buif" and ((y != 0).sum(1) == 1).all() and (y.max(1) == 1).all():
+        return np.asarray(y.argmax(axis=1))
+    else:
+        raise Invalid.at("file", f"{name} has the shape {y.shape}. Give one class, or one-hot, for each row.")
+    if y.dtype.kind in "SU":
+        return np.strings.decode(y, "utf-8", "replace") if y.dtype.kind == "S" else np.array(y)
+    if y.dtype.kind not in "buif" or not (np.isfinite(y) & (y == np.floor(y))).all():
+        raise Invalid.at("file", f"{name} must hold classes: whole numbers or text, with none missing.")
+    return y.astype(np.int64)
+
+
+def _as_table(xs: list[StoredArray], labels: Labels) -> Samples:
+    dtype = np.dtype(np.float32)
+    missing = sum(np.isnan(chunk).sum(axis=0) for x in xs for chunk in x.chunks(dtype))
+    columns = [
+        Column(name=f"column{position}", type="number", missing=count)
+        for position, count in enumerate(np.asarray(missing).tolist(), start=1)
+    ]
+    return Samples(labels, xs[0].shape[1:], dtype, _finite(xs, dtype, allow_nan=True), columns=columns)
+
+
+def _as_images(xs: list[StoredArray], labels: Labels, options: DatasetOptions) -> Samples:
+    are_bytes = all(x.dtype in (np.uint8, np.bool) for x in xs)
+    dtype = np.dtype(np.uint8 if are_bytes else np.float32)
+    stored = xs[0].shape[1:]
+    if len(stored) == 2:
+        stored, axes = (1, *stored), (0, 1, 2)
+    else:
+        axes = (0, 1, 2) if (options.channels or _find_channels(xs[0])) == "first" else (2, 0, 1)
+    channels, height, width = (stored[axis] for axis in axes)
+    chunks = (
+        chunk.reshape(-1, *stored).transpose(0, *(axis + 1 for axis in axes))
+        for chunk in _finite(xs, dtype, allow_nan=False)
+    )
+    modes: dict[int, Literal["L", "RGB"]] = {1: "L", 3: "RGB"}
+    image = ImageFormat(size=(height, width), mode=modes.get(channels) if are_bytes else None, resize=None)
+    return Samples(labels, (channels, height, width), dtype, chunks, image=image)
+
+
+def _find_channels(x: StoredArray) -> Literal["first", "last"]:
+    _, first, middle, last = x.shape
+    if (first <= 4) != (last <= 4):
+        return "first" if first <= 4 else "last"
+    if (middle == last) != (middle == first):
+        return "first" if middle == last else "last"
+    raise Invalid.at(
+        "channels",
+        f"{x.name} has the shape {x.shape}, which could be N×C×H×W or N×H×W×C. "
+        "Set `channels` to first or last.",
+    )
+
+
+def _finite(xs: list[StoredArray], dtype: np.dtype[Any], allow_nan: bool) -> Iterator[NDArray[Any]]:
+    for x in xs:
+        start = 0
+        for chunk in x.chunks(dtype):
+            bad = np.isinf(chunk) if allow_nan else ~np.isfinite(chunk)
+            if bad.any():
+                row = start + np.argwhere(bad)[0, 0]
+                raise Invalid.at("file", f"{x.name}[{row}] holds a value that is no finite float32.")
+            start += len(chunk)
+            yield chunk
