@@ -8,7 +8,17 @@ from importlib.metadata import version
 from fastapi import APIRouter, FastAPI
 from fastapi_offline import FastAPIOffline
 
-from normlab.api import checkpoints, events, experiments, operations, results, runs, workers
+from normlab.api import (
+    checkpoints,
+    datasets,
+    events,
+    experiments,
+    operations,
+    results,
+    runs,
+    summary,
+    workers,
+)
 from normlab.api.access import AccessControl
 from normlab.api.body_limit import BodyLimit
 from normlab.api.openapi import complete_openapi
@@ -40,7 +50,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.prometheus = operations.create_registry(service.database)
 
     api = APIRouter(prefix=PREFIX, responses=problems(Unauthorized, Forbidden, Invalid, Unavailable))
-    for module in (experiments, runs, results, checkpoints, events, workers):
+    for module in (experiments, summary, runs, results, checkpoints, events, datasets, workers):
         api.include_router(module.router)
     app.include_router(api)
     app.include_router(operations.router)

@@ -5,8 +5,6 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
-
 
 class DatasetOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
@@ -39,6 +37,6 @@ class DatasetOptions(BaseModel):
     def _is_a_text_encoding(cls, encoding: str | None) -> str | None:
         try:
             io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
-        except LookupError:
+        except (LookupError, ValueError):
             raise ValueError(f"{encoding!r} is not a text encoding. Try cp1252 or utf-16.") from None
         return encoding

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from normlab.datasets.description import PREVIEW_FILE
 from normlab.datasets.format import (
     MANIFEST_FILE,
     SPLITS,
@@ -21,8 +22,10 @@ from normlab.datasets.format import (
     Scaling,
     SplitSizes,
     array_path,
+    open_dataset,
 )
 from normlab.datasets.labels import TRAIN, Labels, class_warnings
+from normlab.datasets.preview import make_preview
 from normlab.errors import TooLarge
 from normlab.limits import Limits, setting_name
 
@@ -79,6 +82,7 @@ def write_dataset(samples: Samples, folder: Path, limits: Limits) -> Manifest:
         warnings=[*samples.warnings, *class_warnings(labels)],
     )
     (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+    (folder / PREVIEW_FILE).write_text(make_preview(open_dataset(folder)).model_dump_json(), encoding="utf-8")
     return manifest
 
 

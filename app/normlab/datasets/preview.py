@@ -1,0 +1,56 @@
+"""Shows a few samples as training will see them. Made once, so that showing them costs nothing."""
+
+import base64
+import io
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from normlab.datasets.description import Preview, Sample
+from normlab.datasets.format import Column, ImageFormat, PreparedDataset
+
+SAMPLES = 30
+THUMBNAIL = (96, 96)
+
+
+def make_preview(dataset: PreparedDataset) -> Preview:
+    manifest, train = dataset.manifest, dataset.train
+    items = []
+    for row in _rows_from_each_class(train.y):
+        label, [x] = manifest.classes[train.y[row]], train.take(np.array([row]))
+        if manifest.image:
+            items.append(Sample(label=label, image=_data_url(x, manifest.image)))
+        else:
+            items.append(Sample(label=label, cells=_cells(x, manifest.columns)))
+    return Preview(items=items)
+
+
+def _rows_from_each_class(y: NDArray[np.int64]) -> list[int]:
+    by_class = [np.flatnonzero(y == label)[:SAMPLES].tolist() for label in np.unique(y)[:SAMPLES]]
+    return [rows[turn] for turn in range(SAMPLES) for rows in by_class if turn < len(rows)][:SAMPLES]
+
+
+def _cells(x: NDArray[np.float32], columns: Sequence[Column]) -> list[float | str | None]:
+    def cell(value: np.float32, column: Column) -> float | str | None:
+        if math.isnan(value):
+            return None
+        # By way of text, 39.1 in float32 stays 39.1 and does not become 39.099998474121094.
+        return column.categories[int(value)] if column.categories else float(str(value))
+
+    return [cell(value, column) for value, column in zip(x, columns, strict=True)]
+
+
+def _data_url(x: NDArray[Any], image_format: ImageFormat) -> str:
+    pixels = x.transpose(1, 2, 0) if len(x) == 3 else x.mean(axis=0)
+    if image_format.resize is None:  # Arrays come in any units, so each image gets the full contrast.
+        pixels = pixels.astype(np.float64) - pixels.min()
+        pixels = np.round(pixels * 255 / (pixels.max() or 1))
+    image = Image.fromarray(pixels.astype(np.uint8))
+    image.thumbnail(THUMBNAIL)
+    png = io.BytesIO()
+    image.save(png, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
