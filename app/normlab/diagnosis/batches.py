@@ -1,0 +1,111 @@
+"""Batches whose statistics do not stand for the data: they are too small, or not drawn at random."""
+
+from normlab.diagnosis import fixes, signals
+from normlab.diagnosis.costs import Cost
+from normlab.diagnosis.findings import Finding, Patch
+from normlab.diagnosis.measurements import LayerMeasurements, Measurements
+from normlab.spec import Spec
+
+_DISPERSION_ALARM = 3.0
+_GRAVE_DISPERSION = 10.0
+
+_JITTER_ALARM = 0.4
+_JITTER_OF_NOTE = 0.25
+_GRAVE_JITTER = 0.6
+_COST_OF_NOTE = 0.03
+_SOUND_BATCH_SIZE = 32
+# A run of this many steps has not lost much by taking fewer, larger ones.
+_AMPLE_STEPS = 2000
+
+
+def batches_not_shuffled(spec: Spec, measured: Measurements) -> Finding | None:
+    order = measured.order
+    if order is None or not order.dispersion > _DISPERSION_ALARM:
+        return None
+    layer, running = measured.layers[0].layer, measured.accuracy.running
+    return Finding(
+        code="batches_not_shuffled",
+        severity="error" if order.dispersion > _GRAVE_DISPERSION else "warning",
+        layer=layer,
+        message=(
+            f"The training data arrives sorted, by class or by source. At {layer}, runs of {order.window} "
+            f"consecutive samples differ from each other {order.dispersion:,.1f} times as much as random ones "
+            "would. Normalization takes away what a batch has in common, which here is what the network should "
+            "learn, and the running statistics describe only the end of the file. "
+            f"The model scores {running:.1%}; the damage is in the weights, so only a rerun shows what it cost. "
+            "Shuffle the training data."
+        ),
+        evidence={"dispersion": order.dispersion, "window": order.window},
+        fix=None if spec.training.shuffle else {"training.shuffle": True},
+    )
+
+
+def batch_too_small(spec: Spec, measured: Measurements) -> Finding | None:
+    batch, precise = measured.accuracy.batch, measured.accuracy.precise
+    if batch is None or precise is None or not measured.layers:
+        return None
+    layer = max(measured.layers, key=_jitter)
+    jitter, cost = _jitter(layer), Cost(batch, precise, measured.val_samples)
+    if jitter < _JITTER_OF_NOTE or layer.batch_size is None:
+        return None
+    matters = jitter > _GRAVE_JITTER or (jitter > _JITTER_ALARM and cost.exceeds(_COST_OF_NOTE))
+    advice, fix = _larger_batches(spec, measured)
+    return Finding(
+        code="batch_too_small",
+        severity=("error" if jitter > _GRAVE_JITTER else "warning") if matters else "info",
+        layer=layer.layer,
+        message=(
+            f"{_what_happens(layer, layer.batch_size, jitter)} The model scores {batch:.1%} in such batches, as it "
+            f"was trained, and {precise:.1%} with the true statistics. What the noise cost in training is in the "
+            f"weights, and recalibrating does not bring it back. {advice} Where batches must stay small, use "
+            "online_batch_norm, group_norm or layer_norm, which need no batch."
+        ),
+        evidence={
+            "batch_size": layer.batch_size,
+            "values_per_channel": layer.batch_size * layer.positions,
+            "jitter": jitter,
+            "train_mode_cost": cost.accuracy,
+        },
+        fix=fix or None,
+    )
+
+
+def _jitter(layer: LayerMeasurements) -> float:
+    """A lone value is its own mean, even in a network that has gone constant because of it."""
+    return 1 if layer.batch_size == layer.positions == 1 else signals.batch_jitter(layer)
+
+
+def _what_happens(layer: LayerMeasurements, size: int, jitter: float) -> str:
+    if size * layer.positions == 1:
+        return (
+            f"{layer.layer} normalizes one value at a time. A value minus its own mean is 0, so the layer "
+            "passes nothing on, and the layers before it cannot learn."
+        )
+    return (
+        f"{layer.layer} takes its statistics from only {size} sample{'s' * (size > 1)} at a time. Their mean is "
+        f"typically {jitter:.2f} standard deviations from the true one, so what the network sees of a sample "
+        "depends on the luck of its batch."
+    )
+
+
+def _larger_batches(spec: Spec, measured: Measurements) -> tuple[str, Patch]:
+    training, ranks = spec.training, spec.resources.ranks
+    split = [
+        layer
+        for layer in measured.layers
+        if layer.batch_size is not None and layer.batch_size < min(training.batch_size, _SOUND_BATCH_SIZE)
+    ]
+    fix = fixes.on_layers([layer for layer in split if layer.ghost_batches], "ghost_batch_size", None)
+    remedies = ["do without ghost batches"] if fix else []
+    if split and ranks > 1:
+        fix |= fixes.on_layers(split, "statistics_group_size", 0)
+        remedies.append("share the statistics between ranks")
+    wanted = min(-(-_SOUND_BATCH_SIZE // ranks), measured.train_rows // ranks) * ranks
+    if wanted > training.batch_size:
+        fix["training.batch_size"] = wanted
+        remedies.append(f"raise the batch size to {wanted}")
+        # The same epochs in larger batches are fewer steps, which a short run cannot spare.
+        needed = min(measured.steps, _AMPLE_STEPS)
+        if training.epochs is not None and training.epochs * (measured.train_rows // wanted) < needed:
+            fix["training.steps"] = needed
+    return f"To normalize more samples together, {' and '.join(remedies) or 'add more data'}.", fix

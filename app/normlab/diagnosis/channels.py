@@ -1,0 +1,110 @@
+"""Channels that have stopped working: their running variance has collapsed, or they carry no signal."""
+
+from statistics import median
+
+from normlab.diagnosis import fixes, signals
+from normlab.diagnosis.costs import Cost
+from normlab.diagnosis.findings import Finding, Patch
+from normlab.diagnosis.measurements import LayerMeasurements, Measurements
+from normlab.spec import Spec
+
+_COLLAPSE_RATIO = 30.0
+_COLLAPSED_SHARE_ALARM = 0.5
+_DEAD_SHARE_ALARM = 0.4
+_DEAD_SHARE_OF_NOTE = 0.1
+_GRAVE_DEAD_SHARE = 0.9
+_USUAL_WEIGHT_DECAY = {"sgd": 0.0005, "adamw": 0.01}
+
+
+def variance_collapse(spec: Spec, measured: Measurements) -> Finding | None:
+    collapsed = [layer for layer in measured.layers if _collapsed_share(layer) > _COLLAPSED_SHARE_ALARM]
+    if not collapsed:
+        return None
+    layer = collapsed[0]
+    running_var, true_var = median(layer.running_var), median(layer.true_var)
+    evidence = {"collapsed_share": _collapsed_share(layer), "running_var": running_var, "true_var": true_var}
+    running, precise = measured.accuracy.running, measured.accuracy.precise
+    if measured.divergence is not None:
+        outcome = f"Training diverged at step {measured.divergence.step:,}."
+    elif running is not None and precise is not None and precise > running:
+        outcome = Cost(running, precise, measured.val_samples).sentence("with the true statistics")
+        evidence["accuracy_cost"] = precise - running
+    else:
+        outcome = (
+            f"The model scores {running:.1%}; it was trained around these values, so only a rerun helps."
+        )
+    advice, fix = _restore_variance(layer, measured)
+    return Finding(
+        code="variance_collapse",
+        severity="error",
+        layer=layer.layer,
+        message=(
+            f"The running variance of {layer.layer} has collapsed in {_collapsed_share(layer):.0%} of its "
+            f"channels: it is {running_var:.2g}, while the input still varies. The layer divides by the square "
+            f"root of that, so it blows its input up instead of normalizing it. {outcome} {advice}"
+        ),
+        evidence=evidence,
+        fix=fix or None,
+    )
+
+
+def _collapsed_share(layer: LayerMeasurements) -> float:
+    return signals.collapsed_share(layer, _COLLAPSE_RATIO)
+
+
+def _restore_variance(layer: LayerMeasurements, measured: Measurements) -> tuple[str, Patch]:
+    if not layer.averaging.tracks_variance:
+        blind = [other for other in measured.layers if not other.averaging.tracks_variance]
+        advice = "With track_variance: false the variance decays whatever the data. Set it to true."
+        return advice, fixes.on_layers(blind, "track_variance", True)
+    if fixes.is_hasty(layer):
+        advice = "The variance follows too few samples. Lower the layer's momentum."
+        return advice, fixes.slower_averaging(measured.layers)
+    from_zero = [other for other in measured.layers if other.averaging.initial_variance < 1]
+    learning = [other for other in measured.layers if not other.frozen]
+    fix = fixes.on_layers(from_zero, "initial_variance", 1.0) | fixes.faster_averaging(learning)
+    return "The variance has hardly left its starting value. Start it at 1, and let it follow the data.", fix
+
+
+def dead_channels(spec: Spec, measured: Measurements) -> Finding | None:
+    shares = [(layer, _dead_share(layer)) for layer in measured.layers]
+    alarmed = [(layer, share) for layer, share in shares if share > _DEAD_SHARE_ALARM]
+    noted = alarmed or [(layer, share) for layer, share in shares if share > _DEAD_SHARE_OF_NOTE]
+    if not noted or any(layer.batch_size == layer.positions == 1 for layer in measured.layers):
+        return None
+    layer, share = noted[0]
+    constant, silenced = len(signals.constant_channels(layer)), len(signals.silenced_channels(layer))
+    kinds = [f"{constant} get the same input from every sample"] * (constant > 0)
+    kinds += [f"{silenced} have a learned scale (weight) near 0"] * (silenced > 0)
+    advice, fix = _revive(spec)
+    grave = any(share > _GRAVE_DEAD_SHARE for _, share in alarmed)
+    return Finding(
+        code="dead_channels",
+        severity="error" if grave else "warning" if alarmed else "info",
+        layer=layer.layer,
+        message=(
+            f"{share:.0%} of the {len(layer.true_var)} channels of {layer.layer} carry no signal: "
+            f"{' and '.join(kinds)}. The network is that much narrower than you built it, and scores "
+            f"{measured.accuracy.running:.1%}; only a rerun shows what that cost. {advice}"
+        ),
+        evidence={"dead_share": share, "constant_channels": constant, "silenced_channels": silenced},
+        fix=fix or None,
+    )
+
+
+def _dead_share(layer: LayerMeasurements) -> float:
+    return len(signals.constant_channels(layer) | signals.silenced_channels(layer)) / len(layer.true_var)
+
+
+def _revive(spec: Spec) -> tuple[str, Patch]:
+    optimizer = spec.training.optimizer
+    usual_decay = _USUAL_WEIGHT_DECAY[optimizer.type]
+    causes, fix = [], Patch()
+    if optimizer.weight_decay > 2 * usual_decay:
+        causes.append(f"A weight decay of {optimizer.weight_decay:g} pulls weights to 0: lower it.")
+        fix["training.optimizer.weight_decay"] = usual_decay
+    if optimizer.lr > 4 * fixes.usual_learning_rate(spec):
+        causes.append(f"A learning rate of {optimizer.lr:g} can switch ReLUs off for good: lower it.")
+        fix["training.optimizer.lr"] = fixes.usual_learning_rate(spec)
+    otherwise = "Look for inputs that never change, or a ReLU before this layer that never fires."
+    return " ".join(causes) or otherwise, fix

@@ -1,0 +1,40 @@
+"""A loss that is no longer finite."""
+
+from normlab.diagnosis import fixes
+from normlab.diagnosis.findings import Finding
+from normlab.diagnosis.measurements import Divergence, Measurements
+from normlab.spec import Spec
+
+
+def diverged(spec: Spec, measured: Measurements) -> Finding | None:
+    divergence = measured.divergence
+    if divergence is None:
+        return None
+    learning_rate = spec.training.optimizer.lr
+    if divergence.step == 1:
+        advice = (
+            "No weight had been updated yet, so look for huge values in the data or in the layers' settings."
+        )
+        fix = {}
+    else:
+        advice = (
+            "Most often the steps are too large: each overshoots further than the last, until the numbers "
+            f"overflow. Lower the learning rate, which is {learning_rate:g}."
+        )
+        fix = fixes.lower_learning_rate(spec)
+    return Finding(
+        code="diverged",
+        severity="error",
+        layer=divergence.layer,
+        message=f"Training diverged: at step {divergence.step:,} the loss was not finite. {_origin(divergence)} {advice}",
+        evidence={"step": divergence.step, "lr": learning_rate},
+        fix=fix or None,
+    )
+
+
+def _origin(divergence: Divergence) -> str:
+    if divergence.layer is None:
+        return "Every layer's output was still finite."
+    if divergence.weights_finite:
+        return f"The first layer to give NaN or infinity was {divergence.layer}."
+    return f"The step before had left NaN or infinity in the weights of {divergence.layer}."

@@ -1,0 +1,109 @@
+"""Single numbers that sum up a layer's channels.
+
+They are means and medians, never the worst channel: healthy networks have a few that are far off.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from statistics import fmean, median
+from typing import NamedTuple
+
+from normlab.diagnosis.measurements import LayerMeasurements
+
+_NO_VARIANCE = 1e-8
+_NO_WEIGHT = 0.01
+_MEAN_ABSOLUTE_NORMAL = math.sqrt(2 / math.pi)
+
+
+class Gap(NamedTuple):
+    """How far some statistics lie from the true ones, over the channels that vary."""
+
+    mean: float
+    """The mean of |mean − true mean| ÷ true σ."""
+    variance: float
+    """The mean of |log(variance ÷ true variance)|."""
+
+    @property
+    def total(self) -> float:
+        return self.mean + self.variance
+
+
+def running_gap(layer: LayerMeasurements) -> Gap:
+    return _gap(layer, layer.running_mean, layer.running_var)
+
+
+def validation_gap(layer: LayerMeasurements) -> Gap:
+    if layer.val_mean is None or layer.val_var is None:
+        return Gap(0, 0)
+    return _gap(layer, layer.val_mean, layer.val_var)
+
+
+def chance_gap(layer: LayerMeasurements, samples: float) -> Gap:
+    """The gap to expect of statistics that rest on this many samples."""
+    error = _MEAN_ABSOLUTE_NORMAL / math.sqrt(samples)
+    return Gap(layer.mean_spread * error, layer.variance_spread * error)
+
+
+def samples_remembered(layer: LayerMeasurements, last_batch_size: int | None = None) -> float:
+    """The size of a plain sample whose mean is as steady as the running mean."""
+    momentum, size = layer.averaging.momentum, layer.averaging.samples_per_update
+    variance = momentum / (2 - momentum) / size
+    if last_batch_size and layer.batch_size is not None:
+        variance += momentum**2 * (1 / last_batch_size - 1 / size)
+    return 1 / variance if variance > 0 else math.inf
+
+
+def initial_share(layer: LayerMeasurements) -> float:
+    """How much of the median channel's running variance is still the value that it started from."""
+    left = (1 - layer.averaging.momentum) ** layer.averaging.updates * layer.averaging.initial_variance
+    return _median(min(left / layer.running_var[c], 1) for c in _live(layer) if layer.running_var[c] > 0)
+
+
+def variance_ratio(layer: LayerMeasurements) -> float:
+    """The running variance over the true one, for the median channel."""
+    eps = layer.eps + _NO_VARIANCE
+    return _median(((layer.running_var[c] + eps) / (layer.true_var[c] + eps) for c in _live(layer)), 1)
+
+
+def batch_jitter(layer: LayerMeasurements) -> float:
+    """How far a batch's mean strays from the true one, in standard deviations of the channel."""
+    return 0 if layer.batch_size is None else layer.mean_spread / math.sqrt(layer.batch_size)
+
+
+def collapsed_share(layer: LayerMeasurements, ratio: float) -> float:
+    """The channels whose running variance is near 0, and `ratio` times below that of their input."""
+    near_zero = max(1e-3, layer.eps)
+    # An input that has overflowed varies too.
+    return fmean(
+        running <= near_zero and not true <= ratio * (running + layer.eps) + _NO_VARIANCE
+        for running, true in zip(layer.running_var, layer.true_var, strict=True)
+    )
+
+
+def constant_channels(layer: LayerMeasurements) -> set[int]:
+    return {channel for channel, variance in enumerate(layer.true_var) if variance < _NO_VARIANCE}
+
+
+def silenced_channels(layer: LayerMeasurements) -> set[int]:
+    """Those whose learned scale is near 0."""
+    return {channel for channel, weight in enumerate(layer.weight or ()) if abs(weight) < _NO_WEIGHT}
+
+
+def _gap(layer: LayerMeasurements, mean: Sequence[float], variance: Sequence[float]) -> Gap:
+    live = [c for c in _live(layer) if math.isfinite(mean[c]) and math.isfinite(variance[c])]
+    if not live:
+        return Gap(0, 0)
+    # The layer adds eps too, so a difference far below it changes nothing.
+    eps = layer.eps + _NO_VARIANCE
+    return Gap(
+        fmean(abs(mean[c] - layer.true_mean[c]) / math.sqrt(layer.true_var[c] + eps) for c in live),
+        fmean(abs(math.log((variance[c] + eps) / (layer.true_var[c] + eps))) for c in live),
+    )
+
+
+def _live(layer: LayerMeasurements) -> list[int]:
+    return [channel for channel, variance in enumerate(layer.true_var) if _NO_VARIANCE <= variance < math.inf]
+
+
+def _median(values: Iterable[float], default: float = 0) -> float:
+    return median(list(values) or [default])

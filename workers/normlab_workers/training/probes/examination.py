@@ -1,0 +1,84 @@
+"""The examination of a run's final weights."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from normlab.diagnosis.measurements import Accuracies, Measurements, Order
+from normlab.spec import NetworkPlan, Spec, total_steps
+from normlab_workers.training.probes import sampling
+from normlab_workers.training.probes.describing import describe, normalized_together
+from normlab_workers.training.probes.estimation import Estimate, accuracy, estimate
+from normlab_workers.training.probes.layers import largest_activation, stateful_layers
+from normlab_workers.training.probes.observing import is_frozen, shadow_of, use_batch_statistics
+from normlab_workers.training.probes.sampling import Samples, Selection
+
+
+@dataclass(frozen=True)
+class Examination:
+    measurements: Measurements
+    recalibrated: nn.Module | None
+    """The final weights with precise statistics, in eval mode; null if no layer learns running statistics."""
+
+
+@torch.no_grad()
+def examine(
+    model: nn.Module, spec: Spec, plan: NetworkPlan, train: Samples, val: Samples, order: Tensor
+) -> Examination:
+    """`order` lists the training rows of one epoch, as training took them."""
+    steps = total_steps(spec.training, len(train))
+    samples_trained = steps * spec.training.batch_size // spec.resources.ranks
+    limit = sampling.affordable_samples(samples_trained, plan.multiply_adds)
+    chunk_size = sampling.chunk_size(largest_activation(plan))
+    validation = Selection(val, sampling.shuffled(len(val))[:limit], chunk_size)
+    running = accuracy(shadow_of(model), validation)
+    layers = stateful_layers(model, plan)
+    if not layers:
+        scored = Measurements(
+            accuracy=Accuracies(running=running), steps=steps, val_samples=len(validation.rows)
+        )
+        return Examination(scored, None)
+
+    windows = sampling.windows(order, spec.training.batch_size, limit)
+    visits = sampling.shuffled(windows.numel())
+    precise = estimate(model, Selection(train, windows.flatten()[visits], chunk_size))
+    adapted = estimate(model, validation)
+    batch_sizes = {layer.name: normalized_together(module, spec) for layer, module in layers}
+    measurements = Measurements(
+        accuracy=Accuracies(
+            running=running,
+            precise=accuracy(precise.model, validation),
+            batch=_batch_accuracy(model, validation, batch_sizes),
+        ),
+        adapted_accuracy=adapted.accuracy,
+        train_accuracy=precise.accuracy,
+        steps=steps,
+        last_batch_size=None if spec.training.drop_last else len(train) % spec.training.batch_size or None,
+        train_rows=len(train),
+        train_samples=windows.numel(),
+        val_samples=len(validation.rows),
+        layers=[
+            describe(layer, module, spec, precise.moments[layer.name], adapted.moments[layer.name])
+            for layer, module in layers
+        ],
+        # Where an epoch is one batch, the order of its rows means nothing.
+        order=_order(precise, windows, visits) if len(train) > spec.training.batch_size else None,
+    )
+    return Examination(
+        measurements, None if all(is_frozen(module) for _, module in layers) else precise.model
+    )
+
+
+def _batch_accuracy(model: nn.Module, validation: Selection, batch_sizes: dict[str, int | None]) -> float:
+    """Many small batches go through in one call, as ghost batches."""
+    shadow = shadow_of(model)
+    use_batch_statistics(shadow, batch_sizes)
+    return accuracy(shadow, validation, math.lcm(*(size or 1 for size in batch_sizes.values())))
+
+
+def _order(precise: Estimate, windows: Tensor, visits: Tensor) -> Order | None:
+    in_training_order = precise.first_sample_means[visits.argsort()]
+    dispersion = sampling.dispersion(in_training_order.view(*windows.shape, -1))
+    return None if dispersion is None else Order(dispersion=dispersion, window=windows.shape[1])
