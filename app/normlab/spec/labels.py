@@ -19,7 +19,15 @@ def label_value(value: JsonValue) -> str:
 
 
 def label_point(parameters: Mapping[str, JsonValue]) -> str:
-    return ", ".join(f"{path}={label_value(value)}" for path, value in parameters.items())
+    """Such as "norm=group_norm(groups=4), batch_size=8". A path is whole only where its end would not do."""
+    ends = [path.rpartition(".")[2] for path in parameters]
+    names = [
+        end if ends.count(end) == 1 and end != "type" and not end.isdecimal() else path
+        for path, end in zip(parameters, ends, strict=True)
+    ]
+    return ", ".join(
+        f"{name}={label_value(value)}" for name, value in zip(names, parameters.values(), strict=True)
+    )
 
 
 def shorten(text: str, width: int = 60) -> str:
