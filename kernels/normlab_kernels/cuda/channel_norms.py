@@ -8,7 +8,7 @@ from torch import Tensor
 
 from normlab_kernels.backend import BatchNormOptions, Control, Gradients, OnlineOptions, Running
 from normlab_kernels.cuda.launch import Argument, Launcher
-from normlab_kernels.cuda.passes import CORRECTION, GRADIENT_SUMS, MOMENTS, Passes
+from normlab_kernels.cuda.passes import CORRECTION, GRADIENT_SUMS, MOMENTS, Passes, PassesBySample
 from normlab_kernels.cuda.tiling import Planner, Slices
 from normlab_kernels.geometry import Geometry
 
@@ -28,7 +28,7 @@ class ChannelNorms:
         options: BatchNormOptions,
         moments: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        passes = self._passes(options.groups, x, residual)
+        passes = Passes(self.launch, self.planner, _channels(x, options.groups), x, residual)
         y, statistics = torch.empty_like(x), passes.floats(options.groups, 3, x.shape[1])
         output = (x, residual, weight, bias, int(options.relu), y)
         if not options.batch_statistics:
@@ -60,7 +60,7 @@ class ChannelNorms:
         sums: Tensor | None = None,
     ) -> Gradients:
         groups, _, channels = statistics.shape
-        passes = self._passes(groups, x, grad, y)
+        passes = Passes(self.launch, self.planner, _channels(x, groups), x, grad, y)
         saved = _Saved(grad, x, y, weight, bias, int(options.relu), statistics, 3)
         out = _empty_gradients(passes, saved)
         if sums is None and groups == 1 and (plan := passes.on_chip(tensors=2)):
@@ -79,7 +79,7 @@ class ChannelNorms:
         return out
 
     def channel_moments(self, x: Tensor) -> Tensor:
-        passes = self._passes(1, x)
+        passes = Passes(self.launch, self.planner, _channels(x, 1), x)
         moments = x.new_empty((3, x.shape[1]), dtype=torch.float64)
         passes.merge("export_moments", _measure(passes, x), moments)
         return moments
@@ -94,7 +94,7 @@ class ChannelNorms:
         statistics: Tensor,
         options: BatchNormOptions,
     ) -> Tensor:
-        passes = self._passes(1, x, grad, y)
+        passes = Passes(self.launch, self.planner, _channels(x, 1), x, grad, y)
         saved = _Saved(grad, x, y, weight, bias, int(options.relu), statistics, 3)
         sums = x.new_empty((3, x.shape[1]), dtype=torch.float64)
         passes.merge("export_sums", _sum_gradients(passes, saved, None), sums)
@@ -110,7 +110,7 @@ class ChannelNorms:
         options: OnlineOptions,
     ) -> tuple[Tensor, Tensor]:
         samples, channels = x.shape[:2]
-        passes = self._passes(samples, x, residual)
+        passes = PassesBySample(self.launch, self.planner, _channels(x, samples), x, residual)
         y, statistics = torch.empty_like(x), passes.floats(samples, 2, channels)
         settings = (float(options.eps), float(options.momentum), int(options.track_variance))
         passes.merge("track_statistics", _measure(passes, x), statistics, *running, *settings)
@@ -131,7 +131,7 @@ class ChannelNorms:
         options: OnlineOptions,
     ) -> Gradients:
         samples, _, channels = statistics.shape
-        passes = self._passes(samples, x, grad, y)
+        passes = PassesBySample(self.launch, self.planner, _channels(x, samples), x, grad, y)
         saved = _Saved(grad, x, y, weight, bias, int(options.relu), statistics, 2)
         out = _empty_gradients(passes, saved)
         partials = _sum_gradients(passes, saved, out.residual)
@@ -143,14 +143,6 @@ class ChannelNorms:
             passes.merge("control_gradients", *merged, *control, float(options.momentum))
         _finish_backward(passes, saved, out, corrections)
         return out
-
-    def _passes(self, groups: int, x: Tensor, *others: Tensor | None) -> Passes:
-        samples, channels, positions, channels_last = Geometry.of(x)
-        if channels_last:
-            slices = Slices(groups, samples // groups * positions, channels, 1)
-        else:
-            slices = Slices(groups, samples // groups, channels, positions)
-        return Passes(self.launch, self.planner, slices, x, *others)
 
 
 class _Saved(NamedTuple):
@@ -164,6 +156,14 @@ class _Saved(NamedTuple):
     relu: int
     statistics: Tensor
     statistics_rows: int
+
+
+def _channels(x: Tensor, groups: int) -> Slices:
+    """Each channel of each group of samples as a slice."""
+    samples, channels, positions, channels_last = Geometry.of(x)
+    if channels_last:
+        return Slices(groups, samples // groups * positions, channels, 1)
+    return Slices(groups, samples // groups, channels, positions)
 
 
 def _update(running: Running | None, options: BatchNormOptions) -> tuple[Argument, ...]:

@@ -15,6 +15,8 @@ TOTALS = 4
 
 
 class Passes:
+    """Plans and launches for one way of slicing an activation."""
+
     def __init__(self, launch: Launcher, planner: Planner, slices: Slices, x: Tensor, *others: Tensor | None):
         """`others` are the further inputs that kernels read in packs. What torch allocates is aligned."""
         addresses = x.data_ptr()
@@ -58,3 +60,11 @@ class Passes:
         """Launch a kernel with a thread for each channel."""
         channels = self.slices.channels
         self._launch(catalog.PER_CHANNEL[name], tiling.channel_teams(channels), channels, *arguments)
+
+
+class PassesBySample(Passes):
+    """For the online layer, which gives the same bits wherever its samples are cut into batches."""
+
+    @property
+    def streamed(self) -> Tiling:
+        return tiling.streamed_by_group(self._planner, self.slices, self._pack)

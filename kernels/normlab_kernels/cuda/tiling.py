@@ -61,9 +61,8 @@ class Pack(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    slices: Slices
-    pack: Pack
     grid: Grid
+    width: int  # slices in a tile
     steps: int  # the most packs that a thread handles
     stashed: int = 0  # how many of them stay in shared memory between two passes
 
@@ -90,7 +89,9 @@ class Planner(NamedTuple):
 def on_chip(planner: Planner, slices: Slices, pack: Pack, tensors: int) -> Tiling | None:
     """A block for each tile, which stashes its part of `tensors` tensors. None if streaming is better."""
     for row_bytes in ROW_BYTES:
-        tiling = _stashing(planner, _tiling(planner, slices, pack, MAX_THREADS, row_bytes), tensors)
+        tiling = _stashing(
+            planner, _tiling(planner, slices, pack, MAX_THREADS, row_bytes), tensors * pack.bytes
+        )
         if tiling.stashed == tiling.steps and tiling.tiles >= planner.multiprocessors:
             return tiling
     if tiling.stashed == tiling.steps:
@@ -103,20 +104,34 @@ def on_chip(planner: Planner, slices: Slices, pack: Pack, tensors: int) -> Tilin
 @functools.lru_cache(maxsize=1024)
 def streamed(planner: Planner, slices: Slices, pack: Pack) -> Tiling:
     """Tiles split over enough blocks to fill the card, however few the slices."""
-    whole = _tiling(planner, slices, pack, STREAMING_THREADS, ROW_BYTES[0])
-    to_fill = planner.multiprocessors * STREAMING_BLOCKS_PER_MULTIPROCESSOR // whole.tiles
-    worthwhile = min(to_fill, _ceil_div(whole.steps, planner.packs_per_thread))
-    splits = min(max(worthwhile, _ceil_div(whole.steps, MAX_STEPS)), MAX_SPLITS)
-    grid = whole.grid._replace(blocks=(whole.tiles, splits))
-    return whole._replace(grid=grid, steps=_ceil_div(whole.steps, splits))
+    return _split(planner, slices, pack, planner.packs_per_thread)
+
+
+@functools.lru_cache(maxsize=1024)
+def streamed_by_group(planner: Planner, slices: Slices, pack: Pack) -> Tiling:
+    """The same, but each group is summed in an order that does not depend on how many there are."""
+    # There are usually many groups to fill the card with, so one need not be split as finely.
+    alone = _split(planner, slices._replace(groups=1), pack, 4 * planner.packs_per_thread)
+    return alone._replace(
+        grid=alone.grid._replace(blocks=(_ceil_div(slices.number, alone.width), alone.splits))
+    )
 
 
 @functools.lru_cache(maxsize=1024)
 def channel_teams(channels: int, splits: int = 1) -> Grid:
     """The grid of a kernel that is written around `ChannelTeam`."""
-    team = min(WARP, 1 << (splits.bit_length() - 1))
+    team = min(WARP, _power_of_two(splits))
     teams = 2 * WARP // team
     return Grid((_ceil_div(channels, teams), 1), (team, teams))
+
+
+def _split(planner: Planner, slices: Slices, pack: Pack, fewest_steps: int) -> Tiling:
+    whole = _tiling(planner, slices, pack, STREAMING_THREADS, ROW_BYTES[0])
+    to_fill = planner.multiprocessors * STREAMING_BLOCKS_PER_MULTIPROCESSOR // whole.tiles
+    worthwhile = min(to_fill, _ceil_div(whole.steps, fewest_steps))
+    splits = min(max(worthwhile, _ceil_div(whole.steps, MAX_STEPS)), MAX_SPLITS)
+    grid = whole.grid._replace(blocks=(whole.tiles, splits))
+    return whole._replace(grid=grid, steps=_ceil_div(whole.steps, splits))
 
 
 def _tiling(planner: Planner, slices: Slices, pack: Pack, max_threads: int, row_bytes: int) -> Tiling:
@@ -135,12 +150,12 @@ def _tiling(planner: Planner, slices: Slices, pack: Pack, max_threads: int, row_
         threads, parts = (team, columns), _ceil_div(team, WARP)
     width = columns * lanes
     grid = Grid((_ceil_div(slices.number, width), 1), threads, (parts * PARTIAL_BYTES + RESULT_BYTES) * width)
-    return Tiling(slices, pack, grid, _ceil_div(packs, team))
+    return Tiling(grid, width, _ceil_div(packs, team))
 
 
-def _stashing(planner: Planner, tiling: Tiling, tensors: int) -> Tiling:
+def _stashing(planner: Planner, tiling: Tiling, bytes_per_pack: int) -> Tiling:
     grid = tiling.grid
-    step_bytes = grid.threads[0] * grid.threads[1] * tiling.pack.bytes * tensors
+    step_bytes = grid.threads[0] * grid.threads[1] * bytes_per_pack
     stashed = min(tiling.steps, planner.stash_bytes // step_bytes)
     return tiling._replace(
         grid=grid._replace(shared_bytes=grid.shared_bytes + stashed * step_bytes), stashed=stashed

@@ -1,4 +1,8 @@
-"""Each operation of a back end, forward and backward, as a function from inputs to named results."""
+"""Each operation of a back end, forward and backward, as a function from inputs to named results.
+
+The residual stands in for y as the ReLU's mask, so that a value within rounding of zero cannot fall on
+different sides for two back ends.
+"""
 
 import math
 from typing import NamedTuple
@@ -47,8 +51,7 @@ def batch_norm(backend, inputs, fusion="add_relu", groups=1, training=True):
     options = BatchNormOptions(1e-5, None, fusion != "none", training, groups)
     residual = residual if fusion == "add_relu" else None
     y, statistics = backend.batch_norm_forward(x, residual, weight, bias, running, options)
-    mask = None if residual is None else y
-    gradients = backend.batch_norm_backward(grad, x, mask, weight, bias, statistics, options)
+    gradients = backend.batch_norm_backward(grad, x, residual, weight, bias, statistics, options)
     return {"y": y, **running._asdict(), **gradients._asdict()}
 
 
@@ -68,9 +71,9 @@ def across_ranks(backend, inputs):
     mine = backend.channel_moments(x)
     moments = torch.stack([torch.zeros_like(mine), mine, mine + mine.new_tensor([[0], [1], [0]])])
     y, statistics = backend.batch_norm_forward(x, residual, weight, bias, running, options, moments)
-    sums = backend.gradient_sums(grad, x, y, weight, bias, statistics, options)
+    sums = backend.gradient_sums(grad, x, residual, weight, bias, statistics, options)
     dx, residual_grad, *_ = backend.batch_norm_backward(
-        grad, x, y, weight, bias, statistics, options, 2 * sums
+        grad, x, residual, weight, bias, statistics, options, 2 * sums
     )
     results = {
         "mean": mine[1],
@@ -87,7 +90,7 @@ def online(backend, inputs, controlled=True):
     options = OnlineOptions(1e-5, 0.1, relu=True, track_variance=True)
     y, statistics = backend.online_forward(x, residual, weight, bias, running, options)
     gradients = backend.online_backward(
-        grad, x, y, weight, bias, statistics, control if controlled else None, options
+        grad, x, residual, weight, bias, statistics, control if controlled else None, options
     )
     return {"y": y, **running._asdict(), **control._asdict(), **gradients._asdict()}
 

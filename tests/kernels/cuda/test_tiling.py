@@ -32,6 +32,7 @@ def test_every_plan_can_launch_and_covers_its_tensor(card, tensor):
     planner = Planner.of(card)
     plans = [
         tiling.streamed(planner, slices, pack),
+        tiling.streamed_by_group(planner, slices, pack),
         *(tiling.on_chip(planner, slices, pack, n) for n in (1, 2)),
     ]
     for plan in filter(None, plans):

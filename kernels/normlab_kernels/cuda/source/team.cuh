@@ -19,22 +19,8 @@ DEVICE T shuffle_xor(T value, int distance) {
   return bit_cast<T>(words);
 }
 
-// Merges partials[first], partials[first + stride], and so on below `end`.
-template <class Partial, class Merge>
-DEVICE Partial merge_strided(const Partial* partials, int first, int end, int stride, Merge merge) {
-  constexpr int batch = 4;
-  Partial total = {};
-  ROLLED for (int at = first; at < end; at += batch * stride) {
-    Partial fetched[batch] = {};
-    UNROLLED(i, batch)
-      if (at + i * stride < end) fetched[i] = partials[at + i * stride];
-    UNROLLED(i, batch) total = merge(total, fetched[i]);
-  }
-  return total;
-}
-
 // For the small kernels between two passes over the activations. Each channel has a team of blockDim.x
-// threads, within one warp and no more than there are splits. The first of them speaks for the channel.
+// threads, within one warp. The first of them speaks for the channel.
 struct ChannelTeam {
   Index channels;
   Index channel = Index(blockIdx.x) * blockDim.y + threadIdx.y;
@@ -45,27 +31,46 @@ struct ChannelTeam {
   template <class Partial, class Merge, class Visit>
   DEVICE void for_each_group(const Partial* partials, Index groups, Index splits, Merge merge,
                              Visit visit) const {
-    // The visits depend on each other, but the loads do not: several groups wait for memory at once.
+    // Each visit needs the one before, but loads and shuffles do not: several groups do theirs at once.
     constexpr int batch = 8;
-    const Index mine = channel < channels ? channel : 0;
-    auto partials_of = [&](Index group) { return partials + (group * channels + mine) * splits; };
-
     for (Index first = 0; first < groups; first += batch) {
-      Partial queue[batch] = {};
-      UNROLLED(i, batch)
-        if (first + i < groups) queue[i] = partials_of(first + i)[threadIdx.x];
-      ROLLED for (Index group = first; group < first + batch && group < groups; ++group) {
-        Partial total = queue[0];
-        UNROLLED(i, batch - 1) queue[i] = queue[i + 1];
-        if (splits > blockDim.x) {
-          total = merge(
-              total, merge_strided(partials_of(group), threadIdx.x + blockDim.x, splits, blockDim.x, merge));
+      const int size = first + batch < groups ? batch : groups - first;
+      Partial totals[batch] = {};
+      if (groups == 1) {
+        totals[0] = own_share(partials, splits, merge);
+      } else {
+        ROLLED for (Index split = threadIdx.x; split < splits && channel < channels; split += blockDim.x) {
+          Partial fetched[batch] = {};
+          UNROLLED(i, batch)
+            if (i < size) fetched[i] = partials[((first + i) * channels + channel) * splits + split];
+          UNROLLED(i, batch) totals[i] = merge(totals[i], fetched[i]);
         }
-        ROLLED for (unsigned distance = 1; distance < blockDim.x; distance *= 2) {
-          total = merge(total, shuffle_xor(total, distance));
-        }
-        if (leads) visit(Slice{group * channels + channel, group, channel}, total);
+      }
+      ROLLED for (unsigned distance = 1; distance < blockDim.x; distance *= 2) {
+        UNROLLED(i, batch)
+          if (i < size) totals[i] = merge(totals[i], shuffle_xor(totals[i], distance));
+      }
+      // Shifting the queue keeps it in registers, where indexing it would not.
+      ROLLED for (Index group = first; group < first + size && leads; ++group) {
+        visit(Slice{group * channels + channel, group, channel}, totals[0]);
+        UNROLLED(i, batch - 1) totals[i] = totals[i + 1];
       }
     }
+  }
+
+  // One group may have hundreds of splits, so there it is the splits that load several at once.
+  template <class Partial, class Merge>
+  DEVICE Partial own_share(const Partial* partials, Index splits, Merge merge) const {
+    constexpr int batch = 8;
+    Partial total = {};
+    ROLLED for (Index split = threadIdx.x; split < splits && channel < channels;
+                split += batch * blockDim.x) {
+      Partial fetched[batch] = {};
+      UNROLLED(i, batch) {
+        if (split + i * blockDim.x < splits) fetched[i] = partials[channel * splits + split + i * blockDim.x];
+      }
+      UNROLLED(i, batch) total = merge(total, fetched[i]);
+    }
+    return total;
   }
 };

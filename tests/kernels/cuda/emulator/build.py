@@ -12,6 +12,8 @@ HERE = Path(__file__).parent
 CACHE = HERE.parents[3] / ".emulator_cache"
 
 COMMON_FLAGS = ["-std=c++20", "-shared", "-fPIC", "-pipe", "-fno-exceptions", "-fcf-protection=none"]
+# Kernels call the runtime at every access, so those calls take the shortest way.
+COMMON_FLAGS += ["-fno-plt", "-fno-semantic-interposition", "-Wl,-Bsymbolic"]
 # A fortified longjmp refuses to change stacks.
 RUNTIME_FLAGS = ["-O2", "-U_FORTIFY_SOURCE"]
 # Unoptimized code compiles soonest, and performs every access that the source spells out.
@@ -28,7 +30,7 @@ KERNEL_FLAGS = [
 
 @functools.cache
 def load_runtime():
-    source = '#include "scheduler.cpp"\n#include "memory.cpp"\n'
+    source = "".join(f'#include "{file.name}"\n' for file in sorted(HERE.glob("*.cpp")))
     # PyDLL keeps the GIL, so that two threads never share the one set of fibers.
     runtime = ctypes.PyDLL(_compile(source, RUNTIME_FLAGS, [HERE]), ctypes.RTLD_GLOBAL)
     runtime.run.restype = ctypes.c_char_p

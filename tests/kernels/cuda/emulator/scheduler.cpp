@@ -118,7 +118,8 @@ void run_block(int threads, std::minstd_rand& random) {
 }  // namespace
 
 dim3 thread_index() {
-  return {unsigned(now.thread % launch->threads_x), unsigned(now.thread / launch->threads_x), 0};
+  const unsigned thread = now.thread, columns = launch->threads_x;
+  return {thread % columns, thread / columns, 0};
 }
 dim3 block_index() { return {unsigned(block % launch->blocks_x), unsigned(block / launch->blocks_x), 0}; }
 dim3 block_size() { return {unsigned(launch->threads_x), unsigned(launch->threads_y), 1}; }
@@ -134,9 +135,6 @@ unsigned shuffle_xor(unsigned mask, unsigned bits, int distance) {
   wait(State::at_shuffle, __builtin_return_address(0));
   return fiber.received;
 }
-
-float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
-unsigned short to_half(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
 
 bool on_own_stack(const char* address) { return size_t(address - stacks[now.thread]) < stack_bytes; }
 

@@ -17,6 +17,12 @@ dim3 block_size();
 dim3 grid_size();
 void barrier();
 unsigned shuffle_xor(unsigned mask, unsigned bits, int distance);
+
+float fast_divide(float dividend, float divisor);
+float fast_log2(float x);
+float exp2(float x);
+float pow(float x, float exponent);
+float rsqrt(float x);
 }  // namespace emulator
 
 #define __device__
@@ -32,15 +38,18 @@ unsigned shuffle_xor(unsigned mask, unsigned bits, int distance);
 #define __syncthreads emulator::barrier
 #define __shfl_xor_sync emulator::shuffle_xor
 
+#define __fdividef emulator::fast_divide
+#define __log2f emulator::fast_log2
+#define exp2f emulator::exp2
+#define powf emulator::pow
+#define rsqrtf emulator::rsqrt
+
 #define copysignf __builtin_copysignf
-#define exp2f __builtin_exp2f
 #define fabsf __builtin_fabsf
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
 #define isfinite __builtin_isfinite
-#define powf __builtin_powf
 #define sqrt __builtin_sqrt
-#define __log2f __builtin_log2f
 
 extern "C" void* memcpy(void*, const void*, unsigned long);
 
@@ -48,10 +57,6 @@ inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
 inline uint4 __ldg(const uint4* address) { return *address; }
 inline void __stwb(uint4* address, uint4 value) { *address = value; }
-inline float rsqrtf(float a) { return 1 / sqrt(a); }
-
-// The fast division gives up on the largest divisors, and so does this one.
-inline float __fdividef(float a, float b) { return fabsf(b) > 0x1p126f ? a * 0.f : a * (1 / b); }
 
 namespace emulator {
 
