@@ -1,0 +1,189 @@
+"""`normlab datasets`: add, fetch, list and delete."""
+
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from normlab.cli.remote import AsJson, Url, connect
+from normlab.cli.terminal import print_json, print_table, say, transfer_bar, warn
+
+if TYPE_CHECKING:
+    from normlab.client import Client
+    from normlab.datasets.description import Dataset
+
+app = typer.Typer(name="datasets", help="Add, fetch, list and delete datasets.", no_args_is_help=True)
+
+MOST_ROWS_SHOWN = 40
+
+Seed = Annotated[int, typer.Option(min=0, help="Picks the rows of the splits that the data does not give.")]
+
+
+@app.command()
+def add(
+    path: Annotated[
+        Path,
+        typer.Argument(exists=True, help="A table, an .npz, or a zip or folder of images or IDX files."),
+    ],
+    name: Annotated[
+        str | None, typer.Option(help="What specs will call it. Default: the file's name.")
+    ] = None,
+    label: Annotated[
+        str | None, typer.Option(help="The column to predict: its name, or its position from 1 (-1 is last).")
+    ] = None,
+    ignore: Annotated[list[str] | None, typer.Option(help="A column to leave out. Repeatable.")] = None,
+    categorical: Annotated[
+        list[str] | None, typer.Option(help="A column of categories that look like numbers. Repeatable.")
+    ] = None,
+    missing: Annotated[
+        list[str] | None, typer.Option(help="Another spelling of a missing value. Repeatable.")
+    ] = None,
+    encoding: Annotated[str | None, typer.Option(help="Such as cp1252, if the text is not UTF-8.")] = None,
+    delimiter: Annotated[
+        Literal["comma", "semicolon", "tab", "pipe", "space"] | None,
+        typer.Option(help="What separates the cells."),
+    ] = None,
+    decimal: Annotated[Literal["point", "comma"] | None, typer.Option(help="The decimal mark.")] = None,
+    header: Annotated[
+        Literal["true", "false"] | None, typer.Option(help="Whether the first row holds the columns' names.")
+    ] = None,
+    channels: Annotated[
+        Literal["first", "last"] | None, typer.Option(help="Whether arrays are N×C×H×W or N×H×W×C.")
+    ] = None,
+    image_size: Annotated[
+        int | None, typer.Option(help="Resize image files to a square of this side.")
+    ] = None,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """Upload your own data. Only an ambiguous file needs more options than --label."""
+    from normlab.datasets.packing import zip_folder
+
+    client, name = connect(url), name or _name_after(path)
+    _check_is_free(client, name)
+    with tempfile.TemporaryDirectory() as scratch:
+        if path.is_dir():
+            folder, path = path, Path(scratch, "folder.zip")
+            with transfer_bar("Packing") as on_progress:
+                zip_folder(folder, path, on_progress)
+        dataset = _upload(
+            client,
+            path,
+            name,
+            label=label,
+            ignore=ignore,
+            categorical=categorical,
+            missing=missing,
+            encoding=encoding,
+            delimiter=delimiter,
+            decimal=decimal,
+            header=header,
+            channels=channels,
+            image_size=image_size,
+            seed=seed,
+        )
+    _show(dataset, as_json)
+
+
+@app.command()
+def fetch(
+    source: Annotated[str, typer.Argument(help="mnist, fashion-mnist or cifar-10.")],
+    name: Annotated[str | None, typer.Option(help="What specs will call it. Default: as above.")] = None,
+    mirror: Annotated[str | None, typer.Option(help="The URL of another folder with the same files.")] = None,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """Download a well-known dataset, verify its checksums, and upload it."""
+    from normlab.datasets import public
+
+    client, key = connect(url), public.find_source(source)
+    _check_is_free(client, name or key)
+    with tempfile.TemporaryDirectory() as scratch:
+        public.fetch(key, Path(scratch, key), mirror, transfer_bar)
+        dataset = _upload(client, Path(scratch, key), name or key, seed=seed)
+    _show(dataset, as_json)
+    if not as_json:
+        say(f"\n{public.SOURCES[key].credit}.")
+
+
+@app.command("list")
+def list_datasets(as_json: AsJson = False, url: Url = None) -> None:
+    """List the datasets."""
+    datasets = connect(url).datasets()
+    if as_json:
+        print_json(datasets)
+        return
+    rows = [
+        (each.name, each.kind, _shape(each), len(each.classes), *each.splits.model_dump().values())
+        for each in datasets
+    ]
+    print_table(("name", "kind", "shape", "classes", "train", "val", "test"), rows)
+
+
+@app.command()
+def show(name: str, as_json: AsJson = False, url: Url = None) -> None:
+    """Show a dataset's splits, classes, columns and warnings."""
+    _show(connect(url).dataset(name), as_json)
+
+
+@app.command()
+def delete(name: str, url: Url = None) -> None:
+    """Delete a dataset that no run uses."""
+    connect(url).delete_dataset(name)
+    say(f"Deleted {name}.")
+
+
+def _name_after(path: Path) -> str:
+    stem = path.resolve().name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
+    return re.sub(r"[^\w.-]+", "-", stem)[:100].strip(".-")
+
+
+def _check_is_free(client: "Client", name: str) -> None:
+    """The service would say so too, but only after the whole upload."""
+    from normlab.errors import Conflict, NotFound
+
+    with suppress(NotFound):
+        client.dataset(name)
+        raise Conflict(f"A dataset named {name!r} exists. Delete it, or choose another with --name.")
+
+
+def _upload(client: "Client", path: Path, name: str, **options: Any) -> "Dataset":
+    with transfer_bar("Uploading and preparing") as on_progress:
+        return client.add_dataset(path, name, on_progress=on_progress, **options)
+
+
+def _shape(dataset: "Dataset") -> str:
+    return "×".join(map(str, dataset.shape))
+
+
+def _show(dataset: "Dataset", as_json: bool) -> None:
+    if as_json:
+        print_json(dataset)
+        return
+    splits = dataset.splits
+    samples = f"images of {_shape(dataset)}" if dataset.image else f"rows of {_shape(dataset)} columns"
+    say(
+        f"{dataset.name}: {splits.train + splits.val + splits.test:,} {samples} "
+        f"(train {splits.train:,}, val {splits.val:,}, test {splits.test:,})"
+    )
+    _print_first_rows((dataset.label or "class", "rows"), list(dataset.class_counts.items()))
+    if dataset.columns:
+        rows = [
+            (each.name, f"categories ({each.width})" if each.categories else "number", each.missing)
+            for each in dataset.columns
+        ]
+        _print_first_rows(("column", "type", "missing"), list(rows))
+    for warning in dataset.warnings:
+        warn(warning)
+
+
+def _print_first_rows(header: tuple[str, ...], rows: list[tuple[object, ...]]) -> None:
+    say()
+    print_table(header, rows[:MOST_ROWS_SHOWN])
+    if len(rows) > MOST_ROWS_SHOWN:
+        say(f"… and {len(rows) - MOST_ROWS_SHOWN:,} more; --json lists all.")
