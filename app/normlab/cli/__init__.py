@@ -1,27 +1,48 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
 import sys
+from typing import Annotated
 
 import typer
 
-from normlab.cli import services
+from normlab.cli import demo, reading, services, steering, submitting
 from normlab.cli.failures import explain
+from normlab.cli.terminal import complain
 
 app = typer.Typer(
     name="normlab",
-    help="Find the normalization that suits your data, and why a model fails in eval mode.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.add_typer(services.app)
+for module in (demo, services, submitting, reading, steering):
+    app.add_typer(module.app)
 
 
-def main() -> None:
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"normlab {version('normlab')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _normlab(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Find the normalization that suits your data, and why a model fails in eval mode."""
+
+
+def main(arguments: list[str] | None = None) -> None:
     try:
-        app()
+        app(arguments, prog_name="normlab")
     except Exception as error:
-        print(explain(error), file=sys.stderr)
+        if (message := explain(error)) is None:
+            raise
+        complain(message)
         sys.exit(1)

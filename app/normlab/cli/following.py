@@ -1,0 +1,62 @@
+"""Tells what was queued, and follows it to its end."""
+
+from rich.progress import TaskProgressColumn, TimeElapsedColumn
+
+from normlab.cli.reports import counted, describe_ending, print_summary
+from normlab.cli.terminal import complain, print_json, printable, progress_bar, say, warn
+from normlab.client import Client
+from normlab.client.answers import Experiment
+
+
+def report_submission(client: Client, experiment: Experiment, *, wait: bool, as_json: bool = False) -> bool:
+    """False if it waited, and not every run succeeded."""
+    for warning in experiment.warnings:
+        warn(str(warning))
+    if not as_json:
+        ids = "–".join(map(str, sorted({experiment.runs[0].id, experiment.runs[-1].id})))
+        count = counted(len(experiment.runs), "run")
+        say(f"Queued experiment {experiment.id}, {experiment.name}: {count} ({ids}).")
+        say(f"{client.url}/experiments/{experiment.id}")
+    if wait:
+        experiment = _follow(client, experiment.id, quiet=as_json)
+    if as_json:
+        print_json(experiment)
+    elif wait and len(experiment.runs) > 1:
+        say()
+        print_summary(client.summary(experiment.id))
+    return not wait or experiment.status == "succeeded"
+
+
+def _follow(client: Client, experiment_id: int, *, quiet: bool) -> Experiment:
+    bar = progress_bar(TaskProgressColumn(), TimeElapsedColumn())
+    task = bar.add_task("", total=1)
+    ended: set[int] = set()
+    reasons: set[str] = set()
+
+    def show(experiment: Experiment) -> None:
+        for run in experiment.runs:
+            if run.finished_at and run.id not in ended and not quiet:
+                ended.add(run.id)
+                bar.stop()  # Or the line would be wrapped, and land on standard error.
+                say(describe_ending(run))
+            if run.waiting_for and run.waiting_for not in reasons:
+                reasons.add(run.waiting_for)
+                bar.stop()
+                complain(run.waiting_for)
+        bar.update(task, description=printable(_describe_progress(experiment)), completed=experiment.progress)
+        bar.start()
+
+    try:
+        return client.wait(experiment_id, on_update=show)
+    except KeyboardInterrupt:
+        complain(f"\nIt keeps training. To stop it: normlab cancel --experiment {experiment_id}")
+        raise
+    finally:
+        bar.stop()
+
+
+def _describe_progress(experiment: Experiment) -> str:
+    if len(experiment.runs) == 1:
+        run = experiment.runs[0]
+        return f"{run.status}, step {run.step:,} of {run.total_steps:,}"
+    return ", ".join(f"{count} {status}" for status, count in sorted(experiment.run_counts.items()))

@@ -1,0 +1,140 @@
+"""Commands that show what a service holds."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from normlab.cli.remote import AsJson, RunId, Url, connect
+from normlab.cli.terminal import percent, print_json, print_table, printable, say, transfer_bar
+
+app = typer.Typer()
+
+Limit = Annotated[int, typer.Option(min=1, max=10**9, help="The most to list.")]
+Statuses = Annotated[
+    list[str] | None,
+    typer.Option(help="queued, running, paused, succeeded, failed or cancelled. Repeatable."),
+]
+
+
+@app.command()
+def experiments(
+    search: Annotated[str | None, typer.Option(help="A part of the name.")] = None,
+    status: Statuses = None,
+    limit: Limit = 50,
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """List experiments, the newest first."""
+    found = connect(url).experiments(search=search, status=status or (), limit=limit)
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (
+            each.id,
+            each.name,
+            each.status,
+            sum(each.run_counts.values()),
+            percent(each.best_val_accuracy),
+            each.health,
+        )
+        for each in found
+    ]
+    print_table(("experiment", "name", "status", "runs", "best val", "health"), rows)
+
+
+@app.command()
+def runs(
+    experiment: Annotated[int | None, typer.Option(min=0, help="Only this experiment's.")] = None,
+    status: Statuses = None,
+    dataset: Annotated[str | None, typer.Option(help="Only those on this dataset.")] = None,
+    order_by: Annotated[
+        str, typer.Option(help="id, priority, val_accuracy or test_accuracy; a leading - descends.")
+    ] = "-id",
+    limit: Limit = 50,
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """List runs with their scores."""
+    from normlab.cli.reports import print_runs
+
+    found = connect(url).runs(
+        experiment=experiment, status=status or (), dataset=dataset, order_by=order_by, limit=limit
+    )
+    (print_json if as_json else print_runs)(found)
+
+
+@app.command()
+def summary(
+    experiment_id: Annotated[int, typer.Argument(metavar="EXPERIMENT", min=0, help="An experiment's id.")],
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """Compare a sweep's points, and say which wins."""
+    from normlab.cli.reports import print_summary
+    from normlab.summary import to_csv
+
+    if as_csv and as_json:
+        raise typer.BadParameter("give --csv or --json, not both")
+    found = connect(url).summary(experiment_id)
+    if as_csv:
+        print(printable(to_csv(found).replace("\r\n", "\n")), end="")
+    else:
+        (print_json if as_json else print_summary)(found)
+
+
+@app.command()
+def diagnose(run_id: RunId, as_json: AsJson = False, url: Url = None) -> None:
+    """Explain why a run is worse in eval mode, and what to do."""
+    from normlab.cli.reports import print_diagnosis
+
+    diagnosis = connect(url).diagnosis(run_id)
+    if as_json:
+        print_json(diagnosis)
+    else:
+        print_diagnosis(run_id, diagnosis)
+
+
+@app.command()
+def logs(run_id: RunId, url: Url = None) -> None:
+    """Print a run's training log."""
+    print(printable(connect(url).logs(run_id)), end="")
+
+
+@app.command()
+def download(
+    run_id: RunId,
+    files: Annotated[list[str] | None, typer.Argument(help="Such as model.pt2. The default is all.")] = None,
+    ref: Annotated[str, typer.Option(help="best, last, recalibrated or a step.")] = "best",
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The folder to save in. The default is run-RUN-REF.")
+    ] = None,
+    url: Url = None,
+) -> None:
+    """Save a checkpoint's files, each checked against its SHA-256."""
+    folder = output or Path(f"run-{run_id}-{ref}")
+    with transfer_bar(f"Run {run_id}, {ref}") as on_progress:
+        saved = connect(url).download(run_id, folder, ref=ref, files=files or (), on_progress=on_progress)
+    for path in saved:
+        say(str(path))
+
+
+@app.command()
+def workers(as_json: AsJson = False, url: Url = None) -> None:
+    """List the workers that are alive."""
+    found = connect(url).workers().items
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (
+            worker.name,
+            worker.cores,
+            ", ".join(f"{device.device} ({device.backend} kernels)" for device in worker.devices),
+            ", ".join(map(str, worker.run_ids)) or None,
+        )
+        for worker in found
+    ]
+    print_table(("worker", "cores", "devices", "runs"), rows)

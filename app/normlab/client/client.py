@@ -1,0 +1,292 @@
+"""One method for each thing that a user asks of a service."""
+
+import itertools
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar
+from urllib.parse import quote
+
+from pydantic import BaseModel
+
+from normlab.client.answers import (
+    Checkpoint,
+    ConfusionMatrix,
+    Dataset,
+    Diagnosis,
+    Experiment,
+    ExperimentOverview,
+    LayerStatistics,
+    Metrics,
+    Page,
+    RecordedLayer,
+    Run,
+    Series,
+    Summary,
+    Validation,
+    Workers,
+)
+from normlab.client.connection import Connection
+from normlab.client.transfers import OnProgress, ReportingFile, save_verified
+from normlab.errors import NotFound, Unavailable
+from normlab.spec import Spec
+
+Item = TypeVar("Item", bound=BaseModel)
+FilePath = str | os.PathLike[str]
+SpecSource = Spec | Mapping[str, Any] | FilePath | bytes
+"""A spec, the path of its YAML or JSON file, or that file's content."""
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+_POLL_SECONDS = 0.2
+_OUTAGE_SECONDS = 30
+_PAGE_SIZE = 1000
+
+
+class Client:
+    """A normlab service. `url` and `token` default to NORMLAB_URL and NORMLAB_TOKEN.
+
+    Every failure is a `normlab.errors.NormlabError`: `Invalid` with its `faults`, `NotFound`, `Conflict`,
+    `TooLarge`, `Unauthorized`, or `Unavailable` for a service that cannot be reached.
+    """
+
+    def __init__(self, url: str | None = None, token: str | None = None, *, timeout: float = 60) -> None:
+        url = url or os.environ.get("NORMLAB_URL") or DEFAULT_URL
+        token = token or os.environ.get("NORMLAB_TOKEN")
+        self._connection = Connection(url.strip(), token and token.strip(), timeout)
+
+    @property
+    def url(self) -> str:
+        """The service's address, which is also its dashboard's."""
+        return self._connection.url
+
+    def close(self) -> None:
+        """Close its connections, as leaving a `with` block does."""
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def validate(self, spec: SpecSource) -> Validation:
+        """Check a spec as submitting it would, and queue nothing."""
+        return self._connection.ask(Validation, "POST", "/experiments/validate", content=_content(spec))
+
+    def submit(self, spec: SpecSource, *, idempotency_key: str | None = None) -> Experiment:
+        """Queue a spec's runs. Sent again with the same key, it is queued only once."""
+        headers = {"Idempotency-Key": idempotency_key} if idempotency_key else None
+        return self._connection.ask(
+            Experiment, "POST", "/experiments", content=_content(spec), headers=headers
+        )
+
+    def wait(
+        self,
+        experiment_id: int,
+        *,
+        timeout: float = math.inf,
+        on_update: Callable[[Experiment], None] | None = None,
+    ) -> Experiment:
+        """The experiment, once each of its runs has succeeded, failed or been cancelled.
+
+        It waits through a restart of the service, and raises `TimeoutError` after `timeout` seconds.
+        """
+        deadline, patience = time.monotonic() + timeout, -math.inf
+        while True:
+            asked = time.monotonic()
+            try:
+                experiment = self.experiment(experiment_id)
+            except Unavailable:
+                if asked > patience:
+                    raise
+            else:
+                patience = asked + _OUTAGE_SECONDS
+                if on_update:
+                    on_update(experiment)
+                if experiment.status in ("succeeded", "failed", "cancelled"):
+                    return experiment
+            if (now := time.monotonic()) >= deadline:
+                raise TimeoutError(f"Experiment {experiment_id} has not finished after {timeout:g} seconds.")
+            # A large sweep is asked less often, to leave the service's cores to its runs.
+            time.sleep(min(max(_POLL_SECONDS, min(5 * (now - asked), 5)), deadline - now))
+
+    def experiment(self, experiment_id: int) -> Experiment:
+        """An experiment with its runs."""
+        return self._get(Experiment, f"/experiments/{experiment_id}")
+
+    def experiments(
+        self, *, search: str | None = None, status: str | Sequence[str] = (), limit: int | None = None
+    ) -> list[ExperimentOverview]:
+        """The newest first. `search` is a part of the name."""
+        return self._list(Page[ExperimentOverview], "/experiments", limit, search=search, status=status)
+
+    def summary(self, experiment_id: int) -> Summary:
+        """Each sweep point's accuracies over its seeds, and which point leads."""
+        return self._get(Summary, f"/experiments/{experiment_id}/summary")
+
+    def cancel_experiment(self, experiment_id: int) -> Experiment:
+        """Cancel whichever of its runs are not finished."""
+        return self._connection.ask(Experiment, "POST", f"/experiments/{experiment_id}/cancel")
+
+    def delete_experiment(self, experiment_id: int) -> None:
+        """Delete it with its runs and their checkpoints."""
+        self._connection.send("DELETE", f"/experiments/{experiment_id}")
+
+    def run(self, run_id: int) -> Run:
+        """A run's status, progress and results."""
+        return self._get(Run, f"/runs/{run_id}")
+
+    def runs(
+        self,
+        *,
+        experiment: int | None = None,
+        status: str | Sequence[str] = (),
+        dataset: str | None = None,
+        order_by: str = "-id",
+        limit: int | None = None,
+    ) -> list[Run]:
+        """The newest first, or for instance the best first with `order_by="-val_accuracy"`."""
+        filters = {"experiment": experiment, "status": status, "dataset": dataset}
+        return self._list(Page[Run], "/runs", limit, order_by=order_by, **filters)
+
+    def cancel(self, run_id: int) -> Run:
+        """End a run for good. It keeps what it logged."""
+        return self._connection.ask(Run, "POST", f"/runs/{run_id}/cancel")
+
+    def pause(self, run_id: int) -> Run:
+        """Save a run's state after its current step, and free its worker."""
+        return self._connection.ask(Run, "POST", f"/runs/{run_id}/pause")
+
+    def resume(self, run_id: int) -> Run:
+        """Queue a paused run again."""
+        return self._connection.ask(Run, "POST", f"/runs/{run_id}/resume")
+
+    def rerun(self, run_id: int, patch: Mapping[str, Any] | None = None) -> Experiment:
+        """Queue a run's spec as a new experiment, with a patch such as the `fix` of a finding."""
+        content = _content({"patch": dict(patch or {})})
+        return self._connection.ask(Experiment, "POST", f"/runs/{run_id}/rerun", content=content)
+
+    def delete_run(self, run_id: int) -> None:
+        """Delete it with its checkpoints."""
+        self._connection.send("DELETE", f"/runs/{run_id}")
+
+    def metrics(self, run_id: int, *names: str, max_points: int = 1000) -> dict[str, Series]:
+        """The named series, or all of them."""
+        return self._get(Metrics, f"/runs/{run_id}/metrics", name=names, max_points=max_points).series
+
+    def recorded_layers(self, run_id: int) -> list[RecordedLayer]:
+        """The normalization layers that have statistics."""
+        return self._get(Page[RecordedLayer], f"/runs/{run_id}/statistics").items
+
+    def statistics(self, run_id: int, layer: str) -> LayerStatistics:
+        """One layer's running values and parameters through training."""
+        return self._get(LayerStatistics, f"/runs/{run_id}/statistics/{_segment(layer)}")
+
+    def diagnosis(self, run_id: int) -> Diagnosis:
+        """What the running statistics say about a run that succeeded or diverged."""
+        return self._get(Diagnosis, f"/runs/{run_id}/diagnosis")
+
+    def confusion_matrix(self, run_id: int) -> ConfusionMatrix:
+        """The best checkpoint's predictions on the test split."""
+        return self._get(ConfusionMatrix, f"/runs/{run_id}/confusion-matrix")
+
+    def logs(self, run_id: int) -> str:
+        """The training log."""
+        return self._connection.send("GET", f"/runs/{run_id}/logs").decode()
+
+    def checkpoints(self, run_id: int) -> list[Checkpoint]:
+        """Each with its step, scores and files."""
+        return self._get(Page[Checkpoint], f"/runs/{run_id}/checkpoints").items
+
+    def download(
+        self,
+        run_id: int,
+        folder: FilePath,
+        *,
+        ref: str | int = "best",
+        files: Sequence[str] = (),
+        on_progress: OnProgress | None = None,
+    ) -> list[Path]:
+        """Save a checkpoint's `files`, or all of them, each checked against its SHA-256.
+
+        `ref` is "best", "last", "recalibrated" or a step.
+        """
+        checkpoint = self._find_checkpoint(run_id, str(ref))
+        stored = {file.name: file for file in checkpoint.files}
+        if missing := [name for name in files if name not in stored]:
+            raise NotFound(f"This checkpoint has no {missing[0]}, only {', '.join(stored)}.")
+        saved = []
+        for file in (stored[name] for name in files or stored):
+            target = Path(folder, Path(file.name).name)
+            path = f"/runs/{run_id}/checkpoints/{checkpoint.ref}/{_segment(file.name)}"
+            with self._connection.stream("GET", path) as response:
+                save_verified(response.iter_bytes(), target, file.size, file.sha256, on_progress)
+            saved.append(target)
+        return saved
+
+    def add_dataset(
+        self, path: FilePath, name: str, *, on_progress: OnProgress | None = None, **options: Any
+    ) -> Dataset:
+        """Upload a file, and return once it is ready to train on.
+
+        `options` are the fields of `POST /datasets`, such as `label="species"` and `ignore=["id"]`.
+        """
+        fields = {key: value for key, value in options.items() if value is not None} | {"name": name}
+        with ReportingFile(Path(path), on_progress) as file:
+            upload = {"file": (Path(path).name.encode(errors="replace").decode(), file)}
+            # No timeout: preparing a large dataset takes minutes.
+            return self._connection.ask(Dataset, "POST", "/datasets", data=fields, files=upload, timeout=None)
+
+    def dataset(self, name: str) -> Dataset:
+        """A dataset's shape, classes, splits and columns."""
+        return self._get(Dataset, f"/datasets/{_segment(name)}")
+
+    def datasets(self) -> list[Dataset]:
+        """The built-in one and all that were uploaded."""
+        return self._list(Page[Dataset], "/datasets", None)
+
+    def delete_dataset(self, name: str) -> None:
+        """Delete a dataset that no run uses."""
+        self._connection.send("DELETE", f"/datasets/{_segment(name)}")
+
+    def workers(self) -> Workers:
+        """The workers that are alive, and how many runs wait for them."""
+        return self._get(Workers, "/workers")
+
+    def _get(self, shape: type[Item], path: str, **query: Any) -> Item:
+        return self._connection.ask(shape, "GET", path, params=query)
+
+    def _list(self, shape: type[Page[Item]], path: str, limit: int | None, **query: Any) -> list[Item]:
+        def items() -> Iterator[Item]:
+            size, token = min(limit or _PAGE_SIZE, _PAGE_SIZE), None
+            while True:
+                page = self._get(shape, path, limit=size, page_token=token, **query)
+                yield from page.items
+                if (token := page.next_page_token) is None:
+                    return
+
+        return list(itertools.islice(items(), limit))
+
+    def _find_checkpoint(self, run_id: int, ref: str) -> Checkpoint:
+        checkpoints = self.checkpoints(run_id)
+        for checkpoint in checkpoints:
+            if ref in (checkpoint.ref, str(checkpoint.step)):
+                return checkpoint
+        known = ", ".join(f"{each.ref} (step {each.step})" for each in checkpoints) or "none"
+        raise NotFound(f"Run {run_id} has no checkpoint {ref}; it has {known}.")
+
+
+def _content(spec: SpecSource) -> bytes:
+    if isinstance(spec, Spec):
+        return spec.model_dump_json().encode()
+    if isinstance(spec, Mapping):
+        return json.dumps(dict(spec)).encode()
+    return spec if isinstance(spec, bytes) else Path(spec).read_bytes()
+
+
+def _segment(name: str) -> str:
+    """A name as one part of a path. Dots are escaped too, so that ".." stays a name."""
+    return quote(name, safe="", errors="replace").replace(".", "%2E")

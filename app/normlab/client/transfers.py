@@ -1,0 +1,54 @@
+"""Files on their way to the service and back."""
+
+import hashlib
+import io
+import os
+import uuid
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from normlab.errors import Conflict
+
+OnProgress = Callable[[int, int], None]
+"""Called with the bytes done so far, and with their total."""
+
+
+class ReportingFile(io.FileIO):
+    """A file that says how far it has been read."""
+
+    def __init__(self, path: Path, on_progress: OnProgress | None) -> None:
+        super().__init__(path)
+        self._total = os.fstat(self.fileno()).st_size
+        self._on_progress = on_progress
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        chunk = super().read(size)
+        if self._on_progress:
+            self._on_progress(self.tell(), self._total)
+        return chunk
+
+
+def save_verified(
+    chunks: Iterable[bytes], target: Path, size: int, sha256: str, on_progress: OnProgress | None
+) -> None:
+    """`target` appears, or is replaced, only once all of it has arrived with the right checksum."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.part")
+    digest = hashlib.sha256()
+    try:
+        with partial.open("xb") as file:
+            for chunk in chunks:
+                file.write(chunk)
+                digest.update(chunk)
+                if on_progress:
+                    on_progress(file.tell(), size)
+            file.flush()
+            os.fsync(file.fileno())
+        if digest.hexdigest() != sha256:
+            raise Conflict(
+                f"{target.name} arrived with the wrong SHA-256, and was not saved. Download it again: "
+                "it is damaged, or the run has just replaced this checkpoint."
+            )
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
