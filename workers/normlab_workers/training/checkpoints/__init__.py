@@ -1,0 +1,1 @@
+"""Model files for users, and the state that a run resumes from."""

@@ -1,0 +1,64 @@
+"""The batch of each step follows from the seed and the step alone, so there is no position to save."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from normlab.spec import Spec, steps_per_epoch
+from normlab_workers.training.data.augmentation import Augmentation
+from normlab_workers.training.data.samples import DeviceSplit
+from normlab_workers.training.ranks.group import Ranks
+
+
+class Batch(NamedTuple):
+    inputs: Tensor
+    labels: Tensor
+    samples: int
+    """Over all ranks. The tensors hold one rank's part."""
+
+
+@dataclass(frozen=True)
+class _Epoch:
+    number: int
+    order: Tensor
+    augmentation: Augmentation
+
+
+class Batches:
+    def __init__(self, split: DeviceSplit, spec: Spec) -> None:
+        self.split = split
+        self._training = spec.training
+        (self._seed,) = spec.seeds
+        self._steps_per_epoch = steps_per_epoch(spec.training, len(split))
+        self._samples_per_epoch = min(self._steps_per_epoch * spec.training.batch_size, len(split))
+        self._latest: _Epoch | None = None
+
+    def at(self, step: int, ranks: Ranks) -> Batch:
+        """Steps count from 1."""
+        number, index = divmod(step - 1, self._steps_per_epoch)
+        epoch = self._epoch(number)
+        start = index * self._training.batch_size
+        samples = min(self._training.batch_size, self._samples_per_epoch - start)
+        own = ranks.shard(samples)
+        places = slice(start + own.start, start + own.stop)
+        inputs, labels = self.split.take(epoch.order[places])
+        return Batch(epoch.augmentation.apply(inputs, places), labels, samples)
+
+    def order_at(self, step: int) -> Tensor:
+        """All rows, in the order of the epoch that this step belongs to."""
+        return self._epoch((step - 1) // self._steps_per_epoch).order
+
+    def samples_up_to(self, step: int) -> int:
+        epochs, rest = divmod(step, self._steps_per_epoch)
+        return epochs * self._samples_per_epoch + rest * self._training.batch_size
+
+    def _epoch(self, number: int) -> _Epoch:
+        if self._latest is None or self._latest.number != number:
+            random, rows = np.random.default_rng([self._seed, number]), len(self.split)
+            order = random.permutation(rows) if self._training.shuffle else np.arange(rows)
+            augmentation = Augmentation.draw(self._training, rows, random, self.split.device)
+            self._latest = _Epoch(number, torch.from_numpy(order), augmentation)
+        return self._latest

@@ -1,0 +1,91 @@
+"""The network and its optimizer: the arithmetic of one step, and the state that it changes."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from normlab.datasets.format import Manifest
+from normlab.spec import NetworkPlan, Spec
+from normlab_workers.training.checkpoints.files import Tensors
+from normlab_workers.training.data.batches import Batch
+from normlab_workers.training.network import build_network
+from normlab_workers.training.optimizers import Optimizer
+from normlab_workers.training.ranks.group import Ranks
+
+
+class Learner:
+    def __init__(
+        self, spec: Spec, plan: NetworkPlan, manifest: Manifest, device: torch.device, ranks: Ranks
+    ) -> None:
+        self._training, self._device, self._ranks = spec.training, device, ranks
+        (seed,) = spec.seeds
+        torch.default_generator.manual_seed(seed)
+        self.model = build_network(plan, manifest).to(device)
+        self._parameters = list(self.model.parameters())
+        self._optimizer = Optimizer(self.model, plan, spec.training.optimizer)
+        # Every rank starts from the same weights, and then draws its own dropout masks.
+        self._generator = _default_generator(device)
+        self._generator.manual_seed(int(np.random.SeedSequence([seed, ranks.rank]).generate_state(1)[0]))
+        half = spec.training.precision == "bfloat16"
+        self._autocast = torch.autocast(device.type, torch.bfloat16) if half else nullcontext()
+        self._halted = None if reads_each_loss(device) else torch.zeros((), device=device)
+
+    def differentiate(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
+        """This rank's logits, and the loss over all ranks: a tensor where reading it would stall a GPU."""
+        if not self.model.training:
+            self.model.train()
+        for parameter in self._parameters:
+            parameter.grad = None
+        with self._autocast:
+            logits = self.model(batch.inputs)
+            loss = functional.cross_entropy(
+                logits, batch.labels, label_smoothing=self._training.label_smoothing
+            )
+        loss = self._ranks.backward(loss, len(batch.labels) / batch.samples, self._parameters)
+        if self._halted is None:
+            return logits, loss.item()
+        # The host learns of a divergence some steps late. The weights wait for it as they were.
+        self._halted.masked_fill_(~loss.isfinite(), 1)
+        return logits, loss
+
+    def update(self, lr: float) -> None:
+        if (limit := self._training.clip_grad_norm) is not None:
+            torch.nn.utils.clip_grad_norm_(self._parameters, limit, foreach=True)
+        self._optimizer.step(lr, self._halted)
+
+    def state(self) -> dict[str, Tensors]:
+        """Buffers and random states have a row for each rank."""
+        own = {**dict(self.model.named_buffers()), _RANDOM_STATE: self._generator.get_state()}
+        return {
+            "parameters": dict(self.model.named_parameters()),
+            "optimizer": self._optimizer.state(),
+            "ranks": {key: self._ranks.gather(tensor) for key, tensor in own.items()},
+        }
+
+    @torch.no_grad()
+    def load_state(self, sections: Mapping[str, Tensors]) -> None:
+        own = {key: rows[self._ranks.rank].clone() for key, rows in sections["ranks"].items()}
+        random_state = own.pop(_RANDOM_STATE)
+        # A run may resume on another kind of device, whose generator has another kind of state.
+        if random_state.shape == self._generator.get_state().shape:
+            self._generator.set_state(random_state)
+        saved = {**sections["parameters"], **own}
+        for key, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
+            tensor.copy_(saved[key])
+        for key, tensor in self._optimizer.state().items():
+            tensor.copy_(sections["optimizer"][key])
+
+
+_RANDOM_STATE = "random state"
+
+
+def reads_each_loss(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def _default_generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator

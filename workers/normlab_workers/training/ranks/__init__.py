@@ -1,0 +1,1 @@
+"""Data-parallel training: one process for each rank, on one machine."""

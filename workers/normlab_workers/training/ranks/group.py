@@ -1,0 +1,114 @@
+"""What the loop asks of its ranks: nothing when it is alone, and a few collectives when it is not."""
+
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+class Ranks:
+    """A single rank, for which each operation is trivial."""
+
+    rank = 0
+    size = 1
+
+    def shard(self, samples: int) -> slice:
+        """This rank's part of a batch. The first ranks get one sample more; the last may get none."""
+        each, rest = divmod(samples, self.size)
+        start = self.rank * each + min(self.rank, rest)
+        return slice(start, start + each + (self.rank < rest))
+
+    def backward(self, loss: Tensor, share: float, parameters: Sequence[Tensor]) -> Tensor:
+        """Leaves the whole batch's gradients and returns its loss, given the mean loss over a `share` of it."""
+        loss.backward()
+        return loss.detach()
+
+    def agree(self, decision: int) -> int:
+        """The first rank's decision."""
+        return decision
+
+    def total(self, values: Tensor) -> Tensor:
+        return values
+
+    def gather(self, values: Tensor) -> Tensor:
+        """Each rank's values, stacked on the CPU."""
+        return values.cpu()[None]
+
+    def averaged(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Within the block, the model's running values are their mean over the ranks."""
+        return nullcontext()
+
+
+class SeveralRanks(Ranks):
+    """Every rank must make the same calls in the same order."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+
+    def connect(self, rendezvous: Path, device: torch.device) -> None:
+        # The ranks meet in a file, because a TCPStore would listen on every interface.
+        loopback = socket.if_indextoname(1)
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        store = dist.FileStore(str(rendezvous), self.size)
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
+
+    def disconnect(self) -> None:
+        """Waits for no other rank."""
+        if dist.group.WORLD is not None:
+            dist.group.WORLD.abort()
+            dist.destroy_process_group()
+
+    def backward(self, loss: Tensor, share: float, parameters: Sequence[Tensor]) -> Tensor:
+        # One buffer in a fixed order. DistributedDataParallel regroups its buckets after a process's first
+        # step, which changes the order of the sums, so a resumed run would not end with the same bits.
+        weighted = loss * (share * self.size)
+        weighted.backward()
+        loss = weighted.detach() if share else torch.zeros_like(loss)  # the mean of no samples is NaN
+        parts = [*(_flat_gradient(parameter) for parameter in parameters), loss.view(1)]
+        means = self.total(torch.cat(parts)).div_(self.size)
+        torch._foreach_copy_(parts, means.split([len(part) for part in parts]))
+        return loss
+
+    def agree(self, decision: int) -> int:
+        shared = torch.tensor(decision)  # on the CPU, so that it never waits for a GPU
+        dist.broadcast(shared, src=0)
+        return int(shared)
+
+    def total(self, values: Tensor) -> Tensor:
+        values = values.clone()
+        dist.all_reduce(values)
+        return values
+
+    def gather(self, values: Tensor) -> Tensor:
+        gathered = torch.empty((self.size, *values.shape), dtype=values.dtype)
+        dist.all_gather(list(gathered), values.cpu())
+        return gathered
+
+    @contextmanager
+    def averaged(self, model: nn.Module) -> Iterator[None]:
+        buffers = [buffer for buffer in model.buffers() if buffer.is_floating_point()]
+        own = torch.cat([buffer.view(-1) for buffer in buffers])
+        # In float64, the mean of equal values is exactly that value.
+        _scatter(self.total(own.double()) / self.size, buffers)
+        try:
+            yield
+        finally:
+            _scatter(own, buffers)
+
+
+def _flat_gradient(parameter: Tensor) -> Tensor:
+    """A view in memory order, whichever the layout."""
+    assert parameter.grad is not None
+    return parameter.grad.as_strided((parameter.numel(),), (1,))
+
+
+def _scatter(values: Tensor, buffers: list[Tensor]) -> None:
+    for buffer, part in zip(buffers, values.split([buffer.numel() for buffer in buffers]), strict=True):
+        buffer.copy_(part.view_as(buffer))

@@ -1,0 +1,87 @@
+"""The first rank starts the others, watches them, and ends them."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from normlab_workers.protocol import Train
+from normlab_workers.training.channel import Channel, Interrupted
+from normlab_workers.training.devices import rank_devices
+from normlab_workers.training.failures import Diverged, describe_failure
+from normlab_workers.training.ranks.follower import OUT_OF_MEMORY_STATUS, Assignment
+from normlab_workers.training.ranks.group import SeveralRanks
+
+POLL_SECONDS = 0.05
+# A rank's sockets close a moment before its exit can be seen.
+DEATH_NOTICE_SECONDS = 2.0
+
+
+@contextmanager
+def leading(ranks: SeveralRanks, command: Train, channel: Channel, reference: bool) -> Iterator[None]:
+    """The ranks are connected within the block. If one dies there, so does this process."""
+    with ExitStack() as stack:
+        rendezvous = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=command.work_folder))) / "ranks"
+        stack.callback(ranks.disconnect)
+        assignments = (
+            Assignment(command=command, rank=rank, rendezvous=rendezvous, reference=reference)
+            for rank in range(1, ranks.size)
+        )
+        followers = [stack.enter_context(_follower(assignment)) for assignment in assignments]
+        stack.enter_context(_watching(followers, channel))
+        ranks.connect(rendezvous, rank_devices(command)[0])
+        yield
+
+
+@contextmanager
+def _follower(assignment: Assignment) -> Iterator[subprocess.Popen[bytes]]:
+    arguments = [sys.executable, "-P", "-m", Assignment.__module__]
+    with subprocess.Popen(arguments, stdin=subprocess.PIPE) as process:
+        try:
+            assert process.stdin is not None
+            process.stdin.write(assignment.model_dump_json().encode() + b"\n")
+            process.stdin.flush()
+            yield process
+        finally:
+            process.kill()
+
+
+@contextmanager
+def _watching(followers: list[subprocess.Popen[bytes]], channel: Channel) -> Iterator[None]:
+    """From a thread, since the main one may be inside a collective that will never end."""
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(POLL_SECONDS):
+            statuses = {rank: process.poll() for rank, process in enumerate(followers, start=1)}
+            if ended := {rank: status for rank, status in statuses.items() if status is not None}:
+                _end_attempt(ended, channel)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    except (Interrupted, Diverged):
+        raise
+    except Exception:
+        # A broken connection is a crash, from which the run resumes, and not this rank's own failure.
+        watcher.join(DEATH_NOTICE_SECONDS)
+        raise
+    finally:
+        done.set()
+        watcher.join()
+
+
+def _end_attempt(statuses: dict[int, int], channel: Channel) -> None:
+    try:
+        for rank, status in statuses.items():
+            how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+            channel.log(f"Rank {rank} {how}.")
+        if OUT_OF_MEMORY_STATUS in statuses.values():
+            channel.send(describe_failure(MemoryError()))
+    finally:
+        os._exit(1)  # The other ranks see their standard input close, and exit too.
