@@ -32,16 +32,13 @@ class BatchNormFunction(Function):
     ) -> Tensor:
         residual = None if residual is None else laid_out_like(residual, x)
         y, statistics = backend.batch_norm_forward(x, residual, weight, bias, running, options)
-        ctx.save_for_backward(
-            x, y if options.relu and residual is not None else None, weight, bias, statistics
-        )
+        save(ctx, x, y if options.relu and residual is not None else None, weight, bias, statistics)
         ctx.options, ctx.backend = options, backend
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        x, y, weight, bias, statistics = ctx.saved_tensors
+        x, y, weight, bias, statistics = saved(ctx)
         grad = laid_out_like(grad, pooled_like(x) if ctx.options.max_pool else x)
         gradients = ctx.backend.batch_norm_backward(grad, x, y, weight, bias, statistics, ctx.options)
         return *wanted(ctx, gradients, grad), None, None, None
@@ -62,16 +59,13 @@ class OnlineFunction(Function):
     ) -> Tensor:
         residual = None if residual is None else laid_out_like(residual, x)
         y, statistics = backend.online_forward(x, residual, weight, bias, running, options)
-        ctx.save_for_backward(
-            x, y if options.relu and residual is not None else None, weight, bias, statistics
-        )
+        save(ctx, x, y if options.relu and residual is not None else None, weight, bias, statistics)
         ctx.control, ctx.options, ctx.backend = control, options, backend
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        x, y, weight, bias, statistics = ctx.saved_tensors
+        x, y, weight, bias, statistics = saved(ctx)
         grad = laid_out_like(grad, x)
         gradients = ctx.backend.online_backward(
             grad, x, y, weight, bias, statistics, ctx.control, ctx.options
@@ -84,14 +78,13 @@ class VectorNormFunction(Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor | None, options: VectorNormOptions, backend: Backend
     ) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        save(ctx, x, None, weight)
         ctx.options, ctx.backend = options, backend
         return backend.vector_norm_forward(x, weight, options)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        x, weight = ctx.saved_tensors
+        x, _, weight = saved(ctx)
         return *ctx.backend.vector_norm_backward(laid_out_like(grad, x), x, weight, ctx.options), None, None
 
 
@@ -122,7 +115,18 @@ def wanted(ctx: Any, gradients: Gradients, grad: Tensor) -> tuple[Tensor | None,
     )
 
 
-def refuse_second_derivative() -> None:
+def save(ctx: Any, x: Tensor, y: Tensor | None, *vectors: Tensor | None) -> None:
+    ctx.save_for_backward(x, y, *vectors)
+    ctx.strides = None if torch.compiler.is_compiling() else x.stride()
+
+
+def saved(ctx: Any) -> tuple[Any, ...]:
+    """What `save` was given, for a backward pass that is about to run."""
     # `once_differentiable` is not enough: given a constant gradient, it lets a gradient penalty pass as 0.
     if torch.is_grad_enabled():
         raise RuntimeError("normlab's layers have no second derivative, so create_graph=True cannot be used")
+    x, y, *vectors = ctx.saved_tensors
+    # Hooks that offload saved tensors may hand them back in another layout.
+    if ctx.strides is not None and x.stride() != ctx.strides:
+        x = x.new_empty_strided(x.shape, ctx.strides).copy_(x)
+    return x, None if y is None else laid_out_like(y, x), *vectors

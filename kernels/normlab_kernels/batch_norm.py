@@ -87,16 +87,16 @@ class _FusedBatchNorm(WideBuffers, _BatchNorm):
         self.max_pool = max_pool
         if self.running_mean is not None and self.running_var is not None and is_half(self.running_mean):
             self.running_mean, self.running_var = self.running_mean.float(), self.running_var.float()
-            self.reset_running_stats()
+            self._start_running_stats()
 
     def reset_running_stats(self) -> None:
-        super().reset_running_stats()
-        if self.track_running_stats and self.running_var is not None:
-            self.running_var.fill_(self.initial_variance)
+        # `update_bn` resets each layer and then trains it, and a frozen one would never refill.
+        if not self.frozen:
+            self._start_running_stats()
 
     def reset_parameters(self) -> None:
         # Before 2.13, PyTorch's own method takes the bias for granted.
-        self.reset_running_stats()
+        self._start_running_stats()
         if self.weight is not None:
             torch.nn.init.ones_(self.weight)
         if self.bias is not None:
@@ -138,6 +138,11 @@ class _FusedBatchNorm(WideBuffers, _BatchNorm):
         if input.dim() not in self._input_dims:
             expected = " or ".join(f"{dims}D" for dims in self._input_dims)
             raise ValueError(f"expected {expected} input (got {input.dim()}D input)")
+
+    def _start_running_stats(self) -> None:
+        super().reset_running_stats()
+        if self.track_running_stats and self.running_var is not None:
+            self.running_var.fill_(self.initial_variance)
 
     def _running(self, x: Tensor) -> Running | None:
         buffers = self._buffers  # a tenth of the time that Module.__getattr__ takes

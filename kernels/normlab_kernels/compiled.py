@@ -87,7 +87,10 @@ _BATCH_NORM = (
 )
 _ONLINE = "float eps, float momentum, bool relu, bool track_variance"
 _VECTOR_NORM = "Tensor x, Tensor? weight, float p, float eps, bool whole_sample"
-_FORWARD = "Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor(a!)? mean, Tensor(b!)? var, Tensor(c!)? batches"
+_FORWARD = (
+    "Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, "
+    "Tensor(a!)? mean, Tensor(b!)? var, Tensor(c!)? batches"
+)
 _BACKWARD = "Tensor grad, Tensor x, Tensor? y, Tensor? weight, Tensor? bias, Tensor statistics"
 _CONTROL = "Tensor(a!)? scale, Tensor(b!)? shift"
 

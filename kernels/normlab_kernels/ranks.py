@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
 
-from normlab_kernels.autograd import refuse_second_derivative, wanted
+from normlab_kernels.autograd import save, saved, wanted
 from normlab_kernels.backend import Backend, BatchNormOptions, Running
 from normlab_kernels.geometry import laid_out_like
 
@@ -59,16 +59,13 @@ class SharedBatchNormFunction(Function):
         _all_gather(moments.flatten(0, 1), own, group)
         residual = None if residual is None else laid_out_like(residual, x)
         y, statistics = backend.batch_norm_forward(x, residual, weight, bias, running, options, moments)
-        ctx.save_for_backward(
-            x, y if options.relu and residual is not None else None, weight, bias, statistics
-        )
+        save(ctx, x, y if options.relu and residual is not None else None, weight, bias, statistics)
         ctx.options, ctx.backend, ctx.group = options, backend, group
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        x, y, weight, bias, statistics = ctx.saved_tensors
+        x, y, weight, bias, statistics = saved(ctx)
         grad = laid_out_like(grad, x)
         sums = ctx.backend.gradient_sums(grad, x, y, weight, bias, statistics, ctx.options)
         # The parameters' gradients stay local: DistributedDataParallel averages them with all the others.

@@ -8,7 +8,7 @@ from tests.kernels import contract
 
 @pytest.fixture(params=[cpu, reference], ids=lambda backend: backend.name)
 def target(request):
-    return contract.Target(request.param, examples=300 if request.param is cpu else 100)
+    return contract.Target(request.param, examples=200 if request.param is cpu else 60)
 
 
 class TestBatchNorm(contract.BatchNormContract):

@@ -1,11 +1,19 @@
 """The backward passes over channels: sums of each part, the coupling within each group, and dx."""
 
-from typing import Any
-
 from normlab_kernels.cpu.compiler import inlined
 from normlab_kernels.cpu.memory import load, prefetch, present, store
-from normlab_kernels.cpu.simd import LANES, Vector, doubles, first_lanes, floats, fma, narrow, where, widen
-from normlab_kernels.cpu.strips import Job, Strip, accumulate, over_strips, per_channel, transform_of
+from normlab_kernels.cpu.simd import LANES, Vector, doubles, first_lanes, floats, fma, narrow, widen
+from normlab_kernels.cpu.strips import (
+    Job,
+    Strip,
+    Transform,
+    accumulate,
+    next_step,
+    over_strips,
+    per_channel,
+    through_relu,
+    transform_of,
+)
 
 SUM_ROWS = 4  # Σg and Σgh; for the online layer also Σh and Σh²
 
@@ -13,31 +21,29 @@ SUM_ROWS = 4  # Σg and Σgh; for the online layer also Σh and Σh²
 @inlined
 def masked_gradient(job: Job, index: int, count: int, before_relu: Vector) -> Vector:
     prefetch(job.grad, index + job.ahead)
-    grad = load(job.grad, index, count)
     if present(job.y):
         prefetch(job.y, index + job.ahead)
-        return where(load(job.y, index, count) <= 0, 0, grad)
-    return where(before_relu <= 0, 0, grad) if job.relu else grad
+        before_relu = load(job.y, index, count)
+    return through_relu(job, before_relu, load(job.grad, index, count))
 
 
 @over_strips
 def _sum_gradients(job: Job, strip: Strip) -> None:
     transform = transform_of(job, strip)
     sum_g, sum_gh, sum_h, sum_hh = floats(0), floats(0), floats(0), floats(0)
-    for run in range(strip.runs):
-        index, count = strip.start + run * strip.stride, strip.length
-        while count > 0:
-            prefetch(job.x, index + job.ahead)
-            deviation = load(job.x, index, count) - transform.mean
-            g = masked_gradient(job, index, count, fma(deviation, transform.scale, transform.shift))
-            if job.masked_early:
-                prefetch(job.grad_residual, index + job.ahead)
-                store(job.grad_residual, index, count, g)
-            h = fma(deviation, transform.r, transform.h_shift)
-            if count < LANES:
-                h = first_lanes(h, count)
-            sum_g, sum_gh, sum_h, sum_hh = sum_g + g, fma(g, h, sum_gh), sum_h + h, fma(h, h, sum_hh)
-            index, count = index + LANES, count - LANES
+    index, count = strip.start, strip.length
+    for _ in range(strip.steps):
+        prefetch(job.x, index + job.ahead)
+        deviation = load(job.x, index, count) - transform.mean
+        g = masked_gradient(job, index, count, fma(deviation, transform.scale, transform.shift))
+        if job.masked_early:
+            prefetch(job.grad_residual, index + job.ahead)
+            store(job.grad_residual, index, count, g)
+        h = fma(deviation, transform.r, transform.h_shift)
+        if count < LANES:
+            h = first_lanes(h, count)
+        sum_g, sum_gh, sum_h, sum_hh = sum_g + g, fma(g, h, sum_gh), sum_h + h, fma(h, h, sum_hh)
+        index, count = next_step(strip, index, count)
     row = strip.part * SUM_ROWS
     accumulate(job, strip, row, widen(sum_g))
     accumulate(job, strip, row + 1, widen(sum_gh))
@@ -46,8 +52,8 @@ def _sum_gradients(job: Job, strip: Strip) -> None:
         accumulate(job, strip, row + 3, widen(sum_hh))
 
 
-def part_sums(jobs: Any, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
-    _sum_gradients(jobs[0], first_channel, end_channel, first_part, end_part)
+def part_sums(job: Job, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
+    _sum_gradients(job, first_channel, end_channel, first_part, end_part)
 
 
 @inlined
@@ -58,8 +64,7 @@ def group_sum(job: Job, group: int, row: int, channel: int, count: int) -> Vecto
     return total
 
 
-def merged_sums(jobs: Any, first_channel: int, end_channel: int, _first: int, _end: int) -> None:
-    job = jobs[0]
+def merged_sums(job: Job, first_channel: int, end_channel: int, _first: int, _end: int) -> None:
     for channel in range(first_channel, end_channel, LANES):
         count = end_channel - channel
         store(job.merged, channel, count, job.values)
@@ -69,9 +74,8 @@ def merged_sums(jobs: Any, first_channel: int, end_channel: int, _first: int, _e
             )
 
 
-def batch_coupling(jobs: Any, first_channel: int, end_channel: int, _first: int, _end: int) -> None:
+def batch_coupling(job: Job, first_channel: int, end_channel: int, _first: int, _end: int) -> None:
     """Also sums the parameters' gradients, which is all that it does without batch statistics."""
-    job = jobs[0]
     for channel in range(first_channel, end_channel, LANES):
         count, grad_weight, grad_bias = end_channel - channel, doubles(0), doubles(0)
         weight = widen(load(job.weight, channel, count)) if present(job.weight) else doubles(1)
@@ -101,28 +105,34 @@ def coupling_of(job: Job, strip: Strip) -> tuple[Vector, Vector]:
     return per_channel(job, strip, job.coupling, row), per_channel(job, strip, job.coupling, row + 1)
 
 
+@inlined
+def gradient_at(
+    job: Job, transform: Transform, coupling: tuple[Vector, Vector], deviation: Vector, g: Vector
+) -> Vector:
+    if not present(job.coupling):
+        return g * transform.scale  # finite even where x is not
+    h = fma(deviation, transform.r, transform.h_shift)
+    return fma(g, transform.scale, fma(h, coupling[0], coupling[1]))
+
+
 @over_strips
 def _differentiate(job: Job, strip: Strip) -> None:
-    transform = transform_of(job, strip)
-    slope, offset = coupling_of(job, strip)
-    for run in range(strip.runs):
-        index, count = strip.start + run * strip.stride, strip.length
-        while count > 0:
-            prefetch(job.x, index + job.ahead)
-            prefetch(job.grad_x, index + job.ahead)
-            deviation = load(job.x, index, count) - transform.mean
-            if job.masked_early:
-                prefetch(job.grad_residual, index + job.ahead)
-                g = load(job.grad_residual, index, count)
-            else:
-                g = masked_gradient(job, index, count, fma(deviation, transform.scale, transform.shift))
-                if present(job.grad_residual):
-                    store(job.grad_residual, index, count, g)
-            h = fma(deviation, transform.r, transform.h_shift)
-            coupled = fma(h, slope, offset) if present(job.coupling) else offset
-            store(job.grad_x, index, count, fma(g, transform.scale, coupled))
-            index, count = index + LANES, count - LANES
+    transform, coupling = transform_of(job, strip), coupling_of(job, strip)
+    index, count = strip.start, strip.length
+    for _ in range(strip.steps):
+        prefetch(job.x, index + job.ahead)
+        prefetch(job.grad_x, index + job.ahead)
+        deviation = load(job.x, index, count) - transform.mean
+        if job.masked_early:
+            prefetch(job.grad_residual, index + job.ahead)
+            g = load(job.grad_residual, index, count)
+        else:
+            g = masked_gradient(job, index, count, fma(deviation, transform.scale, transform.shift))
+            if present(job.grad_residual):
+                store(job.grad_residual, index, count, g)
+        store(job.grad_x, index, count, gradient_at(job, transform, coupling, deviation, g))
+        index, count = next_step(strip, index, count)
 
 
-def input_gradient(jobs: Any, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
-    _differentiate(jobs[0], first_channel, end_channel, first_part, end_part)
+def input_gradient(job: Job, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
+    _differentiate(job, first_channel, end_channel, first_part, end_part)

@@ -1,4 +1,4 @@
-"""Batch norm as passes over channels. A tensor whose address is in a job stays referenced until it has run."""
+"""Batch norm as passes over channels. A tensor whose address is in a job must outlive the run."""
 
 import ctypes
 

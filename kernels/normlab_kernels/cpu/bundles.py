@@ -1,7 +1,7 @@
 """How the vector norms walk an activation: up to 16 vectors at a time, each with a lane for its norm.
 
 - Where vectors are rows of memory, a bundle's members are walked one after another, 16 values a step.
-- Where they are columns (the channels of a planar image), 16 neighbours are walked together, a channel a step.
+- Where they are columns (the channels of a planar image), 16 neighbours go together, a channel a step.
 
 Roots and divisions then cost a sixteenth each, which decides the speed of short vectors.
 """
@@ -9,7 +9,8 @@ Roots and divisions then cost a sixteenth each, which decides the speed of short
 from collections.abc import Callable
 from typing import NamedTuple
 
-from normlab_kernels.cpu.compiler import Activations, Floats, inlined
+from normlab_kernels.cpu.compiler import inlined
+from normlab_kernels.cpu.jobs import Activations, Floats
 from normlab_kernels.cpu.memory import broadcast, load, present
 from normlab_kernels.cpu.simd import (
     LANES,
@@ -82,7 +83,8 @@ def for_walk(job: Job, values: Vector, walk: int) -> Vector:
 
 @inlined
 def floats_for_walk(job: Job, values: Vector, walk: int) -> Vector:
-    return floats(lane(narrow(values), walk)) if job.rows else narrow(values)
+    narrowed = narrow(values)
+    return floats(lane(narrowed, walk)) if job.rows else narrowed
 
 
 @inlined

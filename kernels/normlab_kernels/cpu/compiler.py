@@ -1,34 +1,27 @@
 """Compiles each pass on first use, once for each dtype, and keeps it on disk.
 
-A pass is a C function of a job and a tile. The job is a named tuple, which Python packs into bytes and the
-pass reads as a struct: one cheap argument, however many fields. Passes meet only through their addresses,
-so each is compiled once, whichever layers it serves.
+A pass is a C function of a job and a tile. Passes meet only through their addresses, so each is compiled
+once, whichever layers it serves.
 """
 
 import functools
 import hashlib
 import os
-import struct
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_type_hints
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import torch
 from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 
-from normlab_kernels.cpu.memory import Address, AddressType
+from normlab_kernels.cpu.jobs import JobType
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-# The kinds of a job's fields, beside int, bool and float.
-Activations: TypeAlias = Annotated[Address, "the input's dtype"]
-Floats: TypeAlias = Annotated[Address, "float32"]
-Doubles: TypeAlias = Annotated[Address, "float64"]
 
 # Called as (job, first channel, end channel, first part, end part).
 Pass: TypeAlias = Callable[[Any, int, int, int, int], None]
@@ -50,17 +43,10 @@ def address_of(function: Pass, job_class: type, dtype: torch.dtype) -> int:
 @functools.cache
 def compiled(function: Pass, job_class: type, dtype: torch.dtype) -> Any:
     name = str(dtype).removeprefix("torch.")
-    fields = [_field_type(hint, name) for hint in get_type_hints(job_class, include_extras=True).values()]
-    signature = types.void(types.CPointer(types.NamedTuple(fields, job_class)), *[types.int64] * 4)
+    signature = types.void(JobType(job_class, name), *[types.int64] * 4)
     # A folder for each dtype: processes that add different signatures to one index can mix up their files.
     with disk_cache(name) as cache:
         return numba.cfunc(signature, cache=cache, **_OPTIONS)(function)
-
-
-@functools.cache
-def packer(job_class: type) -> Callable[..., bytes]:
-    hints = get_type_hints(job_class).values()
-    return struct.Struct("".join("d" if hint is float else "q" for hint in hints)).pack
 
 
 @contextmanager
@@ -91,10 +77,3 @@ def _cache_root() -> Path:
     )
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     return Path(os.environ.get("NUMBA_CACHE_DIR") or user_cache, "normlab", "cpu", digest.hexdigest()[:16])
-
-
-def _field_type(hint: Any, dtype: str) -> Any:
-    addresses = {Activations: dtype, Floats: "float32", Doubles: "float64"}
-    if hint in addresses:
-        return AddressType(addresses[hint])
-    return types.float64 if hint is float else types.int64

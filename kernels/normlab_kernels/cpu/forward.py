@@ -1,7 +1,5 @@
 """The forward passes over channels: moments of each part, statistics of each group, and the output."""
 
-from typing import Any
-
 from normlab_kernels.cpu.compiler import inlined
 from normlab_kernels.cpu.memory import broadcast, load, prefetch, present, store, store_one
 from normlab_kernels.cpu.simd import (
@@ -21,8 +19,10 @@ from normlab_kernels.cpu.strips import (
     Job,
     Strip,
     accumulate,
+    next_step,
     over_strips,
     per_channel,
+    through_relu,
     transform_of,
     units_of,
 )
@@ -43,21 +43,19 @@ def _sum_deviations(job: Job, strip: Strip) -> None:
         origin = widen(broadcast(job.x, strip.start))
         store_one(job.partials, row * job.channels + strip.channel, lane(origin, 0))
     sums, squares = doubles(0), doubles(0)
-    for run in range(strip.runs):
-        index, count = strip.start + run * strip.stride, strip.length
-        while count > 0:
-            prefetch(job.x, index + job.ahead)
-            deviation = widen(load(job.x, index, count)) - origin
-            if count < LANES:
-                deviation = first_lanes(deviation, count)
-            sums, squares = sums + deviation, fma(deviation, deviation, squares)
-            index, count = index + LANES, count - LANES
+    index, count = strip.start, strip.length
+    for _ in range(strip.steps):
+        prefetch(job.x, index + job.ahead)
+        deviation = widen(load(job.x, index, count)) - origin
+        if count < LANES:
+            deviation = first_lanes(deviation, count)
+        sums, squares = sums + deviation, fma(deviation, deviation, squares)
+        index, count = next_step(strip, index, count)
     accumulate(job, strip, row + 1, sums)
     accumulate(job, strip, row + 2, squares)
 
 
-def part_moments(jobs: Any, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
-    job = jobs[0]
+def part_moments(job: Job, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
     _sum_deviations(job, first_channel, end_channel, first_part, end_part)
     for part in range(first_part, end_part):
         first, end = units_of(job, part, job.units)
@@ -97,8 +95,7 @@ def group_moments(job: Job, group: int, channel: int, count: int) -> tuple[float
     return total, mean, m2
 
 
-def merged_moments(jobs: Any, first_channel: int, end_channel: int, _first: int, _end: int) -> None:
-    job = jobs[0]
+def merged_moments(job: Job, first_channel: int, end_channel: int, _first: int, _end: int) -> None:
     for channel in range(first_channel, end_channel, LANES):
         count = end_channel - channel
         values, mean, m2 = group_moments(job, 0, channel, count)
@@ -107,8 +104,7 @@ def merged_moments(jobs: Any, first_channel: int, end_channel: int, _first: int,
         store(job.merged, 2 * job.channels + channel, count, m2)
 
 
-def batch_statistics(jobs: Any, first_channel: int, end_channel: int, _first: int, _end: int) -> None:
-    job = jobs[0]
+def batch_statistics(job: Job, first_channel: int, end_channel: int, _first: int, _end: int) -> None:
     for channel in range(first_channel, end_channel, LANES):
         count, means, variances = end_channel - channel, doubles(0), doubles(0)
         for group in range(job.groups):
@@ -127,8 +123,7 @@ def batch_statistics(jobs: Any, first_channel: int, end_channel: int, _first: in
             store(job.running_var, channel, count, where(accepted, new_var, old_var))
 
 
-def stored_statistics(jobs: Any, first_channel: int, end_channel: int, _first: int, _end: int) -> None:
-    job = jobs[0]
+def stored_statistics(job: Job, first_channel: int, end_channel: int, _first: int, _end: int) -> None:
     for channel in range(first_channel, end_channel, LANES):
         count = end_channel - channel
         r = 1 / sqrt(widen(load(job.running_var, channel, count)) + job.eps)
@@ -149,20 +144,19 @@ def store_output(job: Job, index: int, count: int, normalized: Vector) -> None:
     if present(job.residual):
         prefetch(job.residual, index + job.ahead)
         normalized += load(job.residual, index, count)
-    store(job.y, index, count, where(normalized <= 0, 0, normalized) if job.relu else normalized)
+    store(job.y, index, count, through_relu(job, normalized, normalized))
 
 
 @over_strips
 def _normalize(job: Job, strip: Strip) -> None:
     transform = transform_of(job, strip)
-    for run in range(strip.runs):
-        index, count = strip.start + run * strip.stride, strip.length
-        while count > 0:
-            prefetch(job.x, index + job.ahead)
-            deviation = load(job.x, index, count) - transform.mean
-            store_output(job, index, count, fma(deviation, transform.scale, transform.shift))
-            index, count = index + LANES, count - LANES
+    index, count = strip.start, strip.length
+    for _ in range(strip.steps):
+        prefetch(job.x, index + job.ahead)
+        deviation = load(job.x, index, count) - transform.mean
+        store_output(job, index, count, fma(deviation, transform.scale, transform.shift))
+        index, count = next_step(strip, index, count)
 
 
-def output(jobs: Any, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
-    _normalize(jobs[0], first_channel, end_channel, first_part, end_part)
+def output(job: Job, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
+    _normalize(job, first_channel, end_channel, first_part, end_part)

@@ -6,7 +6,6 @@ taken relative to the vector's largest value.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from normlab_kernels.cpu.bundles import (
     Bundle,
@@ -152,24 +151,21 @@ def _differentiate_general(job: Job, step: Step, x: Vector, u: Vector, given: Ve
     return where(x < 0, 0 - size, size)
 
 
-def euclidean_output(jobs: Any, _first: int, _end: int, first_part: int, end_part: int) -> None:
-    job = jobs[0]
+def euclidean_output(job: Job, _first: int, _end: int, first_part: int, end_part: int) -> None:
     for part in range(first_part, end_part):
         for number in _bundles_of(job, part):
             bundle = bundle_at(job, number)
             _normalize(job, bundle, _euclidean_inverse(job, bundle))
 
 
-def general_output(jobs: Any, _first: int, _end: int, first_part: int, end_part: int) -> None:
-    job = jobs[0]
+def general_output(job: Job, _first: int, _end: int, first_part: int, end_part: int) -> None:
     for part in range(first_part, end_part):
         for number in _bundles_of(job, part):
             bundle = bundle_at(job, number)
             _normalize(job, bundle, _general_inverse(job, bundle))
 
 
-def euclidean_gradient(jobs: Any, _first: int, _end: int, first_part: int, end_part: int) -> None:
-    job = jobs[0]
+def euclidean_gradient(job: Job, _first: int, _end: int, first_part: int, end_part: int) -> None:
     for part in range(first_part, end_part):
         for number in _bundles_of(job, part):
             bundle = bundle_at(job, number)
@@ -177,8 +173,7 @@ def euclidean_gradient(jobs: Any, _first: int, _end: int, first_part: int, end_p
             _differentiate_euclidean(job, part, bundle, inverse, inverse)
 
 
-def general_gradient(jobs: Any, _first: int, _end: int, first_part: int, end_part: int) -> None:
-    job = jobs[0]
+def general_gradient(job: Job, _first: int, _end: int, first_part: int, end_part: int) -> None:
     for part in range(first_part, end_part):
         for number in _bundles_of(job, part):
             bundle = bundle_at(job, number)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from normlab_kernels.cpu import threads, tuning
-from normlab_kernels.cpu.compiler import Pass, address_of, packer
+from normlab_kernels.cpu.compiler import Pass, address_of
+from normlab_kernels.cpu.jobs import packer
 from normlab_kernels.cpu.simd import LANES
 from normlab_kernels.cpu.strips import Job
 from normlab_kernels.geometry import Geometry
@@ -69,8 +70,7 @@ def _plan(geometry: Geometry, dtype: torch.dtype, groups: int, whole_groups: boo
         splits = units if channels < tuning.FEW_CHANNELS else 1
         pieces = -(-positions // tuning.PLANAR_STRIP_VALUES)
         strip_units = max(tuning.PLANAR_STRIP_VALUES // max(positions, LANES), 1)
-        short = positions < tuning.PLANAR_PREFETCH_VALUES
-        ahead = channels * positions if short else tuning.PLANAR_PREFETCH_VALUES
+        ahead = channels * positions if pieces == 1 else tuning.PLANAR_PREFETCH_VALUES
         grain, block = 1, max(tuning.BLOCK_VALUES // (samples * positions), 1)
     splits = 1 if whole_groups else _clamp(splits, 1, tuning.MAX_SPLITS)
     tiling = (channels, positions, channels_last, groups, splits, units, strip_units, pieces, ahead)

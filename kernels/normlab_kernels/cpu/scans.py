@@ -4,8 +4,6 @@ For images they stand between the passes that batch norm also uses. A feature ve
 there one pass scans and normalizes.
 """
 
-from typing import Any
-
 from normlab_kernels.cpu.backward import SUM_ROWS, group_sum, masked_gradient, store_coupling
 from normlab_kernels.cpu.compiler import inlined
 from normlab_kernels.cpu.forward import group_moments, store_output
@@ -27,7 +25,7 @@ from normlab_kernels.cpu.strips import Job, Strip, accumulate, over_strips
 
 @inlined
 def _tracked(job: Job, mean: Vector, var: Vector, step: Vector, spread: Vector) -> tuple[Vector, Vector]:
-    """The state after a sample whose mean is `step` away, and whose variance times the momentum is `spread`."""
+    """The state after a sample whose mean is `step` away. `spread` is its variance times the momentum."""
     new_mean, new_var = fma(step, job.momentum, mean), fma(var, -job.momentum, var)
     if job.track_variance:
         new_var += fma(step * job.momentum, step * (1 - job.momentum), spread)
@@ -48,8 +46,7 @@ def _if_finite(new: Vector, old: Vector) -> Vector:
     return where(all_finite(new), new, old)
 
 
-def image_statistics(jobs: Any, first_channel: int, end_channel: int, _first: int, _end: int) -> None:
-    job = jobs[0]
+def image_statistics(job: Job, first_channel: int, end_channel: int, _first: int, _end: int) -> None:
     for channel in range(first_channel, end_channel, LANES):
         count = end_channel - channel
         mean, var = load(job.running_mean, channel, count), load(job.running_var, channel, count)
@@ -62,8 +59,7 @@ def image_statistics(jobs: Any, first_channel: int, end_channel: int, _first: in
         store(job.running_var, channel, count, var)
 
 
-def image_control(jobs: Any, first_channel: int, end_channel: int, _first: int, _end: int) -> None:
-    job = jobs[0]
+def image_control(job: Job, first_channel: int, end_channel: int, _first: int, _end: int) -> None:
     for channel in range(first_channel, end_channel, LANES):
         count, grad_weight, grad_bias = end_channel - channel, doubles(0), doubles(0)
         weight = widen(load(job.weight, channel, count))
@@ -97,7 +93,7 @@ def _normalize_features(job: Job, strip: Strip) -> None:
     channel, count, first = strip.channel, strip.channels, strip.start // job.channels
     weight, bias = load(job.weight, channel, count), load(job.bias, channel, count)
     mean, var = load(job.running_mean, channel, count), load(job.running_var, channel, count)
-    for sample in range(first, first + strip.runs):
+    for sample in range(first, first + strip.steps):
         index = sample * job.channels + channel
         prefetch(job.x, index + job.ahead)
         _prefetch_statistics(job, sample, channel)
@@ -109,8 +105,8 @@ def _normalize_features(job: Job, strip: Strip) -> None:
     store(job.running_var, channel, count, var)
 
 
-def feature_output(jobs: Any, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
-    _normalize_features(jobs[0], first_channel, end_channel, first_part, end_part)
+def feature_output(job: Job, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
+    _normalize_features(job, first_channel, end_channel, first_part, end_part)
 
 
 @over_strips
@@ -120,7 +116,7 @@ def _differentiate_features(job: Job, strip: Strip) -> None:
     scale, shift, sum_g, sum_gh = floats(0), floats(0), floats(0), floats(0)
     if present(job.control_scale):
         scale, shift = load(job.control_scale, channel, count), load(job.control_shift, channel, count)
-    for sample in range(first, first + strip.runs):
+    for sample in range(first, first + strip.steps):
         index = sample * job.channels + channel
         prefetch(job.x, index + job.ahead)
         prefetch(job.grad_x, index + job.ahead)
@@ -146,8 +142,8 @@ def _differentiate_features(job: Job, strip: Strip) -> None:
     accumulate(job, strip, strip.part * SUM_ROWS + 1, widen(sum_gh))
 
 
-def feature_gradient(jobs: Any, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
-    _differentiate_features(jobs[0], first_channel, end_channel, first_part, end_part)
+def feature_gradient(job: Job, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
+    _differentiate_features(job, first_channel, end_channel, first_part, end_part)
 
 
 @inlined

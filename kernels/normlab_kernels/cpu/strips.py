@@ -9,13 +9,15 @@ The samples form groups (ghost batches; single samples for the online layer). Ea
 Either way, sums and coefficients stay in registers for the whole strip.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from normlab_kernels.cpu import tuning
-from normlab_kernels.cpu.compiler import Activations, Doubles, Floats, inlined
+from normlab_kernels.cpu.compiler import inlined
+from normlab_kernels.cpu.jobs import Activations, Doubles, Floats
 from normlab_kernels.cpu.memory import Address, broadcast, load, present, store, store_one
-from normlab_kernels.cpu.simd import LANES, Vector, doubles, floats, lane, lane_sum
+from normlab_kernels.cpu.simd import LANES, Vector, doubles, floats, lane, lane_sum, where
 
 
 class Job(NamedTuple):
@@ -70,9 +72,9 @@ class Strip(NamedTuple):
     group: int
     opens_part: bool
     start: int  # in the activation
-    runs: int
-    stride: int
-    length: int
+    steps: int  # of one vector each
+    length: int  # of a run
+    jump: int  # from a run's last vector to the next run
     channel: int
     channels: int
 
@@ -82,7 +84,7 @@ TileWork = Callable[[Job, int, int, int, int], None]
 
 
 def over_strips(work: StripWork, shrink: int = 1) -> TileWork:
-    """Make work on one strip into work on a tile. With `shrink`, of a tensor with that many times fewer rows."""
+    """Make work on one strip into work on a tile. `shrink` divides the number of rows."""
     work = inlined(work)
 
     @inlined
@@ -95,19 +97,31 @@ def over_strips(work: StripWork, shrink: int = 1) -> TileWork:
             while unit < end:
                 runs, offset = min(job.strip_units, end - unit), piece * tuning.PLANAR_STRIP_VALUES
                 plane_length = min(job.positions - offset, tuning.PLANAR_STRIP_VALUES)
-                opens_part = unit == first and piece == 0
+                vectors = 1 if job.channels_last else (plane_length + LANES - 1) // LANES
+                steps, jump, opens = (
+                    runs * vectors,
+                    stride - (vectors - 1) * LANES,
+                    unit == first and piece == 0,
+                )
                 channel = first_channel
                 while channel < end_channel:
                     channels = min(width, end_channel - channel)
                     start = unit * stride + channel * channel_stride + offset
                     length = channels if job.channels_last else plane_length
-                    work(job, Strip(part, group, opens_part, start, runs, stride, length, channel, channels))
+                    work(job, Strip(part, group, opens, start, steps, length, jump, channel, channels))
                     channel += width
                 piece += 1
                 if piece == job.strip_pieces:
                     unit, piece = unit + runs, 0
 
     return over_tile
+
+
+@inlined
+def next_step(strip: Strip, index: int, count: int) -> tuple[int, int]:
+    """The next vector's index, and the values left in its run. One loop: a run may be a single vector."""
+    within_run = count > LANES
+    return index + (LANES if within_run else strip.jump), count - LANES if within_run else strip.length
 
 
 @inlined
@@ -132,6 +146,12 @@ def accumulate(job: Job, strip: Strip, row: int, sums: Vector) -> None:
         store(job.partials, index, strip.channels, before + sums)
     else:
         store_one(job.partials, index, lane(before, 0) + lane_sum(sums))
+
+
+@inlined
+def through_relu(job: Job, gate: Vector, values: Vector) -> Vector:
+    """With a ReLU, 0 where `gate` is not above 0. Nothing is below NaN, which saves the loops a branch."""
+    return where(gate <= (0.0 if job.relu else math.nan), 0, values)
 
 
 class Transform(NamedTuple):

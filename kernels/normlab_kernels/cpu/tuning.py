@@ -23,7 +23,7 @@ PLANAR_STRIP_VALUES = 2048
 ROW_STRIP_VALUES = 1024
 MIN_STRIP_ROWS, MAX_STRIP_ROWS = 16, 64
 
-# In planes shorter than this, prefetch the next sample's; in longer ones, this many values ahead.
+# How many values ahead to prefetch in a plane longer than a strip. Shorter ones prefetch the next sample's.
 PLANAR_PREFETCH_VALUES = 512
 
 # Vector norms take up to 16 rows at once, while they hold no more values than this.

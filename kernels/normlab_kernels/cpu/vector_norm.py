@@ -9,7 +9,8 @@ from torch import Tensor
 from normlab_kernels.backend import VectorNormOptions
 from normlab_kernels.cpu import norms, threads, tuning
 from normlab_kernels.cpu.bundles import Job
-from normlab_kernels.cpu.compiler import Pass, address_of, packer
+from normlab_kernels.cpu.compiler import Pass, address_of
+from normlab_kernels.cpu.jobs import packer
 from normlab_kernels.cpu.plan import address
 from normlab_kernels.cpu.simd import LANES
 from normlab_kernels.geometry import Vectors

@@ -1,0 +1,73 @@
+"""A job is a named tuple that Python packs into bytes, and whose fields a pass reads from there.
+
+That makes one cheap argument, however many fields it has.
+"""
+
+import struct
+from collections.abc import Callable
+from typing import Annotated, Any, TypeAlias, get_type_hints
+
+from llvmlite import ir
+from numba import types
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.extending import lower_getattr_generic, models, register_model
+
+from normlab_kernels.cpu.memory import Address, AddressType
+
+# The kinds of a job's fields, beside int, bool and float. Each takes eight bytes.
+Activations: TypeAlias = Annotated[Address, "the input's dtype"]
+Floats: TypeAlias = Annotated[Address, "float32"]
+Doubles: TypeAlias = Annotated[Address, "float64"]
+
+
+def packer(job_class: type) -> Callable[..., bytes]:
+    hints = get_type_hints(job_class).values()
+    return struct.Struct("".join("d" if hint is float else "q" for hint in hints)).pack
+
+
+class JobType(types.Type):  # type: ignore[misc]
+    def __init__(self, job_class: type, dtype: str) -> None:
+        kinds = {
+            Activations: AddressType(dtype),
+            Floats: AddressType("float32"),
+            Doubles: AddressType("float64"),
+            float: types.float64,
+            int: types.int64,
+            bool: types.int64,
+        }
+        hints = get_type_hints(job_class, include_extras=True)
+        self.fields = {name: kinds[hint] for name, hint in hints.items()}
+        super().__init__(f"{job_class.__module__}.{dtype}")
+
+
+@register_model(JobType)
+class _JobModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, job: JobType) -> None:
+        super().__init__(manager, job, ir.IntType(64).as_pointer())
+
+    def from_argument(self, builder: Any, value: Any) -> Any:
+        # Whatever takes a job is vectorized already. Without this, LLVM unrolls its loops and copies them
+        # for each flag, which doubles the time to compile and spills the registers of short strips.
+        builder.function.attributes.add("optsize")
+        # With these, it may also read a field before a loop that might never run.
+        value.attributes.dereferenceable, value.attributes.align = 8 * len(self.fe_type.fields), 8
+        return value
+
+
+@infer_getattr
+class _FieldTypes(AttributeTemplate):  # type: ignore[misc]
+    key = JobType
+
+    def generic_resolve(self, job: JobType, name: str) -> Any:
+        return job.fields.get(name)
+
+
+def _read_field(context: Any, builder: Any, job: JobType, pointer: Any, name: str) -> Any:
+    field = builder.gep(pointer, [ir.IntType(64)(list(job.fields).index(name))])
+    value = builder.load(builder.bitcast(field, context.get_value_type(job.fields[name]).as_pointer()))
+    # No store changes a job, so LLVM may keep its fields in registers.
+    value.set_metadata("invariant.load", builder.module.add_metadata([]))
+    return value
+
+
+lower_getattr_generic(JobType)(_read_field)
