@@ -3,7 +3,7 @@
 from normlab.diagnosis import fixes, signals
 from normlab.diagnosis.costs import Cost
 from normlab.diagnosis.findings import Finding, Patch
-from normlab.diagnosis.measurements import LayerMeasurements, Measurements
+from normlab.diagnosis.measurements import Measurements
 from normlab.spec import Spec
 
 _DISPERSION_ALARM = 3.0
@@ -28,11 +28,11 @@ def batches_not_shuffled(spec: Spec, measured: Measurements) -> Finding | None:
         severity="error" if order.dispersion > _GRAVE_DISPERSION else "warning",
         layer=layer,
         message=(
-            f"The training data arrives sorted, by class or by source. At {layer}, runs of {order.window} "
-            f"consecutive samples differ from each other {order.dispersion:,.1f} times as much as random ones "
-            "would. Normalization takes away what a batch has in common, which here is what the network should "
-            "learn, and the running statistics describe only the end of the file. "
-            f"The model scores {running:.1%}; the damage is in the weights, so only a rerun shows what it cost. "
+            f"The training data arrives sorted, by class or by source. At layer {layer}, runs of "
+            f"{order.window} consecutive samples differ {order.dispersion:,.1f} times as much as random ones "
+            "would. Normalization takes away what a batch has in common, which here is what the network "
+            "should learn, and the running statistics describe only the last few batches. The model scores "
+            f"{running:.1%}. The damage is in the weights, so only a rerun shows what it cost. "
             "Shuffle the training data."
         ),
         evidence={"dispersion": order.dispersion, "window": order.window},
@@ -44,8 +44,8 @@ def batch_too_small(spec: Spec, measured: Measurements) -> Finding | None:
     batch, precise = measured.accuracy.batch, measured.accuracy.precise
     if batch is None or precise is None or not measured.layers:
         return None
-    layer = max(measured.layers, key=_jitter)
-    jitter, cost = _jitter(layer), Cost(batch, precise, measured.val_samples)
+    layer = max(measured.layers, key=signals.batch_jitter)
+    jitter, cost = signals.batch_jitter(layer), Cost(batch, precise, measured.val_samples)
     if jitter < _JITTER_OF_NOTE or layer.batch_size is None:
         return None
     matters = jitter > _GRAVE_JITTER or (jitter > _JITTER_ALARM and cost.exceeds(_COST_OF_NOTE))
@@ -55,9 +55,11 @@ def batch_too_small(spec: Spec, measured: Measurements) -> Finding | None:
         severity=("error" if jitter > _GRAVE_JITTER else "warning") if matters else "info",
         layer=layer.layer,
         message=(
-            f"{_what_happens(layer, layer.batch_size, jitter)} The model scores {batch:.1%} in such batches, as it "
-            f"was trained, and {precise:.1%} with the true statistics. What the noise cost in training is in the "
-            f"weights, and recalibrating does not bring it back. {advice} Where batches must stay small, use "
+            f"Layer {layer.layer} takes its statistics from batches of only {layer.batch_size}. Their mean "
+            f"is typically {jitter:.2f} standard deviations from the true one, so what the network sees of "
+            f"a sample depends on the luck of its batch. The model scores {batch:.1%} in such batches, as it "
+            f"was trained, and {precise:.1%} with the true statistics. The noise has gone into the weights, "
+            f"so recalibrating does not undo it. {advice} Where batches must stay small, use "
             "online_batch_norm, group_norm or layer_norm, which need no batch."
         ),
         evidence={
@@ -67,24 +69,6 @@ def batch_too_small(spec: Spec, measured: Measurements) -> Finding | None:
             "train_mode_cost": cost.accuracy,
         },
         fix=fix or None,
-    )
-
-
-def _jitter(layer: LayerMeasurements) -> float:
-    """A lone value is its own mean, even in a network that has gone constant because of it."""
-    return 1 if layer.batch_size == layer.positions == 1 else signals.batch_jitter(layer)
-
-
-def _what_happens(layer: LayerMeasurements, size: int, jitter: float) -> str:
-    if size * layer.positions == 1:
-        return (
-            f"{layer.layer} normalizes one value at a time. A value minus its own mean is 0, so the layer "
-            "passes nothing on, and the layers before it cannot learn."
-        )
-    return (
-        f"{layer.layer} takes its statistics from only {size} sample{'s' * (size > 1)} at a time. Their mean is "
-        f"typically {jitter:.2f} standard deviations from the true one, so what the network sees of a sample "
-        "depends on the luck of its batch."
     )
 
 

@@ -39,9 +39,9 @@ def variance_collapse(spec: Spec, measured: Measurements) -> Finding | None:
         severity="error",
         layer=layer.layer,
         message=(
-            f"The running variance of {layer.layer} has collapsed in {_collapsed_share(layer):.0%} of its "
-            f"channels: it is {running_var:.2g}, while the input still varies. The layer divides by the square "
-            f"root of that, so it blows its input up instead of normalizing it. {outcome} {advice}"
+            f"The running variance of layer {layer.layer} has collapsed in {_collapsed_share(layer):.0%} of "
+            f"its channels: it is {running_var:.2g}, while the input still varies. The layer divides by the "
+            f"square root of that, so it blows its input up instead of normalizing it. {outcome} {advice}"
         ),
         evidence=evidence,
         fix=fix or None,
@@ -70,7 +70,7 @@ def dead_channels(spec: Spec, measured: Measurements) -> Finding | None:
     shares = [(layer, _dead_share(layer)) for layer in measured.layers]
     alarmed = [(layer, share) for layer, share in shares if share > _DEAD_SHARE_ALARM]
     noted = alarmed or [(layer, share) for layer, share in shares if share > _DEAD_SHARE_OF_NOTE]
-    if not noted or any(layer.batch_size == layer.positions == 1 for layer in measured.layers):
+    if not noted:
         return None
     layer, share = noted[0]
     constant, silenced = len(signals.constant_channels(layer)), len(signals.silenced_channels(layer))
@@ -83,7 +83,7 @@ def dead_channels(spec: Spec, measured: Measurements) -> Finding | None:
         severity="error" if grave else "warning" if alarmed else "info",
         layer=layer.layer,
         message=(
-            f"{share:.0%} of the {len(layer.true_var)} channels of {layer.layer} carry no signal: "
+            f"{share:.0%} of the {len(layer.true_var)} channels of layer {layer.layer} carry no signal: "
             f"{' and '.join(kinds)}. The network is that much narrower than you built it, and scores "
             f"{measured.accuracy.running:.1%}; only a rerun shows what that cost. {advice}"
         ),

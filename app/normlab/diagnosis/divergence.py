@@ -26,7 +26,10 @@ def diverged(spec: Spec, measured: Measurements) -> Finding | None:
         code="diverged",
         severity="error",
         layer=divergence.layer,
-        message=f"Training diverged: at step {divergence.step:,} the loss was not finite. {_origin(divergence)} {advice}",
+        message=(
+            f"Training diverged: at step {divergence.step:,} the loss was no longer a finite number. "
+            f"{_origin(divergence)} {advice}"
+        ),
         evidence={"step": divergence.step, "lr": learning_rate},
         fix=fix or None,
     )
@@ -36,5 +39,5 @@ def _origin(divergence: Divergence) -> str:
     if divergence.layer is None:
         return "Every layer's output was still finite."
     if divergence.weights_finite:
-        return f"The first layer to give NaN or infinity was {divergence.layer}."
-    return f"The step before had left NaN or infinity in the weights of {divergence.layer}."
+        return f"The first to give NaN or infinity was layer {divergence.layer}."
+    return f"The step before had left NaN or infinity in the weights of layer {divergence.layer}."

@@ -45,6 +45,9 @@ class LayerMeasurements(Record):
     positions: int
     """The values that one sample has in each channel."""
     weight: list[float] | None
+    bias: list[float] | None
+    rectified: bool
+    """Whether a ReLU is fused with it."""
     running_mean: list[float]
     running_var: list[float]
     true_mean: list[float]
@@ -85,7 +88,7 @@ class Measurements(Record):
     """On the training data, with precise statistics."""
     steps: int = 0
     last_batch_size: int | None = None
-    """The size of the short batch that ends each epoch, where training keeps one."""
+    """Set if the run ended on the short batch at the end of an epoch."""
     train_rows: int = 0
     train_samples: int = 0
     val_samples: int = 0

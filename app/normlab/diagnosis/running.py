@@ -48,9 +48,10 @@ def wrong_running_statistics(spec: Spec, measured: Measurements) -> Finding | No
         severity=cost.severity if matters else "info",
         layer=layer.layer,
         message=(
-            f"Eval mode normalizes with running statistics, and those of {layer.layer} are off: the mean by "
-            f"{gap.mean:.2f} standard deviations, and the variance by a factor of {math.exp(gap.variance):.3g}. "
-            f"{cause.explanation} {cost.sentence('with the true statistics')} {cause.advice}{recalibrate}"
+            f"Eval mode normalizes with running statistics, and those of layer {layer.layer} are off: "
+            f"the mean by {gap.mean:.2f} standard deviations, and the variance by a factor of "
+            f"{math.exp(gap.variance):,.1f}. {cause.explanation} {cost.sentence('with the true statistics')} "
+            f"{cause.advice}{recalibrate}"
         ),
         evidence={
             "mean_gap": gap.mean,

@@ -31,7 +31,7 @@ def validation_shift(spec: Spec, measured: Measurements) -> Finding | None:
         severity=cost.severity if matters else "info",
         layer=layer.layer,
         message=(
-            f"The validation data differs from the training data. At {layer.layer} its mean lies "
+            f"The validation data differs from the training data. At layer {layer.layer} its mean lies "
             f"{gap.mean:.2f} standard deviations away, and its variance is off by a factor of "
             f"{math.exp(gap.variance):.3g}. Train mode hides this, since each batch is normalized by itself. "
             f"The model scores {precise:.1%} with the training data's statistics, and {adapted:.1%} with the "

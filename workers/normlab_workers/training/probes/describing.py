@@ -26,6 +26,8 @@ def describe(
         ghost_batches=getattr(module, "ghost_batch_size", None) is not None,
         positions=train.positions,
         weight=None if module.weight is None else module.weight.tolist(),
+        bias=None if module.bias is None else module.bias.tolist(),
+        rectified=module.activation == "relu",
         running_mean=module.get_buffer("running_mean").tolist(),
         running_var=module.get_buffer("running_var").tolist(),
         true_mean=train.mean.float().tolist(),

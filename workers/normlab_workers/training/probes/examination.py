@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from normlab.diagnosis.measurements import Accuracies, Measurements, Order
-from normlab.spec import NetworkPlan, Spec, total_steps
+from normlab.spec import NetworkPlan, Spec, Training, steps_per_epoch
 from normlab_workers.training.probes import sampling
 from normlab_workers.training.probes.describing import describe, normalized_together
 from normlab_workers.training.probes.estimation import Estimate, accuracy, estimate
@@ -25,10 +25,9 @@ class Examination:
 
 @torch.no_grad()
 def examine(
-    model: nn.Module, spec: Spec, plan: NetworkPlan, train: Samples, val: Samples, order: Tensor
+    model: nn.Module, spec: Spec, plan: NetworkPlan, train: Samples, val: Samples, order: Tensor, steps: int
 ) -> Examination:
     """`order` lists the training rows of one epoch, as training took them."""
-    steps = total_steps(spec.training, len(train))
     samples_trained = steps * spec.training.batch_size // spec.resources.ranks
     limit = sampling.affordable_samples(samples_trained, plan.multiply_adds)
     chunk_size = sampling.chunk_size(largest_activation(plan))
@@ -55,7 +54,7 @@ def examine(
         adapted_accuracy=adapted.accuracy,
         train_accuracy=precise.accuracy,
         steps=steps,
-        last_batch_size=None if spec.training.drop_last else len(train) % spec.training.batch_size or None,
+        last_batch_size=_last_batch_size(spec.training, len(train), steps),
         train_rows=len(train),
         train_samples=windows.numel(),
         val_samples=len(validation.rows),
@@ -69,6 +68,11 @@ def examine(
     return Examination(
         measurements, None if all(is_frozen(module) for _, module in layers) else precise.model
     )
+
+
+def _last_batch_size(training: Training, rows: int, steps: int) -> int | None:
+    ended_an_epoch = steps % steps_per_epoch(training, rows) == 0
+    return (rows % training.batch_size or None) if ended_an_epoch and not training.drop_last else None
 
 
 def _batch_accuracy(model: nn.Module, validation: Selection, batch_sizes: dict[str, int | None]) -> float:

@@ -22,7 +22,7 @@ def is_frozen(module: StatefulNorm) -> bool:
 
 
 def shadow_of(model: nn.Module) -> nn.Module:
-    """A copy in eval mode with buffers of its own. It shares the parameters, which no forward pass changes."""
+    """An eval-mode copy with its own buffers. It shares the parameters, which a forward pass only reads."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()}).eval()
 
 

@@ -1,0 +1,46 @@
+"""python -m benchmarks.diagnosis {tuning,held-out,overhead}
+
+Each run is trained once, and its measurements are kept in the scratch folder. So after a change to the rules
+only new patches are trained; after a change to the probes or to training, empty the folder.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from rich.progress import track
+
+from benchmarks.diagnosis.cases import cases
+from benchmarks.diagnosis.data import FASHION_MNIST
+from benchmarks.diagnosis.runs import Lab
+from benchmarks.diagnosis.scoring import judge, report
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("part", choices=["tuning", "held-out", "overhead"])
+    parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir()) / "normlab-diagnosis")
+    parser.add_argument(
+        "--fashion-mnist", type=Path, default=FASHION_MNIST, help="the folder of its IDX files"
+    )
+    parser.add_argument("--no-reruns", action="store_true", help="do not train the patched specs")
+    parser.add_argument("--seconds", type=float, default=60, help="the length of each run for overhead")
+    arguments = parser.parse_args()
+    if not arguments.fashion_mnist.is_dir():
+        parser.error(
+            f"{arguments.fashion_mnist} is no folder: install dataset-fashion-mnist, or name another"
+        )
+    lab, rerun = Lab(arguments.scratch, arguments.fashion_mnist), not arguments.no_reruns
+    if arguments.part == "overhead":
+        from benchmarks.diagnosis.overhead import overhead  # The only part that always needs torch.
+
+        lines = overhead(lab, arguments.seconds)
+    else:
+        verdicts = [judge(lab, case, rerun) for case in track(list(cases(arguments.part)), "Training")]
+        lines = report(verdicts, rerun)
+    for line in lines:
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
