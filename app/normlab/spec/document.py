@@ -10,7 +10,7 @@ from pydantic import JsonValue
 from normlab.errors import Invalid, TooLarge
 from normlab.limits import Limits, setting_name
 from normlab.spec.labels import shorten
-from normlab.spec.yaml_reader import read_yaml, too_deep
+from normlab.spec.yaml_reader import check_depth, read_yaml
 
 Document = dict[str, Any]
 
@@ -51,8 +51,7 @@ def clean_document(document: object, limits: Limits) -> Document:
 
 
 def _clean(value: object, path: tuple[str, ...], limits: Limits) -> JsonValue:
-    if error := too_deep(len(path), limits):
-        raise error
+    check_depth(len(path), limits)
     match value:
         case dict():
             return _clean_mapping(value, path, limits)

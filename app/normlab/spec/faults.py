@@ -35,11 +35,19 @@ def parse_spec(document: Mapping[str, Any]) -> Spec:
     try:
         return Spec.model_validate(document)
     except ValidationError as error:
-        # A default that depends on a faulty field is only that fault's echo.
-        causes = [
-            each for each in error.errors(include_url=False) if each["type"] != "default_factory_not_called"
-        ]
+        causes = _without_echoes(error.errors(include_url=False))
         raise Invalid([_explain(cause) for cause in causes[:MAX_FAULTS]]) from None
+
+
+def _without_echoes(errors: list[ErrorDetails]) -> list[ErrorDetails]:
+    """Drops a default that depends on a faulty field, and a missing key beside an unknown one."""
+    misspelt = {error["loc"][:-1] for error in errors if error["type"] == "extra_forbidden"}
+    return [
+        error
+        for error in errors
+        if error["type"] != "default_factory_not_called"
+        and not (error["type"] == "missing" and error["loc"][:-1] in misspelt)
+    ]
 
 
 def _explain(error: ErrorDetails) -> Fault:
@@ -53,10 +61,14 @@ def _explain(error: ErrorDetails) -> Fault:
         message = f"needs a type: one of {', '.join(map(tag_of, choices))}"
     elif kind == "missing":
         field = owner.model_fields.get(path[-1])
-        message = f"is required: {field.description}" if field and field.description else "is required"
+        message = (
+            f"is required ({field.description.rstrip('.')})" if field and field.description else "is required"
+        )
     elif kind == "value_error":
         message = str(error["ctx"]["error"])
-    elif kind == "too_short":
+    elif kind == "list_type" and path[0] == "sweep" and isinstance(given, dict):
+        message = "a sweep maps whole dotted paths to lists, as in training.batch_size: [8, 32]"
+    elif kind in ("too_short", "string_too_short"):
         message = "must not be empty"
     else:
         message = f"{_expectation(error)}, not {shorten(label_value(given)) or 'empty'}"
@@ -69,7 +81,7 @@ def _expectation(error: ErrorDetails) -> str:
     if error["type"] in ("list_type", "tuple_type"):
         return "must be a list, such as [1, 2]"
     if error["type"] == "less_than_equal":
-        return f"must be at most {error['ctx']['le']}"
+        return f"must be at most {error['ctx']['le']:.10g}"
     requirement = error["msg"].partition(", unable to")[0].partition(", got")[0]
     return "must" + requirement.partition("should")[2] if "should" in requirement else requirement
 

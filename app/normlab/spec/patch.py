@@ -9,7 +9,7 @@ from normlab.spec.labels import label_value, shorten
 
 _PAIRS = [("steps", "epochs"), ("decay", "momentum"), ("layers", "preset")]
 _RIVALS = dict(_PAIRS) | {second: first for first, second in _PAIRS}
-_MAX_PARTS = 100
+_MAX_PARTS = 50
 
 
 def apply_patch(document: Document, patch: Mapping[str, Any]) -> Document:
@@ -18,13 +18,23 @@ def apply_patch(document: Document, patch: Mapping[str, Any]) -> Document:
     Setting one of `steps` and `epochs` unsets the other; so do `decay` and `momentum`, `layers` and `preset`.
     """
     # Shorter paths first, so that `network.norm` does not undo `network.norm.eps`.
-    for path in sorted(patch, key=lambda path: path.count(".")):
+    paths = sorted(patch, key=lambda path: path.count("."))
+    # Items leave a list last, and from its end, so that every index means what it did in the original.
+    removals = {path for path in paths if patch[path] is None and path.rpartition(".")[2].isdecimal()}
+    for path in [
+        *(path for path in paths if path not in removals),
+        *sorted(removals, key=_depth_and_index)[::-1],
+    ]:
         place = shorten(path.encode(errors="backslashreplace").decode(), 200)
         parts = path.strip().lower().split(".")
         if not all(parts) or len(parts) > _MAX_PARTS:
             raise Invalid.at(place, "is not a dotted path, such as training.batch_size")
         document = _assign(document, parts, patch[path], place)
     return document
+
+
+def _depth_and_index(path: str) -> tuple[int, str]:
+    return path.count("."), path.rpartition(".")[2].zfill(20)
 
 
 def _assign(node: Any, parts: list[str], value: Any, place: str) -> Any:
@@ -44,6 +54,7 @@ def _assign(node: Any, parts: list[str], value: Any, place: str) -> Any:
     item = _assign(mapping.get(part), rest, value, place) if rest else value
     if item is None:
         mapping.pop(part, None)
+        # A canonical spec has a null for the rival, which would stand in the way of its default.
         if part in _RIVALS and mapping.get(_RIVALS[part]) is None:
             mapping.pop(_RIVALS[part], None)
     else:

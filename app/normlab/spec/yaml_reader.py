@@ -22,9 +22,12 @@ _TEXT_KEYS = {"name", "dataset"}
 _FIXED_DEPTH = 10
 
 
-def too_deep(depth: int, limits: Limits) -> Invalid | None:
-    if depth <= _FIXED_DEPTH + 2 * limits.max_nesting:
-        return None
+def check_depth(depth: int, limits: Limits) -> None:
+    if depth > _FIXED_DEPTH + 2 * limits.max_nesting:
+        raise _too_deep(limits)
+
+
+def _too_deep(limits: Limits) -> Invalid:
     return Invalid.at("", f"a spec may nest {limits.max_nesting} deep ({setting_name('max_nesting')})")
 
 
@@ -34,7 +37,9 @@ def read_yaml(text: str, limits: Limits) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         assert mark is not None
-        problem = error.problem
+        problem = str(error.problem)
+        if "nesting depth" in problem:  # libyaml's scanner reads ahead of the events.
+            raise _too_deep(limits) from None
         if error.context and error.context_mark and error.context_mark.line != mark.line:
             problem = f"{problem}, {error.context} from line {error.context_mark.line + 1}"
         if "\t" in "".join(text.splitlines()[mark.line : mark.line + 1]):
@@ -62,8 +67,7 @@ class _Reader:
         return document
 
     def _node(self, event: Any, depth: int, as_text: bool = False) -> Any:
-        if error := too_deep(depth, self._limits):
-            raise error
+        check_depth(depth, self._limits)
         if isinstance(event, yaml.AliasEvent):
             return self._alias(event)
         if event.tag is not None:
