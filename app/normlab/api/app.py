@@ -24,6 +24,7 @@ from normlab.api.body_limit import BodyLimit
 from normlab.api.openapi import complete_openapi
 from normlab.api.problems import answer_errors_as_problems, problems
 from normlab.errors import Forbidden, Invalid, Unauthorized, Unavailable
+from normlab.pages import mount_pages
 from normlab.service import Service
 
 PREFIX = "/api/v1"
@@ -57,6 +58,7 @@ def create_app(service: Service) -> FastAPI:
 
     token = service.settings.token.get_secret_value() if service.settings.token else None
     answer_errors_as_problems(app)
+    mount_pages(app)
     complete_openapi(app, needs_token=token is not None)
     app.add_middleware(BodyLimit, limits=service.settings, upload_path=f"{PREFIX}/datasets")
     app.add_middleware(AccessControl, token=token)

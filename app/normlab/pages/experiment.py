@@ -1,0 +1,65 @@
+"""An experiment's page: which variant won, and the evidence."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from normlab.api.dependencies import Reading, RowId
+from normlab.pages.charts import LineChart
+from normlab.pages.lists import ListPage, RunFilters, run_list
+from normlab.pages.mean_curves import MeanCurves, Metric, mean_curves
+from normlab.pages.rendering import render
+from normlab.pages.sweep import Standing, Sweep
+from normlab.store.experiments import ExperimentOverview, find_experiment
+from normlab.store.tables import Experiment, Run
+from normlab.summary import summarize
+
+router = APIRouter()
+
+MOST_STANDINGS = 100
+
+
+class View(RunFilters):
+    axis: str = ""
+    metric: Metric = "val/accuracy"
+
+
+@dataclass(frozen=True)
+class ExperimentPage:
+    experiment: Experiment
+    overview: ExperimentOverview
+    view: View
+    sweep: Sweep
+    standings: list[Standing]
+    best_run: Run | None
+    """The best seed of the leading point."""
+    sick_runs: list[Run]
+    accuracy_chart: LineChart | None
+    curves: MeanCurves
+    runs: ListPage
+
+
+@router.get("/experiments/{experiment_id}")
+def show_experiment(
+    experiment_id: RowId, request: Request, session: Reading, view: Annotated[View, Query()]
+) -> Response:
+    experiment = find_experiment(session, experiment_id)
+    sweep = Sweep(summarize(experiment.runs), experiment.spec["network"]["norm"]["type"])
+    standings = sweep.standings()[:MOST_STANDINGS]
+    leading_ids = set(standings[0].item.run_ids)
+    leading = [run for run in experiment.runs if run.id in leading_ids and run.status == "succeeded"]
+    axis = view.axis if view.axis in sweep.axes else next(iter(sweep.axes), None)
+    page = ExperimentPage(
+        experiment=experiment,
+        overview=ExperimentOverview.of(experiment),
+        view=view,
+        sweep=sweep,
+        standings=standings,
+        best_run=max(leading, key=lambda run: run.val_accuracy or 0.0, default=None),
+        sick_runs=[run for run in experiment.runs if run.health in ("warning", "error")],
+        accuracy_chart=sweep.accuracy_chart(axis) if axis and leading else None,
+        curves=mean_curves(session, sweep, view.metric),
+        runs=run_list(session, view, experiment_id),
+    )
+    return render(request, "experiment.html", page)

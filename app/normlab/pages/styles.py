@@ -1,0 +1,54 @@
+"""One look for each norm and each run, on every page. Shape and dashes say what the colour says."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+# The most compared come first, where the colours differ most.
+NORMS = (
+    "batch_norm",
+    "group_norm",
+    "layer_norm",
+    "online_batch_norm",
+    "l2_norm",
+    "normalize_scale",
+    "rms_norm",
+    "instance_norm",
+    "none",
+)
+COLOURS = 8
+MARKERS = ("circle", "square", "diamond", "triangle-up", "triangle-down")
+DASHES = ("solid", "dash", "dot", "dashdot")
+
+
+@dataclass(frozen=True)
+class Style:
+    colour: str
+    """A token of tokens.css."""
+    marker: str = MARKERS[0]
+    dash: str = DASHES[0]
+
+
+NEUTRAL = Style("series-neutral")
+
+
+def numbered_style(number: int) -> Style:
+    return Style(f"series-{number % COLOURS}", MARKERS[number % len(MARKERS)])
+
+
+def run_style(run_id: int) -> Style:
+    return numbered_style(run_id - 1)
+
+
+def norm_style(norm_type: str) -> Style:
+    return numbered_style(NORMS.index(norm_type)) if norm_type in NORMS[:COLOURS] else NEUTRAL
+
+
+def told_apart(styles: Iterable[Style]) -> list[Style]:
+    """Lines that share a colour get different dashes."""
+    earlier: Counter[str] = Counter()
+    distinct = []
+    for style in styles:
+        distinct.append(replace(style, dash=DASHES[earlier[style.colour] % len(DASHES)]))
+        earlier[style.colour] += 1
+    return distinct

@@ -1,0 +1,35 @@
+"""The page of the workers and the queue."""
+
+from dataclasses import dataclass
+
+from fastapi import APIRouter, Request, Response
+from sqlalchemy import select
+
+from normlab.api import schemas
+from normlab.api.dependencies import Reading
+from normlab.api.workers import Workers, list_workers
+from normlab.pages.rendering import render
+from normlab.store.tables import Run
+
+router = APIRouter()
+
+QUEUE_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class WorkersPage:
+    workers: Workers
+    running: list[schemas.Run]
+    next_in_queue: list[schemas.Run]
+
+
+@router.get("/workers")
+def show_workers(request: Request, session: Reading) -> Response:
+    running = select(Run).filter_by(status="running").order_by(Run.id)
+    queued = select(Run).filter_by(status="queued").order_by(Run.priority.desc(), Run.id).limit(QUEUE_SHOWN)
+    page = WorkersPage(
+        workers=list_workers(session),
+        running=schemas.Run.all_of(session, session.scalars(running).all()),
+        next_in_queue=schemas.Run.all_of(session, session.scalars(queued).all()),
+    )
+    return render(request, "workers.html", page)

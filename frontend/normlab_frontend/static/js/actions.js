@@ -1,0 +1,49 @@
+// Buttons that call the API: <button data-request="POST /api/v1/runs/7/pause">, optionally with
+// data-body (JSON), data-confirm (a question) and data-then (the page to go to afterwards).
+
+import { pageOf, request } from "./api.js";
+import { holdRefreshes, refresh } from "./refresh.js";
+
+const dialog = document.querySelector("#confirm");
+const toast = document.querySelector("#toast");
+const pending = new WeakSet();
+
+export function showFailure(error) {
+  toast.querySelector("p").textContent = error.message;
+  toast.hidden = false;
+}
+
+function confirmed(button) {
+  dialog.querySelector("p").textContent = button.dataset.confirm;
+  dialog.querySelector("[value=yes]").textContent = button.textContent;
+  dialog.returnValue = "";
+  dialog.showModal();
+  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
+}
+
+async function perform({ request: line, body, then }) {
+  const [method, address] = line.split(" ");
+  const release = then ? await holdRefreshes() : null;
+  try {
+    const answer = await request(method, address, { body });
+    if (then) return location.assign(then);
+    if (answer.status === 201) return location.assign(pageOf(await answer.json()));
+  } catch (error) {
+    release?.();
+    showFailure(error);
+  }
+  await refresh();
+}
+
+document.addEventListener("click", async ({ target }) => {
+  const button = target.closest("button[data-request]");
+  if (!button || pending.has(button)) return;
+  const action = { ...button.dataset }; // A refresh may change the button while the question is open.
+  if (action.confirm && !(await confirmed(button))) return;
+  toast.hidden = true;
+  pending.add(button);
+  await perform(action);
+  pending.delete(button);
+});
+
+toast.querySelector("button").addEventListener("click", () => (toast.hidden = true));

@@ -1,0 +1,28 @@
+// Requests to the service. A failure becomes an Error whose message is fit to show.
+
+export const UNREACHABLE = "The service cannot be reached. Check that it is running, then try again.";
+
+export async function request(method, address, options = {}) {
+  const answer = await fetch(address, { method, ...options }).catch(() => {
+    throw new Error(UNREACHABLE);
+  });
+  if (!answer.ok) throw new Error(describeProblem(answer.status, await answer.text()));
+  return answer;
+}
+
+export async function getJson(address) {
+  return (await request("GET", address)).json();
+}
+
+export function describeProblem(status, body) {
+  try {
+    return JSON.parse(body).detail;
+  } catch {
+    return `The request failed with status ${status}.`; // A proxy's answer, not the service's.
+  }
+}
+
+// Where to go after submitting: a lone run has more to show than its experiment.
+export function pageOf(experiment) {
+  return experiment.runs.length === 1 ? `/runs/${experiment.runs[0].id}` : `/experiments/${experiment.id}`;
+}

@@ -1,0 +1,69 @@
+// <line-chart>: draws a `LineChart` of normlab.pages.charts.
+
+import { Chart } from "./chart.js";
+import { asText, axis, colour } from "./plotly.js";
+
+const BAND_OPACITY = 0.14;
+const FEW_POINTS = 12;
+
+export class LineChart extends Chart {
+  plot(figure) {
+    const bands = figure.lines.flatMap(band);
+    const lines = figure.lines.map((line) => trace(line, figure));
+    const layout = {
+      xaxis: xAxis(figure),
+      yaxis: yAxis(figure),
+      hovermode: "x unified",
+    };
+    return { traces: [...bands, ...lines], layout };
+  }
+}
+
+function trace({ name, style, x, y, faint }, { ticks }) {
+  const color = colour(style.colour, faint ? 0.55 : 1);
+  return {
+    name: asText(name),
+    x,
+    y: y.map(finiteOrGap),
+    mode: x.length <= FEW_POINTS ? "lines+markers" : "lines",
+    line: { color, width: faint ? 1.25 : 2, dash: style.dash },
+    marker: { color, size: ticks ? 8 : 6, symbol: style.marker },
+  };
+}
+
+function band({ style, x, low, high }) {
+  if (!low.length) return [];
+  const edge = { x, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
+  const fill = { fill: "tonexty", fillcolor: colour(style.colour, BAND_OPACITY) };
+  return [
+    { ...edge, y: low.map(finiteOrGap) },
+    { ...edge, y: high.map(finiteOrGap), ...fill },
+  ];
+}
+
+function xAxis({ x_title, log_x, ticks, last_step }) {
+  return axis(x_title, {
+    type: log_x ? "log" : "linear",
+    showgrid: false,
+    showline: true,
+    ...(ticks && { tickvals: ticks.map(([at]) => at), ticktext: ticks.map(([, label]) => asText(label)) }),
+    ...(last_step && { autorangeoptions: { include: [0, last_step] }, hoverformat: ",d" }),
+  });
+}
+
+function yAxis({ percent, log_y, y_include }) {
+  return axis("", {
+    type: log_y ? "log" : "linear",
+    hoverformat: percent ? ".1%" : ".4~g",
+    ...(percent && { tickformat: ".1~%" }),
+    // Not `range`: a range that changes while the run trains would undo the reader's zoom.
+    ...(y_include && { autorangeoptions: { include: y_include } }),
+  });
+}
+
+// The API spells non-finite numbers as strings.
+export function finiteOrGap(value) {
+  return typeof value === "number" ? value : null;
+}
+
+customElements.define("line-chart", LineChart);

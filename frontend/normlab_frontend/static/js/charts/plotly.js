@@ -1,0 +1,69 @@
+// Plotly, loaded by the first chart that needs it, and the house style for its figures.
+
+let loading;
+
+export function loadPlotly() {
+  loading ??= new Promise((resolve, reject) => {
+    const script = document.createElement("script");
+    script.src = document.querySelector("meta[name=plotly]").content;
+    script.onload = () => resolve(window.Plotly);
+    script.onerror = () => {
+      loading = undefined;
+      reject(new Error("The charts could not be loaded."));
+    };
+    document.head.append(script);
+  });
+  return loading;
+}
+
+// Plotly reads tags and links in every label.
+export function asText(label) {
+  return label.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+}
+
+// A colour of tokens.css, as the present theme resolves it.
+export function colour(token, opacity = 1) {
+  const probe = document.querySelector("#colour-probe");
+  probe.style.color = `var(--${token})`;
+  const [red, green, blue] = getComputedStyle(probe).color.match(/[\d.]+/g);
+  return `rgba(${red}, ${green}, ${blue}, ${opacity})`;
+}
+
+export function axis(title, options = {}) {
+  return {
+    title: { text: asText(title), standoff: 8 },
+    gridcolor: colour("grid"),
+    linecolor: colour("line-strong"),
+    zeroline: false,
+    automargin: true,
+    ticklabelstandoff: 6,
+    nticks: 7,
+    exponentformat: "power",
+    minexponent: 6,
+    minorloglabels: "complete",
+    separatethousands: true,
+    spikecolor: colour("line-strong"),
+    spikethickness: -2,
+    spikedash: "solid",
+    ...options,
+  };
+}
+
+export function baseLayout() {
+  const family = getComputedStyle(document.body).fontFamily;
+  return {
+    font: { family, size: 11.5, color: colour("muted") },
+    paper_bgcolor: "rgba(0, 0, 0, 0)",
+    plot_bgcolor: "rgba(0, 0, 0, 0)",
+    margin: { t: 8, r: 10, b: 40, l: 40 },
+    showlegend: false,
+    // On a touch screen a drag has to scroll the page.
+    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
+    hoverlabel: {
+      bgcolor: colour("surface"),
+      bordercolor: colour("line-strong"),
+      font: { family, size: 12, color: colour("ink") },
+      namelength: 60,
+    },
+  };
+}
