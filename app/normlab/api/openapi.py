@@ -75,9 +75,18 @@ def complete_openapi(app: FastAPI, *, needs_token: bool) -> None:
         )
         components = document["components"]
         components["schemas"] = dict(sorted((components["schemas"] | definitions["$defs"]).items()))
+        _describe_event_streams_as_text(document)
         if needs_token:
             components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
             document["security"] = [{"token": []}]
         return document
 
     app.openapi = openapi  # type: ignore[method-assign]
+
+
+def _describe_event_streams_as_text(document: dict[str, Any]) -> None:
+    """FastAPI gives them an `itemSchema`, which OpenAPI 3.1 does not allow."""
+    for operations in document["paths"].values():
+        content = operations.get("get", {}).get("responses", {}).get("200", {}).get("content", {})
+        if "text/event-stream" in content:
+            content["text/event-stream"] = {"schema": {"type": "string"}}

@@ -1,0 +1,94 @@
+import pytest
+
+from normlab import experiments
+from normlab.errors import Conflict
+from normlab.queue import transitions
+from normlab.queue.claims import cpu_lane
+from normlab.queue.leases import LeaseLost
+from normlab.queue.transitions import cancel, interrupt, pause, resume
+from tests.queue.test_claims import LARGE
+from tests.support.stores import change, claim, queue_runs, read
+
+EXPIRED = -1
+
+
+def assert_fenced_out(store, lease):
+    for use in (lease.hold, lease.stop_request):
+        with pytest.raises(LeaseLost), store.database.writing() as session:
+            use(session)
+
+
+def test_an_expired_lease_is_requeued_and_its_holder_fenced_out(store):
+    lost, healthy = queue_runs(store, 2)
+    stale = claim(store, seconds=EXPIRED)
+    claim(store)
+
+    store.reconciler.reconcile()
+
+    assert [read(store, run_id).status for run_id in (lost, healthy)] == ["queued", "running"]
+    assert_fenced_out(store, stale)
+    assert claim(store).attempt == stale.attempt + 1
+    assert_fenced_out(store, stale)
+
+
+def test_deleting_a_run_ends_its_lease(store):
+    (run_id,) = queue_runs(store)
+    lease = claim(store)
+    experiments.delete_run(store, run_id)
+    assert_fenced_out(store, lease)
+
+
+def test_a_run_resumes_with_the_threads_that_it_began_with(store):
+    (run_id,) = queue_runs(store, layers=LARGE)
+    claim(store, cpu_lane(cores=8, gpus=0), free=8)
+    change(store, run_id, interrupt, "shutdown", "")
+    assert read(store, claim(store).run_id).threads == 8
+
+
+def test_three_crashes_in_a_row_fail_a_run_and_other_stops_do_not_count(store):
+    (run_id,) = queue_runs(store)
+    for cause in ("crash", "shutdown", "pause", "worker_lost", "shutdown"):
+        claim(store)
+        assert change(store, run_id, interrupt, cause, "").status == "queued"
+    claim(store)
+    run = change(store, run_id, interrupt, "crash", "It was killed.")
+    assert (run.status, run.attempt, run.error.code) == ("failed", 6, "crashed")
+    assert run.error.message.endswith("It was killed.")
+
+
+@pytest.mark.parametrize(
+    ("requests", "status"),
+    [
+        ([pause], "paused"),
+        ([cancel], "cancelled"),
+        ([pause, cancel], "cancelled"),
+        ([pause, resume], "queued"),
+    ],
+)
+def test_a_stopped_attempt_leads_where_its_user_last_asked(store, requests, status):
+    (run_id,) = queue_runs(store)
+    claim(store)
+    for request in requests:
+        assert change(store, run_id, request).status == "running"
+    assert change(store, run_id, interrupt, "crash", "").status == status
+
+
+@pytest.mark.parametrize(
+    ("is_claimed", "before", "forbidden"),
+    [
+        (False, [], resume),
+        (False, [pause], pause),
+        (False, [pause, cancel], resume),
+        (True, [], resume),
+        (True, [cancel], pause),
+        (True, [transitions.succeed], cancel),
+    ],
+)
+def test_a_status_forbids_what_makes_no_sense_in_it(store, is_claimed, before, forbidden):
+    (run_id,) = queue_runs(store)
+    if is_claimed:
+        claim(store)
+    for transition in before:
+        change(store, run_id, transition)
+    with pytest.raises(Conflict, match=f"Run {run_id} cannot be"):
+        change(store, run_id, forbidden)

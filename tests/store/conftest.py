@@ -1,0 +1,3 @@
+from tests.support.stores import store
+
+__all__ = ["store"]

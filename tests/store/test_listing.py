@@ -1,0 +1,97 @@
+import pytest
+from sqlalchemy import update
+
+from normlab import experiments
+from normlab.errors import Invalid
+from normlab.queue import transitions
+from normlab.store import logs
+from normlab.store.experiments import list_experiments
+from normlab.store.paging import PageRequest
+from normlab.store.runs import list_runs
+from normlab.store.tables import Run
+from tests.support.stores import change, claim, queue_runs
+
+
+def every_page(store, lister, order_by, **filters):
+    items, token = [], None
+    while True:
+        with store.database.reading() as session:
+            page, token = lister(session, PageRequest(order_by, 2, token), **filters)
+        items += page
+        if token is None:
+            return items
+
+
+def set_values(store, run_id, **values):
+    with store.database.writing() as session:
+        session.execute(update(Run).filter_by(id=run_id).values(**values))
+
+
+@pytest.mark.parametrize(
+    ("order_by", "expected"),
+    [
+        ("-val_accuracy", [4, 6, 3, 1, 7, 5, 2]),
+        ("val_accuracy", [1, 3, 6, 4, 2, 5, 7]),
+        ("-id", [7, 6, 5, 4, 3, 2, 1]),
+    ],
+)
+def test_pages_hold_every_run_once_through_ties_and_nulls(store, order_by, expected):
+    for run_id, accuracy in zip(
+        queue_runs(store, 7), [1 / 3, None, 1 / 3, 0.9, None, 1 / 3, None], strict=True
+    ):
+        set_values(store, run_id, val_accuracy=accuracy)
+    assert [run.id for run in every_page(store, list_runs, order_by)] == expected
+
+
+def test_a_token_from_another_order_or_from_nowhere_is_refused(store):
+    queue_runs(store, 3)
+    with store.database.reading() as session:
+        _, token = list_runs(session, PageRequest("id", 1))
+        for wrong in (token, "nonsense", "é", "W10="):
+            with pytest.raises(Invalid, match="page_token"):
+                list_runs(session, PageRequest("-val_accuracy", 1, wrong))
+
+
+def test_experiments_are_searched_filtered_and_sorted_by_their_runs(store):
+    first, second = queue_runs(store, 2, name="beta 100%")
+    (third,) = queue_runs(store, name="Alpha")
+    queue_runs(store, name="gamma 1000")
+    claim(store)
+    change(store, third, transitions.cancel)
+    set_values(store, first, val_accuracy=0.5, health="healthy", step=10)
+    set_values(store, second, val_accuracy=0.7, health="warning")
+    set_values(store, third, val_accuracy=0.6, health="healthy")
+
+    def names(order_by="id", **filters):
+        return [item.name for item in every_page(store, list_experiments, order_by, **filters)]
+
+    assert names("name") == ["Alpha", "beta 100%", "gamma 1000"]
+    assert names("best_val_accuracy") == ["Alpha", "beta 100%", "gamma 1000"]
+    assert names(search="100%") == names(search="BETA") == ["beta 100%"]
+    assert names(search="\0") == names(dataset="other") == []
+    assert names(statuses=["queued", "cancelled"]) == ["Alpha", "gamma 1000"]
+    assert names(health="healthy") == ["Alpha"]
+
+    beta = every_page(store, list_experiments, "id")[0]
+    assert (beta.status, beta.run_counts) == ("running", {"running": 1, "queued": 1})
+    assert (beta.best_run_id, beta.best_val_accuracy, beta.health, beta.progress) == (
+        second,
+        0.7,
+        "warning",
+        0.25,
+    )
+
+
+def test_ids_are_never_reused(store):
+    (deleted,) = queue_runs(store)
+    experiments.delete_run(store, deleted)
+    assert queue_runs(store) == [deleted + 1]
+    assert [item.id for item in every_page(store, list_experiments, "id")] == [2]
+
+
+def test_a_log_takes_text_that_a_database_would_refuse(store):
+    (run_id,) = queue_runs(store)
+    with store.database.writing() as session:
+        logs.write(session, run_id, "a\0b\ud800c é")
+    with store.database.reading() as session:
+        assert [line.message for line in logs.read(session, run_id)] == ["a?b?c é"]

@@ -1,0 +1,79 @@
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.runtime.migration import MigrationContext
+from sqlalchemy import inspect, text, update
+from sqlalchemy.exc import IntegrityError
+
+from normlab.errors import CannotStart
+from normlab.serve import migrate
+from normlab.settings import Settings
+from normlab.store import schema
+from normlab.store.database import Database
+from normlab.store.tables import Run, Table
+from tests.support.programs import free_port
+from tests.support.stores import queue_runs
+
+
+def reflected(engine):
+    inspector = inspect(engine)
+    return {
+        table: {
+            "columns": [(c["name"], str(c["type"]), c["nullable"]) for c in inspector.get_columns(table)],
+            "key": inspector.get_pk_constraint(table),
+            "checks": sorted(inspector.get_check_constraints(table), key=str),
+            "references": sorted(inspector.get_foreign_keys(table), key=str),
+            "indexes": sorted(inspector.get_indexes(table), key=str),
+            "unique": inspector.get_unique_constraints(table),
+        }
+        for table in inspector.get_table_names()
+        if table != "alembic_version"
+    }
+
+
+def test_the_migrations_give_exactly_the_declared_schema(store):
+    engine = store.database.engine
+    with engine.connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), Table.metadata) == []
+
+    # Alembic does not compare check constraints or primary keys.
+    migrated = reflected(engine)
+    Table.metadata.drop_all(engine)
+    Table.metadata.create_all(engine)
+    assert migrated == reflected(engine)
+
+
+@pytest.mark.parametrize("start", [schema.upgrade, schema.require_current])
+def test_a_database_newer_than_the_code_is_refused(store, start):
+    with store.database.writing() as session:
+        session.execute(text("UPDATE alembic_version SET version_num = '9999'"))
+    with pytest.raises(CannotStart, match=r"newer normlab \(schema 9999.*Upgrade normlab"):
+        start(store.database)
+
+
+def test_a_worker_does_not_migrate(tmp_path):
+    with pytest.raises(CannotStart, match="normlab migrate"):
+        schema.require_current(Database.from_settings(Settings(data_dir=tmp_path)))
+
+
+@pytest.mark.parametrize(
+    "values", [{"status": "running"}, {"status": "failed"}, {"status": "lost"}, {"stop_request": "cancel"}]
+)
+def test_the_database_itself_refuses_an_impossible_run(store, values):
+    queue_runs(store)
+    with pytest.raises(IntegrityError), store.database.writing() as session:
+        session.execute(update(Run).values(**values))
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("postgresql://me:hunter2@127.0.0.1:{port}/normlab", "Cannot use the database: connection failed"),
+        ("mysql://me:hunter2@127.0.0.1/normlab", "must look like postgresql://"),
+        ("me:hunter2", "must look like postgresql://"),
+    ],
+)
+def test_an_unusable_database_is_one_line_without_its_password(tmp_path, url, cause):
+    with pytest.raises(CannotStart, match=cause) as refusal:
+        migrate(Settings(data_dir=tmp_path, database_url=url.format(port=free_port())))
+    assert "hunter2" not in str(refusal.value)
+    assert "\n" not in str(refusal.value)

@@ -1,0 +1,58 @@
+"""The same tests on both databases, with the test playing the worker."""
+
+import threading
+
+import pytest
+
+from normlab import experiments
+from normlab.queue import claims
+from normlab.queue.leases import Lease
+from normlab.service import Service
+from normlab.settings import Settings
+from normlab.store import schema
+from normlab.store.tables import Dataset, Run
+from normlab_workers.supervisor.journal import Journal
+from tests.support.specs import tiny_spec
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def store(request, settings):
+    """A `Service` that holds `digits` and nothing else."""
+    service = embedded = Service.open(settings)
+    if request.param == "postgresql":
+        url = request.getfixturevalue("postgres").create_database()
+        service = Service.open(Settings(data_dir=settings.data_dir, database_url=url))
+        schema.upgrade(service.database)
+        with embedded.database.reading() as source, service.database.writing() as target:
+            target.merge(source.get_one(Dataset, "digits"))
+    yield service
+    service.database.close()
+    embedded.database.close()
+
+
+def queue_runs(service, count=1, **fields):
+    experiment_id = experiments.submit(service, tiny_spec(seeds=list(range(count)), **fields))
+    with service.database.reading() as session:
+        return [run.id for run in session.query(Run).filter_by(experiment_id=experiment_id).order_by(Run.id)]
+
+
+def claim(service, lane=None, free=2, worker="worker", seconds=60):
+    """The lease on the next run, or None."""
+    with service.database.writing() as session:
+        run = claims.claim(session, lane or claims.cpu_lane(cores=2, gpus=0), free, worker, seconds)
+    return run and Lease(run.id, run.attempt, seconds)
+
+
+def journal_of_next_claim(service, **options):
+    return Journal(service, claim(service, **options), threading.Event())
+
+
+def change(service, run_id, transition, *arguments):
+    with service.database.writing() as session:
+        transition(session, session.get_one(Run, run_id, with_for_update=True), *arguments)
+    return read(service, run_id)
+
+
+def read(service, run_id):
+    with service.database.reading() as session:
+        return session.get_one(Run, run_id)
