@@ -17,6 +17,10 @@ def new_worker_name() -> str:
     return f"{socket.gethostname()}-{secrets.token_hex(3)}"
 
 
+def host_of(worker_name: str) -> str:
+    return worker_name.rpartition("-")[0]
+
+
 def announce(
     session: Session, name: str, *, cores: int, gpus: int, devices: list[DeviceReport], seconds: float
 ) -> None:

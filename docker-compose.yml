@@ -1,0 +1,99 @@
+# A cluster on one machine. docs/deploying.md says how to make the three secrets, and how to grow it.
+
+x-settings: &settings
+  NORMLAB_DATABASE_URL: postgresql://normlab:${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD in .env}@postgres:5432/normlab
+  NORMLAB_BROKER_URL: redis://:${REDIS_PASSWORD:?set REDIS_PASSWORD in .env}@redis:6379/0
+  NORMLAB_STORAGE_URL: ${NORMLAB_STORAGE_URL:-/files}
+  # Passed on where they are set, for storage on S3.
+  AWS_ACCESS_KEY_ID:
+  AWS_SECRET_ACCESS_KEY:
+  AWS_DEFAULT_REGION:
+  AWS_ENDPOINT_URL:
+
+x-service: &service
+  environment: *settings
+  volumes: [files:/files]
+  init: true
+  restart: unless-stopped
+  depends_on:
+    migrate: {condition: service_completed_successfully}
+    redis: {condition: service_healthy}
+
+x-worker: &worker
+  <<: *service
+  # A stopping worker first saves its runs.
+  stop_grace_period: 60s
+  shm_size: 1gb
+  healthcheck:
+    test: [CMD, python, -m, normlab_workers.health]
+    interval: 30s
+    timeout: 20s
+    start_period: 120s
+
+services:
+  postgres:
+    image: postgres:17
+    environment:
+      POSTGRES_USER: normlab
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD in .env}
+    volumes: [database:/var/lib/postgresql/data]
+    restart: unless-stopped
+    healthcheck:
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, normlab]
+      interval: 3s
+      retries: 20
+
+  # It holds only wake-ups, which are sent again, so it needs no volume.
+  redis:
+    image: redis:7
+    command: [redis-server, --save, "", --requirepass, "${REDIS_PASSWORD:?set REDIS_PASSWORD in .env}"]
+    environment:
+      REDISCLI_AUTH: ${REDIS_PASSWORD:?set REDIS_PASSWORD in .env}
+    restart: unless-stopped
+    healthcheck:
+      test: [CMD-SHELL, redis-cli ping | grep -q PONG]
+      interval: 3s
+      retries: 20
+
+  migrate:
+    <<: *service
+    build: {context: ., target: api}
+    command: [migrate]
+    restart: "no"
+    depends_on:
+      postgres: {condition: service_healthy}
+
+  api:
+    <<: *service
+    build: {context: ., target: api}
+    command: [serve, --host, 0.0.0.0, --port, "8000", --workers, "0"]
+    environment:
+      <<: *settings
+      NORMLAB_TOKEN: ${NORMLAB_TOKEN:?set NORMLAB_TOKEN in .env}
+    ports: ["${NORMLAB_PUBLISH:-127.0.0.1:8000}:8000"]
+    healthcheck:
+      test: [CMD, python, -c, "from urllib.request import urlopen; urlopen('http://127.0.0.1:8000/healthz')"]
+      interval: 10s
+      start_period: 20s
+
+  worker:
+    <<: *worker
+    build:
+      context: .
+      target: worker
+      args: {TORCH_INDEX: "https://download.pytorch.org/whl/cpu"}
+    command: [worker, --device, cpu]
+
+  gpu-worker:
+    <<: *worker
+    profiles: [gpu]
+    build: {context: ., target: worker}
+    command: [worker, --device, cuda]
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+
+volumes:
+  database:
+  files:
