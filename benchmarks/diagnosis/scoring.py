@@ -83,7 +83,8 @@ def report(verdicts: list[Verdict], rerun: bool) -> Iterator[str]:
     yield f"Healthy runs with a warning: {_share(bool(each.healthy.alarms) for each in verdicts)}"
     mild = [each for each in verdicts if not each.is_sick]
     yield f"Planted but not sick, with a warning: {_share(bool(each.planted.alarms) for each in mild)}"
-    yield f"Median loss of a sick run: {100 * median(each.lost for each in verdicts if each.is_sick):.0f} points"
+    typical_loss = median(each.lost for each in verdicts if each.is_sick)
+    yield f"Median loss of a sick run: {100 * typical_loss:.0f} points"
     yield ""
     yield from _misses(verdicts, rerun)
 

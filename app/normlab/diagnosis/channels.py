@@ -14,6 +14,11 @@ _DEAD_SHARE_ALARM = 0.4
 _DEAD_SHARE_OF_NOTE = 0.1
 _GRAVE_DEAD_SHARE = 0.9
 _USUAL_WEIGHT_DECAY = {"sgd": 0.0005, "adamw": 0.01}
+_WAYS_TO_DIE = {
+    "constant_channels": (signals.constant_channels, "get the same input from every sample"),
+    "silenced_channels": (signals.silenced_channels, "have a learned scale (weight) near 0"),
+    "shut_channels": (signals.shut_channels, "have so low a bias that their ReLU never fires"),
+}
 
 
 def variance_collapse(spec: Spec, measured: Measurements) -> Finding | None:
@@ -49,6 +54,9 @@ def variance_collapse(spec: Spec, measured: Measurements) -> Finding | None:
 
 
 def _collapsed_share(layer: LayerMeasurements) -> float:
+    # Constant inputs let every channel's variance decay alike too, and rightly so.
+    if signals.decays_blindly(layer) and not signals.constant_channels(layer):
+        return 1
     return signals.collapsed_share(layer, _COLLAPSE_RATIO)
 
 
@@ -73,9 +81,8 @@ def dead_channels(spec: Spec, measured: Measurements) -> Finding | None:
     if not noted:
         return None
     layer, share = noted[0]
-    constant, silenced = len(signals.constant_channels(layer)), len(signals.silenced_channels(layer))
-    kinds = [f"{constant} get the same input from every sample"] * (constant > 0)
-    kinds += [f"{silenced} have a learned scale (weight) near 0"] * (silenced > 0)
+    counts = {name: len(find(layer)) for name, (find, _) in _WAYS_TO_DIE.items()}
+    kinds = [f"{counts[name]} {words}" for name, (_, words) in _WAYS_TO_DIE.items() if counts[name]]
     advice, fix = _revive(spec)
     grave = any(share > _GRAVE_DEAD_SHARE for _, share in alarmed)
     return Finding(
@@ -84,16 +91,18 @@ def dead_channels(spec: Spec, measured: Measurements) -> Finding | None:
         layer=layer.layer,
         message=(
             f"{share:.0%} of the {len(layer.true_var)} channels of layer {layer.layer} carry no signal: "
-            f"{' and '.join(kinds)}. The network is that much narrower than you built it, and scores "
+            f"{'; '.join(kinds)}. The network is that much narrower than you built it, and scores "
             f"{measured.accuracy.running:.1%}; only a rerun shows what that cost. {advice}"
         ),
-        evidence={"dead_share": share, "constant_channels": constant, "silenced_channels": silenced},
+        evidence={"dead_share": share, **counts},
         fix=fix or None,
     )
 
 
 def _dead_share(layer: LayerMeasurements) -> float:
-    return len(signals.constant_channels(layer) | signals.silenced_channels(layer)) / len(layer.true_var)
+    return len({channel for find, _ in _WAYS_TO_DIE.values() for channel in find(layer)}) / len(
+        layer.true_var
+    )
 
 
 def _revive(spec: Spec) -> tuple[str, Patch]:
@@ -103,7 +112,12 @@ def _revive(spec: Spec) -> tuple[str, Patch]:
     if optimizer.weight_decay > 2 * usual_decay:
         causes.append(f"A weight decay of {optimizer.weight_decay:g} pulls weights to 0: lower it.")
         fix["training.optimizer.weight_decay"] = usual_decay
-    if optimizer.lr > 4 * fixes.usual_learning_rate(spec):
+    if (optimizer.norm_weight_decay or 0) > 2 * usual_decay:
+        causes.append(
+            f"A norm_weight_decay of {optimizer.norm_weight_decay:g} pulls the scales to 0: lower it."
+        )
+        fix["training.optimizer.norm_weight_decay"] = 0.0
+    if optimizer.lr > 10 * fixes.usual_learning_rate(spec):
         causes.append(f"A learning rate of {optimizer.lr:g} can switch ReLUs off for good: lower it.")
         fix["training.optimizer.lr"] = fixes.usual_learning_rate(spec)
     otherwise = "Look for inputs that never change, or a ReLU before this layer that never fires."

@@ -11,7 +11,9 @@ from typing import NamedTuple
 from normlab.diagnosis.measurements import LayerMeasurements
 
 _NO_VARIANCE = 1e-8
-_NO_WEIGHT = 0.01
+_NO_WEIGHT = 0.05
+# A normalized value hardly ever lies further out than this.
+_REACH = 4.0
 _MEAN_ABSOLUTE_NORMAL = math.sqrt(2 / math.pi)
 
 
@@ -73,11 +75,20 @@ def batch_jitter(layer: LayerMeasurements) -> float:
 def collapsed_share(layer: LayerMeasurements, ratio: float) -> float:
     """The channels whose running variance is near 0, and `ratio` times below that of their input."""
     near_zero = max(1e-3, layer.eps)
-    # An input that has overflowed varies too.
     return fmean(
-        running <= near_zero and not true <= ratio * (running + layer.eps) + _NO_VARIANCE
+        running <= near_zero and true > ratio * running + _NO_VARIANCE
         for running, true in zip(layer.running_var, layer.true_var, strict=True)
     )
+
+
+def decays_blindly(layer: LayerMeasurements) -> bool:
+    """Whether the running variance has sunk to one value in all channels, which data would never do.
+
+    It shows a collapse that overflowed the network on the way down, and left no input to compare with.
+    """
+    lowest, highest = min(layer.running_var), max(layer.running_var)
+    sunk = highest < layer.averaging.initial_variance / 4
+    return len(layer.running_var) > 1 and sunk and highest <= 1.001 * lowest
 
 
 def constant_channels(layer: LayerMeasurements) -> set[int]:
@@ -87,6 +98,14 @@ def constant_channels(layer: LayerMeasurements) -> set[int]:
 def silenced_channels(layer: LayerMeasurements) -> set[int]:
     """Those whose learned scale is near 0."""
     return {channel for channel, weight in enumerate(layer.weight or ()) if abs(weight) < _NO_WEIGHT}
+
+
+def shut_channels(layer: LayerMeasurements) -> set[int]:
+    """Those whose learned shift is so far below 0 that the ReLU after them never fires."""
+    if not layer.rectified or layer.weight is None or layer.bias is None:
+        return set()
+    pairs = enumerate(zip(layer.weight, layer.bias, strict=True))
+    return {channel for channel, (weight, bias) in pairs if bias + _REACH * abs(weight) < 0}
 
 
 def _gap(layer: LayerMeasurements, mean: Sequence[float], variance: Sequence[float]) -> Gap:

@@ -1,0 +1,199 @@
+"""The rules on made-up measurements, where one signal can be moved at a time."""
+
+import json
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from normlab.diagnosis import Accuracies, Measurements, diagnose, signals
+from normlab.diagnosis.measurements import Averaging, Divergence, LayerMeasurements, Order
+from normlab.spec import apply_patch
+from tests.diagnosis.specs import document
+
+ONES = [1.0, 1.0, 1.0, 1.0]
+ZEROS = [0.0, 0.0, 0.0, 0.0]
+USUAL = {"momentum": 0.1, "updates": 300, "samples_per_update": 64, "initial_variance": 1}
+
+
+def layer(averaging=None, **changes):
+    healthy = {
+        "layer": "2",
+        "place": "network.norm",
+        "dropouts": [],
+        "eps": 1e-5,
+        "frozen": False,
+        "averaging": Averaging(**USUAL | (averaging or {})),
+        "batch_size": 64,
+        "ghost_batches": False,
+        "positions": 1,
+        "weight": ONES,
+        "bias": ZEROS,
+        "rectified": True,
+        **dict.fromkeys(["running_mean", "true_mean", "val_mean"], ZEROS),
+        **dict.fromkeys(["running_var", "true_var", "val_var"], ONES),
+        "mean_spread": 1,
+        "variance_spread": 1.4,
+    }
+    return LayerMeasurements(**healthy | changes)
+
+
+def measured(*layers, running=0.9, precise=0.9, batch=0.9, **changes):
+    healthy = {
+        "accuracy": Accuracies(running=running, precise=precise, batch=batch),
+        "adapted_accuracy": precise,
+        "train_accuracy": precise,
+        "steps": 300,
+        "train_rows": 1218,
+        "train_samples": 1218,
+        "val_samples": 1000,
+        "layers": layers,
+        "order": Order(dispersion=1, window=64),
+    }
+    return Measurements(**healthy | changes)
+
+
+@pytest.fixture(scope="module")
+def findings(lab):
+    return lambda measurements, patch=None: diagnose(lab.spec(document(patch)), measurements).findings
+
+
+def test_signals_have_their_defined_values():
+    off = layer(
+        {"momentum": 0.5, "updates": 1},
+        eps=0,
+        running_mean=[1, -3, 0, 9],
+        running_var=[8, 2, 4, 9],
+        true_var=[4, 4, 4, 0],
+    )
+    assert signals.running_gap(off) == pytest.approx((2 / 3, 2 * math.log(2) / 3))
+    assert signals.initial_share(off) == pytest.approx(0.5 / 4)
+    assert signals.samples_remembered(layer()) == pytest.approx(19 * 64)
+    assert signals.batch_jitter(layer(batch_size=4)) == 0.5
+
+
+def test_a_suspicious_spec_alone_is_no_finding(findings):
+    suspicious = {"network.norm.momentum": 0.99, "training.batch_size": 2, "training.shuffle": False}
+    assert findings(measured(layer()), suspicious) == []
+
+
+def test_nothing_measured_is_nothing_found(findings):
+    assert findings(Measurements()) == []
+
+
+@pytest.mark.parametrize(("running", "severity"), [(0.9, "info"), (0.86, "warning"), (0.7, "error")])
+def test_severity_follows_the_cost(findings, running, severity):
+    (finding,) = findings(measured(layer(running_mean=[0.5] * 4), running=running))
+    assert (finding.code, finding.severity) == ("stale_statistics", severity)
+    assert finding.evidence["accuracy_cost"] == pytest.approx(0.9 - running)
+    assert f"{running:.1%}" in finding.message
+
+
+def test_a_few_validation_samples_are_luck(findings):
+    (finding,) = findings(measured(layer(running_mean=[0.5] * 4), running=0.8, val_samples=20))
+    assert finding.severity == "info"
+
+
+def test_one_odd_channel_is_no_alarm(findings):
+    assert findings(measured(layer(running_mean=[1.2, 0, 0, 0]))) == []
+
+
+def test_a_frozen_layer_is_not_stale(findings):
+    assert (
+        findings(
+            measured(
+                layer(
+                    {"momentum": 0},
+                    frozen=True,
+                    batch_size=None,
+                    true_mean=[0.2] * 4,
+                    true_var=[9] * 4,
+                    val_var=[9] * 4,
+                )
+            )
+        )
+        == []
+    )
+
+
+def test_the_same_gap_is_noise_or_lag_by_what_chance_explains(findings):
+    gap = {"running_mean": [0.45] * 4}
+    (lag,) = findings(measured(layer(**gap), running=0.8), {"training.schedule": "constant"})
+    (noise,) = findings(measured(layer({"momentum": 0.5, "samples_per_update": 8}, **gap), running=0.8))
+    (last_batch,) = findings(measured(layer({"momentum": 0.3}, **gap), running=0.8, last_batch_size=2))
+    assert (lag.code, lag.fix) == ("stale_statistics", {"training.schedule": "cosine"})
+    assert (noise.code, noise.fix) == ("noisy_statistics", {"network.norm.momentum": 0.04})
+    assert (last_batch.code, last_batch.fix) == ("noisy_statistics", {"training.drop_last": True})
+
+
+def test_a_short_run_gets_the_momentum_that_its_steps_need(findings):
+    unfinished = layer({"updates": 12}, running_var=[0.35] * 4, true_var=[0.1] * 4, val_var=[0.1] * 4)
+    (finding,) = findings(measured(unfinished, running=0.6))
+    assert (1 - finding.fix["network.norm.momentum"]) ** 12 < 0.005
+
+
+def test_echoes_of_the_root_cause_are_left_out(findings):
+    echoing = layer(batch_size=2, running_var=[2] * 4)
+    small = measured(echoing, running=0.35, precise=0.38, batch=0.2)
+    assert [finding.code for finding in findings(small)] == ["batch_too_small"]
+    small.order = Order(dispersion=30, window=16)
+    assert [finding.code for finding in findings(small)] == ["batches_not_shuffled"]
+
+
+def test_small_batches_on_many_ranks_are_pooled(findings):
+    split = measured(layer(batch_size=2), batch=0.5)
+    (finding,) = findings(split, {"resources.ranks": 16, "training.batch_size": 32})
+    assert finding.fix == {"network.norm.statistics_group_size": 0}
+
+
+def test_a_larger_batch_does_not_starve_a_run_of_steps(findings):
+    small = measured(layer(batch_size=2), batch=0.5, steps=609)
+    (finding,) = findings(small, {"training.epochs": 1, "training.batch_size": 2})
+    assert finding.fix == {"training.batch_size": 32, "training.steps": 609}
+
+
+def test_a_tiny_validation_split_must_differ_by_more(findings):
+    differing = layer(val_mean=[0.5] * 4)
+    assert findings(measured(differing, val_samples=10)) == []
+    assert [finding.code for finding in findings(measured(differing))] == ["validation_shift"]
+
+
+def test_a_divergence_before_any_update_does_not_blame_the_learning_rate(findings):
+    (finding,) = findings(Measurements(divergence=Divergence(step=1, layer="1")))
+    assert (finding.code, finding.layer, finding.fix) == ("diverged", "1", None)
+
+
+def channels(*usual):
+    return st.lists(st.sampled_from([*usual, math.inf, math.nan]), min_size=4, max_size=4)
+
+
+MEANS, VARIANCES = channels(0, 0.5, -1e30), channels(0, 1e-9, 1e-4, 1, 5, 3e38)
+LAYERS = st.builds(
+    layer,
+    st.fixed_dictionaries(
+        {
+            "momentum": st.sampled_from([0, 1e-9, 0.1, 0.9, 1]),
+            "updates": st.sampled_from([0, 1, 10**9]),
+            "initial_variance": st.sampled_from([0, 1]),
+        }
+    ),
+    batch_size=st.sampled_from([2, 64]),
+    mean_spread=st.sampled_from([0, 1, math.nan]),
+    **dict.fromkeys(["running_mean", "true_mean", "val_mean", "weight", "bias"], MEANS),
+    **dict.fromkeys(["running_var", "true_var", "val_var"], VARIANCES),
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(layers=st.lists(LAYERS, max_size=2), running=st.sampled_from([0, 0.9, 1]), diverged=st.booleans())
+def test_any_measurements_give_a_diagnosis_whose_patches_validate(lab, layers, running, diverged):
+    spec = lab.spec(document())
+    measurements = measured(*layers, running=running)
+    if diverged:
+        measurements = Measurements(layers=layers, divergence=Divergence(step=5))
+    diagnosis = diagnose(spec, Measurements.model_validate_json(measurements.model_dump_json()))
+    json.loads(diagnosis.model_dump_json(), parse_constant=pytest.fail)
+    for finding in diagnosis.findings:
+        if finding.fix:
+            lab.spec(apply_patch(spec.model_dump(mode="json"), finding.fix))
