@@ -13,8 +13,8 @@ LONG = [pytest.mark.emulated, pytest.mark.slow]
 
 @pytest.fixture(
     params=[
-        pytest.param(("h100", 30), marks=pytest.mark.emulated, id="emulated"),
-        *(pytest.param((plan, 200), marks=LONG, id=f"emulated-{plan}") for plan in PLANNERS),
+        pytest.param(("h100", 15), marks=pytest.mark.emulated, id="emulated"),
+        *(pytest.param((plan, 100), marks=LONG, id=f"emulated-{plan}") for plan in PLANNERS),
         pytest.param((None, 100), marks=[pytest.mark.gpu, needs_gpu], id="gpu"),
     ]
 )

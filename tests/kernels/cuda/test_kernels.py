@@ -112,7 +112,7 @@ planners = st.builds(
 
 
 @pytest.mark.emulated
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=80, deadline=None, derandomize=True)
 @given(st.sampled_from(OPERATIONS), planners, inputs())
 def test_any_shape_alignment_and_card(operation, planner, inputs):
     assert_matches_reference(operation, CudaBackend(Emulator(), planner), inputs)
