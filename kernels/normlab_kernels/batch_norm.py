@@ -105,6 +105,8 @@ class _FusedBatchNorm(WideBuffers, _BatchNorm):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         self._check_input_dim(x)
         checks.check_input(x, self.num_features)
+        if self.max_pool and (x.dim() != 4 or x.shape[2] < 2 or x.shape[3] < 2):
+            raise ValueError(f"max_pool needs images of at least 2×2, got an input of {tuple(x.shape)}")
         if residual is not None:
             x, residual = checks.promoted(x, residual)
         weight, bias = self.weight, self.bias

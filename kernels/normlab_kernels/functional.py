@@ -23,7 +23,7 @@ def batch_norm(
 ) -> Tensor:
     if options.max_pool and (residual is not None or group_size != 1 or not _pools_in_kernel(x)):
         unpooled = options._replace(max_pool=False)
-        return _max_pooled(batch_norm(x, residual, weight, bias, running, unpooled, group_size))
+        return torch.max_pool2d(batch_norm(x, residual, weight, bias, running, unpooled, group_size), 2)
     if is_exporting():
         return exported.batch_norm(x, residual, weight, bias, running, options)
     if group_size != 1:
@@ -99,9 +99,3 @@ def _pools_in_kernel(x: Tensor) -> bool:
         return False
     channels_last = not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
     return channels_last and x.shape[2] % 2 == x.shape[3] % 2 == 0 and backend_for(x).name == "cpu"
-
-
-def _max_pooled(y: Tensor) -> Tensor:
-    if min(y.shape[2:]) < 2:
-        raise ValueError(f"max_pool needs images of at least 2×2, got an input of {tuple(y.shape)}")
-    return torch.max_pool2d(y, 2)

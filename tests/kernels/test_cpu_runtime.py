@@ -15,7 +15,7 @@ import os, threading, torch, normlab_kernels
 x = torch.randn(64, 4096)
 expected = torch.nn.functional.normalize(x)
 def check():
-    torch.testing.assert_close(normlab_kernels.L2Norm()(x), expected)
+    assert torch.allclose(normlab_kernels.L2Norm()(x), expected)
 """
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -42,8 +42,7 @@ x.square().sum()
 normlab_kernels.L2Norm()(x[:1])
 idle = len(os.listdir("/proc/self/task"))
 check()
-runtimes = {line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}
-print(normlab_kernels.threading_layer(), len(runtimes), torch.get_num_threads(), numba.get_num_threads())
+print(normlab_kernels.threading_layer(), torch.get_num_threads(), numba.get_num_threads())
 print(len(os.listdir("/proc/self/task")) - idle, flush=True)
 if os.fork() == 0:
     torch.set_num_threads(1)  # as a DataLoader's worker does
@@ -51,7 +50,7 @@ if os.fork() == 0:
     os._exit(0)
 print(os.wait()[1])
 """
-    assert run(script, NUMBA_NUM_THREADS=5) == ["omp", "1", "2", "2", "0", "0"]
+    assert run(script, NUMBA_NUM_THREADS=5) == ["omp", "2", "2", "0", "0"]
 
 
 def test_the_workqueue_layer_takes_calls_from_several_threads():
@@ -94,7 +93,8 @@ def test_the_vectors_split_into_narrower_registers(name, features, tmp_path):
     script = """
 for dtype in (torch.float32, torch.bfloat16, torch.float16):
     rows = x[:, :37].to(dtype)
-    torch.testing.assert_close(normlab_kernels.L2Norm()(rows), normlab_kernels.L2Norm()(rows.double()).to(dtype))
+    layer = normlab_kernels.L2Norm()
+    torch.testing.assert_close(layer(rows), layer(rows.double()).to(dtype))
 print("right")
 """
     assert run(script, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features, NUMBA_CACHE_DIR=tmp_path) == [

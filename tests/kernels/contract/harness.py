@@ -82,7 +82,7 @@ def randomized(layer):
     with torch.no_grad():
         for name, tensor in layer.state_dict().items():
             if tensor.is_floating_point():
-                tensor.uniform_(0.5, 2) if name == "running_var" else tensor.normal_()
+                tensor.uniform_(0.5, 2) if name.endswith("running_var") else tensor.normal_()
     return layer
 
 
