@@ -1,0 +1,99 @@
+"""The examples, the demo and the manual's snippets all run."""
+
+import re
+import runpy
+import signal
+from importlib import resources
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+
+from tests.support.live import Command, is_gone
+from tests.support.waiting import PATIENCE_SECONDS, eventually
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples"
+
+
+def snippet(page, language):
+    return re.search(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
+
+
+def changes(*assignments):
+    return [word for assignment in assignments for word in ("--set", assignment)]
+
+
+def test_the_comparison_of_norms(normlab, client):
+    spec = EXAMPLES / "compare-norms.yaml"
+    small = changes("training.steps=10", "training.batch_size=2", "seeds=[0]")
+
+    full = client.validate(spec)
+    printed = normlab("submit", spec, *small, "--wait").out
+
+    assert (full.runs, full.warnings) == (45, [])
+    assert printed.count(") succeeded with") == 5
+    assert re.search(r"^group_norm\(groups=4\) +1/1 ", printed, re.MULTILINE)
+
+
+def test_the_images(normlab, client):
+    pixels = np.random.default_rng(0).integers(256, size=(200, 12, 12), dtype=np.uint8)
+    np.savez("images.npz", x=pixels, y=np.arange(200) % 2)
+    client.add_dataset("images.npz", "example-images")
+    small = changes(
+        "dataset=example-images", "training.steps=3", "training.warmup_steps=1", "network.preset.depth=8"
+    )
+
+    assert ") succeeded with" in normlab("submit", EXAMPLES / "images.yaml", *small, "--wait").out
+
+
+def test_the_table(client, capsys):
+    runpy.run_path(str(EXAMPLES / "table.py"))
+
+    assert capsys.readouterr().out.endswith("Predictions: class_0 class_1 class_2\n")
+
+
+@pytest.mark.parametrize(("page", "runs"), [("spec.md", 1), ("sweeps.md", 12)])
+def test_the_manuals_specs(idle, page, runs):
+    validation = idle.validate(snippet(page, "yaml").encode())
+
+    assert (validation.runs, validation.warnings) == (runs, [])
+
+
+def test_the_manuals_python(client, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    exec(snippet("client.md", "python"), {})
+
+    assert (tmp_path / "best-model/model.pt2").is_file()
+
+
+def test_the_demos_spec_reaches_97_percent(client):
+    experiment = client.submit(resources.files("normlab.cli").joinpath("demo.yaml").read_bytes())
+
+    (run,) = client.wait(experiment.id, timeout=PATIENCE_SECONDS).runs
+
+    assert (run.backend, run.health, experiment.warnings) in [("cpu", "healthy", []), ("cuda", "healthy", [])]
+    assert run.results.test_accuracy >= 0.97
+
+
+@pytest.mark.slow
+def test_the_demo_trains_keeps_serving_and_leaves_nothing_behind(tmp_path):
+    with Command(["demo", "--port", 0], tmp_path / "demo.log", data_dir=tmp_path / "data") as demo:
+        url = eventually(lambda: re.search(r"Dashboard: (\S+)\n", demo.log()), demo.log)[1]
+        assert float(re.search(r"([0-9.]+)% test accuracy", demo.log())[1]) >= 97
+        assert httpx.get(f"{url}/healthz").is_success
+        family = demo.family()
+
+        demo.process.send_signal(signal.SIGINT)
+
+        assert demo.process.wait(PATIENCE_SECONDS) == 0
+        eventually(lambda: all(map(is_gone, family)), "its processes to end")
+
+
+@pytest.mark.slow
+def test_the_doctor_checks_the_cpu(tmp_path):
+    with Command(["doctor"], tmp_path / "doctor.log") as doctor:
+        assert doctor.process.wait(PATIENCE_SECONDS) == 0
+        assert "cpu" in doctor.log()
