@@ -103,7 +103,8 @@ def command_sections(command: Any, words: str) -> Iterator[str]:
         arguments = [each for each in inner.params if each.param_type_name == "argument"]
         yield f"### `{' '.join([words, name, *map(spelling_of, arguments)])}`"
         yield inner.help
-        if rows := [(f"`{spelling_of(each)}`", meaning_of(each)) for each in inner.params]:
+        described = [each for each in inner.params if each.help or each not in arguments]
+        if rows := [(f"`{spelling_of(each)}`", meaning_of(each)) for each in described]:
             yield table(("Argument", "Meaning"), rows)
 
 

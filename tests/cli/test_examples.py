@@ -9,6 +9,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.support.live import Command, is_gone
 from tests.support.waiting import PATIENCE_SECONDS, eventually
@@ -39,8 +40,11 @@ def test_the_comparison_of_norms(normlab, client):
 
 def test_the_images(normlab, client):
     pixels = np.random.default_rng(0).integers(256, size=(200, 12, 12), dtype=np.uint8)
-    np.savez("images.npz", x=pixels, y=np.arange(200) % 2)
-    client.add_dataset("images.npz", "example-images")
+    for index, image in enumerate(pixels):
+        folder = Path("images", "ab"[index % 2])
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{index}.png")
+    client.add_dataset("images", "example-images")
     small = changes(
         "dataset=example-images", "training.steps=3", "training.warmup_steps=1", "network.preset.depth=8"
     )

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from normlab.cli import demo, reading, services, steering, submitting
+from normlab.cli import datasets, demo, reading, services, steering, submitting
 from normlab.cli.failures import explain
 from normlab.cli.terminal import complain
 
@@ -17,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for module in (demo, services, submitting, reading, steering):
+for module in (demo, services, submitting, reading, steering, datasets):
     app.add_typer(module.app)
 
 

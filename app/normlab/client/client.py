@@ -30,7 +30,7 @@ from normlab.client.answers import (
     Workers,
 )
 from normlab.client.connection import Connection
-from normlab.client.transfers import OnProgress, ReportingFile, save_verified
+from normlab.client.transfers import OnProgress, open_upload, save_verified
 from normlab.errors import NotFound, Unavailable
 from normlab.spec import Spec
 
@@ -230,15 +230,16 @@ class Client:
     def add_dataset(
         self, path: FilePath, name: str, *, on_progress: OnProgress | None = None, **options: Any
     ) -> Dataset:
-        """Upload a file, and return once it is ready to train on.
+        """Upload a file or a folder, and return once it is ready to train on.
 
         `options` are the fields of `POST /datasets`, such as `label="species"` and `ignore=["id"]`.
         """
         fields = {key: value for key, value in options.items() if value is not None} | {"name": name}
-        with ReportingFile(Path(path), on_progress) as file:
-            upload = {"file": (Path(path).name.encode(errors="replace").decode(), file)}
+        with open_upload(Path(path), on_progress) as upload:
             # No timeout: preparing a large dataset takes minutes.
-            return self._connection.ask(Dataset, "POST", "/datasets", data=fields, files=upload, timeout=None)
+            return self._connection.ask(
+                Dataset, "POST", "/datasets", data=fields, files={"file": upload}, timeout=None
+            )
 
     def dataset(self, name: str) -> Dataset:
         """A dataset's shape, classes, splits and columns."""

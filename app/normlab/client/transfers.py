@@ -3,17 +3,20 @@
 import hashlib
 import io
 import os
+import tempfile
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from normlab.datasets.packing import zip_folder
 from normlab.errors import Conflict
 
 OnProgress = Callable[[int, int], None]
 """Called with the bytes done so far, and with their total."""
 
 
-class ReportingFile(io.FileIO):
+class _ReportingFile(io.FileIO):
     """A file that says how far it has been read."""
 
     def __init__(self, path: Path, on_progress: OnProgress | None) -> None:
@@ -26,6 +29,17 @@ class ReportingFile(io.FileIO):
         if self._on_progress:
             self._on_progress(self.tell(), self._total)
         return chunk
+
+
+@contextmanager
+def open_upload(path: Path, on_progress: OnProgress | None) -> Iterator[tuple[str, io.FileIO]]:
+    """A file's name and content. A folder is zipped first."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if path.is_dir():
+            folder, path = path, Path(scratch, "folder.zip")
+            zip_folder(folder, path, lambda _done, _total: None)
+        with _ReportingFile(path, on_progress) as file:
+            yield path.name.encode(errors="replace").decode(), file
 
 
 def save_verified(
