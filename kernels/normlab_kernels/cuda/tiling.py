@@ -16,7 +16,6 @@ MAX_REDUCTION_BYTES = (16 * PARTIAL_BYTES + RESULT_BYTES) * 64
 
 MIN_THREADS = 128
 STREAMING_THREADS = 256
-STREAMING_BLOCKS_PER_MULTIPROCESSOR = 4
 MAX_SPLITS = 2**16 - 1  # the limit of gridDim.y
 # A thread adds up its own packs one after another in float32, so the error grows with their number.
 MAX_STEPS = 1024
@@ -127,7 +126,9 @@ def channel_teams(channels: int, splits: int = 1) -> Grid:
 
 def _split(planner: Planner, slices: Slices, pack: Pack, fewest_steps: int) -> Tiling:
     whole = _tiling(planner, slices, pack, STREAMING_THREADS, ROW_BYTES[0])
-    to_fill = planner.multiprocessors * STREAMING_BLOCKS_PER_MULTIPROCESSOR // whole.tiles
+    # As many blocks as the registers hold at once, so that none runs late and alone. Eight lanes need more.
+    resident = 2 if slices.interleaved and pack.width == 8 else 3
+    to_fill = planner.multiprocessors * resident // whole.tiles
     worthwhile = min(to_fill, _ceil_div(whole.steps, fewest_steps))
     splits = min(max(worthwhile, _ceil_div(whole.steps, MAX_STEPS)), MAX_SPLITS)
     grid = whole.grid._replace(blocks=(whole.tiles, splits))

@@ -158,7 +158,7 @@ def test_sizes_that_fill_a_gpu(operation, shape, dtype, channels_last):
 def test_an_online_sample_that_blocks_split_has_the_same_bits_in_any_batch():
     batch = Inputs.random((3, 1, 190, 191))
     first = Inputs(*(tensor[:1] for tensor in batch[:3]), *batch[3:])
-    backend = CudaBackend(Emulator(), Planner(multiprocessors=16, stash_bytes=0, packs_per_thread=1))
+    backend = CudaBackend(Emulator(), Planner(multiprocessors=21, stash_bytes=0, packs_per_thread=1))
     together, alone = operations.online(backend, batch), operations.online(backend, first)
     assert torch.equal(together["y"][:1], alone["y"])
     assert torch.equal(together["x"][:1], alone["x"])

@@ -53,7 +53,7 @@ def test_few_channels_still_fill_the_card(slices):
     planner, pack = Planner.of(H100), Pack(4, 4)
     assert tiling.on_chip(planner, slices, pack, 1) is None
     plan = tiling.streamed(planner, slices, pack)
-    assert plan.tiles * plan.splits >= 3 * H100.multiprocessors
+    assert plan.tiles * plan.splits == 3 * H100.multiprocessors
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@
 #include <cuda_fp16.h>
 
 #define DEVICE __device__ __forceinline__
-// No block has more than 512 threads, which leaves each thread up to 128 registers.
-#define KERNEL __global__ void __launch_bounds__(512)
+// No block has more than 512 threads, which leaves each thread up to 128 registers. Without the 1, the
+// compiler sometimes spills to fit a second block.
+#define KERNEL __global__ void __launch_bounds__(512, 1)
 
 // Arrays stay in registers only while every index is known at compile time.
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
