@@ -95,7 +95,7 @@ def _label_of_each_row(pair: Pair) -> NDArray[Any]:
         raise Invalid.at("file", f"{name} has the shape {y.shape}. Give one class, or one-hot, for each row.")
     if y.dtype.kind in "SU":
         return np.strings.decode(y, "utf-8", "replace") if y.dtype.kind == "S" else np.array(y)
-    if y.dtype.kind not in "buif" or not (np.isfinite(y) & (y == np.floor(y))).all():
+    if y.dtype.kind not in "buif" or not ((np.abs(y * 1.0) < 2**53) & (y == np.floor(y))).all():
         raise Invalid.at("file", f"{name} must hold classes: whole numbers or text, with none missing.")
     return y.astype(np.int64)
 

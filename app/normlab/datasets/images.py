@@ -70,8 +70,9 @@ def _find_places(folders: set[str]) -> dict[str, tuple[int, str]]:
     while len({path[0] for path in paths.values()}) == 1 and any(path[1:] for path in paths.values()):
         paths = {folder: path[1:] for folder, path in paths.items() if path[1:]}
 
-    # A class may be called "train" too, but then its images lie directly inside it.
-    splits = {path[0] for path in paths.values() if path[1:] and _split_of(path[0]) is not None}
+    # A class may be called "train" too, but only a split holds several folders.
+    subfolders = Counter(outer for outer, _ in {tuple(path[:2]) for path in paths.values() if path[1:]})
+    splits = {name for name, count in subfolders.items() if count > 1 and _split_of(name) is not None}
     if not splits:
         _check_classes_are_not_groups(list(paths.values()))
         return {folder: (0, path[0]) for folder, path in paths.items()}

@@ -46,8 +46,10 @@ def prepare_file(
                 manifest = write_dataset(samples, scratch.folder / "prepared", scratch.limits)
         except DAMAGED_ARCHIVE as error:
             raise Invalid.at("file", f"The archive is damaged or incomplete: {error}") from None
-        except NotImplementedError as error:
-            raise Invalid.at("file", f"Zip the files again with ordinary compression: {error}") from None
+        except (NotImplementedError, UnicodeDecodeError) as error:
+            raise Invalid.at(
+                "file", f"Zip the files again with ordinary compression and names: {error}"
+            ) from None
         shutil.copytree(scratch.folder / "prepared", folder, copy_function=shutil.move, dirs_exist_ok=True)
     return manifest
 

@@ -8,6 +8,7 @@ import numpy as np
 from normlab.datasets.format import Column
 from normlab.datasets.labels import TRAIN, Labels, in_natural_order, some_of
 from normlab.datasets.tables.numbers import NUMBER_FORMS, Survey, find_misfit
+from normlab.datasets.tables.spellings import loosely
 from normlab.datasets.tables.store import Table
 
 MOST_CATEGORIES = 1000
@@ -31,8 +32,9 @@ def check_numbers(table: Table, candidates: dict[int, Survey], decimal: str) -> 
         if misfit is None:
             numeric.add(position)
         elif survey.of("text") and _has_few_levels(table, position):
+            word = some_of([survey.of("text")[0].example])
             table.warnings.append(
-                f"{table.name(position)!r} mixes a few numbers with {some_of([survey.of('text')[0].example])}, "
+                f"{table.name(position)!r} mixes a few numbers with {word}, "
                 "so it holds categories. If that stands for no value, add it to `missing`."
             )
         else:
@@ -89,9 +91,9 @@ def _category_warnings(name: str, kept: list[str], distinct: int, rows: int) -> 
         warnings.append(
             f"{name!r} has {distinct:,} categories. Only the {len(kept):,} most frequent are told apart."
         )
-    spellings = Counter(category.casefold() for category in kept)
-    if alike := [category for category in kept if len(category) > 1 and spellings[category.casefold()] > 1]:
-        warnings.append(f"In {name!r}, {some_of(alike)} differ only in letter case, and are kept apart.")
+    spellings = Counter(map(loosely, kept))
+    if alike := [category for category in kept if len(category) > 1 and spellings[loosely(category)] > 1]:
+        warnings.append(f"In {name!r}, {some_of(alike)} differ only in case or spelling, and are kept apart.")
     return warnings
 
 
@@ -104,7 +106,8 @@ def _warn_of_row_numbers(table: Table, surveys: dict[int, Survey]) -> None:
     ]
     query = """
         SELECT position, (max(number(cell)) - min(number(cell))) / count(cell) FROM labelled_cells
-        WHERE list_contains($1, position) GROUP BY position HAVING count(DISTINCT cell) = count(cell) ORDER BY 1
+        WHERE list_contains($1, position)
+        GROUP BY position HAVING count(DISTINCT cell) = count(cell) ORDER BY 1
     """
     for position, spacing in table.rows(query, whole) if whole else []:
         name = table.name(position)

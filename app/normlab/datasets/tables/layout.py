@@ -8,6 +8,7 @@ import csv
 import itertools
 import re
 import statistics
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,7 +56,7 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
                     raise Invalid.at("file", f"A line is longer than {LONGEST_LINE:,} characters.")
                 if "\0" in line:
                     raise UnicodeError
-                yield line
+                yield unicodedata.normalize("NFC", line)
     except UnicodeError:
         raise Invalid.at(
             "encoding",
@@ -135,14 +136,15 @@ def _usual_width(rows: list[Row]) -> int:
 
 
 def _fitness(sample: list[str], delimiter: str) -> tuple[int, int]:
-    """The right delimiter gives the most rows of one width and, among equals, the most numbers."""
+    """The right delimiter gives the most lines in rows of one width and, among equals, the most numbers."""
     try:
         rows = list(split_rows(sample, delimiter))
     except Invalid:
         return 0, 0
     width = _usual_width(rows)
     regular = [row for row in rows if len(row.cells) == width]
-    return len(regular), sum(is_number(cell) for row in regular for cell in row.cells)
+    cells = [cell for row in regular for cell in row.cells]
+    return len(regular) + "".join(cells).count("\n"), sum(map(is_number, cells))
 
 
 def _holds_numbers(rows: list[Row], position: int) -> bool:
@@ -178,14 +180,23 @@ def _find_start(rows: list[Row], numeric: list[int], reach: int, label: str | No
     """Titles and notes may come first: they are narrower than the table, and hold no data."""
     wide = []
     for index, row in enumerate(rows):
-        numbers, _ = _numbers_and_words(row, numeric)
+        below = rows[index + 1 :]
         if row.reach >= reach - 1 and row.filled > max(1, reach // 2):
-            if _names_the_label(row, rows[index + 1 :], label):
+            if _names_the_label(row, below, label):
                 return index
             wide.append(index)
-        if 2 * numbers > len(numeric) and row.filled > 1:
+        if _is_data(row, below, numeric, reach):
             return min([*wide, index])
     return min(wide, default=0)
+
+
+def _is_data(row: Row, below: list[Row], numeric: list[int], reach: int) -> bool:
+    """It has most of the numbers or, if they are missing, at least a value that other rows have too."""
+    numbers, words = _numbers_and_words(row, numeric)
+    if 2 * numbers > len(numeric) and row.filled > 1:
+        return True
+    is_sparse = bool(numeric) and not words and len(row.cells) >= reach
+    return is_sparse and any(cell and _recurs(row, at, below) for at, cell in enumerate(row.cells))
 
 
 def _is_header(row: Row, below: list[Row], numeric: list[int], label: str | None) -> bool:

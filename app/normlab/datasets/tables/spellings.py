@@ -1,6 +1,7 @@
 """How people write numbers and missing values. The patterns suit both Python and DuckDB."""
 
 import re
+import unicodedata
 
 MISSING = ["NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "?"]
 # These can be real categories, so they are missing only in a column of numbers, in any letter case.
@@ -29,5 +30,5 @@ def is_blank(cell: str) -> bool:
 
 
 def loosely(name: str) -> str:
-    """Makes "Body Mass" and "body_mass" equal."""
-    return " ".join(name.casefold().replace("_", " ").split())
+    """Makes "Body Mass." and "body_mass" equal."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(". ").split())

@@ -69,7 +69,8 @@ def _open_parquet(database: duckdb.DuckDBPyConnection, path: Path, scratch: Scra
     check_unpacked_size(4 * rows * len(source.columns), scratch.limits)
     nested = [position for position, type_ in enumerate(source.types, start=1) if type_.id in NOT_SCALAR]
     cells = ", ".join(
-        f"coalesce(trim(#{position + 1}::VARCHAR), '')" for position in range(len(source.types))
+        f"coalesce(nfc_normalize(trim(#{position + 1}::VARCHAR)), '')"
+        for position in range(len(source.types))
     )
     source.select(f"row_number() OVER () AS line, [{cells}] AS cells").create_view("written")
     return Table(database, [name.strip() for name in source.columns], "row", nested=nested)
@@ -82,7 +83,8 @@ def _open_text(
     clean = scratch.folder / "rows.csv"
     with clean.open("w", encoding="utf-8", errors="replace", newline="") as file:
         rows = data_rows(read_lines(path, options.encoding), layout)
-        csv.writer(file).writerows((row.line, CELL_BREAK.join(row.cells)) for row in rows)
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerows((row.line, CELL_BREAK.join(row.cells)) for row in rows)
     source = database.read_csv(
         str(clean),
         auto_detect=False,
