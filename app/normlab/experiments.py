@@ -10,13 +10,12 @@ from sqlalchemy.orm import Session
 
 from normlab.datasets import catalog
 from normlab.datasets.format import Manifest
-from normlab.errors import Conflict, Invalid
+from normlab.errors import Conflict, Invalid, NotFound
 from normlab.queue import transitions
 from normlab.queue.claims import threads_for
 from normlab.service import Service
 from normlab.spec import DataFacts, ExperimentPlan, RunPlan, Spec, apply_patch, plan_experiment
 from normlab.store.checkpoints import run_folder
-from normlab.store.experiments import find_experiment
 from normlab.store.runs import find_run
 from normlab.store.tables import FINISHED, Experiment, Run
 
@@ -71,21 +70,19 @@ def rerun(service: Service, run_id: int, patch: dict[str, Any], *, idempotency_k
 
 def cancel(session: Session, experiment_id: int) -> None:
     """Cancel whichever of its runs are not finished."""
-    unfinished = select(Run).filter_by(experiment_id=experiment_id).where(Run.status.not_in(FINISHED))
-    runs = session.scalars(unfinished.order_by(Run.id).with_for_update()).all()
-    if not runs:
-        find_experiment(session, experiment_id)
+    unfinished = [run for run in _lock_runs(session, experiment_id) if run.status not in FINISHED]
+    if not unfinished:
         raise Conflict(f"Experiment {experiment_id} cannot be cancelled: all of its runs are finished.")
-    for run in runs:
+    for run in unfinished:
         transitions.cancel(session, run)
 
 
 def delete(service: Service, experiment_id: int) -> None:
     """A run that is training stops by itself, as its lease goes with its row."""
     with service.database.writing() as session:
-        experiment = find_experiment(session, experiment_id, lock=True)
-        session.delete(experiment)
-    for run in experiment.runs:
+        runs = _lock_runs(session, experiment_id)
+        session.delete(runs[0].experiment)
+    for run in runs:
         service.storage.remove(run_folder(run.id))
 
 
@@ -93,9 +90,17 @@ def delete_run(service: Service, run_id: int) -> None:
     """An experiment goes with its last run."""
     with service.database.writing() as session:
         run = find_run(session, run_id)
-        experiment = find_experiment(session, run.experiment_id, lock=True)
-        session.delete(experiment if experiment.runs == [run] else run)
+        is_last = _lock_runs(session, run.experiment_id) == [run]
+        session.delete(run.experiment if is_last else run)
     service.storage.remove(run_folder(run_id))
+
+
+def _lock_runs(session: Session, experiment_id: int) -> list[Run]:
+    """Runs in order of id, and before their experiment: any other order deadlocks with a worker's writes."""
+    query = select(Run).filter_by(experiment_id=experiment_id).order_by(Run.id).with_for_update()
+    if runs := list(session.scalars(query)):
+        return runs
+    raise NotFound(f"There is no experiment {experiment_id}.")
 
 
 def _new_run(planned: RunPlan, dataset_hash: str) -> Run:

@@ -1,4 +1,7 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
+from sqlalchemy import text
 
 from normlab import experiments
 from normlab.errors import Conflict
@@ -8,6 +11,7 @@ from normlab.queue.leases import LeaseLost
 from normlab.queue.transitions import cancel, interrupt, pause, resume
 from tests.queue.test_claims import LARGE
 from tests.support.stores import change, claim, queue_runs, read
+from tests.support.waiting import eventually
 
 EXPIRED = -1
 
@@ -35,6 +39,27 @@ def test_deleting_a_run_ends_its_lease(store):
     (run_id,) = queue_runs(store)
     lease = claim(store)
     experiments.delete_run(store, run_id)
+    assert_fenced_out(store, lease)
+
+
+@pytest.mark.parametrize("store", ["postgresql"], indirect=True)
+@pytest.mark.parametrize("delete", [experiments.delete, experiments.delete_run])
+def test_deleting_waits_for_a_workers_write_without_a_deadlock(store, delete):
+    queue_runs(store)
+    lease = claim(store)
+
+    def is_waiting():
+        with store.database.reading() as session:
+            return session.scalar(text("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+
+    with ThreadPoolExecutor() as pool:
+        with store.database.writing() as session:
+            run = lease.hold(session)
+            session.flush()
+            deleting = pool.submit(delete, store, 1)
+            eventually(is_waiting, "the deletion to wait for the run")
+            run.step = 1  # A second update of a row makes PostgreSQL lock its experiment too.
+        deleting.result()
     assert_fenced_out(store, lease)
 
 

@@ -75,10 +75,10 @@ SORT_KEYS = {
 }
 
 
-def find_experiment(session: Session, experiment_id: int, *, lock: bool = False) -> Experiment:
+def find_experiment(session: Session, experiment_id: int) -> Experiment:
     """With its runs loaded."""
     with_runs = selectinload(Experiment.runs).selectinload(Run.interruptions)
-    experiment = session.get(Experiment, experiment_id, options=[with_runs], with_for_update=lock or None)
+    experiment = session.get(Experiment, experiment_id, options=[with_runs])
     if experiment is None:
         raise NotFound(f"There is no experiment {experiment_id}.")
     return experiment
