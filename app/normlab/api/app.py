@@ -41,10 +41,10 @@ def create_app(service: Service) -> FastAPI:
         summary="Compare normalization layers on your data, and diagnose their running statistics.",
         version=version("normlab"),
         lifespan=lifespan,
+        docs_url=None,  # The pages serve it, under their content security policy.
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
         separate_input_output_schemas=False,
-        swagger_ui_parameters={"validatorUrl": None},
     )
     app.state.service = service
     app.state.closing = asyncio.Event()

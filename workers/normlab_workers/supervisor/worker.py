@@ -3,11 +3,13 @@
 import logging
 import signal
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Literal
 
 from celery import signals
+from celery.exceptions import SecurityWarning
 
 from normlab.errors import CannotStart
 from normlab.logging_setup import configure_logging
@@ -124,6 +126,8 @@ def _consume(broker: Broker, name: str, gpus: int, dispatcher: Dispatcher) -> No
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, signal.getsignal(signal.SIGTERM))
 
+    # Its warning about root is for brokers that may carry pickles. This one takes JSON alone.
+    warnings.filterwarnings("ignore", category=SecurityWarning)
     broker.celery.task(name=WAKE_UP_TASK)(claim_runs)
     signals.setup_logging.connect(
         lambda **_: None, weak=False
