@@ -52,7 +52,7 @@ class Stock(nn.Module):
 class StockL2Norm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # Flattening would charge a channels-last input for a copy.
-        return x / torch.linalg.vector_norm(x, dim=tuple(range(1, x.dim())), keepdim=True).clamp(min=1e-12)
+        return functional.normalize(x, dim=tuple(range(1, x.dim())))  # type: ignore[arg-type]
 
 
 class StockNormalizeScale(nn.Module):

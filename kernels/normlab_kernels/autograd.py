@@ -1,5 +1,6 @@
 """One autograd node for each layer. Each keeps its input for the backward pass, and little else."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -103,6 +104,14 @@ class Regularized(Function):
         return ctx.grad_scale * (grad + ctx.l1 * weight.sign() + ctx.l2 * weight), None, None, None
 
 
+# PyTorch leaves `apply` without types.
+Apply = Callable[..., Tensor]
+batch_norm: Apply = BatchNormFunction.apply
+online_batch_norm: Apply = OnlineFunction.apply
+vector_norm: Apply = VectorNormFunction.apply
+regularized: Apply = Regularized.apply
+
+
 def wanted(ctx: Any, gradients: Gradients, grad: Tensor) -> tuple[Tensor | None, ...]:
     """The gradients of x, residual, weight and bias, with None for any input that was absent."""
     needs = ctx.needs_input_grad
@@ -117,7 +126,7 @@ def wanted(ctx: Any, gradients: Gradients, grad: Tensor) -> tuple[Tensor | None,
 
 def save(ctx: Any, x: Tensor, y: Tensor | None, *vectors: Tensor | None) -> None:
     ctx.save_for_backward(x, y, *vectors)
-    ctx.strides = None if torch.compiler.is_compiling() else x.stride()
+    ctx.strides = None if torch.compiler.is_dynamo_compiling() else x.stride()
 
 
 def saved(ctx: Any) -> tuple[Any, ...]:

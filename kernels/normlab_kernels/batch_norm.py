@@ -134,7 +134,7 @@ class _FusedBatchNorm(WideBuffers, _BatchNorm):
     def extra_repr(self) -> str:
         settings = {name: getattr(self, name) for name in _ADDED_DEFAULTS}
         changed = [f"{name}={value!r}" for name, value in settings.items() if value != _ADDED_DEFAULTS[name]]
-        return ", ".join([super().extra_repr(), *changed])
+        return ", ".join([super().extra_repr(), *changed])  # type: ignore[no-untyped-call]
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() not in self._input_dims:

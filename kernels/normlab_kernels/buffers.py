@@ -12,7 +12,7 @@ class WideBuffers(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = dict(self._buffers)
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         for name, original in before.items():
             moved = self._buffers[name]
             if original is not None and moved is not None and is_half(moved):

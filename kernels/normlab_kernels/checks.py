@@ -21,6 +21,10 @@ def check_number(name: str, value: object, low: float = 0, high: float = math.in
         raise ValueError(f"{name} must be a finite number in [{low}, {high}], not {value!r}")
 
 
+def is_positive(value: object) -> bool:
+    return isinstance(value, Real) and float(value) > 0
+
+
 def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -51,7 +51,7 @@ def backend_for(x: Tensor) -> Backend:
 
 def is_exporting() -> bool:
     """Whether the layers are being recorded as stock operators, to run without this package."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def _backend(device: torch.device, dtype: torch.dtype) -> Backend:

@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from normlab_kernels import compiled, exported, ranks, reference
-from normlab_kernels.autograd import BatchNormFunction, OnlineFunction, VectorNormFunction
+from normlab_kernels import autograd, compiled, exported, ranks, reference
 from normlab_kernels.backend import BatchNormOptions, Control, OnlineOptions, Running, VectorNormOptions
 from normlab_kernels.dispatch import backend_for, is_exporting
 from normlab_kernels.geometry import dense
@@ -30,8 +29,7 @@ def batch_norm(
         # Outside the graph: a compiler may order the collectives differently on ranks whose shapes differ.
         shared = torch.compiler.disable(_across_ranks) if torch.compiler.is_compiling() else _across_ranks
         return shared(x, residual, weight, bias, running, options, group_size)
-    y: Tensor = BatchNormFunction.apply(dense(x), residual, weight, bias, running, options, _backend(x))
-    return y
+    return autograd.batch_norm(dense(x), residual, weight, bias, running, options, _backend(x))
 
 
 def online_batch_norm(
@@ -45,8 +43,9 @@ def online_batch_norm(
 ) -> Tensor:
     if is_exporting():
         return reference.online_forward(x, residual, weight, bias, running, options)[0]
-    y: Tensor = OnlineFunction.apply(dense(x), residual, weight, bias, running, control, options, _backend(x))
-    return y
+    return autograd.online_batch_norm(
+        dense(x), residual, weight, bias, running, control, options, _backend(x)
+    )
 
 
 def vector_norm(x: Tensor, weight: Tensor | None, options: VectorNormOptions) -> Tensor:
@@ -63,8 +62,7 @@ def vector_norm(x: Tensor, weight: Tensor | None, options: VectorNormOptions) ->
             # No kernel weights each position differently.
             return (vector_norm(x.to(weight.dtype), None, options) * weight).to(x.dtype)
         weight = weight.view(-1).expand(x.shape[1]).contiguous()
-    y: Tensor = VectorNormFunction.apply(x, weight, options, _backend(x))
-    return y
+    return autograd.vector_norm(x, weight, options, _backend(x))
 
 
 def _across_ranks(
@@ -81,9 +79,7 @@ def _across_ranks(
         return batch_norm(x, residual, weight, bias, running, options)
     if options.groups != 1:
         raise ValueError("ghost_batch_size needs statistics_group_size=1: a ghost batch is local")
-    function = ranks.SharedBatchNormFunction
-    y: Tensor = function.apply(dense(x), residual, weight, bias, running, options, backend_for(x), group)
-    return y
+    return ranks.shared_batch_norm(dense(x), residual, weight, bias, running, options, backend_for(x), group)
 
 
 def _backend(x: Tensor) -> object:

@@ -50,7 +50,7 @@ def dense(x: Tensor) -> Tensor:
 
 def laid_out_like(tensor: Tensor, x: Tensor) -> Tensor:
     """`tensor` in the layout of the dense `x`, which has its shape and dtype."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return tensor  # strides are not final yet; the custom operators call this again
     same_layout = tensor.stride() == x.stride() or (tensor.is_contiguous() and x.is_contiguous())
     # Autograd stands for some zero gradients by a tensor with no memory behind it.

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
 
-from normlab_kernels.autograd import save, saved, wanted
+from normlab_kernels.autograd import Apply, save, saved, wanted
 from normlab_kernels.backend import Backend, BatchNormOptions, Running
 from normlab_kernels.geometry import laid_out_like
 
@@ -73,3 +73,6 @@ class SharedBatchNormFunction(Function):
         dist.all_reduce(sums, group=ctx.group)
         gradients = ctx.backend.batch_norm_backward(grad, x, y, weight, bias, statistics, ctx.options, sums)
         return *wanted(ctx, gradients._replace(weight=grad_weight, bias=grad_bias), grad), *[None] * 4
+
+
+shared_batch_norm: Apply = SharedBatchNormFunction.apply

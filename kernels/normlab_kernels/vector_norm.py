@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Real
 
 import torch
 from torch import Tensor, nn
 
 from normlab_kernels import checks, functional
-from normlab_kernels.autograd import Regularized
+from normlab_kernels.autograd import regularized
 from normlab_kernels.backend import VectorNormOptions
 from normlab_kernels.dispatch import is_exporting
 
@@ -47,7 +46,7 @@ class NormalizeScale(nn.Module):
         grad_scale: float = 1.0,
     ) -> None:
         checks.check_count("num_features", num_features)
-        if not (isinstance(p, Real) and p > 0):
+        if not checks.is_positive(p):
             raise ValueError(f"p must be positive, not {p!r}")
         for name, value in (("eps", eps), ("l1", l1), ("l2", l2), ("grad_scale", grad_scale)):
             checks.check_number(name, value)
@@ -76,7 +75,7 @@ class NormalizeScale(nn.Module):
         checks.check_input(x, self.num_features)
         weight: Tensor = self.weight
         if (self.l1 or self.l2 or self.grad_scale != 1) and not is_exporting():
-            weight = Regularized.apply(weight, self.l1, self.l2, self.grad_scale)
+            weight = regularized(weight, self.l1, self.l2, self.grad_scale)
         if self.size is None:
             weight = checks.checked_parameter("weight", weight, x)
         else:

@@ -26,13 +26,15 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # Called as (job, first channel, end channel, first part, end part).
 Pass: TypeAlias = Callable[[Any, int, int, int, int], None]
 
-_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+_PIECE_OPTIONS: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+numba_settings: Any = numba.config  # its attributes are made at run time
 
 
 def inlined(function: _Function) -> _Function:
     """A piece of a pass."""
-    jit = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
-    return cast(_Function, jit(function))
+    return cast(_Function, numba.njit(**_OPTIONS, **_PIECE_OPTIONS)(function))
 
 
 @functools.cache
@@ -61,11 +63,11 @@ def disk_cache(name: str) -> Iterator[bool]:
     else:
         writable = True
     with global_compiler_lock:
-        previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        previous, numba_settings.CACHE_DIR = numba_settings.CACHE_DIR, str(folder)
         try:
             yield writable
         finally:
-            numba.config.CACHE_DIR = previous
+            numba_settings.CACHE_DIR = previous
 
 
 @functools.cache

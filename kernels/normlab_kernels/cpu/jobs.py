@@ -25,7 +25,7 @@ def packer(job_class: type) -> Callable[..., bytes]:
     return struct.Struct("".join("d" if hint is float else "q" for hint in hints)).pack
 
 
-class JobType(types.Type):  # type: ignore[misc]
+class JobType(types.Type):
     def __init__(self, job_class: type, dtype: str) -> None:
         kinds = {
             Activations: AddressType(dtype),
@@ -41,9 +41,9 @@ class JobType(types.Type):  # type: ignore[misc]
 
 
 @register_model(JobType)
-class _JobModel(models.PrimitiveModel):  # type: ignore[misc]
+class _JobModel(models.PrimitiveModel):
     def __init__(self, manager: Any, job: JobType) -> None:
-        super().__init__(manager, job, ir.IntType(64).as_pointer())
+        super().__init__(manager, job, ir.IntType(64).as_pointer())  # type: ignore[no-untyped-call]
 
     def from_argument(self, builder: Any, value: Any) -> Any:
         # Whatever takes a job is vectorized already. Without this, LLVM unrolls its loops and copies them
@@ -55,10 +55,10 @@ class _JobModel(models.PrimitiveModel):  # type: ignore[misc]
 
 
 @infer_getattr
-class _FieldTypes(AttributeTemplate):  # type: ignore[misc]
+class _FieldTypes(AttributeTemplate):
     key = JobType
 
-    def generic_resolve(self, job: JobType, name: str) -> Any:
+    def generic_resolve(self, job: JobType, name: str) -> Any:  # type: ignore[override]
         return job.fields.get(name)
 
 

@@ -20,16 +20,16 @@ _STORED = {"float64": ir.DoubleType(), "float32": ir.FloatType(), "bfloat16": _I
 _BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 
 
-class AddressType(types.Type):  # type: ignore[misc]
+class AddressType(types.Type):
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype
         super().__init__(f"{dtype}_address")
 
 
 @register_model(AddressType)
-class _AddressModel(models.PrimitiveModel):  # type: ignore[misc]
+class _AddressModel(models.PrimitiveModel):
     def __init__(self, manager: Any, address: AddressType) -> None:
-        super().__init__(manager, address, _I64)
+        super().__init__(manager, address, _I64)  # type: ignore[no-untyped-call]
 
 
 def _loaded_type(address: AddressType, *_: Any) -> VectorType:

@@ -24,17 +24,17 @@ Vector: TypeAlias = Any
 Primitive: TypeAlias = Callable[..., Any]
 
 
-class VectorType(types.Type):  # type: ignore[misc]
+class VectorType(types.Type):
     def __init__(self, element: Any) -> None:
         self.element = element
         super().__init__(f"{element}x{LANES}")
 
 
 @register_model(VectorType)
-class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: VectorType) -> None:
         element = manager.lookup(vector.element).get_value_type()
-        super().__init__(manager, vector, ir.VectorType(element, LANES))
+        super().__init__(manager, vector, ir.VectorType(element, LANES))  # type: ignore[no-untyped-call]
 
 
 FLOATS, DOUBLES, MASK = VectorType(types.float32), VectorType(types.float64), VectorType(types.boolean)
@@ -96,7 +96,7 @@ def primitive(result: Any) -> Callable[[Callable[[Emitter], Any]], Primitive]:
 
 
 def _define(function: Any, result: Any, emit: Callable[[Emitter], Any], patterns: list[Any]) -> None:
-    class Typing(AbstractTemplate):  # type: ignore[misc]
+    class Typing(AbstractTemplate):
         key = function
 
         def generic(self, arguments: Any, keywords: Any) -> Any:

@@ -11,13 +11,14 @@ from llvmlite import ir
 from numba import types
 
 from normlab_kernels.cpu import tuning
-from normlab_kernels.cpu.compiler import disk_cache
+from normlab_kernels.cpu.compiler import disk_cache, inlined, numba_settings
 from normlab_kernels.cpu.simd import Emitter, primitive
 
 # The addresses of up to three passes, which run in this order. 0 is no pass.
 Passes = tuple[int, int, int]
 
 _this_thread = threading.local()
+_workqueue_lock = threading.Lock()
 
 
 def available(values: int) -> int:
@@ -36,7 +37,7 @@ def run(job: bytes, passes: Passes, channels: int, block: int, parts: int, grain
     with _launch_guard():
         # Numba keeps this count for each thread, and setting it takes longer than a small launch.
         if getattr(_this_thread, "count", None) != threads:
-            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+            numba.set_num_threads(min(threads, numba_settings.NUMBA_NUM_THREADS))
             _this_thread.count = threads
         _run_in_parallel(job, *passes, channels, block, parts, grain, threads)
 
@@ -48,16 +49,13 @@ def layer() -> str:
     numba.get_num_threads()
     if torch.get_num_threads() != count:
         torch.set_num_threads(count)
-    return str(numba.threading_layer())
+    return str(numba.threading_layer())  # type: ignore[attr-defined]
 
 
 @functools.cache
 def _launch_guard() -> AbstractContextManager[object]:
     # `workqueue` aborts the process when two threads launch at once.
     return _workqueue_lock if layer() == "workqueue" else nullcontext()
-
-
-_workqueue_lock = threading.Lock()
 
 
 @primitive(types.int64)
@@ -78,7 +76,7 @@ def _call(e: Emitter) -> Any:
     return e.context.get_dummy_value()
 
 
-@numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)  # type: ignore[untyped-decorator]
+@inlined
 def _sweep(
     job: int, passes: Passes, first: int, end: int, block: int, first_part: int, end_part: int
 ) -> None:
@@ -98,7 +96,7 @@ def _in_parallel(
     address = _address(job)
     shares = (channels + grain - 1) // grain if grain else parts
     for index in numba.prange(threads):
-        thread = numba.int64(index)
+        thread: Any = numba.int64(index)  # prange counts unsigned, which would mix into floats
         first, end = shares * thread // threads, shares * (thread + 1) // threads
         if grain:
             _sweep(address, (a, b, c), first * grain, min(end * grain, channels), block, 0, parts)
