@@ -1,5 +1,6 @@
 """What goes wrong around a command is one line, never a traceback."""
 
+import io
 import socket
 import subprocess
 import sys
@@ -61,6 +62,15 @@ def test_a_bad_setting(normlab, monkeypatch):
     monkeypatch.setenv("NORMLAB_LEASE_SECONDS", "soon")
 
     assert "NORMLAB_LEASE_SECONDS" in one_line(normlab("migrate", status=1))
+
+
+def test_a_terminal_that_is_not_utf_8(normlab, idle, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+    monkeypatch.setattr("sys.stdout", terminal)
+
+    normlab("datasets", "list")
+
+    assert rb"1\xd78\xd78" in terminal.buffer.getvalue()
 
 
 def test_help_imports_nothing_heavy():

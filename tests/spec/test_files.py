@@ -34,6 +34,7 @@ DOCUMENT = read_document(YAML.encode(), Limits())
         pytest.param(f"# A title\n---\n{YAML}\n\n---\n", id="markers"),
         pytest.param(YAML.replace("0.001", "1e-3").replace("100", "1E2"), id="exponents"),
         pytest.param(YAML.replace("0.001", "'1e-3'").replace("100", "0100"), id="quotes and a leading zero"),
+        pytest.param(YAML.replace(" ", "\xa0"), id="no-break spaces"),
         pytest.param(YAML.replace("false", "No"), id="no"),
         pytest.param(
             YAML.replace("type", "Type").replace("adamw", "AdamW").replace("const", "Const"), id="case"
@@ -72,6 +73,8 @@ def test_an_infinite_p_travels_as_text(spelling):
         ('{"dataset": "a", "dataset": "b"}', "the key 'dataset' is given twice"),
         (YAML.replace("  steps", "\tsteps"), "line 8, column 1: .* spaces, not tabs"),
         (YAML.replace("{type: flatten}", "{type: flatten"), "line 6, .* from line 5"),
+        (f"```yaml\n{YAML}```", "line 1, column 1: .* at '```yaml'"),
+        ('{\n  // why\n  "name": "a"\n}', "line 2: a comment starts with #"),
         (YAML.encode("cp1252"), "line 1 is not UTF-8"),
         (YAML.replace("digits", "dig\x01its"), "line 2 has a control character"),
         (YAML + "---\n" + YAML, "line 13: a second document"),

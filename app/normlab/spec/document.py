@@ -22,7 +22,8 @@ def read_document(content: bytes, limits: Limits) -> Document:
     if len(content) > limits.max_spec_bytes:
         raise TooLarge(f"a spec may have {limits.max_spec_bytes:,} bytes ({setting_name('max_spec_bytes')})")
     try:
-        text = content.decode(json.detect_encoding(content))
+        # A spec that was copied from a web page has no-break spaces.
+        text = content.decode(json.detect_encoding(content)).replace("\xa0", " ")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise Invalid.at("", f"line {line} is not UTF-8; save the spec as UTF-8") from None

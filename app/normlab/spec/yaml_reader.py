@@ -35,19 +35,27 @@ def read_yaml(text: str, limits: Limits) -> Any:
     try:
         return _Reader(text, limits).read()
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        assert mark is not None
-        problem = str(error.problem)
-        if "nesting depth" in problem:  # libyaml's scanner reads ahead of the events.
+        if "nesting depth" in str(error.problem):  # libyaml's scanner reads ahead of the events.
             raise _too_deep(limits) from None
-        if error.context and error.context_mark and error.context_mark.line != mark.line:
-            problem = f"{problem}, {error.context} from line {error.context_mark.line + 1}"
-        if "\t" in "".join(text.splitlines()[mark.line : mark.line + 1]):
-            problem = f"{problem}; YAML is indented with spaces, not tabs"
-        raise Invalid.at("", f"line {mark.line + 1}, column {mark.column + 1}: {problem}") from None
+        raise Invalid.at("", _describe_syntax_error(error, text)) from None
     except yaml.reader.ReaderError as error:
-        line = text.encode().count(b"\n", 0, error.position) + 1
-        raise Invalid.at("", f"line {line} has a control character; remove it") from None
+        number = text.encode().count(b"\n", 0, error.position) + 1
+        raise Invalid.at("", f"line {number} has a control character; remove it") from None
+
+
+def _describe_syntax_error(error: yaml.MarkedYAMLError, text: str) -> str:
+    if comment := re.search(r"^[ \t]*//", text, re.MULTILINE):
+        number = text.count("\n", 0, comment.start()) + 1
+        return f"line {number}: a comment starts with #, not with //"
+    mark = error.problem_mark
+    assert mark is not None
+    message = f"line {mark.line + 1}, column {mark.column + 1}: {error.problem}"
+    if error.context and error.context_mark and error.context_mark.line != mark.line:
+        message += f", {error.context} from line {error.context_mark.line + 1}"
+    line = "".join(text.splitlines()[mark.line : mark.line + 1])
+    if line.strip():  # As a literal, which shows invisible characters.
+        message += f", at {shorten(line.strip(' '))!r}"
+    return message + ("; YAML is indented with spaces, not tabs" if "\t" in line else "")
 
 
 class _Reader:
