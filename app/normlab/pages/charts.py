@@ -1,15 +1,28 @@
 """What a chart is told to draw. It reaches the chart's element in the browser as JSON."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from normlab.pages.styles import Style
 from normlab.records import Record
 
-METRIC_TITLES = {
+Metric = Literal["val/accuracy", "val/loss", "train/accuracy", "train/loss"]
+
+METRIC_TITLES: dict[str, str] = {
     "val/accuracy": "Validation accuracy",
     "val/loss": "Validation loss",
+    "train/accuracy": "Training accuracy",
     "train/loss": "Training loss",
 }
+
+
+def is_accuracy(metric: str) -> bool:
+    return metric.endswith("/accuracy")
+
+
+def is_training(metric: str) -> bool:
+    return metric.startswith("train/")
 
 
 class Line(Record):
@@ -29,8 +42,7 @@ class LineChart(Record):
     lines: list[Line]
     x_title: str = "step"
     ticks: list[tuple[float, str]] | None = None
-    last_step: int | None = None
-    """The axis reaches it from the start, so that it does not move while a run trains."""
+    """Places and their labels. Without them the axis counts steps from 0."""
     log_x: bool = False
     log_y: bool = False
     percent: bool = False

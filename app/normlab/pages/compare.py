@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session, joinedload
 
 from normlab.api.dependencies import Reading
 from normlab.errors import Invalid
-from normlab.pages.charts import METRIC_TITLES, Line, LineChart
+from normlab.pages.charts import METRIC_TITLES, Line, LineChart, is_accuracy, is_training
 from normlab.pages.lists import PAGE_SIZE
 from normlab.pages.rendering import render
 from normlab.pages.spec_text import differences
@@ -65,13 +65,18 @@ def show_comparison(request: Request, session: Reading, run_ids: RunIds = None) 
 
 def _overlaid_curves(session: Session, runs: list[Run], styles: list[Style]) -> list[LineChart]:
     charts = {
-        metric: LineChart(title=title, lines=[], percent=metric.endswith("accuracy"))
+        metric: LineChart(title=title, lines=[], percent=is_accuracy(metric))
         for metric, title in METRIC_TITLES.items()
     }
     for run, style in zip(runs, styles, strict=True):
         points = min(POINTS_PER_CHART // len(runs), POINTS_PER_LINE)
         for metric, series in metrics.read(session, run.id, max_points=points, names=charts.keys()).items():
-            faint = metric.startswith("train")
-            line = Line(name=f"Run {run.id}", style=style, x=[*series.steps], y=series.values, faint=faint)
+            line = Line(
+                name=f"Run {run.id}",
+                style=style,
+                x=[*series.steps],
+                y=series.values,
+                faint=is_training(metric),
+            )
             charts[metric].lines.append(line)
     return [chart for chart in charts.values() if chart.lines]

@@ -6,9 +6,10 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 
 from normlab.api.dependencies import Reading, RowId
-from normlab.pages.charts import LineChart
+from normlab.api.runs import Order as RunOrder
+from normlab.pages.charts import LineChart, Metric
 from normlab.pages.lists import ListPage, RunFilters, run_list
-from normlab.pages.mean_curves import MeanCurves, Metric, mean_curves
+from normlab.pages.mean_curves import MeanCurves, mean_curves, telling_metric
 from normlab.pages.rendering import render
 from normlab.pages.sweep import Standing, Sweep
 from normlab.store.experiments import ExperimentOverview, find_experiment
@@ -21,15 +22,15 @@ MOST_STANDINGS = 100
 
 
 class View(RunFilters):
+    order_by: RunOrder = "id"
     axis: str = ""
-    metric: Metric = "val/accuracy"
+    metric: Metric | None = None
 
 
 @dataclass(frozen=True)
 class ExperimentPage:
     experiment: Experiment
     overview: ExperimentOverview
-    view: View
     sweep: Sweep
     standings: list[Standing]
     best_run: Run | None
@@ -53,13 +54,12 @@ def show_experiment(
     page = ExperimentPage(
         experiment=experiment,
         overview=ExperimentOverview.of(experiment),
-        view=view,
         sweep=sweep,
         standings=standings,
         best_run=max(leading, key=lambda run: run.val_accuracy or 0.0, default=None),
         sick_runs=[run for run in experiment.runs if run.health in ("warning", "error")],
         accuracy_chart=sweep.accuracy_chart(axis) if axis and leading else None,
-        curves=mean_curves(session, sweep, view.metric),
+        curves=mean_curves(session, sweep, view.metric or telling_metric(session, experiment.runs)),
         runs=run_list(session, view, experiment_id),
     )
     return render(request, "experiment.html", page)

@@ -1,30 +1,39 @@
-"""Validation curves averaged over seeds: a panel for each point of a sweep but for its colour."""
+"""Curves averaged over seeds: a panel for each point of a sweep but for its colour."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from normlab.pages.charts import METRIC_TITLES, Line, LineChart
+from normlab.experiments import data_facts
+from normlab.pages.charts import METRIC_TITLES, Line, LineChart, Metric, is_accuracy, is_training
 from normlab.pages.styles import Style
 from normlab.pages.sweep import MOST_LINES, Sweep, best_groups, grouped_without
 from normlab.store.metrics import POINT, Points
 from normlab.store.tables import MetricBlock, Run
 from normlab.summary import SummaryItem
 
-Metric = Literal["val/accuracy", "val/loss"]
-
 MOST_PANELS = 8
+TRAINING_WINDOWS = 25
+FEWEST_EPOCHS_FOR_A_CURVE = 4
 
 
 @dataclass(frozen=True)
 class MeanCurves:
+    metric: Metric
     panels: list[LineChart]
     points_left_out: int
+
+
+def telling_metric(session: Session, runs: Sequence[Run]) -> Metric:
+    """Validation follows each epoch, so runs of few epochs have no validation curve to speak of."""
+    rows = {name: data_facts(session, name).train_rows for name in {run.dataset for run in runs}}
+    epochs = min(run.total_steps * run.spec["training"]["batch_size"] / rows[run.dataset] for run in runs)
+    return "val/accuracy" if epochs >= FEWEST_EPOCHS_FOR_A_CURVE else "train/accuracy"
 
 
 def mean_curves(session: Session, sweep: Sweep, metric: Metric) -> MeanCurves:
@@ -45,9 +54,9 @@ def mean_curves(session: Session, sweep: Sweep, metric: Metric) -> MeanCurves:
         ]
         if lines:
             title = f"{METRIC_TITLES[metric]}, {name}" if name else METRIC_TITLES[metric]
-            panels.append(LineChart(title=title, lines=lines, percent=metric == "val/accuracy"))
+            panels.append(LineChart(title=title, lines=lines, percent=is_accuracy(metric)))
     _share_one_scale(panels)
-    return MeanCurves(panels, len(sweep.summary.items) - len(drawn))
+    return MeanCurves(metric, panels, len(sweep.summary.items) - len(drawn))
 
 
 def mean_line(name: str, style: Style, seeds: Sequence[Points], metric: Metric) -> Line:
@@ -57,21 +66,34 @@ def mean_line(name: str, style: Style, seeds: Sequence[Points], metric: Metric) 
     with np.errstate(invalid="ignore", over="ignore"):
         mean = np.bincount(at, points["value"]) / counts
         std = np.sqrt(np.bincount(at, (points["value"] - mean[at]) ** 2) / np.maximum(counts - 1, 1))
-        low, high = np.clip([mean - std, mean + std], 0, 1 if metric == "val/accuracy" else None).tolist()
+        low, high = np.clip([mean - std, mean + std], 0, 1 if is_accuracy(metric) else None).tolist()
     return Line(name=name, style=style, x=steps.tolist(), y=mean.tolist(), low=low, high=high)
+
+
+def window_means(points: Points, total_steps: int) -> Points:
+    """A point at the end of each window. Single batches are too noisy to compare variants by."""
+    width = -(-total_steps // TRAINING_WINDOWS)
+    ends = np.minimum(-(-points["step"] // width) * width, total_steps)
+    steps, at, counts = np.unique(ends, return_inverse=True, return_counts=True)
+    means = np.empty(len(steps), POINT)
+    means["step"], means["value"] = steps, np.bincount(at, points["value"]) / counts
+    return means
 
 
 def _read(session: Session, run_ids: Collection[int], metric: Metric) -> dict[int, Points]:
     """In one query, since a sweep may have a thousand runs. Those that the means leave out stay out."""
-    blocks = (
-        select(MetricBlock.run_id, MetricBlock.points)
-        .join(Run)
+    query = (
+        select(Run.id, Run.total_steps, MetricBlock.points)
+        .join_from(Run, MetricBlock)
         .where(Run.id.in_(run_ids), Run.status.not_in(("failed", "cancelled")), MetricBlock.name == metric)
+        .order_by(Run.id)
+        .execution_options(yield_per=256)
     )
-    packed: defaultdict[int, bytes] = defaultdict(bytes)
-    for run_id, points in session.execute(blocks):
-        packed[run_id] += points
-    return {run_id: np.frombuffer(points, POINT) for run_id, points in packed.items()}
+    curves = {}
+    for (run_id, total_steps), blocks in itertools.groupby(session.execute(query), lambda row: row[:2]):
+        points = np.frombuffer(b"".join(block.points for block in blocks), POINT)
+        curves[run_id] = window_means(points, total_steps) if is_training(metric) else points
+    return curves
 
 
 def _share_one_scale(panels: Sequence[LineChart]) -> None:

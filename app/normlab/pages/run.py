@@ -40,9 +40,8 @@ class RunPage:
     confusion: Confusion | None
     log: Sequence[LogLine]
 
-    @property
-    def best_files(self) -> list[str]:
-        return [file.name for each in self.checkpoints if each.ref == "best" for file in each.files]
+    def files(self, ref: str) -> list[str]:
+        return [file.name for each in self.checkpoints if each.ref == ref for file in each.files]
 
 
 @router.get("/runs/{run_id}")
@@ -74,7 +73,7 @@ def show_run(
 
 def _curves(run: Run, *, log_loss: bool) -> list[LineChart]:
     """Without their points: those come over the event stream, under the lines' names."""
-    style, steps = run_style(run.id), run.total_steps
+    style = run_style(run.id)
 
     def both_splits(measure: str) -> list[Line]:
         return [
@@ -84,11 +83,9 @@ def _curves(run: Run, *, log_loss: bool) -> list[LineChart]:
 
     loss_title = "Loss, log scale" if log_loss else "Loss"
     return [
-        LineChart(title=loss_title, lines=both_splits("loss"), last_step=steps, log_y=log_loss),
-        LineChart(title="Accuracy", lines=both_splits("accuracy"), last_step=steps, percent=True),
-        LineChart(
-            title="Learning rate", lines=[Line(name="lr", style=style)], last_step=steps, y_include=[0]
-        ),
+        LineChart(title=loss_title, lines=both_splits("loss"), log_y=log_loss),
+        LineChart(title="Accuracy", lines=both_splits("accuracy"), percent=True),
+        LineChart(title="Learning rate", lines=[Line(name="lr", style=style)], y_include=[0]),
     ]
 
 

@@ -48,6 +48,12 @@ class Sweep:
     def style(self, item: SummaryItem) -> Style:
         return self.styles[self.colour_label(item)]
 
+    def headline(self, item: SummaryItem) -> tuple[str, str]:
+        """Such as "batch_norm" and "batch_size=32"."""
+        rest = dict(item.parameters)
+        coloured = {self.colour_path: rest.pop(self.colour_path)}
+        return _name(coloured), label_point(rest)
+
     def standings(self) -> list[Standing]:
         """The best first, and the points without a score last."""
         ranked = [self.summary.items[index] for index in self.summary.ranking]
@@ -103,8 +109,7 @@ def grouped_without(path: str, items: Iterable[SummaryItem]) -> dict[str, list[S
     groups = defaultdict(list)
     for item in items:
         shared = {other: value for other, value in item.parameters.items() if other != path}
-        is_one_norm = len(shared) == 1 and _norm_type(*shared.values())
-        groups[label_value(*shared.values()) if is_one_norm else label_point(shared)].append(item)
+        groups[_name(shared)].append(item)
     return groups
 
 
@@ -112,6 +117,12 @@ def best_groups(groups: Mapping[str, list[SummaryItem]], count: int) -> dict[str
     """Those with the best points, in the order that they had."""
     best = sorted(groups, key=lambda name: -max(item.val_accuracy.mean or 0 for item in groups[name]))[:count]
     return {name: items for name, items in groups.items() if name in best}
+
+
+def _name(parameters: Mapping[str, JsonValue]) -> str:
+    """A norm on its own needs no "norm=" before it."""
+    values = list(parameters.values())
+    return label_value(values[0]) if len(values) == 1 and _norm_type(values[0]) else label_point(parameters)
 
 
 def _norm_type(value: JsonValue) -> str | None:

@@ -35,9 +35,9 @@ async function perform({ request: line, body, then }) {
   await refresh();
 }
 
-document.addEventListener("click", async ({ target }) => {
+document.addEventListener("click", async ({ target, detail: clicks }) => {
   const button = target.closest("button[data-request]");
-  if (!button || pending.has(button)) return;
+  if (!button || clicks > 1 || pending.has(button)) return;
   const action = { ...button.dataset }; // A refresh may change the button while the question is open.
   if (action.confirm && !(await confirmed(button))) return;
   toast.hidden = true;

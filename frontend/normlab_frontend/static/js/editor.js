@@ -75,6 +75,12 @@ function afterTyping(work) {
   typing = setTimeout(work, TYPING_PAUSE_MS);
 }
 
+function noteEdit() {
+  lockForm(true);
+  numberLines();
+  afterTyping(checkSpec);
+}
+
 form.addEventListener("input", () => afterTyping(writeSpec));
 form.addEventListener("submit", (event) => {
   event.preventDefault();
@@ -82,18 +88,17 @@ form.addEventListener("submit", (event) => {
   writeSpec();
 });
 
-editor.addEventListener("input", () => {
-  lockForm(true);
-  numberLines();
-  afterTyping(checkSpec);
-});
+editor.addEventListener("input", noteEdit);
+// After Back, the browser puts the typed text in again.
+addEventListener("pageshow", () => editor.value === editor.defaultValue || noteEdit());
 
 preview.addEventListener("click", ({ target }) => {
   const place = target.closest("[data-line]");
   if (place) selectLine(+place.dataset.line);
 });
 
-submit.addEventListener("click", async () => {
+submit.addEventListener("click", async ({ detail: clicks }) => {
+  if (clicks > 1) return;
   submit.disabled = true;
   try {
     clearTimeout(typing);

@@ -6,14 +6,18 @@ import { refreshSoon } from "./refresh.js";
 const RECONNECT_MS = 1000;
 const CLOCK_TICK_MS = 60_000;
 
-const address = document.querySelector("main").dataset.events;
+const main = document.querySelector("main");
 const offline = document.querySelector("#offline");
 let stream = null;
 let ended = false;
 
 function connect() {
   if (stream || ended || document.hidden) return;
-  stream = new EventSource(address);
+  if (!main.dataset.events) {
+    offline.hidden = true; // The page has turned into one with nothing to follow, such as a 404.
+    return;
+  }
+  stream = new EventSource(main.dataset.events);
   stream.addEventListener("open", () => (offline.hidden = true));
   stream.addEventListener("metrics", (event) => addPoints(JSON.parse(event.data).series));
   for (const news of ["activity", "run", "log", "end"]) stream.addEventListener(news, refreshSoon);
@@ -36,7 +40,7 @@ function disconnect() {
   stream = null;
 }
 
-if (address) {
+if (main.dataset.events) {
   connect();
   // A browser has six connections for all tabs of a site, so only the visible ones may hold one.
   document.addEventListener("visibilitychange", () => (document.hidden ? disconnect() : connect()));

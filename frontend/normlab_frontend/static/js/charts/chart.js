@@ -66,10 +66,10 @@ export class Chart extends HTMLElement {
     const figure = JSON.parse(this.getAttribute("figure"));
     const { traces, layout } = await this.plot(figure);
     const isFirst = !this.#canvas.data;
-    const size = { width: this.clientWidth, height: this.clientHeight };
-    this.#canvas.ariaLabel = figure.title;
     // Plotly keeps the reader's zoom for as long as `uirevision` stays the same.
-    await Plotly.react(this.#canvas, traces, { ...baseLayout(), ...size, uirevision: figure.title, ...layout }, CONFIG);
+    const frame = { width: this.clientWidth, height: this.clientHeight, uirevision: figure.title };
+    this.#canvas.ariaLabel = figure.title;
+    await Plotly.react(this.#canvas, traces, { ...baseLayout(), ...frame, ...layout }, CONFIG);
     if (isFirst) this.#canvas.on("plotly_relayout", () => this.#noteZoom());
     this.#noteZoom();
   }

@@ -37,10 +37,9 @@ class HeatMap extends Chart {
     };
     const bare = { showgrid: false };
     const wholeChannels = trace.z[0].length < 8 && { dtick: 1 };
-    return {
-      traces: [trace],
-      layout: { xaxis: axis("step", bare), yaxis: axis("channel", { ...bare, ...wholeChannels }) },
-    };
+    const xaxis = axis("step", { ...bare, nticks: 4 });
+    const yaxis = axis("channel", { ...bare, ...wholeChannels });
+    return { traces: [trace], layout: { xaxis, yaxis, uirevision: figure.source } };
   }
 }
 
@@ -67,7 +66,8 @@ class TruthChart extends Chart {
       marker: { color: colour(figure.styles[0].colour, 0.7), size: x.length > 128 ? 4 : 7 },
       hovertemplate: "channel %{pointNumber}<br>running %{y:.4~g}<br>true %{x:.4~g}<extra></extra>",
     };
-    return { traces: [diagonal, dots], layout: { xaxis: axis("true"), yaxis: axis("running") } };
+    const layout = { xaxis: axis("true"), yaxis: axis("running"), uirevision: figure.source };
+    return { traces: [diagonal, dots], layout };
   }
 }
 
@@ -82,7 +82,8 @@ class LayerCurves extends LineChart {
       y: series[name].flat(),
       low: [],
     }));
-    return super.plot({ x_title: "step", y_include: [0], lines });
+    const { traces, layout } = super.plot({ x_title: "step", y_include: [0], lines });
+    return { traces, layout: { ...layout, uirevision: figure.source } };
   }
 }
 

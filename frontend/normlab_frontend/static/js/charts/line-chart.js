@@ -10,23 +10,19 @@ export class LineChart extends Chart {
   plot(figure) {
     const bands = figure.lines.flatMap(band);
     const lines = figure.lines.map((line) => trace(line, figure));
-    const layout = {
-      xaxis: xAxis(figure),
-      yaxis: yAxis(figure),
-      hovermode: "x unified",
-    };
+    const layout = { xaxis: xAxis(figure), yaxis: yAxis(figure), hovermode: "x unified" };
     return { traces: [...bands, ...lines], layout };
   }
 }
 
 function trace({ name, style, x, y, faint }, { ticks }) {
-  const color = colour(style.colour, faint ? 0.55 : 1);
+  const color = colour(style.colour, faint ? 0.75 : 1);
   return {
     name: asText(name),
     x,
     y: y.map(finiteOrGap),
     mode: x.length <= FEW_POINTS ? "lines+markers" : "lines",
-    line: { color, width: faint ? 1.25 : 2, dash: style.dash },
+    line: { color, width: faint ? 1 : 2, dash: style.dash },
     marker: { color, size: ticks ? 8 : 6, symbol: style.marker },
   };
 }
@@ -41,14 +37,11 @@ function band({ style, x, low, high }) {
   ];
 }
 
-function xAxis({ x_title, log_x, ticks, last_step }) {
-  return axis(x_title, {
-    type: log_x ? "log" : "linear",
-    showgrid: false,
-    showline: true,
-    ...(ticks && { tickvals: ticks.map(([at]) => at), ticktext: ticks.map(([, label]) => asText(label)) }),
-    ...(last_step && { autorangeoptions: { include: [0, last_step] }, hoverformat: ",d" }),
-  });
+function xAxis({ x_title, log_x, ticks }) {
+  const marks = ticks
+    ? { tickvals: ticks.map(([at]) => at), ticktext: ticks.map(([, label]) => asText(label)) }
+    : { hoverformat: ",d", autorangeoptions: { include: [0] } };
+  return axis(x_title, { type: log_x ? "log" : "linear", showgrid: false, showline: true, ...marks });
 }
 
 function yAxis({ percent, log_y, y_include }) {

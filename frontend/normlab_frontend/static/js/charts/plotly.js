@@ -1,5 +1,7 @@
 // Plotly, loaded by the first chart that needs it, and the house style for its figures.
 
+const LABEL_SIZE = 11.5;
+
 let loading;
 
 export function loadPlotly() {
@@ -31,10 +33,12 @@ export function colour(token, opacity = 1) {
 
 export function axis(title, options = {}) {
   return {
-    title: { text: asText(title), standoff: 8 },
+    title: { text: asText(title), standoff: 6, font: { size: LABEL_SIZE } },
     gridcolor: colour("grid"),
     linecolor: colour("line-strong"),
+    showline: false,
     zeroline: false,
+    ticks: "",
     automargin: true,
     ticklabelstandoff: 6,
     nticks: 7,
@@ -52,10 +56,10 @@ export function axis(title, options = {}) {
 export function baseLayout() {
   const family = getComputedStyle(document.body).fontFamily;
   return {
-    font: { family, size: 11.5, color: colour("muted") },
+    font: { family, size: LABEL_SIZE, color: colour("muted") },
     paper_bgcolor: "rgba(0, 0, 0, 0)",
     plot_bgcolor: "rgba(0, 0, 0, 0)",
-    margin: { t: 8, r: 10, b: 40, l: 40 },
+    margin: { t: 8, r: 10, b: 36, l: 32 },
     showlegend: false,
     // On a touch screen a drag has to scroll the page.
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",

@@ -1,0 +1,154 @@
+"""What the charts and tables are given to show."""
+
+import itertools
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from normlab.limits import Limits
+from normlab.pages.confusion import MOST_CLASSES, most_confused
+from normlab.pages.mean_curves import mean_line, window_means
+from normlab.pages.spec_text import differences, to_yaml, without_defaults
+from normlab.pages.styles import NEUTRAL, NORMS, norm_style
+from normlab.pages.sweep import MOST_LINES, Sweep
+from normlab.records import ConfusionMatrix
+from normlab.spec import Spec, read_document
+from normlab.spec.base import models_in, tag_of
+from normlab.spec.norms import AnyNorm
+from normlab.store.metrics import POINT
+from normlab.summary import summarize
+from tests.support.specs import tiny_spec
+
+BATCH, NORM, RATE = "training.batch_size", "network.norm", "training.optimizer.lr"
+
+
+def sweep_of(paths, accuracy=lambda point: 0.5, offsets=(0.0,)):
+    """With a seed for each offset from the point's accuracy."""
+    points = [dict(zip(paths, values, strict=True)) for values in itertools.product(*paths.values())]
+    runs = [
+        SimpleNamespace(
+            id=index,
+            status="succeeded",
+            parameters=point,
+            val_accuracy=accuracy(point) + offset,
+            test_accuracy=0.0,
+        )
+        for index, (point, offset) in enumerate(itertools.product(points, offsets))
+    ]
+    return Sweep(summarize(runs), "batch_norm")
+
+
+def test_every_norm_has_a_colour_of_its_own():
+    assert set(NORMS) == {tag_of(model) for model in models_in(AnyNorm)}
+    assert len({norm_style(norm).colour for norm in NORMS}) == len(NORMS)
+
+
+def test_accuracy_is_drawn_against_numbers_in_their_order_with_a_line_for_each_norm():
+    paths = {BATCH: [128, 2, 16], NORM: [{"type": "layer_norm"}, "batch_norm"]}
+    sweep = sweep_of(paths, lambda point: point[BATCH] / 200, offsets=(-0.005, 0.0, 0.005))
+    assert sweep.axes == [BATCH]
+    chart = sweep.accuracy_chart(BATCH)
+    assert chart.log_x
+    assert [(line.name, line.style) for line in chart.lines] == [
+        (norm, norm_style(norm)) for norm in ("layer_norm", "batch_norm")
+    ]
+    line = chart.lines[0]
+    assert line.x == [2, 16, 128]
+    assert line.y == pytest.approx([0.01, 0.08, 0.64])
+    assert line.high == pytest.approx([0.015, 0.085, 0.645])
+
+
+def test_variants_of_one_norm_share_its_colour_and_differ_in_their_dashes():
+    variants = [{"type": "group_norm", "groups": groups} for groups in (2, 4)]
+    first, second = sweep_of({NORM: variants, BATCH: [2, 4]}).accuracy_chart(BATCH).lines
+    assert first.style.colour == second.style.colour == norm_style("group_norm").colour
+    assert first.style.dash != second.style.dash
+
+
+@pytest.mark.parametrize(
+    ("paths", "axes"),
+    [
+        ({}, []),
+        ({NORM: ["none", "l2_norm"]}, []),
+        ({RATE: [0.0, 0.1]}, [RATE]),
+        ({BATCH: [2, 4], RATE: [0.1, 0.2, 0.3]}, [RATE]),
+        (
+            {"training.shuffle": [True, False], NORM: ["none", "l2_norm"], BATCH: [2]},
+            [BATCH, "training.shuffle"],
+        ),
+    ],
+)
+def test_any_sweep_has_the_axes_that_make_sense(paths, axes):
+    sweep = sweep_of(paths)
+    assert sweep.axes == axes
+    for axis in axes:
+        chart = sweep.accuracy_chart(axis)
+        assert sum(len(line.x) for line in chart.lines) == len(sweep.summary.items)
+        assert not chart.log_x
+
+
+def test_a_crowded_chart_keeps_its_best_lines():
+    sweep = sweep_of({RATE: list(range(20)), BATCH: list(range(1, 30))}, lambda point: point[RATE] / 20)
+    assert [line.name for line in sweep.accuracy_chart(BATCH).lines] == [
+        f"lr={rate}" for rate in range(20 - MOST_LINES, 20)
+    ]
+
+
+def test_the_rankings_bars_share_one_scale():
+    standings = sweep_of({BATCH: [5, 9, 6]}, lambda point: point[BATCH] / 10).standings()
+    assert [standing.interval[1] for standing in standings] == pytest.approx([1.0, 0.25, 0.0])
+
+
+def test_a_mean_curve_averages_the_seeds_that_reached_each_step():
+    seeds = [np.array([(1, 2.0), (2, 5.0), (3, math.inf)], POINT), np.array([(1, 4.0)], POINT)]
+    line = mean_line("mean", NEUTRAL, seeds, "val/loss")
+    assert (line.x, line.y) == ([1, 2, 3], [3.0, 5.0, math.inf])
+    assert line.high[:2] == pytest.approx([3 + math.sqrt(2), 5.0])
+    assert '"Infinity"' in line.model_dump_json()
+
+
+def test_training_curves_are_averaged_in_windows_that_end_with_the_run():
+    points = np.array([(step, float(step)) for step in range(1, 99)], POINT)
+    means = window_means(points, total_steps=98).tolist()
+    assert (means[:2], means[-1]) == ([(4, 2.5), (8, 6.5)], (98, 97.5))
+
+
+def test_a_large_confusion_matrix_keeps_the_classes_that_are_confused():
+    counts = np.eye(100, dtype=int) * 10
+    counts[97, 60] = 3
+    shown = most_confused(ConfusionMatrix(classes=list(map(str, range(100))), counts=counts.tolist()))
+    assert (len(shown.classes), shown.classes[-2:]) == (MOST_CLASSES, ["60", "97"])
+    assert (shown.counts[-1][-2:], shown.totals[-1]) == ([3, 10], 13)
+
+
+def test_only_the_fields_that_differ_are_listed():
+    def spec(features, norm):
+        layers = [{"type": "linear", "features": features}, "norm"]
+        return Spec.model_validate({"dataset": "digits", "network": {"layers": layers, "norm": norm}})
+
+    assert dict(differences([spec(8, "batch_norm"), spec(16, {"type": "group_norm", "groups": 2})])) == {
+        "network.norm": ["batch_norm", "group_norm(groups=2)"],
+        "network.layers.0.features": ["8", "16"],
+    }
+
+
+NAMES = st.sampled_from(["1e-3", "010", "no", "null", "a: b # c"]) | st.text(
+    st.characters(exclude_categories=["Cc", "Cs", "Z"]), min_size=1, max_size=20
+)
+NORM_SETTINGS = st.sampled_from(
+    [*NORMS, {"momentum": None}, {"decay": 0.99}, {"type": "normalize_scale", "p": "Infinity", "size": [1]}]
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(NAMES, NORM_SETTINGS, st.sampled_from(["sgd", "adamw"]), st.floats(0, 10))
+def test_a_spec_written_without_its_defaults_reads_back_the_same(name, norm, optimizer, rate):
+    document = tiny_spec(name=name, training={"optimizer": {"type": optimizer, "lr": rate}})
+    document["network"]["norm"] = norm
+    spec = Spec.model_validate(document)
+    text = to_yaml(without_defaults(spec))
+    assert Spec.model_validate(read_document(text.encode(), Limits())) == spec

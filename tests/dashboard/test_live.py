@@ -1,0 +1,113 @@
+"""Pages follow the service by themselves, and leave alone what the reader is doing."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.dashboard.browser import chart, forgive, traces, watched_page
+from tests.support.live import LiveService
+from tests.support.specs import ENDLESS, tiny_spec
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+def endless_run(service):
+    (run_id,) = service.submit(tiny_spec(ENDLESS))
+    yield run_id
+    service.api.delete(f"/runs/{run_id}")
+
+
+def confirm(page, action):
+    page.get_by_role("main").get_by_role("button", name=action).click()
+    page.get_by_role("dialog").get_by_role("button", name=action).click()
+
+
+def test_new_points_keep_a_zoom_the_focus_and_selected_text(page, endless_run):
+    page.goto(f"/runs/{endless_run}")
+    loss = chart(page, "Loss")
+
+    def last_step():
+        return loss.evaluate("chart => chart.data[0].x.at(-1) ?? 0")
+
+    def zoom():
+        return loss.evaluate("chart => [chart.layout.xaxis.range, chart.layout.yaxis.range]")
+
+    eventually(lambda: last_step() > 100, "a curve to zoom into")
+    area = loss.locator(".nsewdrag")
+    area.drag_to(area, source_position={"x": 30, "y": 30}, target_position={"x": 150, "y": 120}, force=True)
+    expect(page.get_by_role("button", name="Reset zoom")).to_be_visible()
+    page.get_by_role("button", name="Pause").focus()
+    page.evaluate("getSelection().selectAllChildren(document.querySelector('h1'))")
+    zoomed, step, shown = zoom(), last_step(), page.locator("#answer").inner_text()
+
+    eventually(lambda: last_step() > step and page.locator("#answer").inner_text() != shown, "an update")
+    assert zoom() == zoomed
+    assert page.evaluate("document.activeElement.textContent") == "Pause"
+    assert page.evaluate("getSelection().toString()") == f"digits Run {endless_run}"
+
+    page.get_by_role("button", name="Reset zoom").click()
+    eventually(lambda: zoom()[0][0] <= 0 < zoomed[0][0], "the whole axis")
+
+
+def test_a_run_is_paused_resumed_cancelled_and_deleted(page, service, endless_run):
+    service.wait_until(endless_run, lambda run: run["step"] > 0)
+    page.goto(f"/runs/{endless_run}")
+    page.get_by_role("button", name="Pause").click()
+    expect(page.locator("#answer h2")).to_contain_text("Paused at step")
+    step = f"{service.get(f'/runs/{endless_run}')['step']:,}"
+
+    page.get_by_role("button", name="Resume").click()
+    expect(page.locator("#interruptions tbody tr")).to_have_text(re.compile(rf"Paused\s+{step}\s+{step}\s"))
+    confirm(page, "Cancel run")
+    expect(page.locator("#log")).to_contain_text("Cancelled at step")
+    steps = traces(chart(page, "Loss"))["train/loss"]["x"]
+    assert steps == sorted(set(steps))
+
+    confirm(page, "Delete")
+    page.wait_for_url("/")
+    assert service.api.get(f"/runs/{endless_run}").status_code == 404
+
+
+def test_a_list_survives_a_restart_of_the_server_behind_a_login(browser, tmp_path, settings):
+    token = "a token for this test"
+    with (
+        LiveService(tmp_path, workers=0, token=token, data_dir=settings.data_dir) as service,
+        watched_page(browser, service.url) as page,
+    ):
+        service.submit(tiny_spec(name="before"))
+        page.goto("/runs?status=queued")
+        page.get_by_label("Token").fill(token)
+        page.keyboard.press("Enter")
+        page.wait_for_url("/runs?status=queued")
+        page.get_by_label("Select run 1").check()
+
+        service.kill()
+        expect(page.locator("#offline")).to_be_visible()
+        service.start()
+        service.submit(tiny_spec(name="after"))
+
+        expect(page.locator("tbody tr")).to_contain_text(["after", "before"])
+        expect(page.locator("#offline")).to_be_hidden()
+        assert page.evaluate("[document.activeElement.value, document.activeElement.checked]") == ["1", True]
+        forgive(page, "net::ERR_")
+
+        page.get_by_role("button", name="Log out").click()
+        expect(page.get_by_label("Token")).to_be_visible()
+        assert page.context.cookies() == []
+
+
+def test_search_and_sorting_go_into_the_address(page, service, sweep):
+    page.goto("/")
+    search = page.get_by_label("Search by name")
+    search.press_sequentially("no such name")
+    expect(page.get_by_text("No experiment matches")).to_be_visible()
+    expect(search).to_be_focused()
+
+    search.fill("%{Y}")
+    expect(page.locator("tbody th")).to_have_text([sweep["name"]])
+    page.get_by_role("link", name="Best validation").click()
+    expect(page.locator("th[aria-sort=descending]")).to_have_text("Best validation")
+    page.reload()
+    expect(search).to_have_value("%{Y}")
+    assert page.url == f"{service.url}/?search=%25%7BY%7D&order_by=-best_val_accuracy"
