@@ -95,6 +95,11 @@ for dtype in (torch.float32, torch.bfloat16, torch.float16):
     rows = x[:, :37].to(dtype)
     layer = normlab_kernels.L2Norm()
     torch.testing.assert_close(layer(rows), layer(rows.double()).to(dtype))
+every_half = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).view(1, 1, -1)
+layer = normlab_kernels.BatchNorm1d(1, eps=0).eval()
+layer.weight.data.fill_(1.5)
+expected = (every_half.float() * 1.5).half()
+torch.testing.assert_close(layer(every_half), expected, rtol=0, atol=0, equal_nan=True)
 print("right")
 """
     assert run(script, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features, NUMBA_CACHE_DIR=tmp_path) == [

@@ -5,7 +5,7 @@
 | batch_norm, online_batch_norm, vector_norm | The back end's interface: allocate, fill in a job, run passes |
 | plan, strips; forward, backward, scans, pooling | Reductions over channels: the walk, and the passes |
 | bundles; norms | Reductions over vectors: the walk, and the passes |
-| simd, memory, powers | The vector operations that passes are written in |
+| simd, memory, halves, powers | The vector operations that passes are written in |
 | compiler, threads, tuning | Lazy cached compilation, the launch, and the constants |
 """
 

@@ -10,6 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
+from normlab_kernels.cpu import halves
 from normlab_kernels.cpu.simd import DOUBLES, FLOATS, LANES, Emitter, VectorType, constant, primitive, suffix
 
 # An integer in Python, and an `AddressType` in compiled code. 0 stands for an absent tensor.
@@ -113,26 +114,8 @@ def _vector_pointer(e: Emitter) -> tuple[Any, Any, int]:
 
 
 def _decoded(e: Emitter, values: Any) -> Any:
-    builder, float32 = e.builder, ir.VectorType(ir.FloatType(), LANES)
-    if e.types[0].dtype == "float16":
-        return builder.fpext(builder.bitcast(values, ir.VectorType(ir.HalfType(), LANES)), float32)
-    if e.types[0].dtype == "bfloat16":
-        bits = builder.zext(values, ir.VectorType(_I32, LANES))
-        return builder.bitcast(builder.shl(bits, constant(_I32, 16)), float32)
-    return values
+    return halves.decoded(e, values, e.types[0].dtype)
 
 
 def _encoded(e: Emitter, values: Any) -> Any:
-    builder, int16 = e.builder, ir.VectorType(_I16, LANES)
-    if e.types[0].dtype == "float16":
-        return builder.bitcast(builder.fptrunc(values, ir.VectorType(ir.HalfType(), LANES)), int16)
-    if e.types[0].dtype == "bfloat16":
-        # To nearest, ties to even. A NaN's payload could carry into its sign, so it is replaced.
-        bits = builder.bitcast(values, ir.VectorType(_I32, LANES))
-        odd = builder.and_(builder.lshr(bits, constant(_I32, 16)), constant(_I32, 1))
-        rounded = builder.lshr(
-            builder.add(builder.add(bits, odd), constant(_I32, 0x7FFF)), constant(_I32, 16)
-        )
-        is_nan = builder.fcmp_unordered("uno", values, values)
-        return builder.trunc(builder.select(is_nan, constant(_I32, 0x7FC0), rounded), int16)
-    return values
+    return halves.encoded(e, values, e.types[0].dtype)
