@@ -44,7 +44,8 @@ def test_a_dataset_from_upload_to_deletion(api, settings):
     assert (a["label"], a["cells"][1], b["label"], b["cells"][1]) == ("a", None, "b", "red")
     assert a["cells"][0] in (0.1, 1.1, 2.1, 3.1, 4.1)
 
-    experiment = api.post("/experiments", json=tiny_spec(dataset="my table")).json()
+    spec = tiny_spec(dataset="my table", training={"batch_size": 4})
+    experiment = api.post("/experiments", json=spec).raise_for_status().json()
     in_use = api.delete("/datasets/my table")
     assert in_use.status_code == 409
     assert in_use.json()["detail"].endswith(f"train on it first: {experiment['id']}.")

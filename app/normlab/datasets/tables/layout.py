@@ -86,7 +86,7 @@ def split_rows(lines: Iterable[str], delimiter: str, strict: bool = False) -> It
 
 def find_layout(lines: Iterable[str], options: DatasetOptions) -> Layout:
     sample = list(_first_lines(lines))
-    delimiter = options.delimiter or max(DELIMITERS, key=lambda name: _fitness(sample, name))
+    delimiter: str = options.delimiter or max(DELIMITERS, key=lambda name: _fitness(sample, name))
     rows = list(split_rows(sample, delimiter))
     if not any(len(row.cells) > 1 for row in rows):
         found = "only one column" if rows else "no rows"
