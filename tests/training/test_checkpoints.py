@@ -69,6 +69,13 @@ def test_exported_models_give_their_scores_where_normlab_cannot_be_imported(run,
     assert reported[-1] > 0.85
 
 
+def test_a_run_that_reuses_a_trace_exports_its_own_weights(command):
+    first, second = (run_here(command({"training.steps": 2, "seeds": [seed]})) for seed in (1, 2))
+    for run in (first, second):
+        exported = torch.export.load(run.checkpoint("last").folder / "model.pt2").state_dict
+        torch.testing.assert_close(exported, run.weights("last"), rtol=0, atol=0)
+
+
 def test_each_onnx_model_has_its_own_checkpoints_weights(table_run, table):
     val = open_dataset(table).val
     assert np.isnan(val.x).any()
@@ -80,7 +87,7 @@ def test_each_onnx_model_has_its_own_checkpoints_weights(table_run, table):
 
 
 def test_the_files_hold_no_pickle_and_no_path_of_the_worker(table_run):
-    folder = table_run.checkpoint("best").folder
+    folder = table_run.of(protocol.CheckpointWritten)[-1].folder
     with zipfile.ZipFile(folder / "model.pt2") as archive:
         entries = {name: archive.read(name) for name in archive.namelist()}
     assert not any(b"data.pkl" in content for content in entries.values())

@@ -16,7 +16,7 @@ from tests.training.runs import assert_same_run, run_here, statistics_at, stop_w
 
 DIVERGING = {
     "network": {"preset": "mlp", "norm": "none"},
-    "training": {"steps": 400, "optimizer": {"lr": 30}, "schedule": "constant"},
+    "training": {"steps": 400, "optimizer": {"lr": 30, "weight_decay": 1}, "schedule": "constant"},
 }
 
 
@@ -44,7 +44,7 @@ def late_losses(monkeypatch):
     return switch_on
 
 
-@pytest.mark.parametrize("optimizer", [{"lr": 30}, {"type": "adamw", "lr": 1e12}])
+@pytest.mark.parametrize("optimizer", [{"lr": 30, "weight_decay": 1}, {"type": "adamw", "lr": 1e12}])
 def test_a_divergence_that_is_noticed_late_is_reported_the_same(command, late_losses, optimizer):
     patch = {**DIVERGING, "training.optimizer": optimizer}
     prompt = run_here(command(patch))

@@ -62,7 +62,7 @@ def test_every_layer_has_its_planned_shape_and_parameters_and_exports(digits, ta
     probe(images(0)).sum().backward()
 
     network(images(6))  # moves the running statistics
-    program = torch.export.load(io.BytesIO(Exporter(network, (1, 8, 8)).archive()))
+    program = torch.export.load(io.BytesIO(Exporter(copy.deepcopy(network), (1, 8, 8)).archive()))
     operators = [node.target for node in program.graph.nodes if node.op == "call_function"]
     assert {getattr(target, "namespace", "aten") for target in operators} == {"aten"}
     for batch in map(images, (1, 5)):
@@ -73,7 +73,7 @@ def test_every_norm_runs_in_onnx_runtime(digits):
     on_vector = [layer for norm in NORMS for layer in ({"type": "linear", "features": 12}, norm)]
     on_image = [layer for norm in NORMS for layer in (STEM, norm)]
     _, network = build(digits, layers=[*on_image, "global_avg_pool", *on_vector, "linear"])
-    session = onnxruntime.InferenceSession(Exporter(network, (1, 8, 8)).onnx())
+    session = onnxruntime.InferenceSession(Exporter(copy.deepcopy(network), (1, 8, 8)).onnx())
     for batch in map(images, (1, 5)):
         (logits,) = session.run(["logits"], {"input": batch.numpy()})
         np.testing.assert_allclose(logits, network.eval()(batch).detach(), rtol=1e-3, atol=1e-4)

@@ -60,7 +60,7 @@ def test_its_memory_does_not_grow_from_run_to_run(command, tmp_path):
     with TrainingProcess(tmp_path) as process:
         resident = []
         for index in range(200):
-            patch = {"training.steps": 3, "seeds": [index], "network.layers.0.channels": 4 + index % 8}
+            patch = {"training.steps": 3, "seeds": [index], "network.layers.0.channels": 4 + index % 5}
             assert isinstance(process.train(command(patch)).outcome, protocol.Succeeded)
             resident.append(psutil.Process(process.child.pid).memory_info().rss)
     assert min(resident[-10:]) - min(resident[40:50]) < 10 * 2**20

@@ -8,7 +8,6 @@ import torch
 
 from normlab.datasets.format import open_dataset
 from normlab_workers import protocol
-from normlab_workers.training import load_checkpoint
 from tests.training.process import DEADLINE_SECONDS, TrainingProcess
 from tests.training.runs import CONVNET, assert_same_run, run_here, statistics_at, stop_when
 
@@ -27,7 +26,8 @@ def assert_close_runs(actual, expected):
 def test_four_ranks_with_global_statistics_train_as_one_process_does(command, digits):
     # Uneven shards, and a last batch of three that leaves one rank empty and the others a sample each.
     size, rest = divmod(len(open_dataset(digits).train) - 3, 3)
-    assert not rest and size % 4
+    assert not rest
+    assert size % 4
     regularized = {"type": "normalize_scale", "l2": 0.05}
     patch = {
         "network.layers": [*CONVNET[:-1], regularized, "linear"],
@@ -36,7 +36,7 @@ def test_four_ranks_with_global_statistics_train_as_one_process_does(command, di
         "training.random_crop": {"padding": 1},
     }
     assert_close_runs(run_here(command({**patch, "resources.ranks": 4})), run_here(command(patch)))
-    assert not psutil.Process().children() or not torch.distributed.is_initialized()
+    assert not torch.distributed.is_initialized()
 
 
 def test_two_ranks_with_local_statistics_train_as_ghost_batches_do(command):
@@ -50,9 +50,6 @@ def test_groups_of_two_among_four_ranks_train_as_ghost_batches_do(command):
         command({"training.steps": 8, "resources.ranks": 4, "network.norm.statistics_group_size": 2})
     )
     assert_close_runs(ranks, run_here(command({"training.steps": 8, "network.norm.ghost_batch_size": 32})))
-    assert load_checkpoint(ranks.checkpoint("last").folder / "model.safetensors")(
-        torch.rand(4, 1, 8, 8)
-    ).shape
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])

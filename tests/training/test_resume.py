@@ -6,7 +6,7 @@ from normlab_workers.training.checkpoints.files import write_tensors
 from normlab_workers.training.checkpoints.state import STATE_FILE
 from tests.training.runs import CONVNET, assert_same_run, run_here, statistics_at, stop_when
 
-# All that has a state or draws random numbers. An epoch has 21 steps, and the accuracy is logged at every third.
+# All that has a state or draws random numbers. The accuracy is summed over three steps at a time.
 EVERYTHING = {
     "network.layers": [
         *CONVNET[:5],

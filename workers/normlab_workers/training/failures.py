@@ -11,9 +11,10 @@ OUT_OF_MEMORY_ADVICE = "Lower training.batch_size, or use a smaller network."
 
 
 class Diverged(Exception):
-    def __init__(self, step: int, what: str) -> None:
-        super().__init__(f"{what} at step {step}")
+    def __init__(self, step: int, message: str) -> None:
+        super().__init__(message)
         self.step = step
+        """The first step whose loss is not finite, or would not be."""
 
 
 class CannotTrain(Exception):

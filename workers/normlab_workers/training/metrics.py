@@ -81,7 +81,9 @@ def _read(points: dict[int, Tensor | float]) -> Series:
 def _first_non_finite(losses: Series | None) -> Diverged | None:
     for step, loss in zip(losses.steps, losses.values, strict=True) if losses else ():
         if not math.isfinite(loss):
-            return Diverged(step, f"The loss became {'NaN' if math.isnan(loss) else 'infinite'}")
+            return Diverged(
+                step, f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} at step {step}"
+            )
     return None
 
 

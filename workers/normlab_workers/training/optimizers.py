@@ -73,7 +73,7 @@ def _sgd(parameters: list[Tensor], decay: float, options: SGD) -> _Group:
     buffers = _zeros_like(parameters) if options.momentum else []
     update = partial(
         sgd,
-        momentum_buffer_list=buffers or [None] * len(parameters),
+        momentum_buffer_list=[*buffers] or [None] * len(parameters),
         momentum=options.momentum,
         nesterov=options.nesterov,
         dampening=0.0,
@@ -83,14 +83,21 @@ def _sgd(parameters: list[Tensor], decay: float, options: SGD) -> _Group:
 
 
 def _adamw(parameters: list[Tensor], decay: float, options: AdamW) -> _Group:
-    state = {
-        "exp_avgs": _zeros_like(parameters),
-        "exp_avg_sqs": _zeros_like(parameters),
-        "state_steps": [parameter.new_zeros(()) for parameter in parameters],
-    }
-    beta1, beta2 = options.betas
-    settings = {"beta1": beta1, "beta2": beta2, "eps": options.eps, "weight_decay": decay}
-    return _Group(parameters, state, partial(adamw, **state, **settings, max_exp_avg_sqs=[], amsgrad=False))
+    means, squares = _zeros_like(parameters), _zeros_like(parameters)
+    steps = [parameter.new_zeros(()) for parameter in parameters]
+    update = partial(
+        adamw,
+        exp_avgs=means,
+        exp_avg_sqs=squares,
+        state_steps=steps,
+        max_exp_avg_sqs=[],
+        amsgrad=False,
+        beta1=options.betas[0],
+        beta2=options.betas[1],
+        eps=options.eps,
+        weight_decay=decay,
+    )
+    return _Group(parameters, {"exp_avg": means, "exp_avg_sq": squares, "step": steps}, update)
 
 
 def _zeros_like(parameters: list[Tensor]) -> list[Tensor]:

@@ -70,7 +70,8 @@ class _Attempt:
         self._channel.send(Started(device=device, backend=backend if own_layers else None))
         self._channel.log(
             f"Training {trainer.plan.parameter_count:,} parameters on {len(trainer.dataset.train):,} samples "
-            f"of {command.spec.dataset}, for {trainer.total_steps:,} steps of {command.spec.training.batch_size}."
+            f"of {command.spec.dataset}, for {trainer.total_steps:,} steps "
+            f"at batch size {command.spec.training.batch_size}."
         )
         self._channel.log(
             f"Device {device}, ranks {self._ranks.size}, threads {command.threads}, "
@@ -87,12 +88,13 @@ class _Attempt:
     def _succeed(self) -> Succeeded:
         outcome, checkpoints = conclude(self._trainer, self._channel)
         if self._publisher is not None:
-            self._publisher.export(checkpoints, self._trainer.learner.model)
+            self._publisher.export(checkpoints)
         return outcome
 
     def _stop(self) -> Stopped:
         final, stop = self._trainer.final, self._channel.stop
-        assert final is not None and stop is not None
+        assert final is not None
+        assert stop is not None
         self._save(final.checkpoints, final.state if stop.resumable else None)
         self._channel.log(f"Stopped at step {self._trainer.step:,}.")
         return Stopped()

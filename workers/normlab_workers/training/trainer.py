@@ -77,7 +77,8 @@ class Trainer:
             self.final = self._snapshot()
             raise
         except Diverged as divergence:
-            self._record_statistics(divergence.step)
+            if divergence.step <= self.total_steps:
+                self._record_statistics(divergence.step)
             self.step = min(self.step, divergence.step - 1)
             self.final = self._snapshot()
             raise

@@ -51,7 +51,7 @@ class Validation:
         series = {name: Series(steps=[step], values=[value]) for name, value in values.items()}
         self._channel.send(Progress(step=step, series=series))
         if not math.isfinite(result.loss) and not all(p.isfinite().all() for p in model.parameters()):
-            raise Diverged(step + 1, "The weights were no longer finite")
+            raise Diverged(step + 1, f"The weights were no longer finite after step {step}")
 
         history = self.history
         history.latest_step, history.latest = step, Scores(val_accuracy=result.accuracy, val_loss=result.loss)
@@ -89,7 +89,8 @@ class Validation:
 
 def _rank(scores: Scores) -> tuple[float, float]:
     """By accuracy. A small split has many ties, which the loss breaks."""
-    assert scores.val_accuracy is not None and scores.val_loss is not None
+    assert scores.val_accuracy is not None
+    assert scores.val_loss is not None
     return scores.val_accuracy, -scores.val_loss
 
 

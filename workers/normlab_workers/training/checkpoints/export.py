@@ -1,6 +1,6 @@
 """The model as stock operators, for PyTorch and for ONNX Runtime."""
 
-import copy
+import functools
 import importlib.util
 import io
 import logging
@@ -9,8 +9,16 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
 
+from normlab.datasets.format import Manifest
+from normlab.spec import Network, plan_network
 from normlab_workers.training.failures import CannotTrain
+from normlab_workers.training.network import build_network
+
+# Tracing is most of a short run's fixed cost, and the runs of a sweep share a few networks.
+KEPT_TRACES = 4
+MOST_PARAMETERS_KEPT = 4_000_000
 
 
 def require_onnx() -> None:
@@ -22,15 +30,15 @@ def require_onnx() -> None:
 
 
 class Exporter:
-    """Traces the model once, and writes that graph with any of the run's weights."""
+    """Traces the model once, and writes that graph with any weights. The model is its own from then on."""
 
     def __init__(self, model: nn.Module, input_shape: tuple[int, ...]) -> None:
-        plain = copy.deepcopy(model).cpu().eval()
-        plain.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        model.eval().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         example = torch.zeros(2, *input_shape)  # A batch of 1 would be taken for a constant.
         self._program = torch.export.export(
-            plain, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
+            model, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
         )
+        FakeTensorMode.cache_clear()  # It grows with each trace, and is never emptied.
         self._program.example_inputs = None  # They would be the archive's only pickle.
         for node in self._program.graph.nodes:
             node.meta.pop("stack_trace", None)  # It names the worker's paths.
@@ -56,3 +64,16 @@ class Exporter:
         for node in exported.model.graph.all_nodes():
             node.metadata_props.clear()
         return bytes(exported.model_proto.SerializeToString())
+
+
+def exporter_for(network: Network, manifest: Manifest) -> Exporter:
+    small = plan_network(network, manifest.facts()).parameter_count <= MOST_PARAMETERS_KEPT
+    trace = _trace if small else _trace.__wrapped__
+    return trace(network.model_dump_json(), manifest.model_dump_json())
+
+
+@functools.lru_cache(KEPT_TRACES)
+def _trace(network_json: str, manifest_json: str) -> Exporter:
+    manifest = Manifest.model_validate_json(manifest_json)
+    plan = plan_network(Network.model_validate_json(network_json), manifest.facts())
+    return Exporter(build_network(plan, manifest), manifest.shape)

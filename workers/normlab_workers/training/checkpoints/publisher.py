@@ -4,13 +4,11 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from torch import nn
-
 from normlab.datasets.format import Manifest
 from normlab.records import CheckpointRef
 from normlab_workers.protocol import CheckpointWritten, StateSaved, Train
 from normlab_workers.training.channel import Channel
-from normlab_workers.training.checkpoints.export import Exporter
+from normlab_workers.training.checkpoints.export import Exporter, exporter_for
 from normlab_workers.training.checkpoints.files import new_folder
 from normlab_workers.training.checkpoints.state import State, write_state
 from normlab_workers.training.checkpoints.weights import Checkpoint, write_description, write_weights
@@ -42,9 +40,9 @@ class Publisher:
                     write_state(folder, state)
                 self._channel.send(StateSaved(step=state.position.step, folder=folder))
 
-    def export(self, checkpoints: Checkpoints, model: nn.Module) -> None:
+    def export(self, checkpoints: Checkpoints) -> None:
         """Every format, at the run's end. On a full disk it waits for room, or for a request to stop."""
-        exporter = Exporter(model, self._manifest.shape)
+        exporter = exporter_for(self._command.spec.network, self._manifest)
         self._disk_is_full = False
         for refs, checkpoint in _distinct(checkpoints):
             while True:
@@ -88,5 +86,6 @@ def _distinct(checkpoints: Checkpoints) -> list[tuple[list[CheckpointRef], Check
     best, last = checkpoints.get("best"), checkpoints.get("last")
     if best is None or last is None or best.step != last.step:
         return [([ref], checkpoint) for ref, checkpoint in checkpoints.items()]
-    others = {ref: checkpoint for ref, checkpoint in checkpoints.items() if ref not in ("best", "last")}
+    others = dict(checkpoints)
+    del others["best"], others["last"]
     return [(["best", "last"], best), *_distinct(others)]

@@ -1,4 +1,4 @@
-"""All that a run needs to go on to the same bits. The order of the data follows from the seed and the step."""
+"""All that a run needs to go on to the same bits. The data's order follows from the seed and the step."""
 
 from dataclasses import dataclass
 from pathlib import Path

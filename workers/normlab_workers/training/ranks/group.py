@@ -24,7 +24,7 @@ class Ranks:
         return slice(start, start + each + (self.rank < rest))
 
     def backward(self, loss: Tensor, share: float, parameters: Sequence[Tensor]) -> Tensor:
-        """Leaves the whole batch's gradients and returns its loss, given the mean loss over a `share` of it."""
+        """From the mean loss over a `share` of the batch, sets the whole's gradients and returns its loss."""
         loss.backward()
         return loss.detach()
 
@@ -55,7 +55,7 @@ class SeveralRanks(Ranks):
         # The ranks meet in a file, because a TCPStore would listen on every interface.
         loopback = socket.if_indextoname(1)
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-        store = dist.FileStore(str(rendezvous), self.size)
+        store = dist.FileStore(str(rendezvous), self.size)  # type: ignore[attr-defined]
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
 

@@ -1,0 +1,209 @@
+"""Training through a real `normlab serve`, logging included, beside the scripts that it replaces.
+
+    python -m benchmarks.training [--cases convnet-8 mlp-128] [--trials 5] [--threads 2]
+
+The plain loop is what PyTorch's tutorials teach, with the data already scaled and in memory. The tuned loop
+adds channels-last, the fused optimizer and a malloc that keeps its pages. Both read the loss at each step.
+Each has a process of its own, and they take turns. All train on Fashion-MNIST, in float32, with AdamW.
+"""
+
+import argparse
+import gzip
+import multiprocessing
+import statistics
+import tempfile
+import time
+import zipfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from normlab import Client
+from normlab_workers.training.memory import keep_freed_pages
+from tests.support.live import LiveService
+
+WARM_UP_STEPS = 5
+
+
+def convnet() -> nn.Module:
+    return nn.Sequential(
+        *(*convolution(1, 32), nn.ReLU(), nn.MaxPool2d(2)),
+        *(*convolution(32, 64), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), *dense(64 * 7 * 7, 128), nn.Linear(128, 10)),
+    )
+
+
+def mlp() -> nn.Module:
+    return nn.Sequential(nn.Flatten(), *dense(784, 128), *dense(128, 128), nn.Linear(128, 10))
+
+
+def resnet() -> nn.Module:
+    widths = [16] * 4 + [32] * 3 + [64] * 3
+    blocks = map(BasicBlock, widths, widths[1:])
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
+    return nn.Sequential(*convolution(1, 16), nn.ReLU(), *blocks, *head)
+
+
+def convolution(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs)]
+
+
+def dense(inputs: int, outputs: int) -> list[nn.Module]:
+    return [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU()]
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.body = nn.Sequential(
+            *convolution(inputs, outputs, stride=stride), nn.ReLU(), *convolution(outputs, outputs)
+        )
+        self.shortcut = nn.Sequential(*(convolution(inputs, outputs, 1, stride) if stride > 1 else ()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.relu(self.body(x) + self.shortcut(x))
+
+
+@dataclass(frozen=True)
+class Case:
+    build: Callable[[], nn.Module]
+    """Named as the preset that gives the same network."""
+    batch_size: int
+    steps: int
+
+
+CASES = {
+    "convnet-8": Case(convnet, 8, 1500),
+    "convnet-128": Case(convnet, 128, 200),
+    "mlp-8": Case(mlp, 8, 6000),
+    "mlp-128": Case(mlp, 128, 3000),
+    "resnet-8": Case(resnet, 8, 300),
+    "resnet-128": Case(resnet, 128, 40),
+}
+
+
+@cache
+def fashion_mnist(folder: Path) -> tuple[Tensor, Tensor]:
+    def read(name: str, header: int) -> Tensor:
+        return torch.tensor(np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8)[header:])
+
+    images = read("train-images-idx3-ubyte.gz", 16).view(-1, 1, 28, 28).float()
+    return (images - images.mean()) / images.std(), read("train-labels-idx1-ubyte.gz", 8).long()
+
+
+def script(case: Case, folder: Path, threads: int, tuned: bool) -> float:
+    """Samples a second."""
+    torch.set_num_threads(threads)
+    torch.manual_seed(0)
+    (images, labels), model = fashion_mnist(folder), case.build()
+    if tuned:
+        keep_freed_pages()
+        model.to(memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=tuned or None)
+    losses = []
+    started = time.perf_counter()
+    while len(losses) < case.steps:
+        order = torch.randperm(len(labels))[: len(labels) // case.batch_size * case.batch_size]
+        for rows in order.split(case.batch_size)[: case.steps - len(losses)]:
+            loss = nn.functional.cross_entropy(model(images[rows]), labels[rows])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+    return case.steps * case.batch_size / (time.perf_counter() - started)
+
+
+def service(client: Client, threads: int, case: Case) -> float:
+    """Samples a second, as the run reports them: its steps with their data loading and logging."""
+    spec = {
+        "dataset": "fashion-mnist",
+        "network": {"preset": {"type": case.build.__name__}},
+        "training": {
+            "steps": case.steps,
+            "batch_size": case.batch_size,
+            "optimizer": {"type": "adamw"},
+            "schedule": "constant",
+        },
+        "resources": {"device": "cpu", "threads": threads},
+    }
+    (run,) = client.wait(client.submit(spec).id).runs
+    assert run.results is not None, run.error
+    assert run.backend == "cpu", f"the run used the {run.backend} back end"
+    parameters = sum(parameter.numel() for parameter in case.build().parameters())
+    assert f"Training {parameters:,} parameters" in client.logs(run.id), "the scripts train another network"
+    return run.results.samples_per_second
+
+
+def upload(client: Client, folder: Path, scratch: Path) -> None:
+    with zipfile.ZipFile(scratch / "fashion-mnist.zip", "w") as archive:
+        for file in folder.glob("*-ubyte.gz"):
+            archive.write(file, file.name)
+    client.add_dataset(scratch / "fashion-mnist.zip", "fashion-mnist")
+
+
+def compare(
+    contenders: dict[str, Callable[[Case], float]], case: Case, trials: int
+) -> dict[str, list[float]]:
+    for train in contenders.values():
+        train(replace(case, steps=WARM_UP_STEPS))
+    names = list(contenders)
+    speeds: dict[str, list[float]] = {name: [] for name in names}
+    for trial in range(trials):
+        first = trial % len(names)
+        for name in names[first:] + names[:first]:
+            speeds[name].append(contenders[name](case))
+    return speeds
+
+
+def row(name: str, speeds: dict[str, list[float]]) -> str:
+    cells = [f"{statistics.median(trials):,.0f}" for trials in speeds.values()]
+    for peer in ("plain", "tuned"):
+        ratios = [ours / theirs for ours, theirs in zip(speeds["normlab"], speeds[peer], strict=True)]
+        cells.append(f"{statistics.median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f})")
+    return f"| {name} | {' | '.join(cells)} |"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--trials", type=int, default=5)
+    parser.add_argument("--steps", type=int, help="in place of each case's own")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_arguments()
+    own_process = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        LiveService(Path(scratch)) as live,
+        Client(live.url) as client,
+        own_process() as plain,
+        own_process() as tuned,
+    ):
+        upload(client, options.data, Path(scratch))
+        contenders: dict[str, Callable[[Case], float]] = {
+            "plain": lambda case: plain.submit(script, case, options.data, options.threads, False).result(),
+            "tuned": lambda case: tuned.submit(script, case, options.data, options.threads, True).result(),
+            "normlab": partial(service, client, options.threads),
+        }
+        print(
+            f"Samples a second on {options.threads} threads: medians of {options.trials} trials, and ranges\n"
+        )
+        print("| Network and batch | Plain | Tuned | normlab | ÷ plain | ÷ tuned |\n" + "| --- " * 6 + "|")
+        for name in options.cases:
+            case = replace(CASES[name], steps=options.steps or CASES[name].steps)
+            print(row(name, compare(contenders, case, options.trials)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
