@@ -94,8 +94,12 @@ def test_markup_in_a_name_stays_text_in_pages_and_charts(page, sweep):
     page.goto(f"/experiments/{sweep['id']}")
     expect(page.get_by_role("heading", level=1)).to_have_text(MARKUP)
     drawn = chart(page, "Validation accuracy against batch size")
-    drawn.locator(".nsewdrag").hover(position={"x": 40, "y": 40}, force=True)
-    expect(drawn.locator(".hoverlayer")).to_contain_text(f"name={MARKUP}")
+
+    def hover_label():
+        drawn.locator(".nsewdrag").hover(position={"x": 40, "y": 40}, force=True)
+        return drawn.locator(".hoverlayer").text_content()
+
+    assert f"name={MARKUP}" in eventually(hover_label, "a hover label")
     assert drawn.locator("a").count() == 0
 
 

@@ -50,6 +50,27 @@ def test_new_points_keep_a_zoom_the_focus_and_selected_text(page, endless_run):
     eventually(lambda: zoom()[0][0] <= 0 < zoomed[0][0], "the whole axis")
 
 
+FOLLOW_A_LONG_RUN = """async () => {
+  const { addPoints, pointsOf } = await import("/static/js/charts/run-metrics.js");
+  const send = (first) => {
+    const steps = Array.from({ length: 1000 }, (_, index) => first + index);
+    addPoints({ loss: { steps, values: steps.map((step) => (step === 4321 ? 99 : Math.sin(step))) } });
+  };
+  for (let first = 1; first < 100_000; first += 1000) send(first);
+  send(90_001);
+  return pointsOf("loss");
+}"""
+
+
+def test_a_long_live_curve_stays_small_keeps_its_spike_and_rewinds_at_a_resume(page):
+    page.goto("/datasets")
+    held = page.evaluate(FOLLOW_A_LONG_RUN)
+    assert len(held["steps"]) <= 4000
+    assert held["steps"] == sorted(set(held["steps"]))
+    assert held["steps"][-1] == 91_000
+    assert held["values"][held["steps"].index(4321)] == 99
+
+
 def test_a_run_is_paused_resumed_cancelled_and_deleted(page, service, endless_run):
     service.wait_until(endless_run, lambda run: run["step"] > 0)
     page.goto(f"/runs/{endless_run}")

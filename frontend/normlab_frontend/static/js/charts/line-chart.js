@@ -10,7 +10,7 @@ export class LineChart extends Chart {
   plot(figure) {
     const bands = figure.lines.flatMap(band);
     const lines = figure.lines.map((line) => trace(line, figure));
-    const layout = { xaxis: xAxis(figure), yaxis: yAxis(figure), hovermode: "x unified" };
+    const layout = { xaxis: xAxis(figure), yaxis: yAxis(figure), hovermode: "x unified", hoverdistance: -1 };
     return { traces: [...bands, ...lines], layout };
   }
 }

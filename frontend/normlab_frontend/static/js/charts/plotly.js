@@ -1,6 +1,7 @@
 // Plotly, loaded by the first chart that needs it, and the house style for its figures.
 
 const LABEL_SIZE = 11.5;
+const LONGEST_LABEL = 60;
 
 let loading;
 
@@ -20,7 +21,8 @@ export function loadPlotly() {
 
 // Plotly reads tags and links in every label.
 export function asText(label) {
-  return label.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+  const short = label.length > LONGEST_LABEL ? `${label.slice(0, LONGEST_LABEL)}…` : label;
+  return short.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 }
 
 // A colour of tokens.css, as the present theme resolves it.
@@ -67,7 +69,7 @@ export function baseLayout() {
       bgcolor: colour("surface"),
       bordercolor: colour("line-strong"),
       font: { family, size: 12, color: colour("ink") },
-      namelength: 60,
+      namelength: -1, // Plotly would cut in the middle of an entity.
     },
   };
 }
