@@ -3,13 +3,13 @@
 import functools
 import importlib.util
 import io
+import linecache
 import logging
 import warnings
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
 
 from normlab.datasets.format import Manifest
 from normlab.spec import Network, plan_network
@@ -38,7 +38,7 @@ class Exporter:
         self._program = torch.export.export(
             model, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
         )
-        FakeTensorMode.cache_clear()  # It grows with each trace, and is never emptied.
+        _forget_earlier_traces()
         self._program.example_inputs = None  # They would be the archive's only pickle.
         for node in self._program.graph.nodes:
             node.meta.pop("stack_trace", None)  # It names the worker's paths.
@@ -77,3 +77,15 @@ def _trace(network_json: str, manifest_json: str) -> Exporter:
     manifest = Manifest.model_validate_json(manifest_json)
     plan = plan_network(Network.model_validate_json(network_json), manifest.facts())
     return Exporter(build_network(plan, manifest), manifest.shape)
+
+
+def _forget_earlier_traces() -> None:
+    """PyTorch keeps a part of every trace in caches that have no limit, and a worker traces for months."""
+    # Not at the top: they load SymPy, which would delay the process's first run.
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    for owner in (FakeTensorMode, *vars(ShapeEnv).values()):
+        if hasattr(owner, "cache_clear"):
+            owner.cache_clear()
+    linecache.clearcache()  # It holds the source that was generated for each graph.
