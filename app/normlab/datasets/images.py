@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from normlab.datasets.archive import Archive
 from normlab.datasets.format import SPLITS, ImageFormat
@@ -101,7 +101,7 @@ def _opened(archive: Archive, name: str) -> Iterator[Image.Image]:
     try:
         with archive.open(name) as stream, Image.open(stream, formats=FORMATS) as image:
             yield image
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise Invalid.at("file", f"{name!r} is not an image, or is damaged. Remove or replace it.") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise Invalid.at("file", f"{name!r} cannot be read ({error}). Remove or replace it.") from None

@@ -92,7 +92,7 @@ def _open_text(
         columns={"line": "BIGINT", "text": "VARCHAR"},
         quotechar='"',
         escapechar='"',
-        max_line_size=str(4 * LONGEST_LINE),
+        max_line_size=4 * LONGEST_LINE,
     )
     source.select("line, string_split(text, chr(0)) AS cells").create_view("written")
     usual_decimal = "point" if layout.delimiter in ("comma", "space") else None
