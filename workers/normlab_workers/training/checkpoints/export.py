@@ -38,7 +38,7 @@ class Exporter:
         self._program = torch.export.export(
             model, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
         )
-        _forget_earlier_traces()
+        _release_tracing_caches(self._program)
         self._program.example_inputs = None  # They would be the archive's only pickle.
         for node in self._program.graph.nodes:
             node.meta.pop("stack_trace", None)  # It names the worker's paths.
@@ -79,7 +79,7 @@ def _trace(network_json: str, manifest_json: str) -> Exporter:
     return Exporter(build_network(plan, manifest), manifest.shape)
 
 
-def _forget_earlier_traces() -> None:
+def _release_tracing_caches(program: torch.export.ExportedProgram) -> None:
     """PyTorch keeps a part of every trace in caches that have no limit, and a worker traces for months."""
     # Not at the top: they load SymPy, which would delay the process's first run.
     from torch._subclasses import FakeTensorMode
@@ -89,3 +89,7 @@ def _forget_earlier_traces() -> None:
         if hasattr(owner, "cache_clear"):
             owner.cache_clear()
     linecache.clearcache()  # It holds the source that was generated for each graph.
+    # These two close cycles through C++, which the garbage collector cannot see.
+    shapes = next(iter(program.graph.nodes)).meta["val"].fake_mode.shape_env
+    shapes.fake_tensor_cache.clear()
+    shapes.tracked_fakes.clear()
