@@ -3,13 +3,10 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from random import Random
-from typing import Literal
 
-from benchmarks.diagnosis.healthy import SETUPS, healthy_spec, train_rows
+from benchmarks.diagnosis.healthy import SETUPS, Part, healthy_spec, train_rows
 from normlab.diagnosis.findings import Code
 from normlab.spec import Document, apply_patch
-
-Part = Literal["tuning", "held-out"]
 
 
 @dataclass(frozen=True)
@@ -157,10 +154,10 @@ _WITH_OWN_NORM = {_online_momentum, _untracked_variance, _decay_as_momentum}
 
 
 def cases(part: Part) -> Iterator[Case]:
-    for data, net in SETUPS:
+    for data, net in SETUPS[part]:
         for name, (plant, causes) in FAULTS.items():
             random = Random(f"{part} {data} {net} {name}")
-            healthy = healthy_spec(data, net, random, any_norm=plant in _WITH_OWN_NORM)
+            healthy = healthy_spec(part, data, net, random, any_norm=plant in _WITH_OWN_NORM)
             if planting := plant(Draw(healthy, random, part)):
                 twin = apply_patch(healthy, planting.setting)
                 yield Case(name, f"{data} {net}", causes, healthy, twin, apply_patch(twin, planting.fault))

@@ -1,14 +1,22 @@
 """Ordinary specs: each network on each dataset, with settings drawn from what people really use."""
 
 from random import Random
+from typing import Literal
 
 from benchmarks.diagnosis.data import SPLIT_SIZES
 from normlab.spec import Document
 
-SETUPS = [
-    *((data, net) for data in ("digits", "fashion") for net in ("mlp", "strided", "convnet", "resnet")),
+Part = Literal["tuning", "held-out"]
+
+_TUNING_SETUPS = [
+    *(("digits", net) for net in ("mlp", "strided", "convnet", "resnet")),
+    *(("fashion", net) for net in ("mlp", "strided")),
     ("table", "mlp"),
 ]
+SETUPS = {
+    "tuning": _TUNING_SETUPS,
+    "held-out": [*_TUNING_SETUPS, ("fashion", "convnet"), ("fashion", "resnet")],
+}
 
 _BATCH_NORMS: list[Document] = [
     {"type": "batch_norm"},
@@ -33,10 +41,14 @@ _OPTIMIZERS: list[Document] = [
 ]
 
 
-def healthy_spec(data: str, net: str, random: Random, any_norm: bool) -> Document:
-    costly = data == "fashion" and net in ("convnet", "resnet")
-    batch_size = random.choice([16, 32] if costly else [16, 32, 64, 128])
-    steps = random.choice([150, 200] if costly or net == "resnet" or batch_size > 64 else [150, 200, 300])
+def healthy_spec(part: Part, data: str, net: str, random: Random, any_norm: bool) -> Document:
+    if part == "tuning":
+        batch_size = random.choice([16, 32, 64, 128])
+        steps = random.choice([150, 200] if net == "resnet" or batch_size > 64 else [150, 200, 300])
+    else:
+        costly = net == "resnet" or (data, net) == ("fashion", "convnet")
+        batch_size = random.choice([16, 32] if costly else [16, 32, 48, 96])
+        steps = random.choice([120, 140] if costly or batch_size > 64 else [120, 180, 240])
     return {
         "dataset": f"{data}-plain",
         "network": {

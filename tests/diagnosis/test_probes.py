@@ -185,7 +185,7 @@ def test_dispersion_is_one_for_shuffled_data_and_large_for_sorted():
     assert sampling.dispersion(means) == pytest.approx(1, abs=0.1)
     by_source = means + torch.arange(200).remainder(2).view(-1, 1, 1)
     assert sampling.dispersion(by_source) == pytest.approx(1 + 32 * 0.25, rel=0.1)
-    assert sampling.dispersion(torch.ones(5, 4, 3)) is None
+    assert sampling.dispersion(torch.ones(5, 4, 3)) == 1
 
 
 @settings(derandomize=True)

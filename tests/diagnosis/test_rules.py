@@ -141,6 +141,12 @@ def test_echoes_of_the_root_cause_are_left_out(findings):
     assert [finding.code for finding in findings(small)] == ["batches_not_shuffled"]
 
 
+def test_a_second_fault_is_no_echo(findings):
+    also_slow = layer({"momentum": 0.0001}, batch_size=2, true_var=[0.1] * 4, val_var=[0.1] * 4)
+    found = findings(measured(also_slow, running=0.2, precise=0.5, batch=0.3))
+    assert [finding.code for finding in found] == ["batch_too_small", "stale_statistics"]
+
+
 def test_small_batches_on_many_ranks_are_pooled(findings):
     split = measured(layer(batch_size=2), batch=0.5)
     (finding,) = findings(split, {"resources.ranks": 16, "training.batch_size": 32})

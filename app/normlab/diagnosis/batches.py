@@ -7,12 +7,16 @@ from normlab.diagnosis.measurements import Measurements
 from normlab.spec import Spec
 
 _DISPERSION_ALARM = 3.0
-_GRAVE_DISPERSION = 10.0
+_FAILED_TO_LEARN = 0.6
 
+_JITTER_OF_NOTE = 0.3
 _JITTER_ALARM = 0.4
-_JITTER_OF_NOTE = 0.25
 _GRAVE_JITTER = 0.6
 _COST_OF_NOTE = 0.03
+# An image's many positions steady a tiny batch, but not enough where the network then fails to fit its data.
+_TINY_BATCH = 4
+_TINY_BATCH_JITTER = 0.15
+
 _SOUND_BATCH_SIZE = 32
 # A run of this many steps has not lost much by taking fewer, larger ones.
 _AMPLE_STEPS = 2000
@@ -20,22 +24,25 @@ _AMPLE_STEPS = 2000
 
 def batches_not_shuffled(spec: Spec, measured: Measurements) -> Finding | None:
     order = measured.order
-    if order is None or not order.dispersion > _DISPERSION_ALARM:
+    if order is None or not max(order.class_dispersion, order.dispersion) > _DISPERSION_ALARM:
         return None
-    layer, running = measured.layers[0].layer, measured.accuracy.running
+    layer = measured.layers[0].layer
+    if order.class_dispersion > _DISPERSION_ALARM:
+        cause, differing, dispersion = "by class", "their mix of classes", order.class_dispersion
+    else:
+        cause, differing, dispersion = "perhaps by source", "their mean", order.dispersion
     return Finding(
         code="batches_not_shuffled",
-        severity="error" if order.dispersion > _GRAVE_DISPERSION else "warning",
+        severity="error" if (measured.train_accuracy or 0) < _FAILED_TO_LEARN else "warning",
         layer=layer,
         message=(
-            f"The training data arrives sorted, by class or by source. At layer {layer}, runs of "
-            f"{order.window} consecutive samples differ {order.dispersion:,.1f} times as much as random ones "
-            "would. Normalization takes away what a batch has in common, which here is what the network "
-            "should learn, and the running statistics describe only the last few batches. The model scores "
-            f"{running:.1%}. The damage is in the weights, so only a rerun shows what it cost. "
-            "Shuffle the training data."
+            f"The training data arrives sorted, {cause}: runs of {order.window} consecutive samples vary in "
+            f"{differing} {dispersion:,.0f} times as much as random ones would. Layer {layer} removes what "
+            "a batch has in common, which here is what the network should learn, and its running statistics "
+            f"describe only the last few batches. The model scores {measured.accuracy.running:.1%}. The "
+            "damage is in the weights, so only a rerun shows what it cost. Shuffle the training data."
         ),
-        evidence={"dispersion": order.dispersion, "window": order.window},
+        evidence=order.model_dump(),
         fix=None if spec.training.shuffle else {"training.shuffle": True},
     )
 
@@ -46,9 +53,16 @@ def batch_too_small(spec: Spec, measured: Measurements) -> Finding | None:
         return None
     layer = max(measured.layers, key=signals.batch_jitter)
     jitter, cost = signals.batch_jitter(layer), Cost(batch, precise, measured.val_samples)
-    if jitter < _JITTER_OF_NOTE or layer.batch_size is None:
+    if layer.batch_size is None:
         return None
-    matters = jitter > _GRAVE_JITTER or (jitter > _JITTER_ALARM and cost.exceeds(_COST_OF_NOTE))
+    tiny = layer.batch_size <= _TINY_BATCH and jitter > _TINY_BATCH_JITTER
+    if not (tiny or jitter > _JITTER_OF_NOTE):
+        return None
+    matters = (
+        jitter > _GRAVE_JITTER
+        or (jitter > _JITTER_ALARM and cost.exceeds(_COST_OF_NOTE))
+        or (tiny and not signals.fits_training_data(measured))
+    )
     advice, fix = _larger_batches(spec, measured)
     return Finding(
         code="batch_too_small",

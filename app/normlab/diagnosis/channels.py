@@ -14,6 +14,7 @@ _DEAD_SHARE_ALARM = 0.4
 _DEAD_SHARE_OF_NOTE = 0.1
 _GRAVE_DEAD_SHARE = 0.9
 _USUAL_WEIGHT_DECAY = {"sgd": 0.0005, "adamw": 0.01}
+_UNEXPLAINED = "Look for inputs that never change, or try a lower learning rate with a warm-up."
 _WAYS_TO_DIE = {
     "constant_channels": (signals.constant_channels, "get the same input from every sample"),
     "silenced_channels": (signals.silenced_channels, "have a learned scale (weight) near 0"),
@@ -84,15 +85,17 @@ def dead_channels(spec: Spec, measured: Measurements) -> Finding | None:
     counts = {name: len(find(layer)) for name, (find, _) in _WAYS_TO_DIE.items()}
     kinds = [f"{counts[name]} {words}" for name, (_, words) in _WAYS_TO_DIE.items() if counts[name]]
     advice, fix = _revive(spec)
+    matters = bool(alarmed) and not signals.fits_training_data(measured)
     grave = any(share > _GRAVE_DEAD_SHARE for _, share in alarmed)
+    otherwise = _UNEXPLAINED if matters else "Training often leaves some channels unused."
     return Finding(
         code="dead_channels",
-        severity="error" if grave else "warning" if alarmed else "info",
+        severity=("error" if grave else "warning") if matters else "info",
         layer=layer.layer,
         message=(
             f"{share:.0%} of the {len(layer.true_var)} channels of layer {layer.layer} carry no signal: "
             f"{'; '.join(kinds)}. The network is that much narrower than you built it, and scores "
-            f"{measured.accuracy.running:.1%}; only a rerun shows what that cost. {advice}"
+            f"{measured.accuracy.running:.1%}; only a rerun shows what that cost. {advice or otherwise}"
         ),
         evidence={"dead_share": share, **counts},
         fix=fix or None,
@@ -120,5 +123,4 @@ def _revive(spec: Spec) -> tuple[str, Patch]:
     if optimizer.lr > 10 * fixes.usual_learning_rate(spec):
         causes.append(f"A learning rate of {optimizer.lr:g} can switch ReLUs off for good: lower it.")
         fix["training.optimizer.lr"] = fixes.usual_learning_rate(spec)
-    otherwise = "Look for inputs that never change, or a ReLU before this layer that never fires."
-    return " ".join(causes) or otherwise, fix
+    return " ".join(causes), fix

@@ -12,7 +12,7 @@ from normlab.spec import Spec
 
 _BATCH_MOMENTUM = 0.1
 _ONLINE_MOMENTUM = 0.01
-_HIGHEST_MOMENTUM = 0.5
+HIGHEST_MOMENTUM = 0.5
 # The starting value may remain as this share of the true variance.
 _FORGOTTEN = 0.02
 _SAMPLES_TO_REMEMBER = 500
@@ -25,7 +25,7 @@ def on_layers(layers: Iterable[LayerMeasurements], field: str, value: JsonValue)
 
 def is_hasty(layer: LayerMeasurements) -> bool:
     """Whether the latest update outweighs all earlier ones."""
-    return layer.averaging.momentum > _HIGHEST_MOMENTUM
+    return layer.averaging.momentum > HIGHEST_MOMENTUM
 
 
 def faster_averaging(layers: Iterable[LayerMeasurements]) -> Patch:
@@ -71,7 +71,7 @@ def _momentum_to_forget(layer: LayerMeasurements) -> float:
     """The lowest that leaves next to nothing of the starting values by the end of the run."""
     variance = median(layer.true_var) + layer.eps
     left = _FORGOTTEN * (variance if 0 < variance < 1 else 1)
-    return min(_rounded_up(-math.expm1(math.log(left) / max(layer.averaging.updates, 1))), _HIGHEST_MOMENTUM)
+    return min(_rounded_up(-math.expm1(math.log(left) / max(layer.averaging.updates, 1))), HIGHEST_MOMENTUM)
 
 
 def _rounded_up(value: float) -> float:

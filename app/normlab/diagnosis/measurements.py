@@ -62,12 +62,17 @@ class LayerMeasurements(Record):
 
 
 class Order(Record):
-    """How the training samples follow each other, seen at the first layer with running statistics."""
+    """How the training samples follow each other.
 
-    dispersion: float
-    """The variance between the means of windows, over what chance gives: 1 for shuffled data."""
+    A dispersion is the variance between the means of windows, over what chance gives: 1 for shuffled data.
+    """
+
     window: int
     """The consecutive samples in a window."""
+    dispersion: float
+    """Of the input of the first layer with running statistics, for the median channel."""
+    class_dispersion: float = 1
+    """Of the share of each class, for the median class. A channel's mean may say little about the class."""
 
 
 class Divergence(Record):

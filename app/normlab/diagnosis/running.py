@@ -9,8 +9,8 @@ from normlab.diagnosis.findings import Code, Finding, Patch
 from normlab.diagnosis.measurements import LayerMeasurements, Measurements
 from normlab.spec import Spec
 
-MEAN_ALARM = 0.4
-VARIANCE_ALARM = 0.3
+_MEAN_ALARM = 0.4
+_VARIANCE_ALARM = 0.3
 _INITIAL_SHARE_ALARM = 0.5
 # Off by a factor of two: worth a warning even where the accuracy happens to survive it.
 _GROSS_VARIANCE_GAP = 0.7
@@ -19,6 +19,8 @@ _COST_WITHOUT_ALARM = 0.05
 # A gap of up to this many times what chance gives is put down to chance.
 _WITHIN_CHANCE = 2.0
 _INFLATED = 1.2
+_FEW_SAMPLES = 40
+_TINY_BATCH = 8
 
 
 class _Cause(NamedTuple):
@@ -35,7 +37,7 @@ def wrong_running_statistics(spec: Spec, measured: Measurements) -> Finding | No
         return None
     layer = max(learning, key=_alarm_level)
     gap, cost = signals.running_gap(layer), Cost(running, precise, measured.val_samples)
-    alarmed = _alarm_level(layer) > 1
+    alarmed = _alarm_level(layer) > 1 or _rests_on_few_samples(layer, measured)
     matters = cost.exceeds(_COST_WITH_ALARM if alarmed else _COST_WITHOUT_ALARM) or (
         gap.variance > _GROSS_VARIANCE_GAP and cost.accuracy > -_COST_WITH_ALARM
     )
@@ -67,7 +69,17 @@ def wrong_running_statistics(spec: Spec, measured: Measurements) -> Finding | No
 
 def _alarm_level(layer: LayerMeasurements) -> float:
     gap = signals.running_gap(layer)
-    return max(gap.mean / MEAN_ALARM, gap.variance / VARIANCE_ALARM)
+    return max(gap.mean / _MEAN_ALARM, gap.variance / _VARIANCE_ALARM)
+
+
+def _rests_on_few_samples(layer: LayerMeasurements, measured: Measurements) -> bool:
+    return signals.samples_remembered(layer, measured.last_batch_size) < _FEW_SAMPLES
+
+
+def has_own_cause(finding: Finding) -> bool:
+    """Whether the layer's averaging would go wrong even with the best of batches."""
+    share, momentum = finding.evidence.get("initial_share", 0), finding.evidence.get("momentum", 0)
+    return share > _INITIAL_SHARE_ALARM or momentum > fixes.HIGHEST_MOMENTUM
 
 
 def _cause(
@@ -75,15 +87,17 @@ def _cause(
 ) -> _Cause:
     if signals.initial_share(layer) > _INITIAL_SHARE_ALARM:
         return _never_arrived(measured, layer, learning)
-    gap = signals.running_gap(layer)
-    remembered = signals.samples_remembered(layer, measured.last_batch_size)
-    if gap.total <= _WITHIN_CHANCE * signals.chance_gap(layer, remembered).total or fixes.is_hasty(layer):
-        if measured.last_batch_size and remembered < signals.samples_remembered(layer) / 1.5:
-            return _short_last_batch(measured.last_batch_size, layer)
+    if fixes.is_hasty(layer):
         return _short_memory(layer, learning)
-    if layer.dropouts and signals.variance_ratio(layer) > _INFLATED:
+    last = measured.last_batch_size
+    chance = signals.chance_gap(layer, signals.samples_remembered(layer, last))
+    by_chance = signals.running_gap(layer).total <= _WITHIN_CHANCE * chance.total
+    if layer.dropouts and signals.variance_ratio(layer) > _INFLATED and not by_chance:
         return _dropout(layer, learning)
-    return _lagging(spec, layer, learning)
+    # Its gradient jolts the weights too, so the gap may well be more than chance explains.
+    if last and last <= min(_TINY_BATCH, layer.averaging.samples_per_update // 2):
+        return _short_last_batch(last, layer)
+    return _short_memory(layer, learning) if by_chance else _lagging(spec, layer, learning)
 
 
 def _never_arrived(
@@ -145,10 +159,11 @@ def _lagging(spec: Spec, layer: LayerMeasurements, learning: list[LayerMeasureme
     if spec.training.schedule == "constant":
         fix["training.schedule"] = "cosine"
         remedies.append("let the learning rate fall to 0 with the cosine schedule")
+    cropped = " They also describe randomly cropped images, which eval mode never sees."
     return _Cause(
         "stale_statistics",
         f"With momentum {layer.averaging.momentum:.3g} they are an average over earlier versions of the "
-        "network, and the weights have moved on since.",
+        f"network, and the weights have moved on since.{cropped if spec.training.random_crop else ''}",
         f"To let them catch up, {' and '.join(remedies) or 'train for longer or at a lower learning rate'}.",
         fix,
     )

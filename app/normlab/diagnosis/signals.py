@@ -8,8 +8,9 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean, median
 from typing import NamedTuple
 
-from normlab.diagnosis.measurements import LayerMeasurements
+from normlab.diagnosis.measurements import LayerMeasurements, Measurements
 
+_GOOD_FIT = 0.95
 _NO_VARIANCE = 1e-8
 _NO_WEIGHT = 0.05
 # A normalized value hardly ever lies further out than this.
@@ -28,6 +29,11 @@ class Gap(NamedTuple):
     @property
     def total(self) -> float:
         return self.mean + self.variance
+
+
+def fits_training_data(measured: Measurements) -> bool:
+    """If so, whatever hampers its training has done the network little harm."""
+    return measured.train_accuracy is not None and measured.train_accuracy >= _GOOD_FIT
 
 
 def running_gap(layer: LayerMeasurements) -> Gap:

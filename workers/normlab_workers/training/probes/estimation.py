@@ -14,10 +14,7 @@ from normlab_workers.training.probes.observing import (
     shadow_of,
     watching_inputs,
 )
-from normlab_workers.training.probes.sampling import Selection
-
-# Enough for a median over channels, and it bounds the memory for a very wide layer.
-_CHANNELS_KEPT = 256
+from normlab_workers.training.probes.sampling import CHANNELS_FOR_A_MEDIAN, Selection
 
 
 @dataclass(frozen=True)
@@ -28,14 +25,20 @@ class Estimate:
     accuracy: float
     first_sample_means: Tensor
     """Each sample's channel means at the first layer with running statistics, in the order visited."""
+    labels: Tensor
 
 
 def accuracy(model: nn.Module, selection: Selection, multiple_of: int = 1) -> float:
-    correct = sum(
-        int((model(inputs)[: len(labels)].argmax(1) == labels).sum())
-        for inputs, labels in selection.chunks(multiple_of)
-    )
-    return correct / len(selection.rows)
+    return _scored(model, selection, multiple_of)[0]
+
+
+def _scored(model: nn.Module, selection: Selection, multiple_of: int = 1) -> tuple[float, Tensor]:
+    """The accuracy, and the labels that it was taken against."""
+    correct, seen = 0, []
+    for inputs, labels in selection.chunks(multiple_of):
+        correct += int((model(inputs)[: len(labels)].argmax(1) == labels).sum())
+        seen.append(labels)
+    return correct / len(selection.rows), torch.cat(seen)
 
 
 def estimate(model: nn.Module, selection: Selection) -> Estimate:
@@ -53,13 +56,13 @@ def estimate(model: nn.Module, selection: Selection) -> Estimate:
     def observe(name: str, x: Tensor) -> None:
         means = moments[name].add(x)
         if name == first:
-            kept_means.append(means[:, :_CHANNELS_KEPT].clone())
+            kept_means.append(means[:, :CHANNELS_FOR_A_MEDIAN].clone())
         if not is_frozen(modules[name]):
             _adopt(modules[name], moments[name])
 
     with watching_inputs(shadow, {name: partial(observe, name) for name in modules}):
-        score = accuracy(shadow, selection)
-    return Estimate(shadow, moments, score, torch.cat(kept_means).cpu())
+        score, labels = _scored(shadow, selection)
+    return Estimate(shadow, moments, score, torch.cat(kept_means).cpu(), labels.cpu())
 
 
 def _adopt(module: StatefulNorm, moments: ChannelMoments) -> None:

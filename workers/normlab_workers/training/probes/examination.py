@@ -82,7 +82,12 @@ def _batch_accuracy(model: nn.Module, validation: Selection, batch_sizes: dict[s
     return accuracy(shadow, validation, math.lcm(*(size or 1 for size in batch_sizes.values())))
 
 
-def _order(precise: Estimate, windows: Tensor, visits: Tensor) -> Order | None:
-    in_training_order = precise.first_sample_means[visits.argsort()]
-    dispersion = sampling.dispersion(in_training_order.view(*windows.shape, -1))
-    return None if dispersion is None else Order(dispersion=dispersion, window=windows.shape[1])
+def _order(precise: Estimate, windows: Tensor, visits: Tensor) -> Order:
+    in_training_order = visits.argsort().view(windows.shape)
+    labels = precise.labels[in_training_order]
+    is_class = labels.unsqueeze(-1) == labels.unique()[: sampling.CHANNELS_FOR_A_MEDIAN]
+    return Order(
+        window=windows.shape[1],
+        dispersion=sampling.dispersion(precise.first_sample_means[in_training_order]),
+        class_dispersion=sampling.dispersion(is_class.float()),
+    )

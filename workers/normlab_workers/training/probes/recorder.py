@@ -122,10 +122,7 @@ def _gaps(module: StatefulNorm, x: Tensor) -> Tensor:
 
 
 def _input_norms(module: L2Norm | NormalizeScale, x: Tensor) -> Tensor:
-    if isinstance(module, L2Norm):
-        p, whole_sample = 2.0, True
-    else:
-        p, whole_sample = module.p, module.across_spatial
+    p, whole_sample = getattr(module, "p", 2), getattr(module, "across_spatial", True)
     dimensions = tuple(range(1, x.dim())) if whole_sample else (1,)
     norms = torch.linalg.vector_norm(x.float() if p <= 2 else x.double(), p, dimensions)
     return torch.stack([norms.min(), norms.median(), norms.max()])

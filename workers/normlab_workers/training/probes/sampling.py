@@ -21,6 +21,9 @@ _VALUES_IN_A_CHUNK = 2**20
 _WINDOW_SIZES = (16, 64)
 _FEWEST_WINDOWS = 16
 
+# More would only take memory.
+CHANNELS_FOR_A_MEDIAN = 256
+
 
 class Samples(Protocol):
     """One split of the data."""
@@ -77,15 +80,15 @@ def windows(order: Tensor, batch_size: int, limit: int) -> Tensor:
     return every_window[torch.arange(chosen) * len(every_window) // chosen]
 
 
-def dispersion(sample_means: Tensor) -> float | None:
+def dispersion(sample_means: Tensor) -> float:
     """The variance between the windows' means over what chance gives, for the median channel.
 
-    `sample_means` has shape (windows, rows in each, channels).
+    `sample_means` has shape (windows, rows in each, channels). With nothing to compare, it is 1.
     """
     if min(sample_means.shape[:2]) < 2:
-        return None
+        return 1
     between = sample_means.mean(1).var(0)
     by_chance = sample_means.var(1).mean(0) / sample_means.shape[1]
     varies = between > 0
-    ratios = between[varies] / by_chance[varies].clamp(min=1e-6 * between[varies])
-    return float(ratios.median()) if len(ratios) else None
+    ratios = between[varies] / by_chance[varies].clamp(min=1e-3 * between[varies])
+    return float(ratios.median()) if len(ratios) else 1
