@@ -15,7 +15,8 @@ from tests.support.waiting import eventually
 def endless_run(service):
     (run_id,) = service.submit(tiny_spec(ENDLESS))
     yield run_id
-    service.api.delete(f"/runs/{run_id}")
+    if service.api.post(f"/runs/{run_id}/cancel").is_success:
+        service.wait_for(run_id, "cancelled")
 
 
 def confirm(page, action):

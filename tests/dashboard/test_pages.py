@@ -8,7 +8,12 @@ import pytest
 from normlab.pages.assets import PLOTLY_ADDRESS
 from normlab.pages.lists import PAGE_SIZE
 from normlab.pages.rendering import POLICY
+from normlab.records import Series
+from normlab.serve import migrate
+from normlab.settings import Settings
+from normlab.store import metrics
 from tests.dashboard.conftest import MARKUP
+from tests.support.in_process import api_client
 from tests.support.specs import tiny_spec
 
 
@@ -29,6 +34,19 @@ def test_every_page_has_the_policy_no_inline_script_and_no_users_markup(api, vis
         assert all("src=" in tag for tag in re.findall("<script[^>]*>", answer.text)), address
         assert "<b>x</b>" not in answer.text, address
         assert ("&lt;b&gt;x" in answer.text) == (address in [*addresses, "/workers"]), address
+
+
+def test_the_pages_own_queries_run_on_postgresql(postgres, tmp_path):
+    settings = Settings(data_dir=tmp_path, database_url=postgres.create_database())
+    migrate(settings)
+    with api_client(settings) as api:
+        submit(api, sweep={"training.batch_size": [4, 8]})
+        with api.service.database.writing() as session:
+            metrics.append(session, 2, "val/loss", Series(steps=[20], values=[0.4321]))
+        for address in ("/", "/runs", "/runs/1", "/workers"):
+            assert api.get(f"http://localhost{address}").is_success, address
+        for address in ("/experiments/1?metric=val/loss", "/compare?run=1&run=2"):
+            assert "[0.4321]" in api.get(f"http://localhost{address}").text, address
 
 
 def test_an_empty_service_shows_a_command_that_works(api, visit):

@@ -4,9 +4,12 @@ import { getJson } from "../api.js";
 
 const OVERVIEW_POINTS = 2000;
 const DETAIL_POINTS = 20_000;
+const REDRAW_MS = 500;
 
 const series = new Map();
 let budget = OVERVIEW_POINTS;
+let announced = -Infinity;
+let announcing;
 
 export function pointsOf(name) {
   return series.get(name) ?? { steps: [], values: [] };
@@ -20,7 +23,7 @@ export function addPoints(news) {
     const joined = join(slice(held, 0, kept), added);
     series.set(name, joined.steps.length > 2 * budget ? thin(joined) : joined);
   }
-  document.dispatchEvent(new Event("points"));
+  announce();
 }
 
 // The stream thins a long history. A zoom asks for more of it, once.
@@ -33,7 +36,17 @@ export async function loadDetail(address) {
     const covered = held.steps.findLastIndex((step) => step <= history.steps.at(-1)) + 1;
     series.set(name, join(history, slice(held, covered)));
   }
-  document.dispatchEvent(new Event("points"));
+  announce();
+}
+
+// The browser often shares its cores with the training, so the charts do not redraw for every event.
+function announce() {
+  clearTimeout(announcing);
+  const wait = Math.max(announced + REDRAW_MS - performance.now(), 0);
+  announcing = setTimeout(() => {
+    announced = performance.now();
+    document.dispatchEvent(new Event("points"));
+  }, wait);
 }
 
 function slice({ steps, values }, start, end) {
