@@ -103,7 +103,7 @@ def test_a_fault_is_named_and_its_patch_cures_it(lab, planted, code, paths):
     assert finding.code == code
     assert alarms(sick) in ([code], [code, "diverged"])
     assert f"ayer {finding.layer}" in finding.message
-    assert sorted(finding.fix) == paths
+    assert all(sorted(each.fix) == paths for each in sick.findings if each.severity != "info")
 
     cured = diagnosed(lab, apply_patch(lab.spec(planted).model_dump(mode="json"), finding.fix))
     assert cured.health == "healthy"

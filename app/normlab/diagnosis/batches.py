@@ -37,10 +37,11 @@ def batches_not_shuffled(spec: Spec, measured: Measurements) -> Finding | None:
         layer=layer,
         message=(
             f"The training data arrives sorted, {cause}: runs of {order.window} consecutive samples vary in "
-            f"{differing} {dispersion:,.0f} times as much as random ones would. Layer {layer} removes what "
-            "a batch has in common, which here is what the network should learn, and its running statistics "
-            f"describe only the last few batches. The model scores {measured.accuracy.running:.1%}. The "
-            "damage is in the weights, so only a rerun shows what it cost. Shuffle the training data."
+            f"{differing} at least {int(dispersion):,} times as much as random ones would. Layer {layer} "
+            "removes what a batch has in common, which here is what the network should learn, and its "
+            "running statistics describe only the last few batches. "
+            f"The model scores {measured.accuracy.running:.1%}. The damage is in the weights, so only a "
+            "rerun shows what it cost. Shuffle the training data."
         ),
         evidence=order.model_dump(),
         fix=None if spec.training.shuffle else {"training.shuffle": True},

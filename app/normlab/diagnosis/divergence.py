@@ -1,6 +1,7 @@
 """A loss that is no longer finite."""
 
 from normlab.diagnosis import fixes
+from normlab.diagnosis.channels import variance_collapse
 from normlab.diagnosis.findings import Finding
 from normlab.diagnosis.measurements import Divergence, Measurements
 from normlab.spec import Spec
@@ -11,11 +12,13 @@ def diverged(spec: Spec, measured: Measurements) -> Finding | None:
     if divergence is None:
         return None
     learning_rate = spec.training.optimizer.lr
-    if divergence.step == 1:
+    if (collapse := variance_collapse(spec, measured)) is not None:
+        advice, fix = "It follows from the collapsed variance: mend that first.", collapse.fix
+    elif divergence.step == 1:
         advice = (
             "No weight had been updated yet, so look for huge values in the data or in the layers' settings."
         )
-        fix = {}
+        fix = None
     else:
         advice = (
             "Most often the steps are too large: each overshoots further than the last, until the numbers "
@@ -31,7 +34,7 @@ def diverged(spec: Spec, measured: Measurements) -> Finding | None:
             f"{_origin(divergence)} {advice}"
         ),
         evidence={"step": divergence.step, "lr": learning_rate},
-        fix=fix or None,
+        fix=fix,
     )
 
 

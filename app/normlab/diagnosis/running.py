@@ -21,6 +21,7 @@ _WITHIN_CHANCE = 2.0
 _INFLATED = 1.2
 _FEW_SAMPLES = 40
 _TINY_BATCH = 8
+_KERAS_LIKE = 0.9
 
 
 class _Cause(NamedTuple):
@@ -118,10 +119,10 @@ def _never_arrived(
 def _short_memory(layer: LayerMeasurements, learning: list[LayerMeasurements]) -> _Cause:
     momentum = layer.averaging.momentum
     advice = "Lower the layer's momentum, so that they average over more samples."
-    if 0.5 < momentum < 1:
+    if _KERAS_LIKE <= momentum < 1:
         advice += (
-            f" If {momentum:g} came from Keras or TensorFlow, it weights the old value there: "
-            f"write decay: {momentum:g}, which is momentum {1 - momentum:.3g}."
+            f" Did {momentum:g} come from Keras? There it weights the old value, which is called decay here, "
+            f"and means a momentum of {1 - momentum:.3g}."
         )
     return _Cause(
         "noisy_statistics",
