@@ -20,8 +20,8 @@ LOG_AXIS_RATIO = 8
 class Standing:
     item: SummaryItem
     style: Style
-    interval: tuple[float, float, float] | None
-    """Its low end, mean and high end, as fractions of the scale that all standings share."""
+    interval: list[float]
+    """Low end, mean and high end, as fractions of a scale that all share. Empty without a score."""
 
 
 class Sweep:
@@ -58,16 +58,15 @@ class Sweep:
         """The best first, and the points without a score last."""
         ranked = [self.summary.items[index] for index in self.summary.ranking]
         spans = [_span(item.val_accuracy) for item in ranked]
-        start = min((low for low, _, _ in spans), default=0.0)
-        width = max((high for _, _, high in spans), default=0.0) - start or 1.0
-        return [
-            Standing(
-                item,
-                self.style(item),
-                ((low - start) / width, (mean - start) / width, (high - start) / width),
-            )
-            for item, (low, mean, high) in zip(ranked, spans, strict=True)
-        ] + [Standing(item, self.style(item), None) for item in self.summary.items if item.rank is None]
+        end = max((high for _, _, high in spans), default=0.0)
+        width = end - min((low for low, _, _ in spans), default=0.0) or 1.0
+        scored = [
+            Standing(item, self.style(item), [1 - (end - value) / width for value in span])
+            for item, span in zip(ranked, spans, strict=True)
+        ]
+        return scored + [
+            Standing(item, self.style(item), []) for item in self.summary.items if item.rank is None
+        ]
 
     def accuracy_chart(self, axis: str) -> LineChart:
         """Mean validation accuracy against `axis`, with a line for each combination of the other paths."""

@@ -48,6 +48,7 @@ function yAxis({ percent, log_y, y_include }) {
   return axis("", {
     type: log_y ? "log" : "linear",
     hoverformat: percent ? ".1%" : ".4~g",
+    ...(log_y && { tickformat: "~g" }),
     ...(percent && { tickformat: ".1~%" }),
     // Not `range`: a range that changes while the run trains would undo the reader's zoom.
     ...(y_include && { autorangeoptions: { include: y_include } }),
