@@ -13,11 +13,12 @@ from normlab.datasets.format import Manifest
 from normlab.errors import Conflict, Invalid, NotFound
 from normlab.queue import transitions
 from normlab.queue.claims import threads_for
+from normlab.records import FINISHED
 from normlab.service import Service
 from normlab.spec import DataFacts, ExperimentPlan, RunPlan, Spec, apply_patch, plan_experiment
 from normlab.store.checkpoints import run_folder
 from normlab.store.runs import find_run
-from normlab.store.tables import FINISHED, Experiment, Run
+from normlab.store.tables import Experiment, Run
 
 
 def data_facts(session: Session, dataset: str) -> DataFacts:

@@ -1,4 +1,4 @@
-"""What training reports about a run. The worker, the store and the API share these shapes."""
+"""What is known about a run. The worker, the store and the API share these shapes."""
 
 from typing import Literal
 
@@ -6,7 +6,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 Backend = Literal["cuda", "cpu", "reference"]
 CheckpointRef = Literal["best", "last", "recalibrated"]
+Status = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
+StopRequest = Literal["pause", "cancel"]
+InterruptionCause = Literal["pause", "shutdown", "crash", "worker_lost"]
 ErrorCode = Literal["diverged", "out_of_memory", "crashed", "internal"]
+
+FINISHED: tuple[Status, ...] = ("succeeded", "failed", "cancelled")
 
 
 class Record(BaseModel):
@@ -50,6 +55,12 @@ class ConfusionMatrix(Record):
     classes: list[str]
     counts: list[list[int]]
     """On the test split: a row for each true class and a column for each predicted one."""
+
+
+class StoredFile(BaseModel, frozen=True):
+    name: str
+    size: int
+    sha256: str
 
 
 class RunError(Record):

@@ -12,12 +12,12 @@ from types import FrameType
 import uvicorn
 from fastapi import FastAPI
 
-from normlab.api.access import is_loopback
 from normlab.api.app import create_app
 from normlab.datasets.catalog import install_builtin
 from normlab.errors import CannotStart
 from normlab.local_workers import local_workers
 from normlab.logging_setup import configure_logging
+from normlab.loopback import is_loopback
 from normlab.service import Service, starting
 from normlab.settings import Settings
 from normlab.store import schema

@@ -23,7 +23,9 @@ def test_the_readmes_curl_example_trains_a_model_that_its_python_example_runs(se
     find_program("curl", package="curl")
     script = readme_example("curl").replace("http://127.0.0.1:8000", service.url)
 
-    printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, text=True, timeout=PATIENCE_SECONDS)
+    printed = subprocess.check_output(
+        ["bash", "-ec", script], cwd=tmp_path, text=True, timeout=PATIENCE_SECONDS
+    )
 
     assert '"succeeded"' in printed
     assert '"health":"healthy"' in printed

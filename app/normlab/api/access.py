@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-import ipaddress
 from contextlib import suppress
 from urllib.parse import urlencode, urlsplit
 
@@ -12,16 +11,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from normlab.api.problems import problem_response
 from normlab.errors import Forbidden, Unauthorized
+from normlab.loopback import is_loopback
 
 LOGIN_COOKIE = "normlab_login"
 OPEN_PATHS = frozenset({"/healthz", "/login", "/login.css"})
 READING_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
-
-
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host.lower() == "localhost"
 
 
 def login_proof(token: str) -> str:

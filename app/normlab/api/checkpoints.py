@@ -6,24 +6,17 @@ from typing import Annotated
 from fastapi import APIRouter, HTTPException, Path, Request, Response
 from fastapi.responses import StreamingResponse
 
+from normlab.answers import Checkpoint, Page
 from normlab.api.dependencies import CurrentService, FoundRun, Reading
 from normlab.api.problems import problems
-from normlab.api.schemas import FromRow, Page
 from normlab.errors import Conflict, NotFound
-from normlab.records import CheckpointRef, Scores
+from normlab.records import StoredFile
 from normlab.store import checkpoints as stored
-from normlab.store.files import Storage, StoredFile
+from normlab.store.files import Storage
 
 router = APIRouter(prefix="/runs/{run_id}/checkpoints", tags=["Checkpoints"], responses=problems(NotFound))
 
 BINARY = "application/octet-stream"
-
-
-class Checkpoint(FromRow):
-    ref: CheckpointRef
-    step: int
-    scores: Scores
-    files: list[StoredFile]
 
 
 @router.get("")

@@ -5,9 +5,9 @@ from urllib.parse import quote
 
 from fastapi import APIRouter, Form, Request, Response, UploadFile
 
+from normlab.answers import Page
 from normlab.api.dependencies import CurrentService, Limit, PageToken, Reading
 from normlab.api.problems import problems
-from normlab.api.schemas import Page
 from normlab.datasets import catalog
 from normlab.datasets.description import Dataset, Preview
 from normlab.datasets.options import DatasetOptions

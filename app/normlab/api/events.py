@@ -14,12 +14,12 @@ from pydantic import BaseModel
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from normlab.answers import FromRow, Metrics, Run
 from normlab.api.dependencies import CurrentService, RowId
+from normlab.api.describe import describe_run
 from normlab.api.problems import problems
-from normlab.api.results import Metrics
-from normlab.api.schemas import FromRow, Run
 from normlab.errors import NotFound
-from normlab.records import Record
+from normlab.records import FINISHED, Record, Status
 from normlab.service import Service
 from normlab.store import logs, metrics, tables
 from normlab.store.columns import LARGEST_INTEGER
@@ -40,7 +40,7 @@ class LogLine(FromRow):
 
 
 class Activity(Record):
-    run_counts: dict[tables.Status, int]
+    run_counts: dict[Status, int]
     running_steps: dict[int, int]
     """The step of each running run, by its id."""
     workers: int
@@ -68,7 +68,7 @@ class RunFeed:
         row = session.get(tables.Run, self.run_id)
         if row is None:
             return [ServerSentEvent(event="end", data={"status": "deleted"})]
-        run, events = Run.of(session, row), []
+        run, events = describe_run(session, row), []
 
         for interruption in run.interruptions:
             if interruption.attempt >= self.attempt and interruption.resumed_from_step is not None:
@@ -83,7 +83,7 @@ class RunFeed:
         if run != self.last_sent:
             self.last_sent = run
             events.append(self._event("run", run))
-        if run.status in tables.FINISHED:
+        if run.status in FINISHED:
             events.append(ServerSentEvent(event="end", data={"status": run.status}))
         return events
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request, Response
 
 from normlab import experiments
+from normlab.answers import Experiment, ExperimentOverview, Page, Validation
 from normlab.api.dependencies import (
     CurrentService,
     Document,
@@ -14,32 +15,19 @@ from normlab.api.dependencies import (
     Reading,
     RowId,
 )
+from normlab.api.describe import describe_experiment
 from normlab.api.openapi import SPEC_BODY
 from normlab.api.problems import problems
-from normlab.api.schemas import Experiment, Page
 from normlab.diagnosis import Health
-from normlab.errors import Conflict, Fault, NotFound, TooLarge
-from normlab.records import Record
+from normlab.errors import Conflict, NotFound, TooLarge
+from normlab.records import Status
 from normlab.service import Service
-from normlab.spec import LayerSummary, Spec
 from normlab.store import experiments as stored
 from normlab.store.paging import PageRequest
-from normlab.store.tables import Status
 
 router = APIRouter(prefix="/experiments", tags=["Experiments"])
 
 Order = Literal["id", "-id", "name", "-name", "best_val_accuracy", "-best_val_accuracy"]
-
-
-class Validation(Record):
-    spec: Spec
-    """With its defaults filled in."""
-    runs: int
-    """How many runs it expands into. The layers, parameter count and steps are those of the first."""
-    layers: list[LayerSummary]
-    parameter_count: int
-    total_steps: int
-    warnings: list[Fault]
 
 
 @router.post("", status_code=201, responses=problems(Conflict, TooLarge), openapi_extra=SPEC_BODY)
@@ -80,7 +68,7 @@ def list_experiments(
     order_by: Order = "-id",
     limit: Limit = 100,
     page_token: PageToken = None,
-) -> Page[stored.ExperimentOverview]:
+) -> Page[ExperimentOverview]:
     page = PageRequest(order_by, limit, page_token)
     items, next_token = stored.list_experiments(
         session, page, search=search, statuses=status or (), dataset=dataset, health=health
@@ -90,7 +78,7 @@ def list_experiments(
 
 @router.get("/{experiment_id}", responses=problems(NotFound))
 def get_experiment(experiment_id: RowId, session: Reading) -> Experiment:
-    return Experiment.with_runs(session, stored.find_experiment(session, experiment_id))
+    return describe_experiment(session, stored.find_experiment(session, experiment_id))
 
 
 @router.post("/{experiment_id}/cancel", responses=problems(NotFound, Conflict))

@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
-from normlab.api.problems import Problem
+from normlab.answers import Problem
 from normlab.spec import Spec
 
 SCHEMAS = "#/components/schemas/{model}"

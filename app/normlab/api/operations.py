@@ -20,10 +20,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from normlab.api.dependencies import Reading
 from normlab.api.problems import problems
 from normlab.errors import Unavailable
+from normlab.records import Status
 from normlab.store.columns import now
 from normlab.store.database import Database
 from normlab.store.runs import count_by_status
-from normlab.store.tables import Run, Status
+from normlab.store.tables import Run
 from normlab.store.workers import list_workers
 
 router = APIRouter(tags=["Operations"], responses=problems(Unavailable))

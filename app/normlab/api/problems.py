@@ -8,23 +8,15 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
+from normlab.answers import Problem
 from normlab.errors import Fault, Invalid, NormlabError, Unavailable
 from normlab.store.database import OUTAGES, describe_outage
 
 logger = logging.getLogger(__name__)
 
 MEDIA_TYPE = "application/problem+json"
-
-
-class Problem(BaseModel):
-    type: str = "about:blank"
-    title: str
-    status: int
-    detail: str
-    errors: list[Fault] = Field(default=[], description="For a 422: each fault, with its place.")
 
 
 def problems(*errors: type[NormlabError]) -> dict[int | str, dict[str, Any]]:

@@ -5,32 +5,17 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from fastapi.responses import PlainTextResponse
 
+from normlab.answers import LayerHistory, Metrics, Network, Page, RecordedLayer
 from normlab.api.dependencies import FoundRun, Reading
 from normlab.api.problems import problems
-from normlab.api.schemas import Page
 from normlab.diagnosis import Diagnosis, diagnose
 from normlab.errors import Conflict, NotFound
 from normlab.experiments import data_facts
-from normlab.records import ConfusionMatrix, Record, Series
-from normlab.spec import LayerSummary, Spec, plan_network
+from normlab.records import ConfusionMatrix
+from normlab.spec import Spec, plan_network
 from normlab.store import logs, metrics, statistics, tables
 
 router = APIRouter(prefix="/runs/{run_id}", tags=["Results"], responses=problems(NotFound))
-
-
-class Metrics(Record):
-    series: dict[str, Series]
-
-
-class LayerStatistics(statistics.LayerHistory):
-    true_mean: list[float] | None
-    """Of each channel, measured on training data with the final weights. Null until the run has ended."""
-    true_var: list[float] | None
-
-
-class Network(Record):
-    layers: list[LayerSummary]
-    parameter_count: int
 
 
 @router.get("/metrics")
@@ -50,23 +35,19 @@ def get_metrics(
 
 
 @router.get("/statistics")
-def list_statistics(run: FoundRun, session: Reading) -> Page[statistics.RecordedLayer]:
+def list_statistics(run: FoundRun, session: Reading) -> Page[RecordedLayer]:
     """The normalization layers whose statistics are recorded, in the network's order."""
     return Page(items=statistics.list_layers(session, run.id))
 
 
 @router.get("/statistics/{layer}")
-def get_statistics(run: FoundRun, layer: str, session: Reading) -> LayerStatistics:
+def get_statistics(run: FoundRun, layer: str, session: Reading) -> LayerHistory:
     """One layer at step 0, at the last step and at about 50 steps between."""
     history = statistics.read_history(session, run.id, layer)
     measured = run.measurements.layers if run.measurements else []
-    truth = next((each for each in measured if each.layer == layer), None)
-    return LayerStatistics(
-        steps=history.steps,
-        series=history.series,
-        true_mean=truth.true_mean if truth else None,
-        true_var=truth.true_var if truth else None,
-    )
+    if truth := next((each for each in measured if each.layer == layer), None):
+        history.true_mean, history.true_var = truth.true_mean, truth.true_var
+    return history
 
 
 @router.get("/diagnosis", responses=problems(Conflict))

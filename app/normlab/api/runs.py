@@ -7,6 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy.orm import Session
 
 from normlab import experiments
+from normlab.answers import Experiment, Page, Run
 from normlab.api.dependencies import (
     CurrentService,
     Document,
@@ -17,13 +18,14 @@ from normlab.api.dependencies import (
     Reading,
     RowId,
 )
+from normlab.api.describe import describe_run, describe_runs
 from normlab.api.experiments import created
 from normlab.api.openapi import RERUN_BODY
 from normlab.api.problems import problems
-from normlab.api.schemas import Experiment, Page, Run
 from normlab.diagnosis import Health
 from normlab.errors import Conflict, Invalid, NotFound, TooLarge
 from normlab.queue import transitions
+from normlab.records import Status
 from normlab.service import Service
 from normlab.store import runs as stored
 from normlab.store import tables
@@ -44,7 +46,7 @@ def list_runs(
     experiment: Annotated[
         int | None, Query(ge=0, le=LARGEST_INTEGER, description="An experiment's id.")
     ] = None,
-    status: Annotated[list[tables.Status] | None, Query()] = None,
+    status: Annotated[list[Status] | None, Query()] = None,
     dataset: str | None = None,
     health: Health | None = None,
     order_by: Annotated[Order, Query(description="Runs without the value come last.")] = "-id",
@@ -55,12 +57,12 @@ def list_runs(
     rows, next_token = stored.list_runs(
         session, page, experiment_id=experiment, statuses=status or (), dataset=dataset, health=health
     )
-    return Page(items=Run.all_of(session, rows), next_page_token=next_token)
+    return Page(items=describe_runs(session, rows), next_page_token=next_token)
 
 
 @router.get("/{run_id}")
 def get_run(run: FoundRun, session: Reading) -> Run:
-    return Run.of(session, run)
+    return describe_run(session, run)
 
 
 @router.delete("/{run_id}", status_code=204)
@@ -113,7 +115,7 @@ def _steer(service: Service, run_id: int, transition: Callable[[Session, tables.
         row = stored.find_run(session, run_id, lock=True)
         transition(session, row)
         session.flush()
-        run = Run.of(session, row)
+        run = describe_run(session, row)
     service.reconciler.nudge()
     if run.status == "cancelled":
         remove_unused_folders(service.database, service.storage, run.id, run.attempt)

@@ -1,31 +1,14 @@
 """The route that lists workers."""
 
-from datetime import datetime
-
 from fastapi import APIRouter
-from pydantic import Field
 from sqlalchemy import func, select
 
+from normlab.answers import Worker, Workers
 from normlab.api.dependencies import Reading
-from normlab.api.schemas import FromRow, Page
-from normlab.records import DeviceReport
 from normlab.store import workers as stored
 from normlab.store.tables import Run
 
 router = APIRouter(tags=["Workers"])
-
-
-class Worker(FromRow):
-    name: str
-    cores: int
-    devices: list[DeviceReport]
-    run_ids: list[int] = Field(default_factory=list)
-    """The runs that it is training now."""
-    started_at: datetime
-
-
-class Workers(Page[Worker]):
-    queued_runs: int
 
 
 @router.get("/workers")

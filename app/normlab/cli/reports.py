@@ -3,10 +3,11 @@
 import json
 from collections.abc import Sequence
 
+from normlab.answers import Run, Validation
 from normlab.cli.terminal import NOTHING, percent, print_table, say, warn
-from normlab.client.answers import Diagnosis, Run, Summary, Validation
+from normlab.diagnosis import Diagnosis
 from normlab.spec import label_point
-from normlab.summary import Estimate
+from normlab.summary import Estimate, Summary
 
 
 def counted(count: int, noun: str) -> str:

@@ -12,27 +12,26 @@ from urllib.parse import quote
 
 from pydantic import BaseModel
 
-from normlab.client.answers import (
+from normlab.answers import (
     Checkpoint,
-    ConfusionMatrix,
-    Dataset,
-    Diagnosis,
     Experiment,
     ExperimentOverview,
-    LayerStatistics,
+    LayerHistory,
     Metrics,
     Page,
     RecordedLayer,
     Run,
-    Series,
-    Summary,
     Validation,
     Workers,
 )
 from normlab.client.connection import Connection
 from normlab.client.transfers import OnProgress, open_upload, save_verified
+from normlab.datasets.description import Dataset
+from normlab.diagnosis import Diagnosis
 from normlab.errors import NotFound, Unavailable
+from normlab.records import ConfusionMatrix, Series
 from normlab.spec import Spec
+from normlab.summary import Summary
 
 Item = TypeVar("Item", bound=BaseModel)
 FilePath = str | os.PathLike[str]
@@ -181,9 +180,9 @@ class Client:
         """The normalization layers that have statistics."""
         return self._get(Page[RecordedLayer], f"/runs/{run_id}/statistics").items
 
-    def statistics(self, run_id: int, layer: str) -> LayerStatistics:
+    def statistics(self, run_id: int, layer: str) -> LayerHistory:
         """One layer's running values and parameters through training."""
-        return self._get(LayerStatistics, f"/runs/{run_id}/statistics/{_segment(layer)}")
+        return self._get(LayerHistory, f"/runs/{run_id}/statistics/{_segment(layer)}")
 
     def diagnosis(self, run_id: int) -> Diagnosis:
         """What the running statistics say about a run that succeeded or diverged."""

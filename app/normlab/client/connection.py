@@ -8,8 +8,8 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from normlab import errors
-from normlab.api.access import is_loopback
-from normlab.api.problems import Problem
+from normlab.answers import Problem
+from normlab.loopback import is_loopback
 
 Answer = TypeVar("Answer", bound=BaseModel)
 

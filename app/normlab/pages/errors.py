@@ -4,7 +4,8 @@ from collections.abc import Awaitable, Callable
 
 from fastapi import FastAPI, Request, Response
 
-from normlab.api.problems import MEDIA_TYPE, Problem
+from normlab.answers import Problem
+from normlab.api.problems import MEDIA_TYPE
 from normlab.pages.rendering import render
 
 Handler = Callable[[Request, Exception], Awaitable[Response]]

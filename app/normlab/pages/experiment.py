@@ -5,6 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
+from normlab.answers import ExperimentOverview
 from normlab.api.dependencies import Reading, RowId
 from normlab.api.runs import Order as RunOrder
 from normlab.pages.charts import LineChart, Metric
@@ -12,7 +13,7 @@ from normlab.pages.lists import ListPage, RunFilters, run_list
 from normlab.pages.mean_curves import MeanCurves, mean_curves, telling_metric
 from normlab.pages.rendering import render
 from normlab.pages.sweep import Standing, Sweep
-from normlab.store.experiments import ExperimentOverview, find_experiment
+from normlab.store.experiments import find_experiment, overview_of
 from normlab.store.tables import Experiment, Run
 from normlab.summary import summarize
 
@@ -53,7 +54,7 @@ def show_experiment(
     axis = view.axis if view.axis in sweep.axes else next(iter(sweep.axes), None)
     page = ExperimentPage(
         experiment=experiment,
-        overview=ExperimentOverview.of(experiment),
+        overview=overview_of(experiment),
         sweep=sweep,
         standings=standings,
         best_run=max(leading, key=lambda run: run.val_accuracy or 0.0, default=None),

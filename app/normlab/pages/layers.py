@@ -9,9 +9,10 @@ from pydantic import Field
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from normlab.answers import RecordedLayer
 from normlab.pages.styles import Style, numbered_style, run_style
 from normlab.records import Record
-from normlab.store.statistics import RecordedLayer, list_layers
+from normlab.store.statistics import list_layers
 from normlab.store.tables import LayerSnapshot, Run
 
 

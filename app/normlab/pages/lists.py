@@ -8,15 +8,17 @@ from pydantic import BaseModel
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from normlab.answers import ExperimentOverview
 from normlab.api.dependencies import Reading
 from normlab.api.experiments import Order as ExperimentOrder
 from normlab.api.runs import Order as RunOrder
 from normlab.diagnosis import Health
 from normlab.pages.rendering import render
-from normlab.store.experiments import ExperimentOverview, list_experiments
+from normlab.records import Status
+from normlab.store.experiments import list_experiments
 from normlab.store.paging import PageRequest
 from normlab.store.runs import count_by_status, list_runs
-from normlab.store.tables import Dataset, Run, Status
+from normlab.store.tables import Dataset, Run
 
 router = APIRouter()
 

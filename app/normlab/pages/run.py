@@ -8,8 +8,9 @@ from fastapi import APIRouter, Request, Response
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from normlab.api import schemas
+from normlab import answers
 from normlab.api.dependencies import FoundRun, Reading
+from normlab.api.describe import describe_run
 from normlab.diagnosis import Diagnosis, diagnose
 from normlab.experiments import data_facts
 from normlab.pages.charts import Line, LineChart
@@ -28,7 +29,7 @@ LOG_LINES = 300
 
 @dataclass(frozen=True)
 class RunPage:
-    run: schemas.Run
+    run: answers.Run
     origin_run_id: int | None
     diagnosis: Diagnosis | None
     log_loss: bool
@@ -56,7 +57,7 @@ def show_run(
     diagnosis = diagnose(spec, run.measurements) if run.measurements else None
     blamed = next((finding.layer for finding in diagnosis.findings), None) if diagnosis else None
     page = RunPage(
-        run=schemas.Run.of(session, run),
+        run=describe_run(session, run),
         origin_run_id=run.experiment.origin_run_id,
         diagnosis=diagnosis,
         log_loss=loss == "log",

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from fastapi import APIRouter, Request, Response
 from sqlalchemy import select
 
-from normlab.api import schemas
+from normlab import answers
+from normlab.answers import Workers
 from normlab.api.dependencies import Reading
-from normlab.api.workers import Workers, list_workers
+from normlab.api.describe import describe_runs
+from normlab.api.workers import list_workers
 from normlab.pages.rendering import render
 from normlab.store.tables import Run
 
@@ -19,8 +21,8 @@ QUEUE_SHOWN = 10
 @dataclass(frozen=True)
 class WorkersPage:
     workers: Workers
-    running: list[schemas.Run]
-    next_in_queue: list[schemas.Run]
+    running: list[answers.Run]
+    next_in_queue: list[answers.Run]
 
 
 @router.get("/workers")
@@ -29,7 +31,7 @@ def show_workers(request: Request, session: Reading) -> Response:
     queued = select(Run).filter_by(status="queued").order_by(Run.priority.desc(), Run.id).limit(QUEUE_SHOWN)
     page = WorkersPage(
         workers=list_workers(session),
-        running=schemas.Run.all_of(session, session.scalars(running).all()),
-        next_in_queue=schemas.Run.all_of(session, session.scalars(queued).all()),
+        running=describe_runs(session, session.scalars(running).all()),
+        next_in_queue=describe_runs(session, session.scalars(queued).all()),
     )
     return render(request, "workers.html", page)

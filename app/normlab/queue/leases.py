@@ -6,8 +6,9 @@ from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
 from normlab.queue.transitions import interrupt
+from normlab.records import StopRequest
 from normlab.store.columns import now
-from normlab.store.tables import Run, StopRequest
+from normlab.store.tables import Run
 
 
 class LeaseLost(Exception):

@@ -2,62 +2,43 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from datetime import datetime
-from typing import Any, Self
+from typing import Any
 
 from sqlalchemy import ColumnElement, case, func, select
 from sqlalchemy.orm import Session, load_only, selectinload
 
+from normlab.answers import ExperimentOverview
 from normlab.diagnosis import Health
 from normlab.errors import NotFound
-from normlab.records import Record
+from normlab.records import FINISHED, Status
 from normlab.store.paging import PageRequest, SortKey, read_page
-from normlab.store.tables import FINISHED, Experiment, Run, Status
+from normlab.store.tables import Experiment, Run
 
 # An experiment has the first of these that any of its runs has.
 STATUS_PRECEDENCE: tuple[Status, ...] = ("running", "queued", "paused", "failed", "cancelled", "succeeded")
 HEALTH_PRECEDENCE: tuple[Health, ...] = ("error", "warning", "healthy")
 
 
-class ExperimentOverview(Record):
-    id: int
-    name: str
-    status: Status
-    """The first of running, queued, paused, failed, cancelled and succeeded that any run has."""
-    run_counts: dict[Status, int]
-    progress: float
-    """The fraction of its steps that need no more training."""
-    datasets: list[str]
-    best_run_id: int | None
-    best_val_accuracy: float | None
-    health: Health | None
-    """The worst among its diagnosed runs."""
-    origin_run_id: int | None
-    """The run that this experiment runs again with a patch."""
-    created_at: datetime
-
-    @classmethod
-    def of(cls, experiment: Experiment, **more: Any) -> Self:
-        runs = experiment.runs
-        counts = Counter(run.status for run in runs)
-        healths = {run.health for run in runs}
-        scored = [run for run in runs if run.val_accuracy is not None]
-        best = max(scored, key=lambda run: run.val_accuracy or 0.0, default=None)
-        steps_done = sum(run.total_steps if run.status in FINISHED else run.step for run in runs)
-        return cls(
-            id=experiment.id,
-            name=experiment.name,
-            status=min(counts, key=STATUS_PRECEDENCE.index),
-            run_counts=counts,
-            progress=steps_done / sum(run.total_steps for run in runs),
-            datasets=sorted({run.dataset for run in runs}),
-            best_run_id=best.id if best else None,
-            best_val_accuracy=best.val_accuracy if best else None,
-            health=next((health for health in HEALTH_PRECEDENCE if health in healths), None),
-            origin_run_id=experiment.origin_run_id,
-            created_at=experiment.created_at,
-            **more,
-        )
+def overview_of(experiment: Experiment) -> ExperimentOverview:
+    runs = experiment.runs
+    counts = Counter(run.status for run in runs)
+    healths = {run.health for run in runs}
+    scored = [run for run in runs if run.val_accuracy is not None]
+    best = max(scored, key=lambda run: run.val_accuracy or 0.0, default=None)
+    steps_done = sum(run.total_steps if run.status in FINISHED else run.step for run in runs)
+    return ExperimentOverview(
+        id=experiment.id,
+        name=experiment.name,
+        status=min(counts, key=STATUS_PRECEDENCE.index),
+        run_counts=counts,
+        progress=steps_done / sum(run.total_steps for run in runs),
+        datasets=sorted({run.dataset for run in runs}),
+        best_run_id=best.id if best else None,
+        best_val_accuracy=best.val_accuracy if best else None,
+        health=next((health for health in HEALTH_PRECEDENCE if health in healths), None),
+        origin_run_id=experiment.origin_run_id,
+        created_at=experiment.created_at,
+    )
 
 
 def _over_runs(aggregate: ColumnElement[Any]) -> ColumnElement[Any]:
@@ -109,4 +90,4 @@ def list_experiments(
     if health is not None:
         query = query.where(_first_rank(Run.health, HEALTH_PRECEDENCE) == HEALTH_PRECEDENCE.index(health))
     rows, next_token = read_page(session, query, SORT_KEYS, page)
-    return [ExperimentOverview.of(row.Experiment) for row in rows], next_token
+    return [overview_of(row.Experiment) for row in rows], next_token

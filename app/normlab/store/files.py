@@ -11,18 +11,12 @@ from typing import Self
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
-from pydantic import BaseModel
 
 from normlab.errors import CannotStart
+from normlab.records import StoredFile
 from normlab.settings import Settings
 
 CHUNK_BYTES = 1 << 20
-
-
-class StoredFile(BaseModel, frozen=True):
-    name: str
-    size: int
-    sha256: str
 
 
 def describe_files(folder: Path) -> list[StoredFile]:

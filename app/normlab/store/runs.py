@@ -7,8 +7,9 @@ from sqlalchemy.orm import Session, joinedload, selectinload
 
 from normlab.diagnosis import Health
 from normlab.errors import NotFound
+from normlab.records import Status
 from normlab.store.paging import PageRequest, SortKey, read_page
-from normlab.store.tables import Experiment, Run, Status
+from normlab.store.tables import Experiment, Run
 
 SORT_KEYS = {
     "id": SortKey(Run.id, int),

@@ -8,22 +8,10 @@ import safetensors.numpy
 from sqlalchemy import delete, func, insert, select
 from sqlalchemy.orm import Session
 
+from normlab.answers import LayerHistory, RecordedLayer
 from normlab.errors import NotFound
-from normlab.records import LayerStatistics, Record
+from normlab.records import LayerStatistics
 from normlab.store.tables import LayerSnapshot
-
-
-class RecordedLayer(Record):
-    layer: str
-    """The prefix of the layer's keys in a checkpoint."""
-    type: str
-    channels: int
-
-
-class LayerHistory(Record):
-    steps: list[int]
-    series: dict[str, list[list[float]]]
-    """A row for each step and a column for each channel. NaN where a step has no such value."""
 
 
 def record(session: Session, run_id: int, step: int, layers: Sequence[LayerStatistics]) -> None:

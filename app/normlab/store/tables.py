@@ -1,21 +1,27 @@
 """The schema. A change here needs a migration; a test holds the two together."""
 
 from datetime import datetime
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, get_args
 
 from sqlalchemy import JSON, BigInteger, CheckConstraint, Double, ForeignKey, Index, MetaData, Text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from normlab.diagnosis import Health, Measurements
-from normlab.records import Backend, CheckpointRef, ConfusionMatrix, DeviceReport, Results, RunError, Scores
+from normlab.records import (
+    Backend,
+    CheckpointRef,
+    ConfusionMatrix,
+    DeviceReport,
+    InterruptionCause,
+    Results,
+    RunError,
+    Scores,
+    Status,
+    StopRequest,
+    StoredFile,
+)
 from normlab.store.columns import Id, Instant, Prose, Serialized, now
-from normlab.store.files import StoredFile
 
-Status = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
-StopRequest = Literal["pause", "cancel"]
-InterruptionCause = Literal["pause", "shutdown", "crash", "worker_lost"]
-
-FINISHED: tuple[Status, ...] = ("succeeded", "failed", "cancelled")
 NEVER_REUSE_IDS = {"sqlite_autoincrement": True}
 
 

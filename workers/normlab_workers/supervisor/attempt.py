@@ -5,11 +5,10 @@ import tempfile
 import threading
 from pathlib import Path
 
-from normlab.spec import Spec
-
 from normlab.queue.leases import Lease, LeaseLost
 from normlab.records import RunError
 from normlab.service import Service
+from normlab.spec import Spec
 from normlab.store.checkpoints import remove_unused_folders
 from normlab.store.tables import Dataset, Run
 from normlab_workers.protocol import Failed, Outcome, Stopped, Succeeded, Train

@@ -9,18 +9,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from normlab.spec import Spec
 from sqlalchemy.orm import Session
 
 from normlab.diagnosis import Measurements, diagnose
 from normlab.queue import transitions
 from normlab.queue.leases import Lease
-from normlab.records import RunError
+from normlab.records import InterruptionCause, RunError, StoredFile
 from normlab.service import Service
+from normlab.spec import Spec
 from normlab.store import checkpoints, logs, metrics, statistics
 from normlab.store.database import OUTAGES, describe_outage
-from normlab.store.files import StoredFile, describe_files
-from normlab.store.tables import Checkpoint, InterruptionCause, ResumeState, Run
+from normlab.store.files import describe_files
+from normlab.store.tables import Checkpoint, ResumeState, Run
 from normlab_workers import protocol
 
 logger = logging.getLogger(__name__)

@@ -1,0 +1,172 @@
+"""The shapes of the API's answers, which a `Client` returns too. They need no server library."""
+
+from datetime import datetime
+from typing import Any, Generic, TypeVar
+
+from pydantic import AliasPath, BaseModel, ConfigDict, Field
+
+from normlab.diagnosis import Health
+from normlab.errors import Fault
+from normlab.records import (
+    Backend,
+    CheckpointRef,
+    DeviceReport,
+    InterruptionCause,
+    Record,
+    Results,
+    RunError,
+    Scores,
+    Series,
+    Status,
+    StopRequest,
+    StoredFile,
+)
+from normlab.spec import LayerSummary, Spec
+
+Item = TypeVar("Item")
+
+
+class Page(Record, Generic[Item]):
+    items: list[Item]
+    next_page_token: str | None = None
+    """Pass it as `page_token` for the next page. Null on the last one."""
+
+
+class FromRow(Record):
+    model_config = ConfigDict(from_attributes=True, validate_by_name=True)
+
+
+class Interruption(FromRow):
+    attempt: int
+    cause: InterruptionCause
+    step: int
+    """The last step that was reported before it."""
+    resumed_from_step: int | None
+    """Where the next attempt began. Null until one has."""
+    at: datetime
+
+
+class Run(FromRow):
+    id: int
+    experiment_id: int
+    experiment_name: str = Field(validation_alias=AliasPath("experiment", "name"))
+    status: Status
+    stop_request: StopRequest | None
+    """Set while a running run has been asked to stop, and has not yet."""
+    waiting_for: str | None = None
+    """Why a queued run cannot start, where no worker that is alive could take it."""
+    attempt: int
+    """Rises each time a worker claims the run."""
+    step: int
+    total_steps: int
+    seconds_left: float | None
+    resumed_from_step: int | None
+    interruptions: list[Interruption]
+    seed: int
+    parameters: dict[str, Any]
+    """This run's value of each swept path."""
+    spec: dict[str, Any]
+    """Complete, with one seed and no sweep. It can be submitted again."""
+    dataset: str
+    dataset_hash: str
+    worker: str | None
+    device: str | None
+    threads: int | None
+    backend: Backend | None
+    """What really ran the project's layers. Null where the network has none."""
+    results: Results | None
+    health: Health | None
+    """The worst finding of its diagnosis."""
+    error: RunError | None
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+
+class ExperimentOverview(Record):
+    id: int
+    name: str
+    status: Status
+    """The first of running, queued, paused, failed, cancelled and succeeded that any run has."""
+    run_counts: dict[Status, int]
+    progress: float
+    """The fraction of its steps that need no more training."""
+    datasets: list[str]
+    best_run_id: int | None
+    best_val_accuracy: float | None
+    health: Health | None
+    """The worst among its diagnosed runs."""
+    origin_run_id: int | None
+    """The run that this experiment runs again with a patch."""
+    created_at: datetime
+
+
+class Experiment(ExperimentOverview):
+    spec: dict[str, Any]
+    """As submitted, with its defaults filled in."""
+    warnings: list[Fault]
+    runs: list[Run]
+
+
+class Validation(Record):
+    spec: Spec
+    """With its defaults filled in."""
+    runs: int
+    """How many runs it expands into. The layers, parameter count and steps are those of the first."""
+    layers: list[LayerSummary]
+    parameter_count: int
+    total_steps: int
+    warnings: list[Fault]
+
+
+class Network(Record):
+    layers: list[LayerSummary]
+    parameter_count: int
+
+
+class Metrics(Record):
+    series: dict[str, Series]
+
+
+class RecordedLayer(Record):
+    layer: str
+    """The prefix of the layer's keys in a checkpoint."""
+    type: str
+    channels: int
+
+
+class LayerHistory(Record):
+    steps: list[int]
+    series: dict[str, list[list[float]]]
+    """A row for each step and a column for each channel. NaN where a step has no such value."""
+    true_mean: list[float] | None = None
+    """Of each channel, measured on training data with the final weights. Null until the run has ended."""
+    true_var: list[float] | None = None
+
+
+class Checkpoint(FromRow):
+    ref: CheckpointRef
+    step: int
+    scores: Scores
+    files: list[StoredFile]
+
+
+class Worker(FromRow):
+    name: str
+    cores: int
+    devices: list[DeviceReport]
+    run_ids: list[int] = Field(default_factory=list)
+    """The runs that it is training now."""
+    started_at: datetime
+
+
+class Workers(Page[Worker]):
+    queued_runs: int
+
+
+class Problem(BaseModel):
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+    errors: list[Fault] = Field(default=[], description="For a 422: each fault, with its place.")
