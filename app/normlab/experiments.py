@@ -16,7 +16,7 @@ from normlab.queue.claims import threads_for
 from normlab.records import FINISHED
 from normlab.service import Service
 from normlab.spec import DataFacts, ExperimentPlan, RunPlan, Spec, apply_patch, plan_experiment
-from normlab.store.checkpoints import run_folder
+from normlab.store.checkpoints import run_folder, tidy_up_after
 from normlab.store.runs import find_run
 from normlab.store.tables import Experiment, Run
 
@@ -69,13 +69,15 @@ def rerun(service: Service, run_id: int, patch: dict[str, Any], *, idempotency_k
     return submit(service, document, idempotency_key=idempotency_key, origin_run_id=run_id)
 
 
-def cancel(session: Session, experiment_id: int) -> None:
+def cancel(service: Service, experiment_id: int) -> None:
     """Cancel whichever of its runs are not finished."""
-    unfinished = [run for run in _lock_runs(session, experiment_id) if run.status not in FINISHED]
-    if not unfinished:
-        raise Conflict(f"Experiment {experiment_id} cannot be cancelled: all of its runs are finished.")
-    for run in unfinished:
-        transitions.cancel(session, run)
+    with service.database.writing() as session:
+        unfinished = [run for run in _lock_runs(session, experiment_id) if run.status not in FINISHED]
+        if not unfinished:
+            raise Conflict(f"Experiment {experiment_id} cannot be cancelled: all of its runs are finished.")
+        for run in unfinished:
+            transitions.cancel(session, run)
+    tidy_up_after(service.database, service.storage, unfinished)
 
 
 def delete(service: Service, experiment_id: int) -> None:

@@ -8,9 +8,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from normlab.errors import Unavailable
 from normlab.queue import leases
 from normlab.service import Service
 from normlab.store import workers
+from normlab.store.checkpoints import tidy_up_after
 from normlab.store.database import OUTAGES
 from normlab.store.tables import Run
 
@@ -69,6 +71,8 @@ def _stop(worker: subprocess.Popen[bytes]) -> None:
 
 def _forget(service: Service, name: str) -> None:
     """This worker is known to be dead, so its runs need not wait for their leases to expire."""
-    with suppress(*OUTAGES), service.database.writing() as session:
-        workers.withdraw(session, name)
-        leases.revoke(session, Run.worker == name)
+    with suppress(*OUTAGES, Unavailable):
+        with service.database.writing() as session:
+            workers.withdraw(session, name)
+            lost = leases.revoke(session, Run.worker == name)
+        tidy_up_after(service.database, service.storage, lost)

@@ -1,5 +1,6 @@
 """The service's settings. Each is read from the environment as NORMLAB_<NAME>."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -35,6 +36,14 @@ class Settings(BaseSettings, Limits):
     @classmethod
     def _make_absolute(cls, folder: Path) -> Path:
         return folder.expanduser().absolute()
+
+    @field_validator("database_url", "broker_url")
+    @classmethod
+    def _keep_the_password_in_its_place(cls, url: SecretStr | None) -> SecretStr | None:
+        """Otherwise a part of it is taken for the host or the port, which error messages print."""
+        if url is not None and re.search(r"://[^@/]+[/?#][^@]*@|@.*@", url.get_secret_value()):
+            raise ValueError("percent-encode any @ / ? or # in the password, as %40 %2F %3F and %23")
+        return url
 
     @property
     def scratch_dir(self) -> Path:

@@ -1,11 +1,14 @@
+import errno
 import hashlib
 import json
 import math
+import os
 
 import pytest
 
+from normlab.api.events import Position, RunFeed
 from normlab.records import LayerStatistics, RunError, Scores, Series
-from normlab_workers.protocol import CheckpointWritten, Logged, Progress, StatisticsRecorded
+from normlab_workers.protocol import CheckpointWritten, Logged, Progress, StateSaved, StatisticsRecorded
 from normlab_workers.supervisor.recovery import rewind_to_saved_state
 from tests.api.conftest import assert_problem
 from tests.support.stores import journal_of_next_claim
@@ -114,6 +117,49 @@ def test_events_go_on_from_the_last_one_heard(api, journal):
     assert events_of(api.get("/runs/1/events", headers={"Last-Event-ID": line["id"]})) == rest
 
 
+def test_a_score_that_is_stored_after_its_steps_loss_is_still_sent(api, journal):
+    feed = RunFeed(1, Position())
+
+    def series_sent():
+        with api.service.database.reading() as session:
+            return [list(event.data.series) for event in feed.news(session) if event.event == "metrics"]
+
+    report_losses(journal, [1, 2], [0.5, 0.4])
+    assert series_sent() == [["train/loss"]]
+    journal.record(Progress(step=2, series={"val/loss": Series(steps=[2], values=[0.6])}))
+    assert [series_sent(), series_sent()] == [[["val/loss"]], []]
+
+
+def test_cancelling_an_experiment_removes_the_saved_states_of_its_paused_runs(
+    api, journal, tmp_path, settings
+):
+    (tmp_path / "state").mkdir()
+    (tmp_path / "state" / "optimizer").touch()
+    journal.record(StateSaved(step=1, folder=tmp_path / "state"))
+    api.post("/runs/1/pause")
+    journal.interrupt("pause", "")
+    assert len(list(settings.data_dir.rglob("optimizer"))) == 1
+
+    api.post("/experiments/1/cancel").raise_for_status()
+    assert list(settings.data_dir.rglob("optimizer")) == []
+
+
+def test_an_outage_of_the_storage_is_a_503_and_a_worker_waits_for_its_end(
+    api, journal, checkpoint, monkeypatch
+):
+    storage, stat = api.service.storage, os.stat
+    failures = iter([OSError(errno.ESTALE, "Stale file handle")] * 2)
+
+    def flaky_stat(path, **options):
+        if "runs" in str(path) and (failure := next(failures, None)):
+            raise failure
+        return stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", flaky_stat)
+    assert_problem(api.get(FILE), 503, "storage")
+    assert journal.patiently(lambda: storage.size("runs/1/1-1/model.safetensors")) == len(WEIGHTS)
+
+
 def test_points_that_a_crash_undid_are_sent_again(api, journal, tmp_path):
     report_losses(journal, [1, 2, 3], [9, 9, 9])
     journal.interrupt("crash", "")
@@ -122,5 +168,7 @@ def test_points_that_a_crash_undid_are_sent_again(api, journal, tmp_path):
     report_losses(second, [1, 2], [5, 4])
     second.fail(RunError(code="internal", message=""), None)
 
-    points = events_of(api.get("/runs/1/events", headers={"Last-Event-ID": "1:3:0"}))[0]
+    points = events_of(
+        api.get("/runs/1/events", headers={"Last-Event-ID": '{"attempt": 1, "steps": {"train/loss": 3}}'})
+    )[0]
     assert points["data"]["series"]["train/loss"] == {"steps": [1, 2], "values": [5, 4]}

@@ -11,6 +11,8 @@ import httpx
 import pytest
 import yaml
 
+from normlab.limits import setting_name
+from normlab.settings import Settings
 from tests.support.live import NORMLAB, Command
 from tests.support.programs import find_program, free_port
 from tests.support.servers import Postgres, Redis
@@ -51,6 +53,11 @@ def test_no_secret_is_built_in(missing):
 def test_only_the_api_is_published_and_whatever_stays_up_is_checked(services):
     assert [name for name, service in services.items() if "ports" in service] == ["api"]
     assert [name for name, service in services.items() if "healthcheck" not in service] == ["migrate"]
+
+
+def test_every_setting_reaches_the_containers(services):
+    settings = {setting_name(name) for name in Settings.model_fields} - {"NORMLAB_DATA_DIR"}
+    assert settings <= services["api"]["environment"].keys()
 
 
 def test_no_image_runs_as_root(services):

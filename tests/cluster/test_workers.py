@@ -2,6 +2,7 @@
 
 import re
 import signal
+import time
 
 import pytest
 import redis
@@ -14,10 +15,12 @@ from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
+LEASE_SECONDS = 10
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with running_cluster(tmp_path_factory.mktemp("cluster"), 3, lease_seconds=10) as cluster:
+    with running_cluster(tmp_path_factory.mktemp("cluster"), 3, lease_seconds=LEASE_SECONDS) as cluster:
         yield cluster
 
 
@@ -95,10 +98,11 @@ def test_a_run_waits_out_a_restart_of_postgresql(cluster, service, run_id, undis
         service.api.get("/runs").status_code == service.api.get(f"{service.url}/healthz").status_code == 503
     )
     eventually(lambda: f"run={run_id} attempt=1 waits" in cluster.logs(), cluster.logs)
+    time.sleep(LEASE_SECONDS)  # Every lease runs out meanwhile.
     cluster.postgres.start()
 
     assert_unharmed(service, run_id, undisturbed)
-    assert cluster.logs().count(f"run={run_id} attempt=1 claimed") == 1
+    assert service.get(f"/runs/{run_id}")["attempt"] == 1
     assert_every_worker_takes_a_run(service)
 
 

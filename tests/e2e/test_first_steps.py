@@ -24,7 +24,10 @@ def test_the_readmes_curl_example_trains_a_model_that_its_python_example_runs(se
     script = readme_example("curl").replace("http://127.0.0.1:8000", service.url)
 
     printed = subprocess.check_output(
-        ["bash", "-ec", script], cwd=tmp_path, text=True, timeout=PATIENCE_SECONDS
+        ["bash", "-ec", script],
+        cwd=tmp_path,
+        text=True,
+        timeout=PATIENCE_SECONDS,
     )
 
     assert '"succeeded"' in printed

@@ -2,6 +2,7 @@ import hashlib
 import io
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -118,3 +119,9 @@ def test_a_finding_is_cured_by_running_again_with_its_fix(deployed):
     cured = deployed.wait_for(queued["id"])
     assert cured["health"] == "healthy"
     assert cured["results"]["test_accuracy"] > 0.97 > sick["results"]["test_accuracy"]
+
+
+def test_a_burst_of_readers_is_served(deployed, run):
+    with ThreadPoolExecutor(100) as pool:
+        answers = pool.map(deployed.api.get, [f"/runs/{run['id']}/statistics"] * 200)
+        assert {answer.status_code for answer in answers} == {200}

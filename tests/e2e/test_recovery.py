@@ -42,6 +42,12 @@ def pause(service, run_id):
     return service.wait_for(run_id, "paused")
 
 
+def terminate_every_process(service):
+    """As systemd does."""
+    for process in service.family():
+        process.terminate()
+
+
 def restart_after(stop):
     def disturb(service):
         family = service.family()
@@ -59,7 +65,7 @@ def restart_after(stop):
         pytest.param(lambda service: kill(service.family(SUPERVISOR)), "worker_lost", id="worker killed"),
         pytest.param(restart_after(LiveService.kill), "worker_lost", id="everything killed"),
         pytest.param(restart_after(lambda service: service.process.kill()), "shutdown", id="API killed"),
-        pytest.param(restart_after(lambda service: service.process.terminate()), "shutdown", id="SIGTERM"),
+        pytest.param(restart_after(terminate_every_process), "shutdown", id="SIGTERM"),
         pytest.param(
             restart_after(lambda service: service.process.send_signal(signal.SIGINT)), "shutdown", id="Ctrl-C"
         ),

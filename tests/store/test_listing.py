@@ -95,3 +95,11 @@ def test_a_log_takes_text_that_a_database_would_refuse(store):
         logs.write(session, run_id, "a\0b\ud800c é")
     with store.database.reading() as session:
         assert [line.message for line in logs.read(session, run_id)] == ["a?b?c é"]
+
+
+def test_a_reader_sees_one_moment(store):
+    queue_runs(store)
+    with store.database.reading() as session:
+        run = session.get_one(Run, 1)
+        experiments.delete(store, 1)
+        assert run.experiment.runs == [run]

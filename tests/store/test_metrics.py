@@ -34,7 +34,7 @@ def test_points_come_back_whole_however_they_were_cut(series):
     for start, stop in [(1, 2), (2, 1024), (1024, 1025), (1025, 4000), (3990, 4001), (5, 9)]:
         series.append(range(start, stop))
     assert series.read() == Series(steps=range(1, 4001), values=range(1, 4001))
-    assert series.read(after_step=3998).steps == [3999, 4000]
+    assert series.read(after={"loss": 3998, "other": 5000}).steps == [3999, 4000]
     assert series.read(names=["other"]) is None
 
 

@@ -77,3 +77,11 @@ def test_an_unusable_database_is_one_line_without_its_password(tmp_path, url, ca
         migrate(Settings(data_dir=tmp_path, database_url=url.format(port=free_port())))
     assert "hunter2" not in str(refusal.value)
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("password", ["hunter2/x", "x@hunter2", "hunter2#x", "hunter2?x"])
+@pytest.mark.parametrize("setting", ["database_url", "broker_url"])
+def test_a_password_that_would_be_taken_for_an_address_is_refused_unseen(setting, password):
+    with pytest.raises(ValueError, match="percent-encode") as refusal:
+        Settings(**{setting: f"scheme://:{password}@127.0.0.1/0"})
+    assert "hunter2" not in str(refusal.value)

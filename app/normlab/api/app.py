@@ -28,6 +28,9 @@ from normlab.pages import mount_pages
 from normlab.service import Service
 
 PREFIX = "/api/v1"
+# Fewer than the database's connections. Otherwise a burst fills every thread with requests that wait for a
+# connection, while those that hold one wait for a thread.
+MAX_READERS = 16
 
 
 def create_app(service: Service) -> FastAPI:
@@ -47,6 +50,7 @@ def create_app(service: Service) -> FastAPI:
         separate_input_output_schemas=False,
     )
     app.state.service = service
+    app.state.readers = asyncio.Semaphore(MAX_READERS)
     app.state.closing = asyncio.Event()
     app.state.prometheus = operations.create_registry(service.database)
 

@@ -1,6 +1,6 @@
 """What routes ask for."""
 
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Annotated, Any
 
 from fastapi import Depends, Header, Path, Query, Request
@@ -30,7 +30,14 @@ async def _service(request: Request) -> Service:
 CurrentService = Annotated[Service, Depends(_service)]
 
 
-def _reading(service: CurrentService) -> Iterator[Session]:
+async def _turn_to_read(request: Request) -> AsyncIterator[None]:
+    async with request.app.state.readers:
+        yield
+
+
+def _reading(
+    service: CurrentService, _: Annotated[None, Depends(_turn_to_read, scope="function")]
+) -> Iterator[Session]:
     with service.database.reading() as session:
         yield session
 

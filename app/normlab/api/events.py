@@ -1,7 +1,6 @@
 """Server-sent events. They are read from the database, so any API process can serve them."""
 
 import asyncio
-import re
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,7 +9,7 @@ from typing import Annotated, Self
 from fastapi import APIRouter, Depends, Header, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.sse import EventSourceResponse, ServerSentEvent
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, ValidationError
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
@@ -46,39 +45,51 @@ class Activity(Record):
     workers: int
 
 
-@dataclass
-class RunFeed:
-    """What one listener has yet to hear of a run. Its position is each event's id."""
+Counter = Annotated[int, Field(ge=0, le=LARGEST_INTEGER)]
 
-    run_id: int
-    attempt: int = 0
-    step: int = -1
-    log_id: int = 0
-    last_sent: Run | None = None
+
+class Position(BaseModel):
+    """How much of a run a listener has heard. As JSON, it is each event's id."""
+
+    attempt: Counter = 0
+    log_id: Counter = 0
+    # One for each series: a step's validation scores are stored some time after its loss.
+    steps: dict[str, Counter] = Field(default_factory=dict, max_length=100)
 
     @classmethod
-    def after(cls, run_id: int, event_id: str) -> Self:
-        position = re.fullmatch(r"([0-9]{1,18}):(-1|[0-9]{1,18}):([0-9]{1,18})", event_id)
-        if position is None:
-            return cls(run_id)
-        attempt, step, log_id = map(int, position.groups())
-        return cls(run_id, attempt, step, log_id)
+    def parse(cls, event_id: str) -> Self:
+        try:
+            return cls.model_validate_json(event_id)
+        except ValidationError:
+            return cls()
+
+    def follow_rewinds(self, run: Run) -> None:
+        for interruption in run.interruptions:
+            if interruption.attempt >= self.attempt and interruption.resumed_from_step is not None:
+                self.attempt = interruption.attempt + 1
+                self.steps = {
+                    name: min(step, interruption.resumed_from_step) for name, step in self.steps.items()
+                }
+
+
+@dataclass
+class RunFeed:
+    run_id: int
+    position: Position
+    last_sent: Run | None = None
 
     def news(self, session: Session) -> list[ServerSentEvent]:
         row = session.get(tables.Run, self.run_id)
         if row is None:
             return [ServerSentEvent(event="end", data={"status": "deleted"})]
-        run, events = describe_run(session, row), []
+        run, position, events = describe_run(session, row), self.position, []
 
-        for interruption in run.interruptions:
-            if interruption.attempt >= self.attempt and interruption.resumed_from_step is not None:
-                self.attempt = interruption.attempt + 1
-                self.step = min(self.step, interruption.resumed_from_step)
-        if series := metrics.read(session, run.id, max_points=MAX_POINTS_PER_EVENT, after_step=self.step):
-            self.step = max(each.steps[-1] for each in series.values())
+        position.follow_rewinds(run)
+        if series := metrics.read(session, run.id, max_points=MAX_POINTS_PER_EVENT, after=position.steps):
+            position.steps |= {name: points.steps[-1] for name, points in series.items()}
             events.append(self._event("metrics", Metrics(series=series)))
-        for line in logs.read(session, run.id, self.log_id):
-            self.log_id = line.id
+        for line in logs.read(session, run.id, position.log_id):
+            position.log_id = line.id
             events.append(self._event("log", LogLine.model_validate(line)))
         if run != self.last_sent:
             self.last_sent = run
@@ -88,7 +99,7 @@ class RunFeed:
         return events
 
     def _event(self, name: str, data: BaseModel) -> ServerSentEvent:
-        return ServerSentEvent(event=name, data=data, id=f"{self.attempt}:{self.step}:{self.log_id}")
+        return ServerSentEvent(event=name, data=data, id=self.position.model_dump_json())
 
 
 @dataclass
@@ -117,7 +128,7 @@ def _run_feed(
     """A dependency, because it is too late for a 404 once the stream has begun."""
     with service.database.reading() as session:
         find_run(session, run_id)
-    return RunFeed.after(run_id, last_event_id)
+    return RunFeed(run_id, Position.parse(last_event_id))
 
 
 @router.get("/runs/{run_id}/events", response_class=EventSourceResponse, responses=problems(NotFound))

@@ -84,8 +84,7 @@ def get_experiment(experiment_id: RowId, session: Reading) -> Experiment:
 @router.post("/{experiment_id}/cancel", responses=problems(NotFound, Conflict))
 def cancel_experiment(experiment_id: RowId, service: CurrentService, session: Reading) -> Experiment:
     """Cancel whichever of its runs are not finished."""
-    with service.database.writing() as writer:
-        experiments.cancel(writer, experiment_id)
+    experiments.cancel(service, experiment_id)
     return get_experiment(experiment_id, session)
 
 

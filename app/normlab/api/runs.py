@@ -29,7 +29,7 @@ from normlab.records import Status
 from normlab.service import Service
 from normlab.store import runs as stored
 from normlab.store import tables
-from normlab.store.checkpoints import remove_unused_folders
+from normlab.store.checkpoints import tidy_up_after
 from normlab.store.columns import LARGEST_INTEGER
 from normlab.store.paging import PageRequest
 
@@ -117,6 +117,5 @@ def _steer(service: Service, run_id: int, transition: Callable[[Session, tables.
         session.flush()
         run = describe_run(session, row)
     service.reconciler.nudge()
-    if run.status == "cancelled":
-        remove_unused_folders(service.database, service.storage, run.id, run.attempt)
+    tidy_up_after(service.database, service.storage, [row])
     return run

@@ -6,6 +6,7 @@ and a message that is lost is sent again a moment later.
 
 import logging
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -17,7 +18,7 @@ from normlab.queue import leases
 from normlab.queue.claims import can_take
 from normlab.settings import Settings
 from normlab.store import checkpoints
-from normlab.store.database import Database, describe_outage
+from normlab.store.database import OUTAGES, Database, describe_outage
 from normlab.store.files import Storage
 from normlab.store.tables import Run
 from normlab.store.workers import list_workers
@@ -53,18 +54,24 @@ class Reconciler:
         """Reconcile now. Call it after the commit that queued a run."""
         self._nudged.set()
 
-    def reconcile(self) -> None:
-        self._requeue_lost_runs()
+    def reconcile(self, *, trust_leases: bool = True) -> None:
+        if trust_leases:
+            self._requeue_lost_runs()
         self._wake_idle_workers()
 
     def _loop(self) -> None:
-        last_problem = None
+        last_problem, reachable_since = None, time.monotonic()
         while not self._stopped.is_set():
             self._nudged.clear()
             try:
-                self.reconcile()
+                # While the database is down every lease runs out, so workers get time to renew theirs.
+                self.reconcile(
+                    trust_leases=time.monotonic() - reachable_since > self._settings.lease_seconds / 2
+                )
                 last_problem = None
             except Exception as error:  # Whatever is down will be tried again; say so once.
+                if isinstance(error, OUTAGES):
+                    reachable_since = time.monotonic()
                 problem = describe_outage(error)
                 if problem != last_problem:
                     logger.warning("Cannot hand out runs for now: %s", problem)
@@ -79,7 +86,7 @@ class Reconciler:
             lost = leases.revoke(session, leases.is_expired())
         for run in lost:
             logger.warning("run=%d attempt=%d lost its worker, and is %s", run.id, run.attempt, run.status)
-            checkpoints.remove_unused_folders(self._database, self._storage, run.id, run.attempt)
+        checkpoints.tidy_up_after(self._database, self._storage, lost)
 
     def _wake_idle_workers(self) -> None:
         """A busy worker needs no message: it looks for more work by itself."""

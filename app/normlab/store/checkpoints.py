@@ -3,7 +3,7 @@
 Each lies in `runs/<run>/<attempt>-<serial>`, so no attempt can overwrite another's files.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from sqlalchemy import delete, select, union
 from sqlalchemy.orm import Session
@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from normlab.errors import NotFound
 from normlab.store.database import Database
 from normlab.store.files import Storage
-from normlab.store.tables import Checkpoint, ResumeState
+from normlab.store.tables import Checkpoint, ResumeState, Run
 
 # The older one is the way back when the newer turns out to be corrupt.
 STATES_KEPT = 2
@@ -65,3 +65,10 @@ def remove_unused_folders(database: Database, storage: Storage, run_id: int, up_
         folder, attempt = f"{run_folder(run_id)}/{name}", name.partition("-")[0]
         if folder not in in_use and attempt.isdecimal() and int(attempt) <= up_to_attempt:
             storage.remove(folder)
+
+
+def tidy_up_after(database: Database, storage: Storage, runs: Iterable[Run]) -> None:
+    """For runs whose status has just changed. One that is running has a worker to do it."""
+    for run in runs:
+        if run.attempt and run.status != "running":
+            remove_unused_folders(database, storage, run.id, run.attempt)

@@ -2,7 +2,7 @@
 
 import sqlite3
 from contextlib import AbstractContextManager
-from typing import Self
+from typing import Any, Self
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
 from sqlalchemy.orm import Session, sessionmaker
@@ -18,7 +18,11 @@ class Database:
     def __init__(self, url: URL) -> None:
         self.engine = _open_sqlite(url) if url.get_backend_name() == "sqlite" else _open_postgresql(url)
         self.writing_engine = self.engine.execution_options(writes=True)
-        self._readers = sessionmaker(self.engine, expire_on_commit=False)
+        # A reader's queries see one moment, as they do on SQLite, whatever is deleted between them.
+        snapshot: dict[str, Any] = (
+            {} if self.engine.name == "sqlite" else {"isolation_level": "REPEATABLE READ"}
+        )
+        self._readers = sessionmaker(self.engine.execution_options(**snapshot), expire_on_commit=False)
         self._writers = sessionmaker(self.writing_engine, expire_on_commit=False)
 
     @classmethod

@@ -1,22 +1,25 @@
 """File storage: flat folders that are written once, in a local folder or on S3."""
 
+import errno
 import hashlib
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from normlab.errors import CannotStart
+from normlab.errors import CannotStart, Unavailable
 from normlab.records import StoredFile
 from normlab.settings import Settings
 
 CHUNK_BYTES = 1 << 20
+# What a network share, or s3fs for a server's own error, gives until it is back.
+PASSING_FAULTS = (errno.EIO, errno.ESTALE, errno.EBUSY, errno.EHOSTDOWN)
 
 
 def describe_files(folder: Path) -> list[StoredFile]:
@@ -27,6 +30,20 @@ def _describe(path: Path) -> StoredFile:
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     return StoredFile(name=path.name, size=path.stat().st_size, sha256=digest)
+
+
+@contextmanager
+def _outages_as_unavailable() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # botocore's errors share no base with Python's, and it is only there with the `s3` extra.
+        is_remote = isinstance(error, ConnectionError | TimeoutError) or type(error).__module__.startswith(
+            "botocore"
+        )
+        if is_remote or (isinstance(error, OSError) and error.errno in PASSING_FAULTS):
+            raise Unavailable(f"The storage cannot be reached: {error}") from error
+        raise
 
 
 class Storage:
@@ -48,6 +65,7 @@ class Storage:
     def from_settings(cls, settings: Settings) -> Self:
         return cls(settings.storage_url or str(settings.data_dir / "files"), settings.data_dir / "cache")
 
+    @_outages_as_unavailable()
     def put(self, source: Path, folder: str) -> None:
         """Move the files of `source` into storage, durably. After a failure it may be called again."""
         target = self._path(folder)
@@ -58,6 +76,7 @@ class Storage:
                 self._files.put_file(str(path), f"{target}/{path.name}")
         shutil.rmtree(source)
 
+    @_outages_as_unavailable()
     def get(self, folder: str, target: Path) -> None:
         """Copy a stored folder's files into `target`."""
         names = self.names(folder)
@@ -81,6 +100,7 @@ class Storage:
                     download.rename(cached)
         return cached
 
+    @_outages_as_unavailable()
     def size(self, file: str) -> int:
         return int(self._files.size(self._path(file)))
 
@@ -90,12 +110,14 @@ class Storage:
             for offset in range(start, stop, CHUNK_BYTES):
                 yield stream.read(min(CHUNK_BYTES, stop - offset))
 
+    @_outages_as_unavailable()
     def names(self, folder: str) -> list[str]:
         try:
             return [path.rpartition("/")[2] for path in self._files.ls(self._path(folder), detail=False)]
         except FileNotFoundError:
             return []
 
+    @_outages_as_unavailable()
     def remove(self, folder: str) -> None:
         with suppress(FileNotFoundError):
             self._files.rm(self._path(folder), recursive=True)

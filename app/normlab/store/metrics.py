@@ -1,12 +1,12 @@
 """Metric series, kept in blocks of packed points: 100,000 points are 100 rows, and NaN stays NaN."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sqlalchemy import select
+from sqlalchemy import and_, not_, select
 from sqlalchemy.orm import Session
 
 from normlab.records import Series
@@ -51,11 +51,19 @@ def drop_after(session: Session, run_id: int, step: int) -> None:
 
 
 def read(
-    session: Session, run_id: int, *, max_points: int, names: Collection[str] = (), after_step: int = -1
+    session: Session,
+    run_id: int,
+    *,
+    max_points: int,
+    names: Collection[str] = (),
+    after: Mapping[str, int] | None = None,
 ) -> dict[str, Series]:
+    """`after` gives, for any of the series, the last step that the caller already has."""
+    after = after or {}
+    known = (and_(MetricBlock.name == name, MetricBlock.last_step <= step) for name, step in after.items())
     query = (
         select(MetricBlock.name, MetricBlock.points)
-        .where(MetricBlock.run_id == run_id, MetricBlock.last_step > after_step)
+        .where(MetricBlock.run_id == run_id, *map(not_, known))
         .order_by(MetricBlock.name, MetricBlock.first_step)
     )
     if names:
@@ -67,7 +75,7 @@ def read(
     series = {}
     for name, parts in blocks.items():
         points = _unpack(b"".join(parts))
-        points = thin(points[points["step"] > after_step], max_points)
+        points = thin(points[points["step"] > after.get(name, -1)], max_points)
         series[name] = Series(steps=points["step"].tolist(), values=points["value"].tolist())
     return series
 

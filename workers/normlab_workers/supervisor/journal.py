@@ -12,6 +12,7 @@ from typing import TypeVar
 from sqlalchemy.orm import Session
 
 from normlab.diagnosis import Measurements, diagnose
+from normlab.errors import Unavailable
 from normlab.queue import transitions
 from normlab.queue.leases import Lease
 from normlab.records import InterruptionCause, RunError, StoredFile
@@ -48,7 +49,7 @@ class Journal:
         for tries in itertools.count():
             try:
                 return action()
-            except (*OUTAGES, OSError) as error:
+            except (*OUTAGES, Unavailable, OSError) as error:
                 if isinstance(error, OSError) and error.errno not in DISK_FULL:
                     raise
                 if tries == 0:
@@ -75,6 +76,8 @@ class Journal:
                 self.write(lambda session, run: statistics.record(session, run.id, event.step, event.layers))
             case protocol.Logged():
                 self.write(lambda session, run: logs.write(session, run.id, event.message))
+            case protocol.CheckpointWritten() | protocol.StateSaved() if self._out_of_time.is_set():
+                pass  # Storing large files could hold a cancelled run up for minutes.
             case protocol.CheckpointWritten():
                 self._keep_checkpoint(event)
             case protocol.StateSaved():

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 # Leads the process group, and kills it when its input closes, as it does when the supervisor dies.
 # It is a process of its own, so it acts even while training is deep in native code.
-GUARD = ["sh", "-c", "read _; kill -s KILL 0"]
+GUARD = ["sh", "-c", "trap '' TERM; read _; kill -s KILL 0"]
 
 # Training waits when this many events are unstored, as they are while the database is down.
 BACKLOG = 1000

@@ -121,8 +121,8 @@ def _consume(broker: Broker, name: str, gpus: int, dispatcher: Dispatcher) -> No
         dispatcher.stopping.set()
 
     def mend_signals(**_: object) -> None:
-        # Celery's cold shutdown raises on the threads pool, and its SIGHUP would restart the process.
-        for number in (signal.SIGQUIT, signal.SIGHUP):
+        # Celery's cold shutdown (SIGQUIT, a second Ctrl-C) raises on this pool, and its SIGHUP restarts.
+        for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, signal.getsignal(signal.SIGTERM))
 

@@ -3,6 +3,7 @@
 import argparse
 import gc
 import os
+import signal
 import sys
 import threading
 from queue import Empty, SimpleQueue
@@ -38,6 +39,8 @@ def main() -> None:
     except ValueError as error:
         parser.error(str(error))
 
+    # systemd signals every process of a service. The supervisor then asks for a stop that saves the run.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     send = EventWriter(take_standard_output())
     keep_freed_pages()
     runs: Runs = SimpleQueue()
