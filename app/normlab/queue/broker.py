@@ -5,7 +5,6 @@ import sqlite3
 from contextlib import closing
 
 from celery import Celery
-from kombu import Queue
 from kombu.transport import sqlalchemy as sqlalchemy_transport
 
 from normlab.settings import Settings
@@ -64,7 +63,7 @@ class Broker:
             with closing(sqlite3.connect(self._file, timeout=30)) as database:
                 database.execute("PRAGMA journal_mode=WAL")
             with self.celery.connection_for_write() as connection:
-                Queue(queue_name(gpus)).declare(channel=connection.default_channel)
+                connection.default_channel.queue_declare(queue_name(gpus))
 
     def wake_up(self, gpus: int) -> None:
         self.celery.send_task(WAKE_UP_TASK, queue=queue_name(gpus))

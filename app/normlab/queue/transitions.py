@@ -2,12 +2,11 @@
 
 from sqlalchemy.orm import Session
 
-from normlab.answers import Interruption
 from normlab.errors import Conflict
 from normlab.records import FINISHED, InterruptionCause, RunError, Status
 from normlab.store import checkpoints, logs
 from normlab.store.columns import now
-from normlab.store.tables import Run
+from normlab.store.tables import Interruption, Run
 
 MAX_CRASHES_IN_A_ROW = 3
 
