@@ -107,6 +107,8 @@ class Regularized(Function):
 # PyTorch leaves `apply` without types.
 Apply = Callable[..., Tensor]
 batch_norm: Apply = BatchNormFunction.apply
+# Past the Python wrapper, which only serves tracers and takes a tenth of a small layer's time.
+eager_batch_norm: Apply = super(Function, BatchNormFunction).apply
 online_batch_norm: Apply = OnlineFunction.apply
 vector_norm: Apply = VectorNormFunction.apply
 regularized: Apply = Regularized.apply

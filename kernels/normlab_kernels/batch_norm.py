@@ -109,7 +109,7 @@ class _FusedBatchNorm(WideBuffers, _BatchNorm):
             raise ValueError(f"max_pool needs images of at least 2×2, got an input of {tuple(x.shape)}")
         if residual is not None:
             x, residual = checks.promoted(x, residual)
-        weight, bias = self.weight, self.bias
+        weight, bias = self._parameter("weight"), self._parameter("bias")
         learning = self.training and not self.frozen
         running = self._running(x) if self.track_running_stats or not learning else None
         options = BatchNormOptions(
@@ -145,6 +145,11 @@ class _FusedBatchNorm(WideBuffers, _BatchNorm):
         super().reset_running_stats()
         if self.track_running_stats and self.running_var is not None:
             self.running_var.fill_(self.initial_variance)
+
+    def _parameter(self, name: str) -> Tensor | None:
+        # Module.__getattr__ is slow, and needed only where pruning or a parametrization has moved it.
+        parameters = self._parameters
+        return parameters[name] if name in parameters else getattr(self, name)
 
     def _running(self, x: Tensor) -> Running | None:
         buffers = self._buffers  # a tenth of the time that Module.__getattr__ takes

@@ -29,7 +29,9 @@ def batch_norm(
         # Outside the graph: a compiler may order the collectives differently on ranks whose shapes differ.
         shared = torch.compiler.disable(_across_ranks) if torch.compiler.is_compiling() else _across_ranks
         return shared(x, residual, weight, bias, running, options, group_size)
-    return autograd.batch_norm(dense(x), residual, weight, bias, running, options, _backend(x))
+    backend = _backend(x)
+    apply = autograd.batch_norm if backend is compiled else autograd.eager_batch_norm
+    return apply(dense(x), residual, weight, bias, running, options, backend)
 
 
 def online_batch_norm(

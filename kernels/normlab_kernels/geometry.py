@@ -17,9 +17,13 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor) -> Self:
-        samples, channels, *spatial = x.shape
+        return cls.of_shape(x.shape, x.is_contiguous())
+
+    @classmethod
+    def of_shape(cls, shape: torch.Size, is_contiguous: bool) -> Self:
+        samples, channels, *spatial = shape
         positions = math.prod(spatial)
-        return cls(samples, channels, positions, positions == 1 or not x.is_contiguous())
+        return cls(samples, channels, positions, positions == 1 or not is_contiguous)
 
 
 class Vectors(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from normlab_kernels.backend import BatchNormOptions, Gradients, Running
 from normlab_kernels.cpu import backward, forward, pooling
-from normlab_kernels.cpu.plan import address, plan_for
+from normlab_kernels.cpu.plan import address, plan_for, scratch
 from normlab_kernels.cpu.strips import Job
 from normlab_kernels.geometry import pooled_like
 
@@ -24,7 +24,7 @@ def batch_norm_forward(
     plan = plan_for(x, options.groups)
     y = pooled_like(x) if options.max_pool else torch.empty_like(x)
     statistics = x.new_empty((options.groups, 3, plan.channels), dtype=torch.float32)
-    partials = x.new_empty((plan.parts, forward.MOMENT_ROWS, plan.channels), dtype=torch.float64)
+    partials = scratch(plan.parts * forward.MOMENT_ROWS * plan.channels)
     momentum = options.momentum
     if options.batch_statistics and running is not None:
         if (plan.values if moments is None else _total_count(moments)) > 1:
@@ -38,7 +38,7 @@ def batch_norm_forward(
         weight=address(weight),
         bias=address(bias),
         statistics=statistics.data_ptr(),
-        partials=partials.data_ptr(),
+        partials=partials,
         relu=options.relu,
         y=y.data_ptr(),
         pool_width=x.shape[-1],
@@ -73,15 +73,16 @@ def batch_norm_backward(
 ) -> Gradients:
     plan = plan_for(x, options.groups)
     gradients = empty_gradients(x, y, statistics)
-    partials = x.new_empty((plan.parts, backward.SUM_ROWS, plan.channels), dtype=torch.float64)
-    coupling = statistics.new_empty((options.groups, 2, plan.channels)) if options.batch_statistics else None
+    partials_size = plan.parts * backward.SUM_ROWS * plan.channels
+    # The coupling's two float32 rows for each group follow the partial sums.
+    partials = scratch(partials_size + options.groups * plan.channels)
     job = Job(
         *plan.tiling,
         x=x.data_ptr(),
         weight=address(weight),
         bias=address(bias),
         statistics=statistics.data_ptr(),
-        partials=partials.data_ptr(),
+        partials=partials,
         relu=options.relu,
         y=address(y),
         pool_width=x.shape[-1],
@@ -93,7 +94,7 @@ def batch_norm_backward(
         grad_weight=gradients.weight.data_ptr(),
         grad_bias=gradients.bias.data_ptr(),
         values=plan.values,
-        coupling=address(coupling),
+        coupling=partials + 8 * partials_size if options.batch_statistics else 0,
     )
     if sums is not None:
         shared = job._replace(partials=sums[1].data_ptr(), splits=1, values=_total_count(sums[None]))
@@ -108,9 +109,9 @@ def batch_norm_backward(
 
 def channel_moments(x: Tensor) -> Tensor:
     plan = plan_for(x, 1)
-    partials = x.new_empty((plan.parts, forward.MOMENT_ROWS, plan.channels), dtype=torch.float64)
-    merged = partials.new_empty(partials.shape[1:])
-    job = Job(*plan.tiling, x=x.data_ptr(), partials=partials.data_ptr(), merged=merged.data_ptr())
+    partials = scratch(plan.parts * forward.MOMENT_ROWS * plan.channels)
+    merged = x.new_empty((forward.MOMENT_ROWS, plan.channels), dtype=torch.float64)
+    job = Job(*plan.tiling, x=x.data_ptr(), partials=partials, merged=merged.data_ptr())
     plan.run(job, forward.part_moments, forward.merged_moments, None)
     return merged
 
@@ -125,15 +126,15 @@ def gradient_sums(
     options: BatchNormOptions,
 ) -> Tensor:
     plan = plan_for(x, 1)
-    partials = x.new_empty((plan.parts, backward.SUM_ROWS, plan.channels), dtype=torch.float64)
-    merged = partials.new_empty((3, plan.channels))
+    partials = scratch(plan.parts * backward.SUM_ROWS * plan.channels)
+    merged = x.new_empty((3, plan.channels), dtype=torch.float64)
     job = Job(
         *plan.tiling,
         x=x.data_ptr(),
         weight=address(weight),
         bias=address(bias),
         statistics=statistics.data_ptr(),
-        partials=partials.data_ptr(),
+        partials=partials,
         merged=merged.data_ptr(),
         relu=options.relu,
         y=address(y),

@@ -6,7 +6,7 @@ from torch import Tensor
 from normlab_kernels.backend import Control, Gradients, OnlineOptions, Running
 from normlab_kernels.cpu import backward, forward, scans
 from normlab_kernels.cpu.batch_norm import count_batch, empty_gradients
-from normlab_kernels.cpu.plan import Plan, address, plan_for
+from normlab_kernels.cpu.plan import Plan, address, plan_for, scratch
 from normlab_kernels.cpu.strips import Job
 
 
@@ -20,14 +20,14 @@ def online_forward(
 ) -> tuple[Tensor, Tensor]:
     plan, y = _plan(x), torch.empty_like(x)
     statistics = weight.new_empty((x.shape[0], 2, plan.channels))
-    partials = x.new_empty((plan.parts, forward.MOMENT_ROWS, plan.channels), dtype=torch.float64)
+    partials = scratch(plan.parts * forward.MOMENT_ROWS * plan.channels)
     job = Job(
         *plan.tiling,
         x=x.data_ptr(),
         weight=weight.data_ptr(),
         bias=bias.data_ptr(),
         statistics=statistics.data_ptr(),
-        partials=partials.data_ptr(),
+        partials=partials,
         relu=options.relu,
         y=y.data_ptr(),
         online=True,
@@ -57,7 +57,7 @@ def online_backward(
     options: OnlineOptions,
 ) -> Gradients:
     plan, gradients = _plan(x), empty_gradients(x, y, statistics)
-    partials = x.new_empty((plan.parts, backward.SUM_ROWS, plan.channels), dtype=torch.float64)
+    partials = scratch(plan.parts * backward.SUM_ROWS * plan.channels)
     coupling = None if control is None or _is_features(x) else torch.empty_like(statistics)
     job = Job(
         *plan.tiling,
@@ -65,7 +65,7 @@ def online_backward(
         weight=weight.data_ptr(),
         bias=bias.data_ptr(),
         statistics=statistics.data_ptr(),
-        partials=partials.data_ptr(),
+        partials=partials,
         relu=options.relu,
         y=address(y),
         online=True,

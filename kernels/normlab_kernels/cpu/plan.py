@@ -1,6 +1,7 @@
 """Cuts an activation into parts and strips, and runs the passes over channels on it."""
 
 import functools
+import threading
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from normlab_kernels.cpu.strips import Job
 from normlab_kernels.geometry import Geometry
 
 _pack = packer(Job)
+_this_thread = threading.local()
 
 
 class Plan(NamedTuple):
@@ -29,16 +31,14 @@ class Plan(NamedTuple):
     def run(self, job: Job, reduce: Pass | None, combine: Pass | None, apply: Pass | None) -> None:
         """`reduce` and `apply` work on any parts. `combine` needs all of a channel's, and is cheap."""
         packed, count = _pack(*job), threads.available(self.size)
-        first, second, third = passes = _addresses(reduce, combine, apply, self.dtype)
+        passes = _addresses(reduce, combine, apply, self.dtype)
         channels, parts = self.channels, self.parts
         # Planar channels are independent streams, and take one launch. Rows are better read whole.
         planar = self.grain == 1 and channels >= max(count, tuning.FEW_CHANNELS)
         if count == 1 or planar or parts < min(count, channels // self.grain):
             threads.run(packed, passes, channels, self.block, parts, self.grain, count)
-            return
-        for function, share in ((first, count), (second, 1), (third, count)):
-            if function:
-                threads.run(packed, (function, 0, 0), channels, channels, parts, 0, share)
+        else:
+            threads.run(packed, passes, channels, channels, parts, 0, count)
 
     def combine(self, job: Job, combine: Pass) -> None:
         threads.run(
@@ -48,16 +48,27 @@ class Plan(NamedTuple):
 
 def plan_for(x: Tensor, groups: int, whole_groups: bool = False) -> Plan:
     """With `whole_groups`, a group is one part, which one thread walks in order."""
-    return _plan(Geometry.of(x), x.dtype, groups, whole_groups)
+    return _plan(x.shape, x.is_contiguous(), x.dtype, groups, whole_groups)
 
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def scratch(doubles: int) -> int:
+    """The address of this thread's own room, good until its next call. A new tensor costs a small pass."""
+    room: tuple[int, int, Tensor] | None = getattr(_this_thread, "room", None)
+    if room is None or room[0] < doubles:
+        tensor = torch.empty(doubles, dtype=torch.float64, device="cpu")
+        room = _this_thread.room = (doubles, tensor.data_ptr(), tensor)
+    return room[1]
+
+
 @functools.lru_cache(maxsize=1024)
-def _plan(geometry: Geometry, dtype: torch.dtype, groups: int, whole_groups: bool) -> Plan:
-    samples, channels, positions, channels_last = geometry
+def _plan(
+    shape: torch.Size, is_contiguous: bool, dtype: torch.dtype, groups: int, whole_groups: bool
+) -> Plan:
+    samples, channels, positions, channels_last = Geometry.of_shape(shape, is_contiguous)
     values = samples // groups * positions
     if channels_last:
         units, splits, pieces = values, values // tuning.PART_ROWS, 1

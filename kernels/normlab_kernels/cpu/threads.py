@@ -29,7 +29,8 @@ def available(values: int) -> int:
 def run(job: bytes, passes: Passes, channels: int, block: int, parts: int, grain: int, threads: int) -> None:
     """Take each `block` of channels through the passes.
 
-    Threads share the channels, in multiples of `grain`, or the parts if `grain` is 0.
+    Threads share the channels, in multiples of `grain`. If that is 0 they share the parts instead, and the
+    second pass, which needs all parts, runs on one thread between the other two.
     """
     if threads == 1:
         _run_serially(job, *passes, channels, block, parts)
@@ -95,13 +96,19 @@ def _in_parallel(
 ) -> None:
     address = _address(job)
     shares = (channels + grain - 1) // grain if grain else parts
-    for index in numba.prange(threads):
-        thread: Any = numba.int64(index)  # prange counts unsigned, which would mix into floats
-        first, end = shares * thread // threads, shares * (thread + 1) // threads
-        if grain:
-            _sweep(address, (a, b, c), first * grain, min(end * grain, channels), block, 0, parts)
-        else:
-            _sweep(address, (a, b, c), 0, channels, block, first, end)
+    for stage in range(1 if grain else 2):
+        if stage:
+            _call(b, address, 0, channels, 0, parts)
+        shared = c if stage else a
+        if not (grain or shared):
+            continue
+        for index in numba.prange(threads):
+            thread: Any = numba.int64(index)  # prange counts unsigned, which would mix into floats
+            first, end = shares * thread // threads, shares * (thread + 1) // threads
+            if grain:
+                _sweep(address, (a, b, c), first * grain, min(end * grain, channels), block, 0, parts)
+            else:
+                _call(shared, address, 0, channels, first, end)
 
 
 with disk_cache("launch") as _cache:

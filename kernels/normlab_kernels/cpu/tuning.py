@@ -4,7 +4,7 @@ Those marked * fix the order of sums. They depend on shapes alone, so the thread
 """
 
 # Below this many values, waking the other threads costs more than they save.
-PARALLEL_VALUES = 49_152
+PARALLEL_VALUES = 32_768
 
 # A block of channels goes through all of its passes before the next block starts. This many values of x,
 # and as many of the gradient, should stay in L2 meanwhile.
@@ -20,8 +20,9 @@ FEW_CHANNELS = 8
 # * A planar strip holds about this many values: 128 float32 additions in a lane before they move to float64.
 PLANAR_STRIP_VALUES = 2048
 # * A channels-last strip holds about this many values over all channels, and a number of rows in this range.
-ROW_STRIP_VALUES = 1024
-MIN_STRIP_ROWS, MAX_STRIP_ROWS = 16, 64
+# Longer strips stride too far for memory to stream. Walking row by row was no faster than 8 rows.
+ROW_STRIP_VALUES = 256
+MIN_STRIP_ROWS, MAX_STRIP_ROWS = 8, 64
 
 # How many values ahead to prefetch in a plane longer than a strip. Shorter ones prefetch the next sample's.
 PLANAR_PREFETCH_VALUES = 512
