@@ -20,9 +20,9 @@ FEW_CHANNELS = 8
 # * A planar strip holds about this many values: 128 float32 additions in a lane before they move to float64.
 PLANAR_STRIP_VALUES = 2048
 # * A channels-last strip holds about this many values over all channels, and a number of rows in this range.
-# Longer strips stride too far for memory to stream. Walking row by row was no faster than 8 rows.
+# Longer strips stride too far for memory to stream. Walking row by row was no faster.
 ROW_STRIP_VALUES = 256
-MIN_STRIP_ROWS, MAX_STRIP_ROWS = 8, 64
+MIN_STRIP_ROWS, MAX_STRIP_ROWS = 4, 64
 
 # How many values ahead to prefetch in a plane longer than a strip. Shorter ones prefetch the next sample's.
 PLANAR_PREFETCH_VALUES = 512
