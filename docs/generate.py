@@ -56,7 +56,7 @@ def values_of(schema: dict[str, Any]) -> str:
     if schema.get("type") == "array":
         return f"list, each {values_of(schema.get('items') or schema['prefixItems'][0])}"
     signs = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
-    bounds = [f"{sign} {schema[key]:g}" for key, sign in signs.items() if abs(schema.get(key, 1e9)) < 1e9]
+    bounds = [f"{sign} {schema[key]:,g}" for key, sign in signs.items() if abs(schema.get(key, 1e9)) < 1e9]
     kind = {"object": "mapping", "string": "text"}.get(kind := schema.get("type", "object"), kind)
     return f"{kind} {', '.join(bounds)}".strip()
 

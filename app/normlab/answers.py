@@ -21,7 +21,7 @@ from normlab.records import (
     StopRequest,
     StoredFile,
 )
-from normlab.spec import LayerSummary, Spec
+from normlab.spec import LayerSummary
 
 Item = TypeVar("Item")
 
@@ -69,11 +69,15 @@ class Run(FromRow):
     """Complete, with one seed and no sweep. It can be submitted again."""
     dataset: str
     dataset_hash: str
+    """The dataset's `content_hash`."""
     worker: str | None
     device: str | None
+    """Such as `cpu` or `cuda:0`. Several ranks' GPUs are joined by commas."""
     threads: int | None
     backend: Backend | None
     """What really ran the project's layers. Null where the network has none."""
+    versions: dict[str, str] | None
+    """Of normlab and PyTorch, on the worker that trained it last."""
     results: Results | None
     health: Health | None
     """The worst finding of its diagnosis."""
@@ -109,7 +113,7 @@ class Experiment(ExperimentOverview):
 
 
 class Validation(Record):
-    spec: Spec
+    spec: dict[str, Any]
     """With its defaults filled in."""
     runs: int
     """How many runs it expands into. The layers, parameter count and steps are those of the first."""
@@ -138,7 +142,7 @@ class RecordedLayer(Record):
 class LayerHistory(Record):
     steps: list[int]
     series: dict[str, list[list[float]]]
-    """A row for each step and a column for each channel. NaN where a step has no such value."""
+    """A row for each step and a column for each channel, or one for the layer. NaN where there is none."""
     true_mean: list[float] | None = None
     """Of each channel, measured on training data with the final weights. Null until the run has ended."""
     true_var: list[float] | None = None

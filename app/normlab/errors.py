@@ -1,9 +1,24 @@
 """Errors that a user can act on. The API answers with them as problem+json."""
 
+import errno
 from collections.abc import Sequence
 from typing import ClassVar
 
 from pydantic import BaseModel, Field
+
+__all__ = [
+    "Conflict",
+    "Fault",
+    "Forbidden",
+    "Invalid",
+    "NormlabError",
+    "NotFound",
+    "TooLarge",
+    "Unauthorized",
+    "Unavailable",
+]
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Fault(BaseModel, frozen=True):

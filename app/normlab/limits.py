@@ -12,7 +12,7 @@ class Limits(BaseModel):
     """The layers of a network, nested ones included."""
     max_nesting: PositiveInt = 16
     """How deep residual blocks may nest."""
-    max_runs: PositiveInt = 1_000
+    max_runs_per_experiment: PositiveInt = 1_000
     """The runs of one experiment: sweep points times seeds."""
     max_parameters: PositiveInt = 1_000_000_000
     """The parameters of a network."""

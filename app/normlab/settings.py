@@ -27,7 +27,7 @@ class Settings(BaseSettings, Limits):
     """How long a worker may stay silent before its runs go to another."""
     worker_cores: PositiveInt | None = None
     """The CPU cores that a worker shares among its runs. Unset: all that it may use."""
-    worker_max_runs: PositiveInt = 8
+    worker_max_cpu_runs: PositiveInt = 8
     """The most runs that a worker trains at once on the CPU. Each takes a process of its own."""
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"
     """How much the API and the workers write to standard error."""

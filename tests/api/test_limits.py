@@ -54,7 +54,7 @@ PAST_A_LIMIT = {
     "layers of a preset": (json.dumps(DEEP), 422, "MAX_LAYERS"),
     "nesting": (json.dumps(tiny_spec(layers=nested(17) + MLP)), 422, "MAX_NESTING"),
     "brackets": ("[" * 500_000, 422, "MAX_NESTING"),
-    "runs": (json.dumps(tiny_spec(seeds=HUNDRED, sweep=SWEEP)), 422, "MAX_RUNS"),
+    "runs": (json.dumps(tiny_spec(seeds=HUNDRED, sweep=SWEEP)), 422, "MAX_RUNS_PER_EXPERIMENT"),
     "parameters": (json.dumps(tiny_spec(layers=WIDE)), 422, "MAX_PARAMETERS"),
 }
 

@@ -4,6 +4,8 @@ import io
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.support.specs import tiny_spec
 
 
@@ -92,6 +94,21 @@ def test_set_overrides_a_swept_path_of_a_spec_on_standard_input(normlab, idle, m
     assert answer["runs"] == 1
     assert answer["spec"]["training"]["batch_size"] == 8
     assert answer["spec"]["network"]["norm"]["groups"] == 2
+
+
+@pytest.mark.parametrize("change", ["network.norm.eps=1e-3", "training.epochs=3"])
+def test_a_change_that_the_sweep_would_undo_is_refused(normlab, idle, change):
+    spec = saved(tiny_spec(sweep={"network.norm": ["batch_norm", "layer_norm"], "training.steps": [5, 9]}))
+
+    assert "would undo it" in normlab("validate", spec, "--set", change, status=1).err
+
+
+def test_a_listing_says_when_it_is_cut_short(normlab, idle):
+    experiment = idle.submit(tiny_spec(seeds=[0, 1, 2]))
+
+    cut, whole = (normlab("runs", "--experiment", experiment.id, "--limit", n, "--json") for n in (2, 3))
+
+    assert (len(json.loads(cut.out)), "raise --limit" in cut.err, whole.err) == (2, True, "")
 
 
 def test_each_fault_of_a_spec_has_a_line(normlab, idle):

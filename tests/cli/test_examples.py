@@ -52,6 +52,13 @@ def test_the_images(normlab, client):
     assert ") succeeded with" in normlab("submit", EXAMPLES / "images.yaml", *small, "--wait").out
 
 
+@pytest.mark.parametrize("spec", sorted(EXAMPLES.glob("papers/*.yaml")), ids=lambda path: path.stem)
+def test_a_paper(normlab, client, spec):
+    small = changes("dataset=digits", "training.steps=3", "training.warmup_steps=1", "seeds=[0]")
+
+    assert ") succeeded with" in normlab("submit", spec, *small, "--wait").out
+
+
 def test_the_table(client, capsys):
     runpy.run_path(str(EXAMPLES / "table.py"))
 

@@ -21,7 +21,7 @@ def test_a_folder_is_added_listed_and_deleted(normlab, tmp_path):
     assert "My-pets: 10 images of 3×4×4 (train 6, val 2, test 2)" in normlab("add", folder)
     assert "choose another with --name" in normlab("add", folder, status=1)
     assert "My-pets" in [dataset["name"] for dataset in json.loads(normlab("list", "--json"))]
-    normlab("delete", "My-pets")
+    normlab("delete", "My-pets", "--yes")
     assert "My-pets" not in normlab("list")
 
     (folder / "cat" / "loop").symlink_to(folder)
@@ -50,6 +50,7 @@ def encode(cell, categories):
 def test_a_downloaded_table_model_scores_raw_rows_as_reported(normlab, service, tmp_path):
     (tmp_path / "grades.csv").write_text(noisy_table())
     normlab("add", tmp_path / "grades.csv", "--label", "grade", "--ignore", "serial")
+    assert service.get("/datasets/grades")["options"] == {"label": "grade", "ignore": ["serial"]}
     run = service.train(tiny_spec(100, dataset="grades"))
     description = json.loads(service.download(run["id"], "model.json"))
     model = torch.export.load(io.BytesIO(service.download(run["id"], "model.pt2"))).module()

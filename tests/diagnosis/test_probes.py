@@ -218,12 +218,14 @@ def test_the_recorded_gap_is_that_between_the_batch_and_the_running_values(lab):
     with recorder.watching(1):
         mean, variance = channel_moments(inputs_of(bench.model, "1", inputs))
     series = recorder.snapshot()[0].series
-    assert series["mean_gap"] == pytest.approx(
+    assert series["batch_mean_gap"] == pytest.approx(
         [np.mean(abs(mean - running_mean) / running_var**0.5)], rel=1e-4
     )
-    assert series["variance_gap"] == pytest.approx([np.mean(abs(np.log(running_var / variance)))], rel=1e-3)
+    assert series["batch_variance_gap"] == pytest.approx(
+        [np.mean(abs(np.log(running_var / variance)))], rel=1e-3
+    )
     assert series["running_mean"] == norm.running_mean.tolist()
-    assert math.isnan(recorder.snapshot()[0].series["mean_gap"][0])
+    assert math.isnan(recorder.snapshot()[0].series["batch_mean_gap"][0])
 
 
 @pytest.mark.parametrize(
@@ -272,8 +274,8 @@ def test_every_series_of_a_real_run_has_a_finite_row_at_every_recorded_step(lab)
             "running_var",
             "weight",
             "bias",
-            "mean_gap",
-            "variance_gap",
+            "batch_mean_gap",
+            "batch_variance_gap",
         }
         assert all(np.isfinite(row).all() for row in layer.series.values())
     final = [layer.series["running_var"] for layer in recorded[-1].layers]

@@ -170,6 +170,15 @@ def test_a_divergence_before_any_update_does_not_blame_the_learning_rate(finding
     assert (finding.code, finding.layer, finding.fix) == ("diverged", "1", None)
 
 
+def test_the_patch_for_a_divergence_lowers_the_rate_that_the_batch_size_really_gave(lab):
+    scaled = {"training.optimizer": {"lr": 1, "base_batch_size": 8}, "training.batch_size": 64}
+    spec = lab.spec(apply_patch(document(), scaled))
+
+    (finding,) = diagnose(spec, Measurements(divergence=Divergence(step=5))).findings
+
+    assert (finding.evidence["lr"], finding.fix) == (8, {"training.optimizer.lr": 0.05 / 8})
+
+
 def channels(*usual):
     return st.lists(st.sampled_from([*usual, math.inf, math.nan]), min_size=4, max_size=4)
 

@@ -98,5 +98,14 @@ def test_convert_takes_a_bare_layer_in_half_precision():
     assert layer(torch.randn(4, 3).bfloat16()).dtype == torch.bfloat16
 
 
+def test_convert_shares_the_statistics_of_layers_that_are_already_ours():
+    layer = BatchNorm1d(3)
+
+    assert convert(layer, statistics_group_size=0).statistics_group_size == 0
+    assert convert(layer).statistics_group_size == 0
+    with pytest.raises(ValueError, match="ghost"):
+        convert(BatchNorm1d(3, ghost_batch_size=2), statistics_group_size=0)
+
+
 def test_repr_names_what_differs_from_pytorch():
     assert repr(BatchNorm2d(3, activation="relu")).endswith("track_running_stats=True, activation='relu')")

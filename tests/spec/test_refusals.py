@@ -140,8 +140,8 @@ def test_what_is_just_inside_a_rule_is_accepted(fields):
         ({"network": nested(17)}, "MAX_NESTING"),
         ({"network": nested(5000)}, "MAX_NESTING"),
         ({"network": {"preset": {"type": "mlp", "hidden_channels": [10**5] * 2}}}, "MAX_PARAMETERS"),
-        ({"seeds": list(range(1001))}, "MAX_RUNS"),
-        ({"sweep": {f"path{index}": [0, 1] for index in range(500)}}, "MAX_RUNS"),
+        ({"seeds": list(range(1001))}, "MAX_RUNS_PER_EXPERIMENT"),
+        ({"sweep": {f"path{index}": [0, 1] for index in range(500)}}, "MAX_RUNS_PER_EXPERIMENT"),
     ],
 )
 def test_a_limit_names_its_setting(fields, setting):

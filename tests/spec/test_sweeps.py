@@ -10,6 +10,20 @@ from tests.spec.planning import faults, find_dataset, layers, mlp, plan
 NORMS = [{"type": "batch_norm"}, {"type": "group_norm", "groups": 4}]
 
 
+def test_a_point_that_removes_layers_reports_the_values_of_those_after_them():
+    network = {"layers": ["flatten", "norm", {"type": "linear", "features": 8}, "dropout", "relu", "linear"]}
+    sweep = {
+        "network.layers.1": [None],
+        "network.layers.2": [None],
+        "network.layers.3.p": ["1e-1"],
+        "network.layers.4": ["gelu"],
+    }
+
+    (run,) = plan(network=network, sweep=sweep).runs
+
+    assert list(run.parameters.values()) == [None, None, 0.1, "gelu"]
+
+
 def test_every_combination_runs_with_every_seed():
     runs = plan(seeds=[3, 4], sweep={"network.norm": NORMS, "training.batch_size": [8, 32]}).runs
 
@@ -181,6 +195,7 @@ def test_a_doubtful_spec_gets_one_warning(fields, place, words):
         {"training": {"drop_last": False}},
         {"training": {"steps": 100}, "sweep": {"training.batch_size": [2, 32]}},
         {"sweep": {"training.epochs": [5, 50]}},
+        {"training": {"optimizer": {"base_batch_size": 32}}, "sweep": {"training.batch_size": [2, 32]}},
     ],
 )
 def test_a_sound_spec_gets_none(fields):

@@ -147,6 +147,7 @@ def test_load_checkpoint_rebuilds_a_trainable_module_from_the_one_file(run, digi
     [
         (lambda path: write_tensors(path, {}, {}, version=2), "format version 2.*Upgrade normlab"),
         (lambda path: write_tensors(path, {}, {}, version=1), "not a normlab checkpoint"),
+        (lambda path: write_tensors(path, {}, {"spec": '{"new": 1}', "dataset": "{}"}, 1), "Upgrade normlab"),
         (lambda path: save_file({"weight": torch.ones(1)}, path), "not written by normlab"),
         (lambda path: path.write_text("{}"), "not a safetensors file"),
     ],

@@ -1,6 +1,7 @@
 """The loop against a plain PyTorch one, and each training option."""
 
 import math
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -63,7 +64,8 @@ def adamw(network):
             {
                 "optimizer": {
                     "type": "adamw",
-                    "lr": 0.003,
+                    "lr": 0.012,
+                    "base_batch_size": 256,
                     "betas": [0.8, 0.99],
                     "eps": 1e-3,
                     "weight_decay": 0.5,
@@ -107,7 +109,9 @@ def test_a_run_reports_everything_in_order(command, digits):
     epoch = steps_per_epoch(train.spec.training, len(data.train))
     results, confusion = run.outcome.results, run.outcome.confusion_matrix
 
-    assert run.events[0] == protocol.Started(device="cpu", backend="cpu")
+    assert run.events[0] == protocol.Started(
+        device="cpu", backend="cpu", versions={"normlab": version("normlab"), "torch": torch.__version__}
+    )
     assert run.of(protocol.Progress)[0].step == 1
     assert run.steps("train/loss") == list(range(1, 6 * epoch + 1))
     assert run.steps("val/accuracy") == run.steps("val/loss") == [epoch * n for n in range(1, 7)]

@@ -54,6 +54,7 @@ class Started(Message):
     kind: Literal["started"] = "started"
     device: str
     backend: Backend | None
+    versions: dict[str, str]
 
 
 class Progress(Message):

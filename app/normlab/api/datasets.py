@@ -31,7 +31,8 @@ def add_dataset(
     response: Response,
 ) -> Dataset:
     """Answers once the dataset is ready to train on, with the rows, columns and classes it understood."""
-    dataset = catalog.add(service, upload.name, upload.file.file, upload)
+    options = DatasetOptions(**upload.model_dump(exclude={"file", "name"}))
+    dataset = catalog.add(service, upload.name, upload.file.file, options)
     response.headers["Location"] = request.app.url_path_for("get_dataset", name=quote(dataset.name))
     return dataset
 

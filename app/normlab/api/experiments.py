@@ -49,7 +49,7 @@ def validate_experiment(document: Document, service: CurrentService) -> Validati
     plan = experiments.plan(service, document)
     first = plan.runs[0]
     return Validation(
-        spec=plan.spec,
+        spec=plan.spec.model_dump(mode="json"),
         runs=len(plan.runs),
         layers=first.network.describe(),
         parameter_count=first.network.parameter_count,

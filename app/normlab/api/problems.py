@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from errno import EDQUOT, ENOSPC
 from http import HTTPStatus
 from typing import Any
 
@@ -11,7 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from normlab.answers import Problem
-from normlab.errors import Fault, Invalid, NormlabError, Unavailable
+from normlab.errors import DISK_FULL, Fault, Invalid, NormlabError, Unavailable
 from normlab.store.database import OUTAGES, describe_outage
 
 logger = logging.getLogger(__name__)
@@ -65,6 +64,6 @@ def answer_errors_as_problems(app: FastAPI) -> None:
 
     @app.exception_handler(Exception)
     async def unforeseen(_: Request, error: Exception) -> Response:
-        if isinstance(error, OSError) and error.errno in (ENOSPC, EDQUOT):
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
             return problem_response(Unavailable("The server's disk is full."))
         return problem_response(NormlabError("Something went wrong in the server. Its log has the cause."))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from normlab.cli.remote import AsJson, Url, connect
+from normlab.cli.remote import AsJson, Url, Yes, connect
 from normlab.cli.terminal import print_json, print_table, say, transfer_bar, warn
 
 if TYPE_CHECKING:
@@ -132,8 +132,10 @@ def show(name: str, as_json: AsJson = False, url: Url = None) -> None:
 
 
 @app.command()
-def delete(name: str, url: Url = None) -> None:
+def delete(name: str, yes: Yes = False, url: Url = None) -> None:
     """Delete a dataset that no run uses."""
+    if not yes:
+        typer.confirm(f"Delete the dataset {name!r}?", abort=True)
     connect(url).delete_dataset(name)
     say(f"Deleted {name}.")
 

@@ -1,15 +1,16 @@
 """Commands that show what a service holds."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 
 from normlab.cli.remote import AsJson, RunId, Url, connect
-from normlab.cli.terminal import percent, print_json, print_table, printable, say, transfer_bar
+from normlab.cli.terminal import percent, print_json, print_table, printable, say, transfer_bar, warn
 
 app = typer.Typer()
 
+Item = TypeVar("Item")
 Limit = Annotated[int, typer.Option(min=1, max=10**9, help="The most to list.")]
 Statuses = Annotated[
     list[str] | None,
@@ -26,7 +27,7 @@ def experiments(
     url: Url = None,
 ) -> None:
     """List experiments, the newest first."""
-    found = connect(url).experiments(search=search, status=status or (), limit=limit)
+    found = _first(limit, connect(url).experiments(search=search, status=status or (), limit=limit + 1))
     if as_json:
         print_json(found)
         return
@@ -60,9 +61,9 @@ def runs(
     from normlab.cli.reports import print_runs
 
     found = connect(url).runs(
-        experiment=experiment, status=status or (), dataset=dataset, order_by=order_by, limit=limit
+        experiment=experiment, status=status or (), dataset=dataset, order_by=order_by, limit=limit + 1
     )
-    (print_json if as_json else print_runs)(found)
+    (print_json if as_json else print_runs)(_first(limit, found))
 
 
 @app.command()
@@ -124,7 +125,7 @@ def download(
 @app.command()
 def workers(as_json: AsJson = False, url: Url = None) -> None:
     """List the workers that are alive."""
-    found = connect(url).workers().items
+    found = connect(url).workers()
     if as_json:
         print_json(found)
         return
@@ -138,3 +139,9 @@ def workers(as_json: AsJson = False, url: Url = None) -> None:
         for worker in found
     ]
     print_table(("worker", "cores", "devices", "runs"), rows)
+
+
+def _first(limit: int, found: list[Item]) -> list[Item]:
+    if len(found) > limit:
+        warn(f"only the first {limit:,} are listed; raise --limit for more.")
+    return found[:limit]

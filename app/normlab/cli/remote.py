@@ -11,6 +11,7 @@ Url = Annotated[
     str | None,
     typer.Option(help="The service. The default is NORMLAB_URL, or else http://127.0.0.1:8000."),
 ]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RunId = Annotated[int, typer.Argument(metavar="RUN", min=0, help="A run's id.")]
 Wait = Annotated[

@@ -7,6 +7,7 @@ from normlab.answers import Run, Validation
 from normlab.cli.terminal import NOTHING, percent, print_table, say, warn
 from normlab.diagnosis import Diagnosis
 from normlab.spec import label_point
+from normlab.spec.base import show_shape
 from normlab.summary import Estimate, Summary
 
 
@@ -17,9 +18,9 @@ def counted(count: int, noun: str) -> str:
 def print_validation(validation: Validation) -> None:
     rows = [
         (
-            layer.name,
+            layer.layer,
             "  " * layer.depth + layer.type,
-            "×".join(map(str, layer.output_shape)),
+            show_shape(tuple(layer.output_shape)),
             f"{layer.parameter_count:,}",
         )
         for layer in validation.layers

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from normlab.cli.remote import Url, connect
+from normlab.cli.remote import Url, Yes, connect
 from normlab.cli.terminal import complain, say
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def cancel(run_ids: RunIds = None, experiment: ExperimentId = None, url: Url = N
     _require_target(run_ids, experiment)
     client = connect(url)
     if experiment is None:
-        _for_each(run_ids or [], lambda run_id: _state(client.cancel(run_id)))
+        _for_each(run_ids or [], lambda run_id: _state(client.cancel_run(run_id)))
     else:
         client.cancel_experiment(experiment)
         say(f"Cancelled the unfinished runs of experiment {experiment}.")
@@ -37,7 +37,7 @@ def pause(run_ids: RunIds = None, experiment: ExperimentId = None, url: Url = No
     client = connect(url)
     # The queued ones first, or they would take the places that the running ones leave.
     run_ids = run_ids or _runs_of(client, experiment, "queued", "running")
-    _for_each(run_ids, lambda run_id: _state(client.pause(run_id)))
+    _for_each(run_ids, lambda run_id: _state(client.pause_run(run_id)))
 
 
 @app.command()
@@ -45,14 +45,16 @@ def resume(run_ids: RunIds = None, experiment: ExperimentId = None, url: Url = N
     """Queue paused runs, to go on from where they stopped."""
     _require_target(run_ids, experiment)
     client = connect(url)
-    _for_each(run_ids or _runs_of(client, experiment, "paused"), lambda run_id: _state(client.resume(run_id)))
+    _for_each(
+        run_ids or _runs_of(client, experiment, "paused"), lambda run_id: _state(client.resume_run(run_id))
+    )
 
 
 @app.command()
 def delete(
     run_ids: RunIds = None,
     experiment: ExperimentId = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    yes: Yes = False,
     url: Url = None,
 ) -> None:
     """Delete runs with their checkpoints."""

@@ -1,5 +1,6 @@
 """Commands that send a spec."""
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -61,14 +62,20 @@ def rerun(
 
 def _read(spec: Path, changes: list[str] | None) -> bytes:
     """The file as it is, so that the service's faults name its lines, unless there are changes to make."""
+    from normlab.errors import Invalid
     from normlab.limits import Limits
-    from normlab.spec import apply_patch, read_document
+    from normlab.spec import read_document
+    from normlab.spec.patch import apply_patch, overrides
 
     content = sys.stdin.buffer.read() if str(spec) == "-" else spec.read_bytes()
     if not changes:
         return content
     document, patch = read_document(content, Limits()), read_patch(changes)
     if isinstance(sweep := document.get("sweep"), dict):
-        # A swept path would undo the change.
         document["sweep"] = {path: values for path, values in sweep.items() if path not in patch}
+        for swept, path in itertools.product(document["sweep"], patch):
+            if overrides(swept, path):
+                raise Invalid.at(
+                    path, f"the sweep over {swept} would undo it; set {swept} too, or edit the sweep"
+                )
     return json.dumps(apply_patch(document, patch)).encode()

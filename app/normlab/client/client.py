@@ -22,14 +22,14 @@ from normlab.answers import (
     RecordedLayer,
     Run,
     Validation,
-    Workers,
+    Worker,
 )
 from normlab.client.connection import Connection
 from normlab.client.transfers import OnProgress, open_upload, save_verified
 from normlab.datasets.description import Dataset
 from normlab.diagnosis import Diagnosis
 from normlab.errors import NotFound, Unavailable
-from normlab.records import ConfusionMatrix, Series
+from normlab.records import FINISHED, ConfusionMatrix, Series
 from normlab.spec import Spec
 from normlab.summary import Summary
 
@@ -105,7 +105,7 @@ class Client:
                 patience = asked + _OUTAGE_SECONDS
                 if on_update:
                     on_update(experiment)
-                if experiment.status in ("succeeded", "failed", "cancelled"):
+                if experiment.status in FINISHED:
                     return experiment
             if (now := time.monotonic()) >= deadline:
                 raise TimeoutError(f"Experiment {experiment_id} has not finished after {timeout:g} seconds.")
@@ -151,15 +151,15 @@ class Client:
         filters = {"experiment": experiment, "status": status, "dataset": dataset}
         return self._list(Page[Run], "/runs", limit, order_by=order_by, **filters)
 
-    def cancel(self, run_id: int) -> Run:
+    def cancel_run(self, run_id: int) -> Run:
         """End a run for good. It keeps what it logged."""
         return self._connection.ask(Run, "POST", f"/runs/{run_id}/cancel")
 
-    def pause(self, run_id: int) -> Run:
+    def pause_run(self, run_id: int) -> Run:
         """Save a run's state after its current step, and free its worker."""
         return self._connection.ask(Run, "POST", f"/runs/{run_id}/pause")
 
-    def resume(self, run_id: int) -> Run:
+    def resume_run(self, run_id: int) -> Run:
         """Queue a paused run again."""
         return self._connection.ask(Run, "POST", f"/runs/{run_id}/resume")
 
@@ -252,9 +252,9 @@ class Client:
         """Delete a dataset that no run uses."""
         self._connection.send("DELETE", f"/datasets/{_segment(name)}")
 
-    def workers(self) -> Workers:
-        """The workers that are alive, and how many runs wait for them."""
-        return self._get(Workers, "/workers")
+    def workers(self) -> list[Worker]:
+        """The workers that are alive."""
+        return self._get(Page[Worker], "/workers").items
 
     def _get(self, shape: type[Item], path: str, **query: Any) -> Item:
         return self._connection.ask(shape, "GET", path, params=query)

@@ -43,7 +43,9 @@ class Connection:
         try:
             return shape.model_validate_json(content)
         except ValidationError as error:
-            message = f"The answer from {self.url} is not one of this version of normlab. Check the address."
+            message = (
+                f"{self.url} does not answer as this normlab expects. Check the address, or upgrade normlab."
+            )
             raise errors.NormlabError(message) from error
 
     def send(self, method: str, path: str, **request: Any) -> bytes:

@@ -37,7 +37,7 @@ def find(session: Session, name: str) -> tables.Dataset:
 
 
 def describe(row: tables.Dataset) -> Dataset:
-    return Dataset(**row.manifest, name=row.name, created_at=row.created_at)
+    return Dataset(**row.manifest, name=row.name, options=row.options, created_at=row.created_at)
 
 
 def list_datasets(session: Session, limit: int, after: str | None) -> tuple[list[Dataset], str | None]:
@@ -91,6 +91,7 @@ def _prepare_and_store(database: Database, storage: Storage, name: str, job: Job
         name=name,
         content_hash=manifest.content_hash,
         manifest=manifest.model_dump(mode="json"),
+        options=job.options.model_dump(mode="json", exclude_defaults=True),
         folder=f"datasets/{uuid.uuid4().hex}",
     )
     folder = row.folder

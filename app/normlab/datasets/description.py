@@ -2,17 +2,17 @@
 
 from datetime import datetime
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
-from normlab.datasets.format import Description, Manifest
+from normlab.datasets.format import Contents, Description
 
 PREVIEW_FILE = "preview.json"
 
 
-class Dataset(Manifest):
-    """What was understood of an upload."""
-
+class Dataset(Contents):
     name: str
+    options: dict[str, JsonValue]
+    """Those that the upload gave, such as `missing` and `seed`."""
     created_at: datetime
 
 

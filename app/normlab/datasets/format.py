@@ -63,8 +63,9 @@ class SplitSizes(Description):
     test: int
 
 
-class Manifest(Description):
-    format_version: Literal[1] = 1
+class Contents(Description):
+    """What was understood of an upload."""
+
     kind: Literal["table", "image"]
     shape: tuple[int, ...]
     """One sample: channels, height and width, or the number of kept columns."""
@@ -76,10 +77,14 @@ class Manifest(Description):
     columns: list[Column]
     """The kept columns of a table, in the order that a model takes them."""
     image: ImageFormat | None
-    scaling: Scaling
     content_hash: str
     """SHA-256 of the samples, their labels and splits, and the names of classes and categories."""
     warnings: list[str]
+
+
+class Manifest(Contents):
+    format_version: Literal[1] = 1
+    scaling: Scaling
 
     def facts(self) -> DataFacts:
         features = (sum(column.width for column in self.columns),) if self.kind == "table" else self.shape

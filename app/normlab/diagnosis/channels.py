@@ -120,7 +120,7 @@ def _revive(spec: Spec) -> tuple[str, Patch]:
             f"A norm_weight_decay of {optimizer.norm_weight_decay:g} pulls the scales to 0: lower it."
         )
         fix["training.optimizer.norm_weight_decay"] = 0.0
-    if optimizer.lr > 10 * fixes.usual_learning_rate(spec):
-        causes.append(f"A learning rate of {optimizer.lr:g} can switch ReLUs off for good: lower it.")
-        fix["training.optimizer.lr"] = fixes.usual_learning_rate(spec)
+    if (peak := spec.training.peak_lr) > 10 * (usual := fixes.usual_learning_rate(spec)):
+        causes.append(f"A learning rate of {peak:g} can switch ReLUs off for good: lower it.")
+        fix |= fixes.learning_rate(spec, usual)
     return " ".join(causes), fix

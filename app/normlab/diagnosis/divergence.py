@@ -11,7 +11,7 @@ def diverged(spec: Spec, measured: Measurements) -> Finding | None:
     divergence = measured.divergence
     if divergence is None:
         return None
-    learning_rate = spec.training.optimizer.lr
+    learning_rate = spec.training.peak_lr
     if (collapse := variance_collapse(spec, measured)) is not None:
         advice, fix = "It follows from the collapsed variance: mend that first.", collapse.fix
     elif divergence.step == 1:

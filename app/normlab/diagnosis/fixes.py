@@ -43,8 +43,14 @@ def more_steps(steps: int) -> Patch:
 
 
 def lower_learning_rate(spec: Spec) -> Patch:
-    optimizer = spec.training.optimizer
-    return {"training.optimizer.lr": float(f"{min(optimizer.lr / 10, usual_learning_rate(spec)):.3g}")}
+    return learning_rate(spec, min(spec.training.peak_lr / 10, usual_learning_rate(spec)))
+
+
+def learning_rate(spec: Spec, peak: float) -> Patch:
+    """The `lr` that gives this peak at the run's batch size."""
+    training = spec.training
+    base = training.optimizer.base_batch_size or training.batch_size
+    return {"training.optimizer.lr": float(f"{peak * base / training.batch_size:.3g}")}
 
 
 def usual_learning_rate(spec: Spec) -> float:

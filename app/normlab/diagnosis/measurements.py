@@ -1,5 +1,7 @@
 """What the training process measures at the end of a run. The rules judge by these alone."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from normlab.records import Record
@@ -85,7 +87,7 @@ class Divergence(Record):
 
 
 class Measurements(Record):
-    format_version: int = 1
+    format_version: Literal[1] = 1
     accuracy: Accuracies = Accuracies()
     adapted_accuracy: float | None = None
     """On the validation data, with statistics estimated from that data itself."""

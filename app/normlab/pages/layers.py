@@ -45,7 +45,7 @@ CHARTS = (
     ),
     LayerChart(element="heat-map", title="Weight", series=["weight"]),
     LayerChart(element="heat-map", title="Bias", series=["bias"], signed=True),
-    _curves("Distance from each batch", "mean_gap", "variance_gap"),
+    _curves("Distance from each batch", "batch_mean_gap", "batch_variance_gap"),
     _curves("Norm of the input", "input_norm_min", "input_norm_median", "input_norm_max"),
 )
 

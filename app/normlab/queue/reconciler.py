@@ -103,8 +103,7 @@ class Reconciler:
 
     @cached_property
     def _broker(self) -> "Broker":
-        from normlab.queue.broker import (
-            Broker,
-        )  # Celery is slow to import, and start-up need not wait for it.
+        # Celery is slow to import, and start-up need not wait for it.
+        from normlab.queue.broker import Broker
 
         return Broker(self._settings)

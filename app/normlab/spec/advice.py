@@ -70,7 +70,8 @@ def uneven_steps_warning(runs: Sequence[tuple[Spec, int]]) -> Fault | None:
     """Takes each sweep point's spec and its number of steps."""
     comparable = defaultdict(list)
     for spec, steps in runs:
-        if spec.training.epochs is not None:
+        # A learning rate that follows the batch size makes up for the missing steps.
+        if spec.training.epochs is not None and spec.training.optimizer.base_batch_size is None:
             comparable[spec.dataset, spec.training.epochs].append((steps, spec.training.batch_size))
     for lengths in comparable.values():
         (fewest, large), (most, small) = min(lengths), max(lengths)
@@ -78,6 +79,7 @@ def uneven_steps_warning(runs: Sequence[tuple[Spec, int]]) -> Fault | None:
             return Fault(
                 place="training.epochs",
                 message=f"the same epochs give batch size {small} {most:,} steps and batch size {large} only "
-                f"{fewest:,}; set training.steps instead to compare them after equally many updates",
+                f"{fewest:,}; set training.steps instead to compare them after equally many updates, or "
+                "training.optimizer.base_batch_size to scale the learning rate with the batch",
             )
     return None

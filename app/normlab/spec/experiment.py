@@ -76,12 +76,12 @@ def _seeded(run: RunPlan, seed: int) -> RunPlan:
 def _points(spec: Spec, limits: Limits) -> list[Point]:
     count = len(spec.seeds)
     for values in spec.sweep.values():
-        count = min(count * len(values), limits.max_runs + 1)
-    if count > limits.max_runs:
+        count = min(count * len(values), limits.max_runs_per_experiment + 1)
+    if count > limits.max_runs_per_experiment:
         raise Invalid.at(
             "sweep" if spec.sweep else "seeds",
-            f"an experiment may have {limits.max_runs:,} runs, counting each seed at each sweep point "
-            f"({setting_name('max_runs')}); split it",
+            f"an experiment may have {limits.max_runs_per_experiment:,} runs, counting each seed at each "
+            f"sweep point ({setting_name('max_runs_per_experiment')}); split it",
         )
     for path, values in spec.sweep.items():
         place = f"sweep.{shorten(path)}"
@@ -117,7 +117,7 @@ class _PointPlanner:
         network = self._plans[variant, spec.dataset]
         if faults := list(find_faults(spec, network, facts)):
             raise Invalid(faults)
-        parameters = {path: _as_understood(value, path, spec) for path, value in point.items()}
+        parameters = {path: _as_understood(path, point, spec) for path in point}
         run = RunPlan(spec, spec.seeds[0], parameters, total_steps(spec.training, facts.train_rows), network)
         return run, list(run_warnings(spec, network, facts))
 
@@ -130,13 +130,20 @@ class _PointPlanner:
         return self._datasets[name]
 
 
-def _as_understood(value: JsonValue, path: str, spec: Spec) -> JsonValue:
+def _as_understood(path: str, point: Point, spec: Spec) -> JsonValue:
     """A number that arrived as text, as "1e-3" does from a YAML 1.1 reader, is reported as the number."""
-    if not isinstance(value, str):
+    if not isinstance(value := point[path], str):
         return value
     node: object = spec
-    for part in path.split("."):
-        node = node[int(part)] if isinstance(node, list | tuple) else getattr(node, part, None)
+    parts = path.strip().lower().split(".")
+    for depth, part in enumerate(parts):
+        if isinstance(node, list | tuple):
+            # The point may have removed items from this list.
+            places = (".".join([*parts[:depth], str(index)]) for index in range(int(part) + 1))
+            *before, is_kept = (point.get(place, ...) is not None for place in places)
+            node = node[sum(before)] if is_kept and sum(before) < len(node) else None
+        else:
+            node = getattr(node, part, None)
     return node if isinstance(node, int | float) and math.isfinite(node) else value
 
 

@@ -61,7 +61,7 @@ class PlannedLayer:
 class LayerSummary(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
-    name: str
+    layer: str
     """The prefix of the layer's keys in a checkpoint."""
     type: str
     depth: int
@@ -87,7 +87,7 @@ class NetworkPlan:
     def describe(self) -> list[LayerSummary]:
         return [
             LayerSummary(
-                name=planned.name,
+                layer=planned.name,
                 type=planned.layer.type,
                 depth=planned.name.count(".") // 2,
                 output_shape=list(planned.output_shape),

@@ -33,6 +33,13 @@ def apply_patch(document: Document, patch: Mapping[str, Any]) -> Document:
     return document
 
 
+def overrides(later: str, earlier: str) -> bool:
+    """Whether assigning to `later` undoes an assignment to `earlier`."""
+    *parent, last = later.strip().lower().split(".")
+    undone = earlier.strip().lower().split(".")[: len(parent) + 1]
+    return undone in ([*parent, last], [*parent, _RIVALS.get(last)])
+
+
 def _depth_and_index(path: str) -> tuple[int, str]:
     return path.count("."), path.rpartition(".")[2].zfill(20)
 

@@ -24,6 +24,8 @@ class _Optimizer(SpecModel):
     weight_decay: NonNegative
     norm_weight_decay: NonNegative | None = None
     """The weight decay of normalization layers' parameters; 0 exempts them. The default is `weight_decay`."""
+    base_batch_size: Count | None = None
+    """The batch size that `lr` is meant for. Any other scales it in proportion (Goyal et al., 2017)."""
 
 
 class SGD(_Optimizer):
@@ -122,6 +124,11 @@ class Training(SpecModel):
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("give either epochs or steps")
         return self
+
+    @property
+    def peak_lr(self) -> float:
+        base = self.optimizer.base_batch_size
+        return self.optimizer.lr * (self.batch_size / base if base else 1)
 
 
 def steps_per_epoch(training: Training, train_rows: int) -> int:

@@ -56,6 +56,7 @@ class Dataset(Table):
     name: Mapped[str] = mapped_column(primary_key=True)
     content_hash: Mapped[str]
     manifest: Mapped[dict[str, Any]]
+    options: Mapped[dict[str, Any]]
     folder: Mapped[str]
     created_at: Mapped[datetime] = mapped_column(default=now())
 
@@ -114,6 +115,7 @@ class Run(Table):
     seconds_left: Mapped[float | None]
     device: Mapped[str | None]
     backend: Mapped[Backend | None] = mapped_column(Text)
+    versions: Mapped[dict[str, Any] | None]
     started_at: Mapped[datetime | None]
 
     # How it ended. The accuracies repeat `results`, for sorting.

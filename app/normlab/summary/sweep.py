@@ -7,7 +7,7 @@ from typing import Protocol
 
 from pydantic import JsonValue
 
-from normlab.records import Record
+from normlab.records import FINISHED, Record
 from normlab.spec import label_point, label_value
 from normlab.summary.estimates import Estimate, difference_interval, estimate
 
@@ -105,7 +105,7 @@ def _accuracies(runs: list[RunOutcome], name: str) -> list[float]:
 
 def _item(runs: list[RunOutcome]) -> SummaryItem:
     parameters = dict(runs[0].parameters)
-    ended = Counter(run.status for run in runs if run.status in ("succeeded", "failed", "cancelled"))
+    ended = Counter(run.status for run in runs if run.status in FINISHED)
     return SummaryItem(
         parameters=parameters,
         labels={path: label_value(value) for path, value in parameters.items()},

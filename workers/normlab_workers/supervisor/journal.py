@@ -1,6 +1,5 @@
 """Stores what an attempt reports. Each write holds the lease, and outlasts an outage or a full disk."""
 
-import errno
 import itertools
 import logging
 import threading
@@ -12,7 +11,7 @@ from typing import TypeVar
 from sqlalchemy.orm import Session
 
 from normlab.diagnosis import Measurements, diagnose
-from normlab.errors import Unavailable
+from normlab.errors import DISK_FULL, Unavailable
 from normlab.queue import transitions
 from normlab.queue.leases import Lease
 from normlab.records import InterruptionCause, RunError, StoredFile
@@ -29,7 +28,6 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 RETRY_SECONDS = 0.5
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Abandoned(Exception):
@@ -164,7 +162,7 @@ class Journal:
 
 
 def _start(session: Session, run: Run, started: protocol.Started) -> None:
-    run.device, run.backend = started.device, started.backend
+    run.device, run.backend, run.versions = started.device, started.backend, started.versions
 
 
 def _keep_measurements(run: Run, measurements: Measurements) -> None:

@@ -43,7 +43,7 @@ def run_worker(
 
     with closing(ProcessPool()) as pool, scratch_folder(settings) as scratch:
         devices, gpus = _warm_up(pool, device, share)
-        capacity = Capacity(settings.worker_cores or share.cores(), gpus, settings.worker_max_runs)
+        capacity = Capacity(settings.worker_cores or share.cores(), gpus, settings.worker_max_cpu_runs)
         dispatcher = Dispatcher(service, name, capacity, pool, scratch)
         broker = Broker(settings)
         broker.declare(len(gpus))
@@ -129,9 +129,8 @@ def _consume(broker: Broker, name: str, gpus: int, dispatcher: Dispatcher) -> No
     # Its warning about root is for brokers that may carry pickles. This one takes JSON alone.
     warnings.filterwarnings("ignore", category=SecurityWarning)
     broker.celery.task(name=WAKE_UP_TASK)(claim_runs)
-    signals.setup_logging.connect(
-        lambda **_: None, weak=False
-    )  # Any receiver keeps Celery out of the logging.
+    # Any receiver keeps Celery out of the logging.
+    signals.setup_logging.connect(lambda **_: None, weak=False)
     signals.worker_shutting_down.connect(begin_to_stop, weak=False)
     signals.worker_ready.connect(mend_signals, weak=False)
     # Threads, because a prefork task never learns of a shutdown. One of them, because a busy worker

@@ -5,6 +5,7 @@ import os
 
 import torch
 
+from normlab.errors import DISK_FULL
 from normlab_workers.protocol import Failed
 
 OUT_OF_MEMORY_ADVICE = "Lower training.batch_size, or use a smaller network."
@@ -29,7 +30,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def is_disk_full(error: BaseException) -> bool:
     # By its text, because safetensors raises an error of its own, which has no errno.
-    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+    return any(os.strerror(code) in str(error) for code in DISK_FULL)
 
 
 def describe_failure(error: Exception) -> Failed:

@@ -21,7 +21,7 @@ from normlab_workers.training.network import norm_parameters
 
 def learning_rate(training: Training, step: int, total_steps: int) -> float:
     """For a step counted from 1. The cosine would reach 0 one step after the last."""
-    peak, warmup = training.optimizer.lr, training.warmup_steps
+    peak, warmup = training.peak_lr, training.warmup_steps
     if step <= warmup:
         return peak * step / warmup
     if training.schedule == "constant":

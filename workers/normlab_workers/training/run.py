@@ -2,6 +2,7 @@
 
 import traceback
 from contextlib import AbstractContextManager, nullcontext, suppress
+from importlib.metadata import version
 
 from normlab_workers.protocol import Failed, Outcome, Started, Stopped, Succeeded, Train
 from normlab_workers.training.channel import Channel, Interrupted
@@ -16,6 +17,8 @@ from normlab_workers.training.network import uses_own_kernels
 from normlab_workers.training.ranks.group import Ranks, SeveralRanks
 from normlab_workers.training.ranks.leader import leading
 from normlab_workers.training.trainer import Trainer
+
+VERSIONS = {package: version(package) for package in ("normlab", "torch")}
 
 
 def train(command: Train, channel: Channel, *, publish: bool = True) -> Outcome:
@@ -67,7 +70,7 @@ class _Attempt:
         device = ",".join(dict.fromkeys(map(str, rank_devices(command))))
         backend = "reference" if self._reference else check_device(trainer.device).backend
         own_layers = uses_own_kernels(trainer.learner.model)
-        self._channel.send(Started(device=device, backend=backend if own_layers else None))
+        self._channel.send(Started(device=device, backend=backend if own_layers else None, versions=VERSIONS))
         self._channel.log(
             f"Training {trainer.plan.parameter_count:,} parameters on {len(trainer.dataset.train):,} samples "
             f"of {command.spec.dataset}, for {trainer.total_steps:,} steps "

@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 import torch
+from pydantic import ValidationError
 from torch import nn
 
 from normlab.datasets.format import Manifest
@@ -32,7 +33,8 @@ def copy_weights(model: nn.Module) -> Tensors:
 def write_weights(path: Path, checkpoint: Checkpoint, spec: Spec, manifest: Manifest) -> None:
     metadata = {
         "spec": spec.model_dump_json(),
-        "dataset": manifest.model_dump_json(),
+        # Checkpoints get shared, and an upload's warnings name its files.
+        "dataset": manifest.model_copy(update={"warnings": []}).model_dump_json(),
         "step": str(checkpoint.step),
     }
     write_tensors(path, checkpoint.weights, metadata, WEIGHTS_VERSION)
@@ -59,8 +61,13 @@ def load_checkpoint(path: str | PathLike[str]) -> nn.Module:
     weights, metadata = read_tensors(Path(path), WEIGHTS_VERSION)
     if not {"spec", "dataset"} <= metadata.keys():
         raise ValueError(f"{path} is not a normlab checkpoint: its metadata has no spec and dataset.")
-    spec = Spec.model_validate_json(metadata["spec"])
-    manifest = Manifest.model_validate_json(metadata["dataset"])
+    try:
+        spec = Spec.model_validate_json(metadata["spec"])
+        manifest = Manifest.model_validate_json(metadata["dataset"])
+    except ValidationError as error:
+        raise ValueError(
+            f"{path} describes a network that this normlab does not know. Upgrade normlab."
+        ) from error
     with torch.random.fork_rng(devices=[]):
         model = build_network(plan_network(spec.network, manifest.facts()), manifest)
     model.load_state_dict(weights)

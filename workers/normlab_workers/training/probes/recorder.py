@@ -22,7 +22,7 @@ from normlab_workers.training.probes.observing import (
 
 _RECORDED_STEPS = 50
 _PER_CHANNEL = ("running_mean", "running_var", "weight", "bias")
-_GAPS = ("mean_gap", "variance_gap")
+_GAPS = ("batch_mean_gap", "batch_variance_gap")
 _INPUT_NORMS = ("input_norm_min", "input_norm_median", "input_norm_max")
 _NOT_WATCHING = nullcontext()
 
