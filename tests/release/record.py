@@ -1,0 +1,100 @@
+"""Records what this version promises, for every later one to pass: `python -m tests.release.record`.
+
+Run it once for each release. A released version's folder is never changed.
+"""
+
+import json
+import sqlite3
+import tempfile
+import zipfile
+from contextlib import closing
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from normlab import Client
+from tests.release.names import public_names
+from tests.support.live import LiveService
+from tests.support.specs import tiny_spec
+
+VERSIONS = Path(__file__).parent / "versions"
+RUN_PARTS = [
+    "",
+    "/metrics",
+    "/statistics",
+    "/statistics/norm",
+    "/checkpoints",
+    "/network",
+    "/confusion-matrix",
+]
+SMALL_PRESETS = [
+    {"type": "mlp", "hidden_channels": [4], "dropout": 0.1},
+    {"type": "convnet", "channels": [2, 4], "hidden_channels": [4]},
+    {"type": "resnet", "depth": 8, "width": 2},
+]
+EVERY_KIND_OF_NORM = [
+    {"type": "conv", "channels": 4},
+    {"type": "batch_norm", "name": "norm"},
+    {"type": "residual", "layers": [{"type": "conv", "channels": 4}, {"type": "online_batch_norm"}]},
+    *("relu", "normalize_scale", "l2_norm", "group_norm", "flatten", "linear"),
+]
+
+
+def add_datasets(client, folder):
+    random = np.random.default_rng(0)
+    rows = [f"{random.normal(n % 2):.2f},{'xyz'[n % 3]},{'ab'[n % 2]}" for n in range(60)]
+    (folder / "table.csv").write_text("\n".join(["size,kind,label", *rows, ",x,a"]))
+    client.add_dataset(folder / "table.csv", "table", label="label")
+    np.savez(folder / "images.npz", x=random.integers(256, size=(60, 4, 4), dtype=np.uint8), y=[0, 1] * 30)
+    client.add_dataset(folder / "images.npz", "images")
+
+
+def add_runs(service):
+    """One in each state that a stopped service can hold."""
+    small = {"batch_size": 8}
+    table = service.train(tiny_spec(10, dataset="table", training=small))
+    service.wait_for(service.post(f"/runs/{table['id']}/rerun", {"patch": {"seeds": [1]}})["runs"][0]["id"])
+    service.train(tiny_spec(10, layers=EVERY_KIND_OF_NORM, dataset="images", training=small))
+    for preset in SMALL_PRESETS:
+        service.train(tiny_spec(10, dataset="images", training=small, network={"preset": preset}))
+    service.train(tiny_spec(10, training={"optimizer": {"lr": 1e30}}), "failed")
+    for action, status in (("pause", "paused"), ("cancel", "cancelled")):
+        (run_id,) = service.submit(tiny_spec(3000, dataset="table", training=small))
+        service.wait_until(run_id, lambda run: run["step"] > 0)
+        service.post(f"/runs/{run_id}/{action}")
+        service.wait_for(run_id, status)
+    service.submit(tiny_spec(resources={"device": "cuda"}, sweep={"training.batch_size": [8, 16]}))
+
+
+def stored_answers(service):
+    paths = ["/datasets", "/experiments"]
+    paths += [f"/datasets/{each['name']}/preview" for each in service.get("/datasets")["items"]]
+    paths += [f"/experiments/{each['id']}/summary" for each in service.get("/experiments")["items"]]
+    paths += [f"/runs/{run['id']}{part}" for run in service.get("/runs")["items"] for part in RUN_PARTS]
+    return {path: answer.json() for path in paths if (answer := service.api.get(path)).is_success}
+
+
+def main():
+    target = VERSIONS / version("normlab")
+    target.mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        with LiveService(Path(scratch)) as service, Client(service.url) as client:
+            add_datasets(client, Path(scratch))
+            add_runs(service)
+        database = service.data_dir / "normlab.sqlite"
+        with closing(sqlite3.connect(database, isolation_level=None)) as connection:
+            connection.execute("UPDATE runs SET worker = 'worker' WHERE worker IS NOT NULL")  # Not this host.
+            connection.execute("VACUUM")
+        with zipfile.ZipFile(target / "data.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+            for path in [database, *sorted((service.data_dir / "files").rglob("*"))]:
+                archive.write(path, path.relative_to(service.data_dir))
+            with LiveService(Path(scratch), workers=0) as service:
+                archive.writestr("answers.json", json.dumps(stored_answers(service)))
+                document = service.get(f"{service.url}/openapi.json")
+    (target / "openapi.json").write_text(json.dumps(document, separators=(",", ":")) + "\n")
+    (target / "names.txt").write_text("".join(f"{name}\n" for name in sorted(public_names())))
+
+
+if __name__ == "__main__":
+    main()
