@@ -8,22 +8,20 @@ Each has a process of its own, and they take turns. All train on Fashion-MNIST, 
 """
 
 import argparse
-import gzip
 import multiprocessing
 import statistics
 import tempfile
 import time
-import zipfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from benchmarks.fashion_mnist import DEBIAN_FOLDER, train_split, upload
 from normlab import Client
 from normlab_workers.training.memory import keep_freed_pages
 from tests.support.live import LiveService
@@ -90,19 +88,17 @@ CASES = {
 
 
 @cache
-def fashion_mnist(folder: Path) -> tuple[Tensor, Tensor]:
-    def read(name: str, header: int) -> Tensor:
-        return torch.tensor(np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8)[header:])
-
-    images = read("train-images-idx3-ubyte.gz", 16).view(-1, 1, 28, 28).float()
-    return (images - images.mean()) / images.std(), read("train-labels-idx1-ubyte.gz", 8).long()
+def standardized(folder: Path) -> tuple[Tensor, Tensor]:
+    pixels, labels = train_split(folder)
+    images = torch.tensor(pixels).float()
+    return (images - images.mean()) / images.std(), torch.tensor(labels).long()
 
 
 def script(case: Case, folder: Path, threads: int, tuned: bool) -> float:
     """Samples a second."""
     torch.set_num_threads(threads)
     torch.manual_seed(0)
-    (images, labels), model = fashion_mnist(folder), case.build()
+    (images, labels), model = standardized(folder), case.build()
     if tuned:
         keep_freed_pages()
         model.to(memory_format=torch.channels_last)
@@ -141,13 +137,6 @@ def service(client: Client, threads: int, case: Case) -> float:
     return run.results.samples_per_second
 
 
-def upload(client: Client, folder: Path, scratch: Path) -> None:
-    with zipfile.ZipFile(scratch / "fashion-mnist.zip", "w") as archive:
-        for file in folder.glob("*-ubyte.gz"):
-            archive.write(file, file.name)
-    client.add_dataset(scratch / "fashion-mnist.zip", "fashion-mnist")
-
-
 def compare(
     contenders: dict[str, Callable[[Case], float]], case: Case, trials: int
 ) -> dict[str, list[float]]:
@@ -176,7 +165,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--trials", type=int, default=5)
     parser.add_argument("--steps", type=int, help="in place of each case's own")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--data", type=Path, default=DEBIAN_FOLDER)
     return parser.parse_args()
 
 
@@ -190,7 +179,7 @@ def main() -> None:
         own_process() as plain,
         own_process() as tuned,
     ):
-        upload(client, options.data, Path(scratch))
+        upload(client, options.data)
         contenders: dict[str, Callable[[Case], float]] = {
             "plain": lambda case: plain.submit(script, case, options.data, options.threads, False).result(),
             "tuned": lambda case: tuned.submit(script, case, options.data, options.threads, True).result(),

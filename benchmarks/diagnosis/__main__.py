@@ -11,9 +11,9 @@ from pathlib import Path
 from rich.progress import track
 
 from benchmarks.diagnosis.cases import cases
-from benchmarks.diagnosis.data import FASHION_MNIST
 from benchmarks.diagnosis.runs import Lab
 from benchmarks.diagnosis.scoring import judge, report
+from benchmarks.fashion_mnist import DEBIAN_FOLDER
 
 
 def main() -> None:
@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("part", choices=["tuning", "held-out", "overhead"])
     parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir()) / "normlab-diagnosis")
     parser.add_argument(
-        "--fashion-mnist", type=Path, default=FASHION_MNIST, help="the folder of its IDX files"
+        "--fashion-mnist", type=Path, default=DEBIAN_FOLDER, help="the folder of its IDX files"
     )
     parser.add_argument("--no-reruns", action="store_true", help="do not train the patched specs")
     parser.add_argument("--seconds", type=float, default=60, help="the length of each run for overhead")

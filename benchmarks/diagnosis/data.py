@@ -1,6 +1,5 @@
 """The datasets, each as it comes and with faults planted in its order or its validation split."""
 
-import gzip
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -10,13 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.datasets import load_breast_cancer, load_digits
 
+from benchmarks.fashion_mnist import DEBIAN_FOLDER, train_split
 from normlab.datasets.format import MANIFEST_FILE, Column, ImageFormat
 from normlab.datasets.labels import TRAIN, VAL, Labels
 from normlab.datasets.writer import Samples, write_dataset
 from normlab.limits import Limits
 
-# Where Debian's dataset-fashion-mnist puts Zalando Research's files.
-FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 # Each train split leaves a last batch of 2 at batch size 16 or 32.
 SPLIT_SIZES = {"digits": (1218, 550, 29), "fashion": (6402, 1000, 100), "table": (354, 200, 15)}
 
@@ -60,7 +58,7 @@ VARIANTS: dict[str, Callable[[Rows], Rows]] = {
 }
 
 
-def prepared(name: str, root: Path, fashion_mnist: Path = FASHION_MNIST) -> Path:
+def prepared(name: str, root: Path, fashion_mnist: Path = DEBIAN_FOLDER) -> Path:
     """The folder of a dataset named like "digits-sorted", written on first use."""
     folder = root / name
     if not (folder / MANIFEST_FILE).exists():
@@ -72,8 +70,7 @@ def prepared(name: str, root: Path, fashion_mnist: Path = FASHION_MNIST) -> Path
 @cache
 def _rows(source: str, fashion_mnist: Path) -> Rows:
     if source == "fashion":
-        x = _idx(fashion_mnist / "train-images-idx3-ubyte.gz", header=16).reshape(-1, 1, 28, 28)
-        y = _idx(fashion_mnist / "train-labels-idx1-ubyte.gz", header=8)
+        x, y = train_split(fashion_mnist)
     elif source == "digits":
         x, y = load_digits(return_X_y=True)
         x = x.reshape(-1, 1, 8, 8)
@@ -82,10 +79,6 @@ def _rows(source: str, fashion_mnist: Path) -> Rows:
     split = np.repeat(np.arange(3, dtype=np.int8), SPLIT_SIZES[source])
     chosen = np.random.RandomState(0).permutation(len(y))[: len(split)]
     return Rows(x[chosen].astype(np.float32), y[chosen].astype(np.int64), split)
-
-
-def _idx(path: Path, header: int) -> NDArray[np.uint8]:
-    return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header)
 
 
 def _samples(rows: Rows) -> Samples:

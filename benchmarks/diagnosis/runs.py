@@ -4,7 +4,8 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.diagnosis.data import FASHION_MNIST, prepared
+from benchmarks.diagnosis.data import prepared
+from benchmarks.fashion_mnist import DEBIAN_FOLDER
 from normlab.datasets.format import read_manifest
 from normlab.diagnosis import Measurements
 from normlab.limits import Limits
@@ -17,7 +18,7 @@ class Lab:
     """A scratch folder with datasets, and the measurements of each spec that was trained."""
 
     folder: Path
-    fashion_mnist: Path = FASHION_MNIST
+    fashion_mnist: Path = DEBIAN_FOLDER
 
     def spec(self, document: Document) -> Spec:
         """Validated as the service would."""

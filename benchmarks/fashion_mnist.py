@@ -1,0 +1,33 @@
+"""Zalando Research's Fashion-MNIST, from a folder of its four IDX files."""
+
+import gzip
+import tempfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from normlab import Client
+
+DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
+"""Where the package dataset-fashion-mnist puts them."""
+
+
+def train_split(folder: Path) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    """The images, as N×1×28×28, and their labels."""
+
+    def read(name: str, header: int) -> NDArray[np.uint8]:
+        return np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header)
+
+    images = read("train-images-idx3-ubyte.gz", header=16)
+    return images.reshape(-1, 1, 28, 28), read("train-labels-idx1-ubyte.gz", header=8)
+
+
+def upload(client: Client, folder: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch) / "fashion-mnist.zip"
+        with zipfile.ZipFile(path, "w") as archive:
+            for file in folder.glob("*-ubyte.gz"):
+                archive.write(file, file.name)
+        client.add_dataset(path, "fashion-mnist")

@@ -1,0 +1,99 @@
+"""Submits the specs in examples/papers to a real service, and prints what docs/papers.md reports.
+
+    python -m benchmarks.papers [wu-he ioffe-szegedy fashion-mnist] [--plots docs/images]
+
+The plots are screenshots of the dashboard's own charts.
+"""
+
+import argparse
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.fashion_mnist import DEBIAN_FOLDER, upload
+from normlab import Client
+from normlab.answers import Experiment
+from tests.dashboard.browser import chart, chromium, watched_page
+from tests.support.live import LiveService
+
+SPECS = Path(__file__).parent.parent / "examples" / "papers"
+
+
+def errors_by_batch_size(client: Client, experiment: Experiment) -> Iterator[str]:
+    rows = defaultdict(list)
+    for point in client.summary(experiment.id).items:
+        score = point.test_accuracy
+        cell = f"{100 * (1 - score.mean):.1f} ± {100 * score.std:.1f}" if score.std is not None else "–"
+        rows[point.labels["network.norm"]].append(cell + f" ({point.failed} failed)" * bool(point.failed))
+    sizes = experiment.spec["sweep"]["training.batch_size"]
+    yield "| Test error, % | " + " | ".join(f"Batch {size}" for size in sizes) + " |"
+    yield "| --- " * (1 + len(sizes)) + "|"
+    yield from (f"| `{norm}` | {' | '.join(cells)} |" for norm, cells in rows.items())
+
+
+def steps_to_accuracy(client: Client, experiment: Experiment) -> Iterator[str]:
+    marks = (0.8, 0.85, 0.87)
+    yield "| Norm | " + " | ".join(f"Steps to {mark:.0%}" for mark in marks) + " | Test accuracy, % |"
+    yield "| --- " * (2 + len(marks)) + "|"
+    for point in client.summary(experiment.id).items:
+        curves = [client.metrics(run_id, "val/accuracy")["val/accuracy"] for run_id in point.run_ids]
+        steps, mean = np.array(curves[0].steps), np.mean([curve.values for curve in curves], axis=0)
+        cells = [f"{steps[mean >= mark][0]:,}" if mean.max() >= mark else "never" for mark in marks]
+        score = f"{100 * point.test_accuracy.mean:.1f} ± {100 * point.test_accuracy.std:.1f}"
+        yield f"| `{point.labels['network.norm']}` | {' | '.join(cells)} | {score} |"
+
+
+def best_checkpoint(_: Client, experiment: Experiment) -> Iterator[str]:
+    (run,) = experiment.runs
+    assert run.results is not None, run.error
+    yield (
+        f"Step {run.results.best_step:,} of {run.total_steps:,}, on {run.threads} threads: "
+        f"{run.results.val_accuracy:.2%} on val, and {run.results.test_accuracy:.2%} on test."
+    )
+
+
+STUDIES = {
+    "wu-he": (errors_by_batch_size, "Validation accuracy against batch size"),
+    "ioffe-szegedy": (steps_to_accuracy, "Validation accuracy"),
+    "fashion-mnist": (best_checkpoint, None),
+}
+
+
+def save_chart(url: str, experiment: Experiment, title: str, target: Path) -> None:
+    with chromium() as browser, watched_page(browser, url) as page:
+        page.goto(f"/experiments/{experiment.id}")
+        figure = page.locator("figure").filter(has=page.get_by_role("img", name=title, exact=True))
+        figure.scroll_into_view_if_needed()
+        chart(page, title).wait_for()
+        figure.screenshot(path=target)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("studies", nargs="*", default=list(STUDIES), help="all by default")
+    parser.add_argument("--plots", type=Path, help="a folder for them")
+    parser.add_argument("--data", type=Path, default=DEBIAN_FOLDER)
+    options = parser.parse_args()
+    if unknown := set(options.studies) - set(STUDIES):
+        parser.error(f"there is no study {unknown.pop()}")
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        LiveService(Path(scratch)) as service,
+        Client(service.url) as client,
+    ):
+        upload(client, options.data)
+        for name in options.studies:
+            report, chart_title = STUDIES[name]
+            experiment = client.wait(client.submit(SPECS / f"{name}.yaml").id)
+            took = max(run.finished_at for run in experiment.runs) - experiment.created_at
+            print(f"{experiment.name}: {took.total_seconds() / 60:.1f} minutes\n")
+            print(*report(client, experiment), "", sep="\n", flush=True)
+            if options.plots and chart_title:
+                save_chart(service.url, experiment, chart_title, options.plots / f"{name}.png")
+
+
+if __name__ == "__main__":
+    main()
