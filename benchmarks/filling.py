@@ -23,7 +23,7 @@ VALIDATIONS = 50
 
 
 def fill(data_dir: Path, runs: int, points: int) -> None:
-    """One large sweep, and the rest in sweeps of 20. Run 1 has `points` training steps."""
+    """One large sweep, and the rest in sweeps of 20. Only the large one has curves; run 1's has `points`."""
     settings = Settings(data_dir=data_dir)
     migrate(settings)
     service, random = Service.open(settings), np.random.default_rng(0)
@@ -46,6 +46,7 @@ def fill(data_dir: Path, runs: int, points: int) -> None:
             run.results = Results(
                 best_step=points, val_accuracy=score, val_loss=1, test_accuracy=score, samples_per_second=1
             )
+        for run_id in range(1, 1 + largest * POINTS_OF_SWEEP):
             for name in ("val/accuracy", "val/loss", "train/accuracy", "lr"):
-                metrics.append(session, run.id, name, series(VALIDATIONS))
+                metrics.append(session, run_id, name, series(VALIDATIONS))
         metrics.append(session, 1, "train/loss", series(points))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn.datasets import load_digits
 
 from normlab.datasets import format as prepared_format
 from normlab.datasets import writer
@@ -103,4 +104,10 @@ def test_classes_are_ordered_as_people_would():
 def test_digits(tmp_path):
     manifest = prepare_digits(tmp_path)
     assert manifest.facts() == DataFacts(shape=(1, 8, 8), features=(1, 8, 8), classes=10, train_rows=1257)
-    assert open_dataset(tmp_path).train.x.max() == 16
+    dataset, digits = open_dataset(tmp_path), load_digits()
+    stored = [
+        (image.tobytes(), label)
+        for split in (dataset.train, dataset.val, dataset.test)
+        for image, label in zip(split.x, split.y, strict=True)
+    ]
+    assert sorted(stored) == sorted(zip(map(bytes, digits.data.astype(np.uint8)), digits.target, strict=True))

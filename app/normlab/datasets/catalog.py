@@ -15,6 +15,8 @@ from sqlalchemy.orm import Session
 
 from normlab.datasets.child import Job, prepare_in_child
 from normlab.datasets.description import PREVIEW_FILE, Dataset, Preview
+from normlab.datasets.digits import prepare_digits
+from normlab.datasets.format import read_manifest
 from normlab.datasets.options import DatasetOptions
 from normlab.errors import Conflict, Invalid, NotFound
 from normlab.scratch import scratch_folder
@@ -64,13 +66,15 @@ def add(service: Service, name: str, upload: BinaryIO, options: DatasetOptions) 
         with source.open("wb") as file:
             shutil.copyfileobj(upload, file)
         job = Job(source=source, folder=scratch / "prepared", options=options, limits=service.settings)
-        return _prepare_and_store(service.database, service.storage, name, job)
+        prepare_in_child(job)
+        return _store(service.database, service.storage, name, job.folder, options)
 
 
 def install_builtin(database: Database, storage: Storage) -> None:
     if not _exists(database, BUILT_IN):
         with tempfile.TemporaryDirectory() as scratch, suppress(Conflict):
-            _prepare_and_store(database, storage, BUILT_IN, Job(source=None, folder=Path(scratch, BUILT_IN)))
+            prepare_digits(folder := Path(scratch, BUILT_IN))
+            _store(database, storage, BUILT_IN, folder, DatasetOptions())
 
 
 def delete(service: Service, name: str) -> None:
@@ -85,18 +89,20 @@ def delete(service: Service, name: str) -> None:
     service.storage.remove(row.folder)
 
 
-def _prepare_and_store(database: Database, storage: Storage, name: str, job: Job) -> Dataset:
-    manifest = prepare_in_child(job)
+def _store(
+    database: Database, storage: Storage, name: str, prepared: Path, options: DatasetOptions
+) -> Dataset:
+    manifest = read_manifest(prepared)
     row = tables.Dataset(
         name=name,
         content_hash=manifest.content_hash,
         manifest=manifest.model_dump(mode="json"),
-        options=job.options.model_dump(mode="json", exclude_defaults=True),
+        options=options.model_dump(mode="json", exclude_defaults=True),
         folder=f"datasets/{uuid.uuid4().hex}",
     )
     folder = row.folder
     try:
-        storage.put(job.folder, folder)
+        storage.put(prepared, folder)
         with database.writing() as session:
             session.add(row)
             session.flush()

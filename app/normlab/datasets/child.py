@@ -8,7 +8,6 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from normlab.datasets.format import Manifest, read_manifest
 from normlab.datasets.options import DatasetOptions
 from normlab.errors import Fault, Invalid, TooLarge
 from normlab.limits import Limits
@@ -18,11 +17,10 @@ _SLOTS = threading.Semaphore(2)
 
 
 class Job(BaseModel):
-    source: Path | None
-    """None stands for the built-in digits."""
+    source: Path
     folder: Path
-    options: DatasetOptions = DatasetOptions()
-    limits: Limits = Limits()
+    options: DatasetOptions
+    limits: Limits
 
 
 class Outcome(BaseModel):
@@ -31,7 +29,7 @@ class Outcome(BaseModel):
     os_error: tuple[int, str] | None = None
 
 
-def prepare_in_child(job: Job) -> Manifest:
+def prepare_in_child(job: Job) -> None:
     """Raises what `prepare_file` would."""
     with _SLOTS:
         child = subprocess.run(
@@ -50,18 +48,13 @@ def prepare_in_child(job: Job) -> Manifest:
         raise TooLarge(outcome.too_large)
     if outcome.os_error:
         raise OSError(*outcome.os_error)
-    return read_manifest(job.folder)
 
 
 def _run(job: Job) -> Outcome:
-    from normlab.datasets.digits import prepare_digits
     from normlab.datasets.prepare import prepare_file
 
     try:
-        if job.source is None:
-            prepare_digits(job.folder)
-        else:
-            prepare_file(job.source, job.folder, job.options, job.limits)
+        prepare_file(job.source, job.folder, job.options, job.limits)
     except Invalid as error:
         return Outcome(faults=error.faults)
     except TooLarge as error:

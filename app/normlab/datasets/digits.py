@@ -1,5 +1,6 @@
 """The built-in dataset: scikit-learn's copy of the UCI handwritten digits (Alpaydin and Kaynak)."""
 
+from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +10,15 @@ from normlab.datasets.labels import split_labels
 from normlab.datasets.writer import Samples, write_dataset
 from normlab.limits import Limits
 
+# What `load_digits` reads. Importing scikit-learn to call it would double the time of a first start.
+_FILE = "sklearn/datasets/data/digits.csv.gz"
+
 
 def prepare_digits(folder: Path) -> Manifest:
-    from sklearn.datasets import load_digits  # Takes a second, and only the first start needs it.
-
-    digits = load_digits()
-    images = digits.images.astype(np.uint8)[:, None]
+    rows = np.loadtxt(str(distribution("scikit-learn").locate_file(_FILE)), np.uint8, delimiter=",")
+    images, digits = rows[:, :-1].reshape(-1, 1, 8, 8), rows[:, -1].astype(np.int64)
     samples = Samples(
-        labels=split_labels([str(digit) for digit in digits.target_names], digits.target, None, seed=0),
+        labels=split_labels([str(digit) for digit in range(10)], digits, None, seed=0),
         shape=images.shape[1:],
         dtype=images.dtype,
         chunks=[images],
