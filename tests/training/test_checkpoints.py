@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from normlab.datasets.format import open_dataset
 from normlab_workers import protocol
 from normlab_workers.training import load_checkpoint
 from normlab_workers.training.checkpoints.files import write_tensors
+from normlab_workers.training.checkpoints.pt2 import Pt2Writer
 from tests.training.runs import make_command, run_here
 
 PLAIN_PYTORCH = """
@@ -164,3 +166,20 @@ def test_metadata_keeps_any_text(tmp_path):
     with safe_open(tmp_path / "file", "pt") as file:
         assert file.metadata() == {**text, "format_version": "1"}
         assert file.get_tensor("weight").tolist() == [1, 1, 1]
+
+
+def test_a_kept_graph_with_new_weights_is_the_archive_that_pytorch_would_write():
+    def records(content):
+        """All but the archive's id, which depends on their order."""
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            return {name: archive.read(name) for name in archive.namelist() if not name.endswith("_id")}
+
+    model = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 3), torch.nn.BatchNorm2d(2)).eval()
+    program = torch.export.export(model, (torch.zeros(2, 1, 4, 4),))
+    writer = Pt2Writer(program)
+    before = writer.write()
+    for tensor in program.state_dict.values():
+        tensor.data.random_(2, 100)
+
+    torch.export.save(program, expected := io.BytesIO())
+    assert records(writer.write()) == records(expected.getvalue()) != records(before)

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import io
 import linecache
 import logging
 import warnings
@@ -33,6 +32,8 @@ class Exporter:
     """Traces the model once, and writes that graph with any weights. The model is its own from then on."""
 
     def __init__(self, model: nn.Module, input_shape: tuple[int, ...]) -> None:
+        from normlab_workers.training.checkpoints.pt2 import Pt2Writer  # It loads SymPy, in seconds.
+
         model.eval().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         example = torch.zeros(2, *input_shape)  # A batch of 1 would be taken for a constant.
         self._program = torch.export.export(
@@ -42,6 +43,7 @@ class Exporter:
         self._program.example_inputs = None  # They would be the archive's only pickle.
         for node in self._program.graph.nodes:
             node.meta.pop("stack_trace", None)  # It names the worker's paths.
+        self._pt2 = Pt2Writer(self._program)
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
@@ -49,10 +51,7 @@ class Exporter:
             tensor.copy_(weights[key])
 
     def archive(self) -> bytes:
-        """A .pt2 file's content. Left to write the file, PyTorch fails on a full disk without saying why."""
-        archive = io.BytesIO()
-        torch.export.save(self._program, archive)
-        return archive.getvalue()
+        return self._pt2.write()
 
     def onnx(self) -> bytes:
         logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It warns that torchvision is missing.
