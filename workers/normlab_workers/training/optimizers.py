@@ -1,7 +1,7 @@
 """SGD, AdamW and the learning rate, on PyTorch's fused kernels.
 
-These call the functions beneath `torch.optim`'s classes. The classes import the compiler, which takes over
-a second, and their bookkeeping is a tenth of a small network's step.
+These call the operators beneath `torch.optim`'s classes. The classes import the compiler, which takes over
+a second, and their bookkeeping is a fifth of a small network's step.
 """
 
 import math
@@ -11,8 +11,6 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
-from torch.optim.sgd import sgd
 
 from normlab.spec import NetworkPlan, Training
 from normlab.spec.training import SGD, AdamW
@@ -57,7 +55,7 @@ class Optimizer:
         """Changes nothing where `skip`, a scalar on the device, is 1."""
         for group in self._groups:
             gradients = [parameter.grad for parameter in group.parameters]
-            group.update(group.parameters, gradients, lr=lr, found_inf=skip, fused=True, maximize=False)
+            group.update(group.parameters, gradients, lr=lr, found_inf=skip, maximize=False)
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors: copy into them to restore a state."""
@@ -72,24 +70,24 @@ class Optimizer:
 def _sgd(parameters: list[Tensor], decay: float, options: SGD) -> _Group:
     buffers = _zeros_like(parameters) if options.momentum else []
     update = partial(
-        sgd,
-        momentum_buffer_list=[*buffers] or [None] * len(parameters),
+        torch._fused_sgd_,
+        momentum_buffer_list=buffers,
         momentum=options.momentum,
         nesterov=options.nesterov,
         dampening=0.0,
         weight_decay=decay,
+        is_first_step=False,  # Without dampening, buffers of zeros give the same first step.
     )
     return _Group(parameters, {"momentum": buffers}, update)
 
 
 def _adamw(parameters: list[Tensor], decay: float, options: AdamW) -> _Group:
-    means, squares = _zeros_like(parameters), _zeros_like(parameters)
-    steps = [parameter.new_zeros(()) for parameter in parameters]
-    update = partial(
-        adamw,
+    means, squares, step = _zeros_like(parameters), _zeros_like(parameters), parameters[0].new_zeros(())
+    fused = partial(
+        torch._fused_adamw_,
         exp_avgs=means,
         exp_avg_sqs=squares,
-        state_steps=steps,
+        state_steps=[step] * len(parameters),
         max_exp_avg_sqs=[],
         amsgrad=False,
         beta1=options.betas[0],
@@ -97,7 +95,12 @@ def _adamw(parameters: list[Tensor], decay: float, options: AdamW) -> _Group:
         eps=options.eps,
         weight_decay=decay,
     )
-    return _Group(parameters, {"exp_avg": means, "exp_avg_sq": squares, "step": steps}, update)
+
+    def update(*tensors: list[Tensor], found_inf: Tensor | None, **settings: float) -> None:
+        step.add_(1 if found_inf is None else 1 - found_inf)
+        fused(*tensors, found_inf=found_inf, **settings)
+
+    return _Group(parameters, {"exp_avg": means, "exp_avg_sq": squares, "step": [step]}, update)
 
 
 def _zeros_like(parameters: list[Tensor]) -> list[Tensor]:
