@@ -1,14 +1,17 @@
 """Training through a real `normlab serve`, logging included, beside the scripts that it replaces.
 
-    python -m benchmarks.training [--cases convnet-8 mlp-128] [--trials 5] [--threads 2]
+    python -m benchmarks.training [--cases convnet-8 mlp-128] [--trials 5]
 
 The plain loop is what PyTorch's tutorials teach, with the data already scaled and in memory. The tuned loop
 adds channels-last, the fused optimizer and a malloc that keeps its pages. Both read the loss at each step.
-Each has a process of its own, and they take turns. All train on Fashion-MNIST, in float32, with AdamW.
+The plain loop takes all the cores, as PyTorch does; normlab chooses its own threads; the tuned loop takes one
+or all, whichever is faster. Each has a process of its own, and they take turns.
+All train on Fashion-MNIST, in float32, with AdamW.
 """
 
 import argparse
 import multiprocessing
+import os
 import statistics
 import tempfile
 import time
@@ -27,6 +30,7 @@ from normlab_workers.training.memory import keep_freed_pages
 from tests.support.live import LiveService
 
 WARM_UP_STEPS = 5
+CORES = len(os.sched_getaffinity(0))
 
 
 def convnet() -> nn.Module:
@@ -75,13 +79,15 @@ class Case:
     """Named as the preset that gives the same network."""
     batch_size: int
     steps: int
+    threads: int = CORES
+    """Of the tuned loop."""
 
 
 CASES = {
     "convnet-8": Case(convnet, 8, 1500),
-    "convnet-128": Case(convnet, 128, 200),
-    "mlp-8": Case(mlp, 8, 6000),
-    "mlp-128": Case(mlp, 128, 3000),
+    "convnet-128": Case(convnet, 128, 150),
+    "mlp-8": Case(mlp, 8, 4000),
+    "mlp-128": Case(mlp, 128, 2500),
     "resnet-8": Case(resnet, 8, 300),
     "resnet-128": Case(resnet, 128, 40),
 }
@@ -94,9 +100,9 @@ def standardized(folder: Path) -> tuple[Tensor, Tensor]:
     return (images - images.mean()) / images.std(), torch.tensor(labels).long()
 
 
-def script(case: Case, folder: Path, threads: int, tuned: bool) -> float:
+def script(case: Case, folder: Path, tuned: bool) -> float:
     """Samples a second."""
-    torch.set_num_threads(threads)
+    torch.set_num_threads(case.threads if tuned else CORES)
     torch.manual_seed(0)
     (images, labels), model = standardized(folder), case.build()
     if tuned:
@@ -116,7 +122,7 @@ def script(case: Case, folder: Path, threads: int, tuned: bool) -> float:
     return case.steps * case.batch_size / (time.perf_counter() - started)
 
 
-def service(client: Client, threads: int, case: Case) -> float:
+def service(client: Client, case: Case) -> float:
     """Samples a second, as the run reports them: its steps with their data loading and logging."""
     spec = {
         "dataset": "fashion-mnist",
@@ -127,7 +133,7 @@ def service(client: Client, threads: int, case: Case) -> float:
             "optimizer": {"type": "adamw"},
             "schedule": "constant",
         },
-        "resources": {"device": "cpu", "threads": threads},
+        "resources": {"device": "cpu"},
     }
     (run,) = client.wait(client.submit(spec).id).runs
     assert run.results is not None, run.error
@@ -137,12 +143,18 @@ def service(client: Client, threads: int, case: Case) -> float:
     return run.results.samples_per_second
 
 
+def with_faster_threads(train: Callable[[Case], float], case: Case) -> Case:
+    short = [replace(case, steps=max(case.steps // 20, 2), threads=threads) for threads in (1, CORES)]
+    speeds = {trial.threads: [train(trial) for _ in range(3)] for trial in short}
+    return replace(case, threads=max(speeds, key=lambda threads: statistics.median(speeds[threads])))
+
+
 def compare(
     contenders: dict[str, Callable[[Case], float]], case: Case, trials: int
 ) -> dict[str, list[float]]:
     for train in contenders.values():
         train(replace(case, steps=WARM_UP_STEPS))
-    names = list(contenders)
+    case, names = with_faster_threads(contenders["tuned"], case), list(contenders)
     speeds: dict[str, list[float]] = {name: [] for name in names}
     for trial in range(trials):
         first = trial % len(names)
@@ -164,7 +176,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--trials", type=int, default=5)
     parser.add_argument("--steps", type=int, help="in place of each case's own")
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--data", type=Path, default=DEBIAN_FOLDER)
     return parser.parse_args()
 
@@ -181,13 +192,11 @@ def main() -> None:
     ):
         upload(client, options.data)
         contenders: dict[str, Callable[[Case], float]] = {
-            "plain": lambda case: plain.submit(script, case, options.data, options.threads, False).result(),
-            "tuned": lambda case: tuned.submit(script, case, options.data, options.threads, True).result(),
-            "normlab": partial(service, client, options.threads),
+            "plain": lambda case: plain.submit(script, case, options.data, False).result(),
+            "tuned": lambda case: tuned.submit(script, case, options.data, True).result(),
+            "normlab": partial(service, client),
         }
-        print(
-            f"Samples a second on {options.threads} threads: medians of {options.trials} trials, and ranges\n"
-        )
+        print(f"Samples a second on {CORES} cores: medians of {options.trials} trials, and ranges\n")
         print("| Network and batch | Plain | Tuned | normlab | ÷ plain | ÷ tuned |\n" + "| --- " * 6 + "|")
         for name in options.cases:
             case = replace(CASES[name], steps=options.steps or CASES[name].steps)

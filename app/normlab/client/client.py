@@ -39,7 +39,7 @@ SpecSource = Spec | Mapping[str, Any] | FilePath | bytes
 """A spec, the path of its YAML or JSON file, or that file's content."""
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-_POLL_SECONDS = 0.2
+_SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.2, 2
 _OUTAGE_SECONDS = 30
 _PAGE_SIZE = 1000
 
@@ -93,7 +93,8 @@ class Client:
 
         It waits through a restart of the service, and raises `TimeoutError` after `timeout` seconds.
         """
-        deadline, patience = time.monotonic() + timeout, -math.inf
+        began = time.monotonic()
+        deadline, patience = began + timeout, -math.inf
         while True:
             asked = time.monotonic()
             try:
@@ -109,8 +110,9 @@ class Client:
                     return experiment
             if (now := time.monotonic()) >= deadline:
                 raise TimeoutError(f"Experiment {experiment_id} has not finished after {timeout:g} seconds.")
-            # A large sweep is asked less often, to leave the service's cores to its runs.
-            time.sleep(min(max(_POLL_SECONDS, min(5 * (now - asked), 5)), deadline - now))
+            # A long or large sweep is asked less often, to leave the service's cores to its runs.
+            pause = max(_SHORTEST_POLL_SECONDS, (now - began) / 5, 10 * (now - asked))
+            time.sleep(min(pause, _LONGEST_POLL_SECONDS, deadline - now))
 
     def experiment(self, experiment_id: int) -> Experiment:
         """An experiment with its runs."""

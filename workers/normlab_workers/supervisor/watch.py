@@ -13,9 +13,11 @@ from normlab_workers.supervisor.process import TrainingProcess
 
 Reason = Literal["cancel", "pause", "shutdown", "lease_lost"]
 
-POLL_SECONDS = 0.1
+# Each look at the database takes a core from training for a moment.
+POLL_SECONDS = 0.25
+POLL_SECONDS_WHILE_STOPPING = 0.05
 # How long training gets to stop by itself before it is killed. A pause never gives up a step.
-GRACE_SECONDS: dict[Reason, float] = {"cancel": 1.4, "pause": float("inf"), "shutdown": 45, "lease_lost": 0}
+GRACE_SECONDS: dict[Reason, float] = {"cancel": 1.3, "pause": float("inf"), "shutdown": 45, "lease_lost": 0}
 
 
 class Watch:
@@ -36,7 +38,7 @@ class Watch:
         done = threading.Event()
 
         def loop() -> None:
-            while not done.wait(POLL_SECONDS):
+            while not done.wait(POLL_SECONDS_WHILE_STOPPING if self.reason else POLL_SECONDS):
                 self._look()
 
         threading.Thread(target=loop, name=f"watch-{self._lease.run_id}", daemon=True).start()

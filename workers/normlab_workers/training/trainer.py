@@ -24,7 +24,8 @@ from normlab_workers.training.probes import Recorder
 from normlab_workers.training.ranks.group import Ranks
 from normlab_workers.training.validation import Validation
 
-REPORT_SECONDS = 0.25
+# Storing a report takes a core from training for a moment, and a chart should lag by under a second.
+REPORT_SECONDS = 0.5
 # The accuracy and the learning rate get about this many points, and at least one in so many steps.
 SUMMARY_POINTS, MOST_STEPS_IN_A_SUMMARY = 200, 100
 
