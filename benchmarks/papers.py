@@ -65,10 +65,10 @@ STUDIES = {
 def save_chart(url: str, experiment: Experiment, title: str, target: Path) -> None:
     with chromium() as browser, watched_page(browser, url) as page:
         page.goto(f"/experiments/{experiment.id}")
-        figure = page.locator("figure").filter(has=page.get_by_role("img", name=title, exact=True))
-        figure.scroll_into_view_if_needed()
+        section = page.locator("section").filter(has=page.get_by_role("img", name=title, exact=True)).last
+        section.scroll_into_view_if_needed()
         chart(page, title).wait_for()
-        figure.screenshot(path=target)
+        section.screenshot(path=target)
 
 
 def main() -> None:

@@ -98,4 +98,4 @@ def test_a_changed_or_absent_file_is_refused_and_not_cached(publish, tmp_path):
 def test_the_command_uploads_what_it_fetched(publish, normlab):
     publish("fashion-mnist", idx_file)
     assert "fetched: 16 images of 1×32×32" in normlab("fetch", "fashion_mnist", "--name", "fetched")
-    normlab("delete", "fetched")
+    normlab("delete", "fetched", "--yes")

@@ -12,7 +12,7 @@ def network(**fields):
 
 
 def rows(planned):
-    return [(row.name, row.type, tuple(row.output_shape), row.parameter_count) for row in planned.describe()]
+    return [(row.layer, row.type, tuple(row.output_shape), row.parameter_count) for row in planned.describe()]
 
 
 def test_shapes_names_and_costs_follow_the_layers():
