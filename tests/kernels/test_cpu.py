@@ -39,7 +39,7 @@ def step(layer, x, place=lambda tensor: tensor):
 
 def test_the_fused_pool_matches_the_layers_apart():
     def prop(draw):
-        size = draw(st.sampled_from(((4, 6), (2, 2), (2, 8), (14, 14), (30, 22), (7, 7), (4, 5))))
+        size = draw(st.sampled_from(((4, 6), (2, 2), (2, 8), (14, 14), (30, 22), (46, 38), (7, 7), (4, 5))))
         shape, dtype = (
             (draw(st.sampled_from((2, 6))), draw(inputs.channel_counts), *size),
             draw(inputs.dtypes),

@@ -69,12 +69,16 @@ def _plan(
     shape: torch.Size, is_contiguous: bool, dtype: torch.dtype, groups: int, whole_groups: bool
 ) -> Plan:
     samples, channels, positions, channels_last = Geometry.of_shape(shape, is_contiguous)
-    values = samples // groups * positions
+    values, size = samples // groups * positions, samples * channels * positions
     if channels_last:
-        units, splits, pieces = values, values // tuning.PART_ROWS, 1
-        strip_units = _clamp(
-            tuning.ROW_STRIP_VALUES // channels, tuning.MIN_STRIP_ROWS, tuning.MAX_STRIP_ROWS
+        units, pieces = values, 1
+        splits = _power_of_two_within(
+            min(values // tuning.PART_ROWS, values * channels // tuning.PART_VALUES)
         )
+        strip_values, least_rows = (
+            tuning.CACHED_STRIP if size <= tuning.CACHED_VALUES else tuning.STREAMED_STRIP
+        )
+        strip_units = _clamp(strip_values // channels, least_rows, tuning.MAX_STRIP_ROWS)
         ahead, grain, block = strip_units * channels, LANES, channels
     else:
         units = samples // groups
@@ -85,9 +89,7 @@ def _plan(
         grain, block = 1, max(tuning.BLOCK_VALUES // (samples * positions), 1)
     splits = 1 if whole_groups else _clamp(splits, 1, tuning.MAX_SPLITS)
     tiling = (channels, positions, channels_last, groups, splits, units, strip_units, pieces, ahead)
-    return Plan(
-        tiling, dtype, channels, groups * splits, values, samples * channels * positions, grain, block
-    )
+    return Plan(tiling, dtype, channels, groups * splits, values, size, grain, block)
 
 
 @functools.cache
@@ -100,6 +102,11 @@ def _addresses(
         address_of(combine, Job, torch.float32) if combine else 0,
         address_of(apply, Job, dtype) if apply else 0,
     )
+
+
+def _power_of_two_within(count: int) -> int:
+    """The usual thread counts share that many parts evenly."""
+    return 1 << max(count.bit_length() - 1, 0)
 
 
 def _clamp(value: int, low: int, high: int) -> int:

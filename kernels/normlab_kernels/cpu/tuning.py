@@ -12,17 +12,19 @@ BLOCK_VALUES = 32_768
 
 # * A group of samples is cut into at most this many parts, which threads can share.
 MAX_SPLITS = 32
-# * The fewest channels-last rows worth a part of their own.
-PART_ROWS = 128
+# * The fewest channels-last rows, and values, worth a part of their own.
+PART_ROWS, PART_VALUES = 128, 16_384
 # * Planar input is shared out by channel, unless it has fewer channels than this.
 FEW_CHANNELS = 8
 
 # * A planar strip holds about this many values: 128 float32 additions in a lane before they move to float64.
 PLANAR_STRIP_VALUES = 2048
-# * A channels-last strip holds about this many values over all channels, and a number of rows in this range.
-# Longer strips stride too far for memory to stream. Walking row by row was no faster.
-ROW_STRIP_VALUES = 256
-MIN_STRIP_ROWS, MAX_STRIP_ROWS = 4, 64
+# * A channels-last strip holds about so many values over all channels, in at least so many rows. Long strips
+# load their coefficients less often, but stride too far for memory to stream: they suit tensors that fit the
+# last cache. Walking row by row was no faster.
+CACHED_STRIP, STREAMED_STRIP = (1024, 16), (256, 4)
+CACHED_VALUES = 4 * 2**20
+MAX_STRIP_ROWS = 64
 
 # How many values ahead to prefetch in a plane longer than a strip. Shorter ones prefetch the next sample's.
 PLANAR_PREFETCH_VALUES = 512
