@@ -67,6 +67,11 @@ def vector_norm(x: Tensor, weight: Tensor | None, options: VectorNormOptions) ->
     return autograd.vector_norm(x, weight, options, _backend(x))
 
 
+def channel_moments(x: Tensor) -> Tensor:
+    """Float64 (3, C), in one pass: each channel's count, mean and sum of squared deviations."""
+    return backend_for(x).channel_moments(dense(x))
+
+
 def _across_ranks(
     x: Tensor,
     residual: Tensor | None,

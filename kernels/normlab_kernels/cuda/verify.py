@@ -110,7 +110,9 @@ def _batch_norm(backend: Backend, x: Tensor, grad: Tensor, weight: Tensor) -> di
     gradients = backend.batch_norm_backward(grad, x, x, weight, weight, statistics, options)
     stored = options._replace(batch_statistics=False)
     y_in_eval, _ = backend.batch_norm_forward(x, None, weight, weight, running, stored)
-    return {"y": y, "running_var": running.var, "y in eval mode": y_in_eval} | _named(gradients._asdict())
+    _, mean, m2 = backend.channel_moments(x)
+    results = {"y": y, "running_var": running.var, "y in eval mode": y_in_eval}
+    return results | {"the mean": mean.float(), "M2": m2.float()} | _named(gradients._asdict())
 
 
 def _online_batch_norm(backend: Backend, x: Tensor, grad: Tensor, weight: Tensor) -> dict[str, Tensor | None]:

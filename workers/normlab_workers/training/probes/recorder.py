@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from normlab.records import LayerStatistics
 from normlab.spec import NetworkPlan
 from normlab_kernels import L2Norm, NormalizeScale
+from normlab_kernels.functional import channel_moments
 from normlab_workers.training.probes.layers import NormLayer, norm_layers
-from normlab_workers.training.probes.moments import sample_moments
 from normlab_workers.training.probes.observing import (
     StatefulNorm,
     has_running_statistics,
@@ -109,16 +109,12 @@ def _per_channel(tensor: Tensor, module: nn.Module, layer: NormLayer) -> Tensor:
 
 def _gaps(module: StatefulNorm, x: Tensor) -> Tensor:
     """How far the batch's statistics lie from the running ones. A single value has no variance."""
-    means, variances = sample_moments(x)
-    mean = means.mean(0)
-    values = x.numel() // x.shape[1]
-    variance = (variances + (means - mean).square()).mean(0) * (
-        values / (values - 1) if values > 1 else math.nan
-    )
+    count, mean, squares = channel_moments(x)
+    variance = squares / (count - 1)
     running_var = module.get_buffer("running_var") + module.eps
     mean_gap = (mean - module.get_buffer("running_mean")).abs() / running_var.sqrt()
     variance_gap = (running_var / (variance + module.eps)).log().abs()
-    return torch.stack([mean_gap.mean(), variance_gap.mean()])
+    return torch.stack([mean_gap, variance_gap]).mean(1).float()
 
 
 def _input_norms(module: L2Norm | NormalizeScale, x: Tensor) -> Tensor:
