@@ -1,6 +1,6 @@
 """Submits the specs in examples/papers to a real service, and prints what docs/papers.md reports.
 
-    python -m benchmarks.papers [wu-he ioffe-szegedy fashion-mnist] [--plots docs/images]
+    python -m benchmarks.papers [wu-he wu-he-shallow ioffe-szegedy fashion-mnist] [--plots docs/images]
 
 The plots are screenshots of the dashboard's own charts.
 """
@@ -57,6 +57,7 @@ def best_checkpoint(_: Client, experiment: Experiment) -> Iterator[str]:
 
 STUDIES = {
     "wu-he": (errors_by_batch_size, "Validation accuracy against batch size"),
+    "wu-he-shallow": (errors_by_batch_size, None),
     "ioffe-szegedy": (steps_to_accuracy, "Validation accuracy"),
     "fashion-mnist": (best_checkpoint, None),
 }

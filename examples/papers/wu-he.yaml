@@ -6,22 +6,12 @@
 name: Norms by batch size, after Wu and He
 dataset: fashion-mnist
 network:
-  layers:
-    - {type: conv, channels: 16, stride: 2}
-    - norm
-    - relu
-    - {type: conv, channels: 32, stride: 2}
-    - norm
-    - relu
-    - {type: conv, channels: 64, stride: 2}
-    - norm
-    - relu
-    - flatten
-    - linear
+  preset: {type: resnet, depth: 8}
 training:
   epochs: 1
   optimizer: {type: sgd, lr: 0.05, base_batch_size: 32, weight_decay: 1e-4}
   warmup_steps: 100
+resources: {threads: 1}
 seeds: [0, 1, 2]
 sweep:
   network.norm:
