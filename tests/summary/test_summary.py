@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from scipy import stats
 
+from normlab.cli.reports import print_summary
 from normlab.summary import summarize, to_csv
 from tests.support.specs import tiny_spec
 
@@ -31,6 +32,14 @@ def test_the_spread_is_students():
     assert item.val_accuracy.std == pytest.approx(0.02)
     assert item.val_accuracy.ci95 == pytest.approx((0.870317, 0.969683), abs=1e-6)
     assert item.test_accuracy.mean == pytest.approx(0.08)
+
+
+def test_the_printed_interval_stays_within_what_an_accuracy_can_be(capsys):
+    print_summary(summary_of((2, [0.02, 0.04, 0.06]), (8, [0.94, 0.96, 0.98])))
+
+    printed = capsys.readouterr().out
+    assert " 0.00%–8.97%" in printed
+    assert "91.03%–100.00%" in printed
 
 
 def test_one_seed_has_no_spread_and_cannot_settle_a_lead():

@@ -83,7 +83,7 @@ def print_summary(summary: Summary) -> None:
             f"{item.succeeded}/{item.runs}",
             item.failed,
             _spread(item.val_accuracy),
-            "–".join(map(percent, item.val_accuracy.ci95 or (None,))),
+            _interval(item.val_accuracy),
             _spread(item.test_accuracy),
             item.rank,
         )
@@ -95,6 +95,14 @@ def print_summary(summary: Summary) -> None:
 
 def _spread(estimate: Estimate) -> str:
     return percent(estimate.mean) + ("" if estimate.std is None else f" ± {estimate.std * 100:.2f}")
+
+
+def _interval(accuracy: Estimate) -> str:
+    """Student's interval over a few seeds can reach past what an accuracy can be."""
+    if accuracy.ci95 is None:
+        return percent(None)
+    low, high = accuracy.ci95
+    return f"{percent(max(low, 0))}–{percent(min(high, 1))}"
 
 
 def print_diagnosis(run_id: int, diagnosis: Diagnosis) -> None:
