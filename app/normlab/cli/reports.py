@@ -9,6 +9,7 @@ from normlab.diagnosis import Diagnosis
 from normlab.spec import label_point
 from normlab.spec.base import show_shape
 from normlab.summary import Estimate, Summary
+from normlab.summary.estimates import possible_interval
 
 
 def counted(count: int, noun: str) -> str:
@@ -83,7 +84,7 @@ def print_summary(summary: Summary) -> None:
             f"{item.succeeded}/{item.runs}",
             item.failed,
             _spread(item.val_accuracy),
-            _interval(item.val_accuracy),
+            "–".join(map(percent, possible_interval(item.val_accuracy) or (None,))),
             _spread(item.test_accuracy),
             item.rank,
         )
@@ -95,14 +96,6 @@ def print_summary(summary: Summary) -> None:
 
 def _spread(estimate: Estimate) -> str:
     return percent(estimate.mean) + ("" if estimate.std is None else f" ± {estimate.std * 100:.2f}")
-
-
-def _interval(accuracy: Estimate) -> str:
-    """Student's interval over a few seeds can reach past what an accuracy can be."""
-    if accuracy.ci95 is None:
-        return percent(None)
-    low, high = accuracy.ci95
-    return f"{percent(max(low, 0))}–{percent(min(high, 1))}"
 
 
 def print_diagnosis(run_id: int, diagnosis: Diagnosis) -> None:

@@ -10,6 +10,7 @@ from normlab.pages.charts import Line, LineChart
 from normlab.pages.styles import NORMS, Style, norm_style, numbered_style, told_apart
 from normlab.spec import label_point, label_value
 from normlab.summary import Estimate, Summary, SummaryItem
+from normlab.summary.estimates import possible_interval
 
 MOST_LINES = 12
 # Values that span this ratio, as batch sizes and learning rates do, get a logarithmic axis.
@@ -136,8 +137,8 @@ def _style(value: JsonValue, index: int) -> Style:
 
 def _span(accuracy: Estimate) -> tuple[float, float, float]:
     mean = accuracy.mean or 0.0
-    low, high = accuracy.ci95 or (mean, mean)
-    return max(low, 0.0), mean, min(high, 1.0)
+    low, high = possible_interval(accuracy) or (mean, mean)
+    return low, mean, high
 
 
 def _accuracy_line(name: str, style: Style, points: Mapping[float, SummaryItem]) -> Line:

@@ -16,6 +16,11 @@ class Estimate(Record):
     """Student's 95% interval for the mean. Null for fewer than two runs."""
 
 
+def possible_interval(accuracy: Estimate) -> tuple[float, float] | None:
+    """Student's interval over a few seeds can reach past what an accuracy can be."""
+    return accuracy.ci95 and (max(accuracy.ci95[0], 0.0), min(accuracy.ci95[1], 1.0))
+
+
 def estimate(values: Sequence[float]) -> Estimate:
     if len(values) < 2:
         return Estimate(mean=values[0] if values else None)
