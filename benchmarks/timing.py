@@ -1,12 +1,14 @@
 """Interleaved medians, so that a change in the machine's speed falls on every contender alike."""
 
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
 
 Step = Callable[[], object]
 
+CORES = len(os.sched_getaffinity(0))
 _WARM_UP_CALLS = 3
 
 

@@ -11,7 +11,6 @@ All train on Fashion-MNIST, in float32, with AdamW.
 
 import argparse
 import multiprocessing
-import os
 import statistics
 import tempfile
 import time
@@ -25,12 +24,12 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.fashion_mnist import DEBIAN_FOLDER, train_split, upload
+from benchmarks.timing import CORES
 from normlab import Client
 from normlab_workers.training.memory import keep_freed_pages
 from tests.support.live import LiveService
 
 WARM_UP_STEPS = 5
-CORES = len(os.sched_getaffinity(0))
 
 
 def convnet() -> nn.Module:

@@ -1,6 +1,5 @@
 """What a run costs beyond its steps, beside a script that trains one step and exports the model."""
 
-import os
 import statistics
 import subprocess
 import sys
@@ -11,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.service.servers import resident_mebibytes
+from benchmarks.timing import CORES
 from normlab import Client
 from tests.support.live import LiveService
 
-CORES = len(os.sched_getaffinity(0))
 RUNS_IN_A_SWEEP = 20
 SCRIPT = """
 import io, sys, torch
