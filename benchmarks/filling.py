@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 from sqlalchemy import select
 
-from normlab import experiments
 from normlab.records import Results, Series
-from normlab.serve import migrate
-from normlab.service import Service
+from normlab.service import experiments
+from normlab.service.context import Service
+from normlab.service.store import metrics
+from normlab.service.store.tables import Run
 from normlab.settings import Settings
-from normlab.store import metrics
-from normlab.store.tables import Run
+from normlab.web.serve import migrate
 
 SWEEP = {
     "network.norm": ["batch_norm", "group_norm", "layer_norm", "online_batch_norm", "none"],

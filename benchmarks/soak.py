@@ -25,7 +25,7 @@ GIVE_UP_SECONDS = 1800
 
 
 def kill_training(cluster: Cluster, chance: random.Random) -> None:
-    kill(chance.choice(cluster.workers).family("normlab_workers.training"))
+    kill(chance.choice(cluster.workers).family("normlab_workers.process"))
 
 
 def kill_worker(cluster: Cluster, chance: random.Random) -> None:

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from benchmarks.fashion_mnist import DEBIAN_FOLDER, train_split, upload
 from benchmarks.timing import CORES
 from normlab import Client
-from normlab_workers.training.memory import keep_freed_pages
+from normlab_workers.runtime.memory import keep_freed_pages
 from tests.support.live import LiveService
 
 WARM_UP_STEPS = 5

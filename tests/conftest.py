@@ -13,8 +13,8 @@ def postgres():
 
 @pytest.fixture(scope="session")
 def migrated_data_dir(tmp_path_factory):
-    from normlab.serve import migrate
     from normlab.settings import Settings
+    from normlab.web.serve import migrate
 
     folder = tmp_path_factory.mktemp("migrated")
     migrate(Settings(data_dir=folder))

@@ -47,8 +47,8 @@ class Lab:
 
     def _train(self, spec: Spec) -> Measurements:
         # Scoring stored measurements needs no torch.
-        from normlab_workers.training.channel import Channel
-        from normlab_workers.training.run import train
+        from normlab_workers.jobs.train import train
+        from normlab_workers.runtime.channel import Channel
 
         outcome = train(self.command(spec), Channel(lambda _: None), publish=False)
         if not isinstance(outcome, Succeeded | Failed) or outcome.measurements is None:

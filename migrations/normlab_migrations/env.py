@@ -1,4 +1,4 @@
-"""Alembic's entry point. `normlab.store.schema` hands it an open transaction."""
+"""Alembic's entry point. `normlab.service.store.schema` hands it an open transaction."""
 
 from alembic import context
 

@@ -2,10 +2,10 @@ import re
 
 import pytest
 
-from normlab.api.access import LOGIN_COOKIE, OPEN_PATHS, login_proof
 from normlab.errors import CannotStart
-from normlab.serve import serve
 from normlab.settings import Settings
+from normlab.web.access import LOGIN_COOKIE, OPEN_PATHS, login_proof
+from normlab.web.serve import serve
 from tests.api.conftest import assert_problem
 from tests.support.in_process import api_client
 from tests.support.specs import tiny_spec

@@ -4,7 +4,7 @@ import sys
 import pytest
 import yaml
 
-from normlab.store import workers
+from normlab.service.store import workers
 from tests.api.conftest import assert_problem
 from tests.support.specs import MLP, tiny_spec
 

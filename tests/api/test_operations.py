@@ -1,7 +1,7 @@
 from openapi_spec_validator import validate
 from prometheus_client.parser import text_string_to_metric_families
 
-from normlab.api.openapi import SPEC_EXAMPLES
+from normlab.web.api.openapi import SPEC_EXAMPLES
 from tests.support.stores import queue_runs
 
 

@@ -6,8 +6,8 @@ import os
 
 import pytest
 
-from normlab.api.events import Position, RunFeed
 from normlab.records import LayerStatistics, RunError, Scores, Series
+from normlab.web.api.events import Position, RunFeed
 from normlab_workers.protocol import CheckpointWritten, Logged, Progress, StateSaved, StatisticsRecorded
 from normlab_workers.supervisor.recovery import rewind_to_saved_state
 from tests.api.conftest import assert_problem

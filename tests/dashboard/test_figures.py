@@ -10,17 +10,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from normlab.limits import Limits
-from normlab.pages.confusion import MOST_CLASSES, most_confused
-from normlab.pages.mean_curves import mean_line, window_means
-from normlab.pages.spec_text import differences, to_yaml, without_defaults
-from normlab.pages.styles import NEUTRAL, NORMS, norm_style
-from normlab.pages.sweep import MOST_LINES, Sweep
 from normlab.records import ConfusionMatrix
+from normlab.service.store.metrics import POINT
 from normlab.spec import Spec, read_document
 from normlab.spec.base import models_in, tag_of
 from normlab.spec.norms import AnyNorm
-from normlab.store.metrics import POINT
 from normlab.summary import summarize
+from normlab.web.pages.confusion import MOST_CLASSES, most_confused
+from normlab.web.pages.mean_curves import mean_line, window_means
+from normlab.web.pages.spec_text import differences, to_yaml, without_defaults
+from normlab.web.pages.styles import NEUTRAL, NORMS, norm_style
+from normlab.web.pages.sweep import MOST_LINES, Sweep
 from tests.support.specs import tiny_spec
 
 BATCH, NORM, RATE = "training.batch_size", "network.norm", "training.optimizer.lr"

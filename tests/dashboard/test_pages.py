@@ -5,13 +5,13 @@ import re
 
 import pytest
 
-from normlab.pages.assets import PLOTLY_ADDRESS
-from normlab.pages.lists import PAGE_SIZE
-from normlab.pages.rendering import POLICY
 from normlab.records import Series
-from normlab.serve import migrate
+from normlab.service.store import metrics
 from normlab.settings import Settings
-from normlab.store import metrics
+from normlab.web.pages.assets import PLOTLY_ADDRESS
+from normlab.web.pages.lists import PAGE_SIZE
+from normlab.web.pages.rendering import POLICY
+from normlab.web.serve import migrate
 from tests.dashboard.conftest import MARKUP
 from tests.support.in_process import api_client
 from tests.support.specs import tiny_spec

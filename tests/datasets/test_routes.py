@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from PIL import Image
 
-from normlab.datasets import catalog
+from normlab.service import datasets
 from tests.datasets.prepared import npz
 from tests.support.in_process import api_client
 from tests.support.specs import tiny_spec
@@ -79,13 +79,13 @@ def test_a_refusal_names_its_place_and_leaves_nothing(settings):
 
 
 def test_one_of_two_uploads_under_one_name_wins(api, settings, monkeypatch):
-    both_found_the_name_free, prepare = threading.Barrier(2, timeout=120), catalog.prepare_in_child
+    both_found_the_name_free, prepare = threading.Barrier(2, timeout=120), datasets.prepare_in_child
 
     def prepare_together(job):
         both_found_the_name_free.wait()
         return prepare(job)
 
-    monkeypatch.setattr(catalog, "prepare_in_child", prepare_together)
+    monkeypatch.setattr(datasets, "prepare_in_child", prepare_together)
     with ThreadPoolExecutor(2) as pool:
         answers = list(pool.map(lambda seed: upload(api, "same", seed=seed), "01"))
     winner, loser = sorted(answers, key=lambda answer: answer.status_code)

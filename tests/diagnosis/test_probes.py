@@ -13,8 +13,8 @@ from normlab.datasets.format import open_dataset
 from normlab.diagnosis import Measurements
 from normlab.spec import plan_network
 from normlab_workers import protocol
+from normlab_workers.models.network import build_network
 from normlab_workers.training.data.samples import DeviceSplit
-from normlab_workers.training.network import build_network
 from normlab_workers.training.probes import Recorder, examine, examine_divergence, sampling
 from normlab_workers.training.probes.moments import ChannelMoments
 from tests.diagnosis.specs import FUSED, HIDDEN, MLP, document

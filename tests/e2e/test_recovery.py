@@ -12,7 +12,7 @@ from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
-TRAINING, SUPERVISOR = "normlab_workers.training", "normlab_workers.supervisor"
+TRAINING, SUPERVISOR = "normlab_workers.process", "normlab_workers.supervisor"
 
 
 @pytest.fixture(scope="module")

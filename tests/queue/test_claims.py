@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from normlab.queue.claims import cpu_lane, gpu_lane
+from normlab.service.queue.claims import cpu_lane, gpu_lane
 from tests.support.stores import claim, queue_runs, read
 
 LARGE = [{"type": "flatten"}, {"type": "linear", "features": 20_000}, {"type": "linear"}]

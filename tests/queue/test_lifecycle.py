@@ -3,12 +3,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy import text
 
-from normlab import experiments
 from normlab.errors import Conflict
-from normlab.queue import transitions
-from normlab.queue.claims import cpu_lane
-from normlab.queue.leases import LeaseLost
-from normlab.queue.transitions import cancel, interrupt, pause, resume
+from normlab.service import experiments
+from normlab.service.queue import transitions
+from normlab.service.queue.claims import cpu_lane
+from normlab.service.queue.leases import LeaseLost
+from normlab.service.queue.transitions import cancel, interrupt, pause, resume
 from tests.queue.test_claims import LARGE
 from tests.support.stores import change, claim, queue_runs, read
 from tests.support.waiting import eventually

@@ -4,8 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from normlab.queue.broker import Broker, queue_name
-from normlab.store import workers
+from normlab.service.queue.broker import Broker, queue_name
+from normlab.service.store import workers
 from tests.support.stores import claim, queue_runs
 
 pytestmark = pytest.mark.parametrize("store", ["sqlite"], indirect=True)

@@ -5,8 +5,8 @@ import sys
 import pytest
 import s3fs
 
-from normlab.scratch import scratch_folder
-from normlab.store.files import CHUNK_BYTES, Storage, describe_files
+from normlab.service.scratch import scratch_folder
+from normlab.service.store.files import CHUNK_BYTES, Storage, describe_files
 from tests.support.s3 import s3_bucket
 
 CONTENT = bytes(range(256)) * (CHUNK_BYTES // 100)
@@ -52,7 +52,7 @@ def test_a_folder_is_stored_read_cached_and_removed(storage, tmp_path):
 
 def test_scratch_of_a_dead_process_is_removed_and_that_of_a_live_one_is_not(settings):
     die_inside = (
-        "import os; from normlab.scratch import *; "
+        "import os; from normlab.service.scratch import *; "
         "held = scratch_folder(Settings()); print(held.__enter__(), flush=True); os._exit(0)"
     )
     with scratch_folder(settings) as live:

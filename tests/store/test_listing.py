@@ -1,14 +1,14 @@
 import pytest
 from sqlalchemy import update
 
-from normlab import experiments
 from normlab.errors import Invalid
-from normlab.queue import transitions
-from normlab.store import logs
-from normlab.store.experiments import list_experiments
-from normlab.store.paging import PageRequest
-from normlab.store.runs import list_runs
-from normlab.store.tables import Run
+from normlab.service import experiments
+from normlab.service.queue import transitions
+from normlab.service.store import logs
+from normlab.service.store.experiments import list_experiments
+from normlab.service.store.paging import PageRequest
+from normlab.service.store.runs import list_runs
+from normlab.service.store.tables import Run
 from tests.support.stores import change, claim, queue_runs
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from normlab.records import Series
-from normlab.store import metrics
+from normlab.service.store import metrics
 from tests.support.stores import queue_runs
 
 

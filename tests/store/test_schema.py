@@ -5,11 +5,11 @@ from sqlalchemy import inspect, text, update
 from sqlalchemy.exc import IntegrityError
 
 from normlab.errors import CannotStart
-from normlab.serve import migrate
+from normlab.service.store import schema
+from normlab.service.store.database import Database
+from normlab.service.store.tables import Run, Table
 from normlab.settings import Settings
-from normlab.store import schema
-from normlab.store.database import Database
-from normlab.store.tables import Run, Table
+from normlab.web.serve import migrate
 from tests.support.programs import free_port
 from tests.support.stores import queue_runs
 

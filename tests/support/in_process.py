@@ -4,8 +4,8 @@ from contextlib import closing, contextmanager
 
 from fastapi.testclient import TestClient
 
-from normlab.api.app import PREFIX, create_app
-from normlab.service import Service
+from normlab.service.context import Service
+from normlab.web.app import PREFIX, create_app
 
 
 @contextmanager

@@ -4,13 +4,13 @@ import threading
 
 import pytest
 
-from normlab import experiments
-from normlab.queue import claims
-from normlab.queue.leases import Lease
-from normlab.service import Service
+from normlab.service import experiments
+from normlab.service.context import Service
+from normlab.service.queue import claims
+from normlab.service.queue.leases import Lease
+from normlab.service.store import schema
+from normlab.service.store.tables import Dataset, Run
 from normlab.settings import Settings
-from normlab.store import schema
-from normlab.store.tables import Dataset, Run
 from normlab_workers.supervisor.journal import Journal
 from tests.support.specs import tiny_spec
 

@@ -22,7 +22,7 @@ class TrainingProcess:
     def __enter__(self):
         with self.stderr.open("wb") as stderr:
             self.child = subprocess.Popen(
-                [sys.executable, "-m", "normlab_workers.training"],
+                [sys.executable, "-m", "normlab_workers.process"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,

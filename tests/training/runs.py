@@ -11,8 +11,8 @@ from normlab.datasets.format import read_manifest
 from normlab.limits import Limits
 from normlab.spec import apply_patch, plan_experiment
 from normlab_workers import protocol
-from normlab_workers.training.channel import Channel
-from normlab_workers.training.run import train
+from normlab_workers.jobs.train import train
+from normlab_workers.runtime.channel import Channel
 
 CONVNET = [
     {"type": "conv", "channels": 8},

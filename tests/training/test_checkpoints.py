@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 
 from normlab.datasets.format import open_dataset
 from normlab_workers import protocol
+from normlab_workers.models.files import write_tensors
+from normlab_workers.models.pt2 import Pt2Writer
 from normlab_workers.training import load_checkpoint
-from normlab_workers.training.checkpoints.files import write_tensors
-from normlab_workers.training.checkpoints.pt2 import Pt2Writer
 from tests.training.runs import make_command, run_here
 
 PLAIN_PYTORCH = """

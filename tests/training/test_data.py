@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from normlab.datasets.format import Split, open_dataset
 from normlab.spec import Spec, Training
+from normlab_workers.runtime.devices import CPU
 from normlab_workers.training.data import samples
 from normlab_workers.training.data.augmentation import Augmentation
 from normlab_workers.training.data.batches import Batches
 from normlab_workers.training.data.samples import DeviceSplit
-from normlab_workers.training.devices import CPU
 from normlab_workers.training.ranks.group import Ranks, SeveralRanks
 
 

@@ -9,9 +9,10 @@ import torch
 from safetensors import SafetensorError
 
 from normlab_workers import protocol
-from normlab_workers.training import devices, learner, trainer
-from normlab_workers.training.checkpoints import files, publisher
-from normlab_workers.training.failures import describe_failure
+from normlab_workers.models import files
+from normlab_workers.runtime import devices
+from normlab_workers.runtime.failures import describe_failure
+from normlab_workers.training import learner, publisher, trainer
 from tests.training.runs import assert_same_run, run_here, statistics_at, stop_when
 
 DIVERGING = {

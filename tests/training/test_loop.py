@@ -10,7 +10,7 @@ from torch import nn
 from normlab.datasets.format import open_dataset
 from normlab.spec import steps_per_epoch
 from normlab_workers import protocol
-from normlab_workers.training.channel import Channel
+from normlab_workers.runtime.channel import Channel
 from normlab_workers.training.ranks.group import Ranks
 from normlab_workers.training.trainer import Trainer
 from tests.training.runs import assert_same_run, run_here

@@ -14,9 +14,9 @@ from normlab.spec import Network, plan_network
 from normlab.spec.base import tag_of
 from normlab.spec.norms import AnyNorm
 from normlab.spec.residual import AnyLayer
-from normlab_workers.training.checkpoints.export import Exporter
-from normlab_workers.training.network import build_network
-from normlab_workers.training.network.builder import build_layers
+from normlab_workers.models.export import Exporter
+from normlab_workers.models.network import build_network
+from normlab_workers.models.network.builder import build_layers
 
 REQUIRED = {
     "conv": {"channels": 3, "stride": 2},

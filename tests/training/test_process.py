@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from normlab_workers import protocol
-from normlab_workers.training import doctor
-from normlab_workers.training.devices import find_devices
+from normlab_workers.process import doctor
+from normlab_workers.runtime.devices import find_devices
 from tests.training.process import DEADLINE_SECONDS, TrainingProcess
 from tests.training.runs import Run, assert_same_run, run_here
 

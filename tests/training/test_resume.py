@@ -1,9 +1,9 @@
 import pytest
 
 from normlab_workers import protocol
+from normlab_workers.models.files import write_tensors
 from normlab_workers.training import evaluation, validation
-from normlab_workers.training.checkpoints.files import write_tensors
-from normlab_workers.training.checkpoints.state import STATE_FILE
+from normlab_workers.training.state import STATE_FILE
 from tests.training.runs import CONVNET, assert_same_run, run_here, statistics_at, stop_when
 
 # All that has a state or draws random numbers. The accuracy is summed over three steps at a time.

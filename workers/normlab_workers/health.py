@@ -3,9 +3,9 @@
 import socket
 import sys
 
+from normlab.service.store.database import Database
+from normlab.service.store.workers import host_of, list_workers
 from normlab.settings import Settings
-from normlab.store.database import Database
-from normlab.store.workers import host_of, list_workers
 
 if __name__ == "__main__":
     with Database.from_settings(Settings()).reading() as session:

@@ -14,7 +14,7 @@ app = typer.Typer()
 @app.command()
 def demo(port: Port = 8000, data_dir: DataDir = None) -> None:
     """Start the service, train an example, and keep serving."""
-    from normlab.serve import serve
+    from normlab.web.serve import serve
 
     settings = load_settings(data_dir)
     if "log_level" not in settings.model_fields_set:

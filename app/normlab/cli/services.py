@@ -29,7 +29,7 @@ def serve(
     ] = 1,
 ) -> None:
     """Run the API, the dashboard and local workers."""
-    from normlab.serve import serve
+    from normlab.web.serve import serve
 
     serve(load_settings(data_dir), host, port, workers, lambda url: print(f"Dashboard: {url}", flush=True))
 
@@ -50,7 +50,7 @@ def worker(
 @app.command()
 def migrate(data_dir: DataDir = None) -> None:
     """Create the database, or bring it up to date."""
-    from normlab.serve import migrate
+    from normlab.web.serve import migrate
 
     migrate(load_settings(data_dir))
     print("The database is up to date.")
@@ -60,7 +60,7 @@ def migrate(data_dir: DataDir = None) -> None:
 def doctor() -> None:
     """Check the kernels on this machine's CPU and GPUs."""
     # In a child, since this package never imports torch.
-    checked = subprocess.run([sys.executable, "-m", "normlab_workers.training.doctor"], check=False)
+    checked = subprocess.run([sys.executable, "-m", "normlab_workers.process.doctor"], check=False)
     raise typer.Exit(checked.returncode)
 
 

@@ -16,6 +16,16 @@ Code = Literal[
     "variance_collapse",
     "dead_channels",
     "diverged",
+    "statistics_not_finite",
+    "shared_layer",
+    "random_in_eval",
+    "batch_dependent",
+    "padding_in_statistics",
+    # These show only while a model trains.
+    "frozen_but_updating",
+    "updated_without_training",
+    "training_in_eval_mode",
+    "updated_twice",
 ]
 Severity = Literal["info", "warning", "error"]
 Health = Literal["healthy", "warning", "error"]

@@ -5,12 +5,12 @@ import tempfile
 import threading
 from pathlib import Path
 
-from normlab.queue.leases import Lease, LeaseLost
 from normlab.records import RunError
-from normlab.service import Service
+from normlab.service.context import Service
+from normlab.service.queue.leases import Lease, LeaseLost
+from normlab.service.store.checkpoints import remove_unused_folders
+from normlab.service.store.tables import Dataset, Run
 from normlab.spec import Spec
-from normlab.store.checkpoints import remove_unused_folders
-from normlab.store.tables import Dataset, Run
 from normlab_workers.protocol import Failed, Outcome, Stopped, Succeeded, Train
 from normlab_workers.supervisor.journal import Abandoned, Journal
 from normlab_workers.supervisor.pool import ProcessPool

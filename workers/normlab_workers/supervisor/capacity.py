@@ -5,8 +5,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from normlab.queue.claims import Lane, cpu_lane, gpu_lane
-from normlab.store.tables import Run
+from normlab.service.queue.claims import Lane, cpu_lane, gpu_lane
+from normlab.service.store.tables import Run
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ import logging
 import threading
 from pathlib import Path
 
-from normlab.queue import claims
-from normlab.service import Service
-from normlab.store.database import OUTAGES, describe_outage
-from normlab.store.tables import Run
+from normlab.service.context import Service
+from normlab.service.queue import claims
+from normlab.service.store.database import OUTAGES, describe_outage
+from normlab.service.store.tables import Run
 from normlab_workers.supervisor.attempt import Attempt
 from normlab_workers.supervisor.capacity import Capacity, Seat
 from normlab_workers.supervisor.pool import ProcessPool

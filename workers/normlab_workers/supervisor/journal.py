@@ -12,15 +12,15 @@ from sqlalchemy.orm import Session
 
 from normlab.diagnosis import Measurements, diagnose
 from normlab.errors import DISK_FULL, Unavailable
-from normlab.queue import transitions
-from normlab.queue.leases import Lease
 from normlab.records import InterruptionCause, RunError, StoredFile
-from normlab.service import Service
+from normlab.service.context import Service
+from normlab.service.queue import transitions
+from normlab.service.queue.leases import Lease
+from normlab.service.store import checkpoints, logs, metrics, statistics
+from normlab.service.store.database import OUTAGES, describe_outage
+from normlab.service.store.files import describe_files
+from normlab.service.store.tables import Checkpoint, ResumeState, Run
 from normlab.spec import Spec
-from normlab.store import checkpoints, logs, metrics, statistics
-from normlab.store.database import OUTAGES, describe_outage
-from normlab.store.files import describe_files
-from normlab.store.tables import Checkpoint, ResumeState, Run
 from normlab_workers import protocol
 
 logger = logging.getLogger(__name__)

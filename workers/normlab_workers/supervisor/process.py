@@ -51,7 +51,7 @@ class TrainingProcess:
         self._sending = threading.Lock()
         self._guard = subprocess.Popen(GUARD, stdin=subprocess.PIPE, process_group=0)
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "normlab_workers.training", *(["--gpus", named] if named else [])],
+            [sys.executable, "-P", "-m", "normlab_workers.process", *(["--gpus", named] if named else [])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -6,9 +6,9 @@ from pathlib import Path
 from sqlalchemy import delete
 from sqlalchemy.orm import Session
 
-from normlab.store import checkpoints, logs, metrics, statistics
-from normlab.store.files import Storage, describe_files
-from normlab.store.tables import Checkpoint, ResumeState, Run
+from normlab.service.store import checkpoints, logs, metrics, statistics
+from normlab.service.store.files import Storage, describe_files
+from normlab.service.store.tables import Checkpoint, ResumeState, Run
 from normlab_workers.supervisor.journal import Journal
 
 

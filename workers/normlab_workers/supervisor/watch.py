@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal
 
-from normlab.queue.leases import Lease, LeaseLost
-from normlab.store.database import OUTAGES, Database
+from normlab.service.queue.leases import Lease, LeaseLost
+from normlab.service.store.database import OUTAGES, Database
 from normlab_workers.protocol import Stop
 from normlab_workers.supervisor.process import TrainingProcess
 

@@ -12,14 +12,14 @@ from celery import signals
 from celery.exceptions import SecurityWarning
 
 from normlab.errors import CannotStart
-from normlab.logging_setup import configure_logging
-from normlab.queue.broker import WAKE_UP_TASK, Broker, queue_name
 from normlab.records import DeviceReport
-from normlab.scratch import scratch_folder
-from normlab.service import Service, starting
+from normlab.service.context import Service, starting
+from normlab.service.logging_setup import configure_logging
+from normlab.service.queue.broker import WAKE_UP_TASK, Broker, queue_name
+from normlab.service.scratch import scratch_folder
+from normlab.service.store import schema, workers
+from normlab.service.store.database import OUTAGES
 from normlab.settings import Settings
-from normlab.store import schema, workers
-from normlab.store.database import OUTAGES
 from normlab_workers.supervisor.capacity import Capacity, Share
 from normlab_workers.supervisor.dispatcher import Dispatcher
 from normlab_workers.supervisor.pool import ProcessPool

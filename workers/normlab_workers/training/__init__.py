@@ -1,5 +1,5 @@
-"""The training process, and the way back from a checkpoint to a trainable module."""
+"""The training loop and its parts. `load_checkpoint` is public under this name."""
 
-from normlab_workers.training.checkpoints.weights import load_checkpoint
+from normlab_workers.models.weights import load_checkpoint
 
 __all__ = ["load_checkpoint"]

@@ -6,12 +6,12 @@ from dataclasses import replace
 from torch import nn
 
 from normlab.records import CheckpointRef, ConfusionMatrix, Results, Scores
+from normlab_workers.models.weights import Checkpoint, copy_weights
 from normlab_workers.protocol import Failed, Succeeded
-from normlab_workers.training.channel import Channel
-from normlab_workers.training.checkpoints.weights import Checkpoint, copy_weights
+from normlab_workers.runtime.channel import Channel
+from normlab_workers.runtime.failures import Diverged
 from normlab_workers.training.data.samples import DeviceSplit, InterruptibleSplit
 from normlab_workers.training.evaluation import Evaluation, evaluate
-from normlab_workers.training.failures import Diverged
 from normlab_workers.training.probes import Examination, examine, examine_divergence
 from normlab_workers.training.ranks.group import Ranks
 from normlab_workers.training.trainer import Trainer

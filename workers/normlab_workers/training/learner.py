@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from normlab.datasets.format import Manifest
 from normlab.spec import NetworkPlan, Spec
-from normlab_workers.training.checkpoints.files import Tensors
+from normlab_workers.models.files import Tensors
+from normlab_workers.models.network import build_network
 from normlab_workers.training.data.batches import Batch
-from normlab_workers.training.network import build_network
 from normlab_workers.training.optimizers import Optimizer
 from normlab_workers.training.ranks.group import Ranks
 

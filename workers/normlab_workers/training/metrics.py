@@ -9,8 +9,8 @@ from torch import Tensor
 
 from normlab.records import Series
 from normlab_workers.protocol import Progress
-from normlab_workers.training.channel import Channel
-from normlab_workers.training.failures import Diverged
+from normlab_workers.runtime.channel import Channel
+from normlab_workers.runtime.failures import Diverged
 from normlab_workers.training.ranks.group import Ranks
 
 TRAIN_LOSS = "train/loss"

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from normlab.spec import NetworkPlan, Training
 from normlab.spec.training import SGD, AdamW
-from normlab_workers.training.network import norm_parameters
+from normlab_workers.models.network import norm_parameters
 
 
 def learning_rate(training: Training, step: int, total_steps: int) -> float:

@@ -9,19 +9,19 @@ from dataclasses import dataclass
 from normlab.datasets.format import open_dataset
 from normlab.records import CheckpointRef
 from normlab.spec import plan_network, total_steps
+from normlab_workers.models.weights import Checkpoint, copy_weights
 from normlab_workers.protocol import StatisticsRecorded, Train
-from normlab_workers.training.channel import Channel, Interrupted
-from normlab_workers.training.checkpoints.state import Position, State, read_state
-from normlab_workers.training.checkpoints.weights import Checkpoint, copy_weights
+from normlab_workers.runtime.channel import Channel, Interrupted
+from normlab_workers.runtime.devices import rank_devices
+from normlab_workers.runtime.failures import Diverged
 from normlab_workers.training.data.batches import Batches
 from normlab_workers.training.data.samples import DeviceSplit
-from normlab_workers.training.devices import rank_devices
-from normlab_workers.training.failures import Diverged
 from normlab_workers.training.learner import Learner, reads_each_loss
 from normlab_workers.training.metrics import TRAIN_LOSS, MetricLog, TrainAccuracy
 from normlab_workers.training.optimizers import learning_rate
 from normlab_workers.training.probes import Recorder
 from normlab_workers.training.ranks.group import Ranks
+from normlab_workers.training.state import Position, State, read_state
 from normlab_workers.training.validation import Validation
 
 # Storing a report takes a core from training for a moment, and a chart should lag by under a second.

@@ -7,15 +7,15 @@ from torch import nn
 
 from normlab.records import CheckpointRef, Scores, Series
 from normlab.spec import NetworkPlan, Training, steps_per_epoch, total_steps
+from normlab_workers.models.files import Tensors
+from normlab_workers.models.weights import Checkpoint, copy_weights
 from normlab_workers.protocol import Progress
-from normlab_workers.training.channel import Channel
-from normlab_workers.training.checkpoints.files import Tensors
-from normlab_workers.training.checkpoints.state import ValidationHistory
-from normlab_workers.training.checkpoints.weights import Checkpoint, copy_weights
+from normlab_workers.runtime.channel import Channel
+from normlab_workers.runtime.failures import Diverged
 from normlab_workers.training.data.samples import DeviceSplit
 from normlab_workers.training.evaluation import Evaluation, evaluate
-from normlab_workers.training.failures import Diverged
 from normlab_workers.training.ranks.group import Ranks
+from normlab_workers.training.state import ValidationHistory
 
 MOST_VALIDATIONS = 50
 # A batch's largest activation then stays in the cache, and a stop never waits long for it.

@@ -10,11 +10,10 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from normlab_workers.protocol import Train
-from normlab_workers.training.channel import Channel, Interrupted
-from normlab_workers.training.devices import rank_devices
-from normlab_workers.training.environment import run_environment
-from normlab_workers.training.failures import Diverged, is_out_of_memory
-from normlab_workers.training.memory import keep_freed_pages
+from normlab_workers.runtime.channel import Channel, Interrupted
+from normlab_workers.runtime.devices import rank_devices, run_environment
+from normlab_workers.runtime.failures import Diverged, is_out_of_memory
+from normlab_workers.runtime.memory import keep_freed_pages
 from normlab_workers.training.ranks.group import SeveralRanks
 from normlab_workers.training.trainer import Trainer
 

@@ -10,9 +10,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from normlab_workers.protocol import Train
-from normlab_workers.training.channel import Channel, Interrupted
-from normlab_workers.training.devices import rank_devices
-from normlab_workers.training.failures import Diverged, describe_failure
+from normlab_workers.runtime.channel import Channel, Interrupted
+from normlab_workers.runtime.devices import rank_devices
+from normlab_workers.runtime.failures import Diverged, describe_failure
 from normlab_workers.training.ranks.follower import OUT_OF_MEMORY_STATUS, Assignment
 from normlab_workers.training.ranks.group import SeveralRanks
 

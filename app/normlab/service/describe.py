@@ -1,0 +1,38 @@
+"""Rows as the API and the pages show them."""
+
+from collections.abc import Sequence
+
+from sqlalchemy.orm import Session
+
+from normlab.answers import Experiment, Run
+from normlab.service.store import tables
+from normlab.service.store.experiments import overview_of
+from normlab.service.store.workers import list_workers
+
+
+def describe_experiment(session: Session, row: tables.Experiment) -> Experiment:
+    runs = describe_runs(session, row.runs)
+    return Experiment(**dict(overview_of(row)), spec=row.spec, warnings=row.warnings, runs=runs)
+
+
+def describe_run(session: Session, row: tables.Run) -> Run:
+    return describe_runs(session, [row])[0]
+
+
+def describe_runs(session: Session, rows: Sequence[tables.Run]) -> list[Run]:
+    any_queued = any(row.status == "queued" for row in rows)
+    gpu_counts = [worker.gpus for worker in list_workers(session)] if any_queued else []
+    runs = [Run.model_validate(row) for row in rows]
+    for run, row in zip(runs, rows, strict=True):
+        run.waiting_for = _waiting_for(row, gpu_counts)
+    return runs
+
+
+def _waiting_for(run: tables.Run, gpu_counts: Sequence[int]) -> str | None:
+    if run.status != "queued":
+        return None
+    if run.wanted_device == "cuda" and run.ranks > (most := max(gpu_counts, default=0)):
+        wanted = "a GPU" if run.ranks == 1 else f"{run.ranks} GPUs"
+        available = f"the most that one has is {most}" if most else "none that is running has one"
+        return f"Waiting for a worker with {wanted}: {available}."
+    return None if gpu_counts else "Waiting for a worker: none is running, or the first is still warming up."

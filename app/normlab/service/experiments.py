@@ -1,0 +1,140 @@
+"""What users do to experiments: plan, submit, run again, cancel and delete."""
+
+import json
+from functools import cache
+from typing import Any
+
+from sqlalchemy import select
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
+
+from normlab.datasets.format import Manifest
+from normlab.errors import Conflict, Invalid, NotFound
+from normlab.records import FINISHED
+from normlab.service import datasets
+from normlab.service.context import Service
+from normlab.service.queue import transitions
+from normlab.service.queue.claims import threads_for
+from normlab.service.store.checkpoints import run_folder, tidy_up_after
+from normlab.service.store.runs import find_run
+from normlab.service.store.tables import Experiment, Run
+from normlab.spec import DataFacts, ExperimentPlan, RunPlan, Spec, apply_patch, plan_experiment
+
+
+def data_facts(session: Session, dataset: str) -> DataFacts:
+    return Manifest.model_validate(datasets.find(session, dataset).manifest).facts()
+
+
+def plan(service: Service, document: dict[str, Any]) -> ExperimentPlan:
+    @cache
+    def find_dataset(name: str) -> DataFacts:
+        with service.database.reading() as session:
+            return data_facts(session, name)
+
+    return plan_experiment(document, find_dataset, service.settings)
+
+
+def submit(
+    service: Service,
+    document: dict[str, Any],
+    *,
+    idempotency_key: str | None = None,
+    origin_run_id: int | None = None,
+) -> int:
+    """Queue every run of a spec, or none, and return the experiment's id."""
+    planned = plan(service, document)
+    experiment = Experiment(
+        name=planned.spec.name or planned.spec.dataset,
+        spec=_as_document(planned.spec),
+        warnings=[warning.model_dump() for warning in planned.warnings],
+        origin_run_id=origin_run_id,
+        idempotency_key=idempotency_key,
+    )
+    try:
+        with service.database.writing() as session:
+            names = {run.spec.dataset for run in planned.runs}
+            hashes = {name: datasets.find(session, name).content_hash for name in names}
+            experiment.runs = [_new_run(run, hashes[run.spec.dataset]) for run in planned.runs]
+            session.add(experiment)
+    except IntegrityError:
+        return _submitted_earlier(service, experiment)
+    service.reconciler.nudge()
+    return experiment.id
+
+
+def rerun(service: Service, run_id: int, patch: dict[str, Any], *, idempotency_key: str | None = None) -> int:
+    with service.database.reading() as session:
+        run = find_run(session, run_id)
+    document = apply_patch(run.spec, {"name": f"rerun of run {run_id}"} | patch)
+    return submit(service, document, idempotency_key=idempotency_key, origin_run_id=run_id)
+
+
+def cancel(service: Service, experiment_id: int) -> None:
+    """Cancel whichever of its runs are not finished."""
+    with service.database.writing() as session:
+        unfinished = [run for run in _lock_runs(session, experiment_id) if run.status not in FINISHED]
+        if not unfinished:
+            raise Conflict(f"Experiment {experiment_id} cannot be cancelled: all of its runs are finished.")
+        for run in unfinished:
+            transitions.cancel(session, run)
+    tidy_up_after(service.database, service.storage, unfinished)
+
+
+def delete(service: Service, experiment_id: int) -> None:
+    """A run that is training stops by itself, as its lease goes with its row."""
+    with service.database.writing() as session:
+        runs = _lock_runs(session, experiment_id)
+        session.delete(runs[0].experiment)
+    for run in runs:
+        service.storage.remove(run_folder(run.id))
+
+
+def delete_run(service: Service, run_id: int) -> None:
+    """An experiment goes with its last run."""
+    with service.database.writing() as session:
+        run = find_run(session, run_id)
+        is_last = _lock_runs(session, run.experiment_id) == [run]
+        session.delete(run.experiment if is_last else run)
+    service.storage.remove(run_folder(run_id))
+
+
+def _lock_runs(session: Session, experiment_id: int) -> list[Run]:
+    """Runs in order of id, and before their experiment: any other order deadlocks with a worker's writes."""
+    query = select(Run).filter_by(experiment_id=experiment_id).order_by(Run.id).with_for_update()
+    if runs := list(session.scalars(query)):
+        return runs
+    raise NotFound(f"There is no experiment {experiment_id}.")
+
+
+def _new_run(planned: RunPlan, dataset_hash: str) -> Run:
+    spec = planned.spec
+    samples_per_rank = -(-spec.training.batch_size // spec.resources.ranks)
+    return Run(
+        spec=_as_document(spec),
+        parameters=planned.parameters,
+        seed=planned.seed,
+        dataset=spec.dataset,
+        dataset_hash=dataset_hash,
+        total_steps=planned.total_steps,
+        priority=spec.priority,
+        wanted_device=spec.resources.device,
+        ranks=spec.resources.ranks,
+        threads=threads_for(spec.resources.threads, planned.network.multiply_adds * samples_per_rank),
+    )
+
+
+def _as_document(spec: Spec) -> dict[str, Any]:
+    document: dict[str, Any] = json.loads(spec.model_dump_json())
+    return document
+
+
+def _submitted_earlier(service: Service, refused: Experiment) -> int:
+    same_key = select(Experiment).filter_by(idempotency_key=refused.idempotency_key)
+    with service.database.reading() as session:
+        earlier = session.scalar(same_key) if refused.idempotency_key is not None else None
+    if earlier is None:
+        raise Conflict("The dataset was deleted while this experiment was being submitted.")
+    if earlier.spec != refused.spec:
+        message = f"This key was used for experiment {earlier.id}, whose spec differs. Send a new key."
+        raise Invalid.at("Idempotency-Key", message)
+    return earlier.id

@@ -1,0 +1,109 @@
+"""Makes the world agree with the database: requeues lost runs, and wakes workers while runs wait.
+
+The API and every worker run one. It is the only sender of wake-ups, so no request waits for the broker,
+and a message that is lost is sent again a moment later.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from sqlalchemy import exists, select
+
+from normlab.service.queue import leases
+from normlab.service.queue.claims import can_take
+from normlab.service.store import checkpoints
+from normlab.service.store.database import OUTAGES, Database, describe_outage
+from normlab.service.store.files import Storage
+from normlab.service.store.tables import Run
+from normlab.service.store.workers import list_workers
+from normlab.settings import Settings
+
+if TYPE_CHECKING:
+    from normlab.service.queue.broker import Broker
+
+logger = logging.getLogger(__name__)
+
+INTERVAL_SECONDS = 1.0
+
+
+class Reconciler:
+    def __init__(self, settings: Settings, database: Database, storage: Storage) -> None:
+        self._settings = settings
+        self._database = database
+        self._storage = storage
+        self._nudged = threading.Event()
+        self._stopped = threading.Event()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        thread = threading.Thread(target=self._loop, name="reconciler", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._stopped.set()
+            self.nudge()
+            thread.join(timeout=5)
+
+    def nudge(self) -> None:
+        """Reconcile now. Call it after the commit that queued a run."""
+        self._nudged.set()
+
+    def reconcile(self, *, trust_leases: bool = True) -> None:
+        if trust_leases:
+            self._requeue_lost_runs()
+        self._wake_idle_workers()
+
+    def _loop(self) -> None:
+        last_problem, reachable_since = None, time.monotonic()
+        while not self._stopped.is_set():
+            self._nudged.clear()
+            try:
+                # While the database is down every lease runs out, so workers get time to renew theirs.
+                self.reconcile(
+                    trust_leases=time.monotonic() - reachable_since > self._settings.lease_seconds / 2
+                )
+                last_problem = None
+            except Exception as error:  # Whatever is down will be tried again; say so once.
+                if isinstance(error, OUTAGES):
+                    reachable_since = time.monotonic()
+                problem = describe_outage(error)
+                if problem != last_problem:
+                    logger.warning("Cannot hand out runs for now: %s", problem)
+                last_problem = problem
+            self._nudged.wait(INTERVAL_SECONDS)
+
+    def _requeue_lost_runs(self) -> None:
+        with self._database.reading() as session:
+            if not session.scalar(select(exists().where(Run.status == "running", leases.is_expired()))):
+                return
+        with self._database.writing() as session:
+            lost = leases.revoke(session, leases.is_expired())
+        for run in lost:
+            logger.warning("run=%d attempt=%d lost its worker, and is %s", run.id, run.attempt, run.status)
+        checkpoints.tidy_up_after(self._database, self._storage, lost)
+
+    def _wake_idle_workers(self) -> None:
+        """A busy worker needs no message: it looks for more work by itself."""
+        with self._database.reading() as session:
+            busy = set(session.scalars(select(Run.worker).filter_by(status="running")))
+            needed = [
+                worker
+                for worker in list_workers(session)
+                if worker.name not in busy
+                and session.scalar(select(exists().where(Run.status == "queued", can_take(worker.gpus))))
+            ]
+        for worker in needed:
+            self._broker.wake_up(worker.gpus)
+
+    @cached_property
+    def _broker(self) -> "Broker":
+        # Celery is slow to import, and start-up need not wait for it.
+        from normlab.service.queue.broker import Broker
+
+        return Broker(self._settings)

@@ -1,0 +1,84 @@
+"""Every change of a run's status but the claim. The caller has locked the run."""
+
+from sqlalchemy.orm import Session
+
+from normlab.errors import Conflict
+from normlab.records import FINISHED, InterruptionCause, RunError, Status
+from normlab.service.store import checkpoints, logs
+from normlab.service.store.columns import now
+from normlab.service.store.tables import Interruption, Run
+
+MAX_CRASHES_IN_A_ROW = 3
+
+
+def cancel(session: Session, run: Run) -> None:
+    if run.status in FINISHED:
+        raise _forbidden(run, "cancelled")
+    if run.status == "running":
+        run.stop_request = "cancel"
+    else:
+        _end_cancelled(session, run)
+
+
+def pause(session: Session, run: Run) -> None:
+    if run.status == "queued":
+        _enter(session, run, "paused", "Paused while it was queued.")
+    elif run.status == "running" and run.stop_request != "cancel":
+        run.stop_request = "pause"
+    else:
+        raise _forbidden(run, "paused")
+
+
+def resume(session: Session, run: Run) -> None:
+    if run.status == "paused":
+        _enter(session, run, "queued", "Queued again.")
+    elif run.stop_request == "pause":
+        run.stop_request = None
+    else:
+        raise _forbidden(run, "resumed")
+
+
+def succeed(session: Session, run: Run) -> None:
+    _enter(session, run, "succeeded", f"Succeeded after {run.step:,} steps.")
+
+
+def fail(session: Session, run: Run, error: RunError) -> None:
+    run.error = error
+    _enter(session, run, "failed", f"Failed ({error.code}): {error.message}")
+
+
+def interrupt(session: Session, run: Run, cause: InterruptionCause, explanation: str) -> None:
+    """End an attempt that did not finish the run. What happens next is what its user last asked for."""
+    if run.stop_request == "cancel":
+        _end_cancelled(session, run)
+        return
+
+    session.add(Interruption(run_id=run.id, attempt=run.attempt, cause=cause, step=run.step))
+    if cause in ("crash", "worker_lost"):
+        run.crashes_in_a_row += 1
+    if run.crashes_in_a_row >= MAX_CRASHES_IN_A_ROW:
+        message = (
+            f"It crashed {run.crashes_in_a_row} times in a row without saving any progress. {explanation}"
+        )
+        fail(session, run, RunError(code="crashed", message=message))
+    else:
+        status: Status = "paused" if run.stop_request == "pause" else "queued"
+        _enter(session, run, status, f"Interrupted at step {run.step:,}, and now {status}. {explanation}")
+
+
+def _end_cancelled(session: Session, run: Run) -> None:
+    _enter(session, run, "cancelled", f"Cancelled at step {run.step:,}.")
+
+
+def _enter(session: Session, run: Run, status: Status, message: str) -> None:
+    run.status = status
+    run.lease_expires_at = run.stop_request = run.seconds_left = None
+    logs.write(session, run.id, message)
+    if status in FINISHED:
+        run.finished_at = now()
+        checkpoints.drop_states_after(session, run.id, -1)
+
+
+def _forbidden(run: Run, action: str) -> Conflict:
+    state = "being cancelled" if run.stop_request == "cancel" else run.status
+    return Conflict(f"Run {run.id} cannot be {action}: its status is {state}.")

@@ -1,0 +1,93 @@
+"""Finding and listing experiments. An experiment's status, progress and score derive from its runs."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, case, func, select
+from sqlalchemy.orm import Session, load_only, selectinload
+
+from normlab.answers import ExperimentOverview
+from normlab.diagnosis import Health
+from normlab.errors import NotFound
+from normlab.records import FINISHED, Status
+from normlab.service.store.paging import PageRequest, SortKey, read_page
+from normlab.service.store.tables import Experiment, Run
+
+# An experiment has the first of these that any of its runs has.
+STATUS_PRECEDENCE: tuple[Status, ...] = ("running", "queued", "paused", "failed", "cancelled", "succeeded")
+HEALTH_PRECEDENCE: tuple[Health, ...] = ("error", "warning", "healthy")
+
+
+def overview_of(experiment: Experiment) -> ExperimentOverview:
+    runs = experiment.runs
+    counts = Counter(run.status for run in runs)
+    healths = {run.health for run in runs}
+    scored = [run for run in runs if run.val_accuracy is not None]
+    best = max(scored, key=lambda run: run.val_accuracy or 0.0, default=None)
+    steps_done = sum(run.total_steps if run.status in FINISHED else run.step for run in runs)
+    return ExperimentOverview(
+        id=experiment.id,
+        name=experiment.name,
+        status=min(counts, key=STATUS_PRECEDENCE.index),
+        run_counts=counts,
+        progress=steps_done / sum(run.total_steps for run in runs),
+        datasets=sorted({run.dataset for run in runs}),
+        best_run_id=best.id if best else None,
+        best_val_accuracy=best.val_accuracy if best else None,
+        health=next((health for health in HEALTH_PRECEDENCE if health in healths), None),
+        origin_run_id=experiment.origin_run_id,
+        created_at=experiment.created_at,
+    )
+
+
+def _over_runs(aggregate: ColumnElement[Any]) -> ColumnElement[Any]:
+    return select(aggregate).where(Run.experiment_id == Experiment.id).scalar_subquery()
+
+
+def _first_rank(column: Any, precedence: Sequence[str]) -> ColumnElement[int]:
+    return _over_runs(func.min(case({value: rank for rank, value in enumerate(precedence)}, value=column)))
+
+
+SORT_KEYS = {
+    "id": SortKey(Experiment.id, int),
+    "name": SortKey(func.lower(Experiment.name, type_=Experiment.name.type), str),
+    "best_val_accuracy": SortKey(_over_runs(func.max(Run.val_accuracy)), float),
+}
+
+
+def find_experiment(session: Session, experiment_id: int) -> Experiment:
+    """With its runs loaded."""
+    with_runs = selectinload(Experiment.runs).selectinload(Run.interruptions)
+    experiment = session.get(Experiment, experiment_id, options=[with_runs])
+    if experiment is None:
+        raise NotFound(f"There is no experiment {experiment_id}.")
+    return experiment
+
+
+def list_experiments(
+    session: Session,
+    page: PageRequest,
+    *,
+    search: str | None = None,
+    statuses: Collection[Status] = (),
+    dataset: str | None = None,
+    health: Health | None = None,
+) -> tuple[list[ExperimentOverview], str | None]:
+    query = select(Experiment).options(
+        load_only(Experiment.name, Experiment.origin_run_id, Experiment.created_at),
+        selectinload(Experiment.runs).load_only(
+            Run.status, Run.step, Run.total_steps, Run.dataset, Run.val_accuracy, Run.health
+        ),
+    )
+    if search:
+        query = query.where(Experiment.name.icontains(search, autoescape=True))
+    if statuses:
+        ranks = [STATUS_PRECEDENCE.index(status) for status in statuses]
+        query = query.where(_first_rank(Run.status, STATUS_PRECEDENCE).in_(ranks))
+    if dataset is not None:
+        query = query.where(Experiment.runs.any(dataset=dataset))
+    if health is not None:
+        query = query.where(_first_rank(Run.health, HEALTH_PRECEDENCE) == HEALTH_PRECEDENCE.index(health))
+    rows, next_token = read_page(session, query, SORT_KEYS, page)
+    return [overview_of(row.Experiment) for row in rows], next_token

@@ -1,0 +1,73 @@
+"""Keyset paging: a token names the last row of a page, so a later page costs no more than the first."""
+
+import base64
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field, StrictFloat, StrictInt, StrictStr, TypeAdapter
+from sqlalchemy import Row, Select, SQLColumnExpression, and_, or_
+from sqlalchemy.orm import Session
+
+from normlab.errors import Invalid
+from normlab.service.store.columns import LARGEST_INTEGER
+
+_Integer = Annotated[StrictInt, Field(ge=-LARGEST_INTEGER, le=LARGEST_INTEGER)]
+_Value = _Integer | StrictFloat | StrictStr | None
+_TOKEN: TypeAdapter[tuple[str, _Value, int]] = TypeAdapter(tuple[str, _Value, _Integer])
+
+
+@dataclass(frozen=True)
+class PageRequest:
+    order_by: str = "-id"
+    limit: int = 100
+    token: str | None = None
+
+
+@dataclass(frozen=True)
+class SortKey:
+    column: SQLColumnExpression[Any]
+    type: type
+
+
+def read_page(
+    session: Session, query: Select[Any], keys: Mapping[str, SortKey], page: PageRequest
+) -> tuple[list[Row[Any]], str | None]:
+    """One page of `query` and the next page's token. Nulls come last, and `keys["id"]` breaks ties."""
+    descending = page.order_by.startswith("-")
+    key, row_id = keys[page.order_by.removeprefix("-")], keys["id"].column
+    column = key.column
+
+    if page.token:
+        last_value, last_id = _decode(page.token, page.order_by, key.type)
+        later_id = row_id < last_id if descending else row_id > last_id
+        if column is row_id:
+            query = query.where(later_id)
+        elif last_value is None:
+            query = query.where(column.is_(None), later_id)
+        else:
+            later_value = column < last_value if descending else column > last_value
+            query = query.where(or_(later_value, and_(column == last_value, later_id), column.is_(None)))
+
+    order = [row_id.desc() if descending else row_id.asc()]
+    if column is not row_id:
+        order.insert(0, (column.desc() if descending else column.asc()).nulls_last())
+    query = query.add_columns(column.label("sort_value"), row_id.label("sort_id"))
+    rows = list(session.execute(query.order_by(*order).limit(page.limit + 1)))
+
+    if len(rows) <= page.limit:
+        return rows, None
+    last = rows[page.limit - 1]
+    token = _TOKEN.dump_json((page.order_by, last.sort_value, last.sort_id))
+    return rows[: page.limit], base64.urlsafe_b64encode(token).decode()
+
+
+def _decode(token: str, order_by: str, value_type: type) -> tuple[_Value, int]:
+    refusal = Invalid.at("page_token", "Pass the `next_page_token` of a list with the same `order_by`.")
+    try:
+        token_order, value, row_id = _TOKEN.validate_json(base64.urlsafe_b64decode(token))
+    except ValueError:
+        raise refusal from None
+    if token_order != order_by or not isinstance(value, value_type | None):
+        raise refusal
+    return value, row_id

@@ -1,0 +1,54 @@
+"""Finding and listing runs."""
+
+from collections.abc import Collection
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session, joinedload, selectinload
+
+from normlab.diagnosis import Health
+from normlab.errors import NotFound
+from normlab.records import Status
+from normlab.service.store.paging import PageRequest, SortKey, read_page
+from normlab.service.store.tables import Experiment, Run
+
+SORT_KEYS = {
+    "id": SortKey(Run.id, int),
+    "priority": SortKey(Run.priority, int),
+    "val_accuracy": SortKey(Run.val_accuracy, float),
+    "test_accuracy": SortKey(Run.test_accuracy, float),
+}
+
+
+def find_run(session: Session, run_id: int, *, lock: bool = False) -> Run:
+    run = session.get(Run, run_id, with_for_update=lock or None)
+    if run is None:
+        raise NotFound(f"There is no run {run_id}.")
+    return run
+
+
+def list_runs(
+    session: Session,
+    page: PageRequest,
+    *,
+    experiment_id: int | None = None,
+    statuses: Collection[Status] = (),
+    dataset: str | None = None,
+    health: Health | None = None,
+) -> tuple[list[Run], str | None]:
+    wanted = {"experiment_id": experiment_id, "dataset": dataset, "health": health}
+    query = (
+        select(Run)
+        .filter_by(**{column: value for column, value in wanted.items() if value is not None})
+        .options(selectinload(Run.interruptions), joinedload(Run.experiment).load_only(Experiment.name))
+    )
+    if statuses:
+        query = query.where(Run.status.in_(statuses))
+    rows, next_token = read_page(session, query, SORT_KEYS, page)
+    return [row.Run for row in rows], next_token
+
+
+def count_by_status(session: Session, experiment_id: int | None = None) -> dict[Status, int]:
+    query = select(Run.status, func.count()).group_by(Run.status)
+    if experiment_id is not None:
+        query = query.where(Run.experiment_id == experiment_id)
+    return dict(session.execute(query).all())

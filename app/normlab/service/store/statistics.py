@@ -1,0 +1,62 @@
+"""Each normalization layer's statistics through training."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import safetensors.numpy
+from sqlalchemy import delete, func, insert, select
+from sqlalchemy.orm import Session
+
+from normlab.answers import LayerHistory, RecordedLayer
+from normlab.errors import NotFound
+from normlab.records import LayerStatistics
+from normlab.service.store.tables import LayerSnapshot
+
+
+def record(session: Session, run_id: int, step: int, layers: Sequence[LayerStatistics]) -> None:
+    """Store one step's snapshot, in place of any earlier one of that step."""
+    session.execute(delete(LayerSnapshot).filter_by(run_id=run_id, step=step))
+    rows = [
+        {"run_id": run_id, "step": step, "position": position, "vectors": _pack(layer.series)}
+        | layer.model_dump(include={"layer", "type", "channels"})
+        for position, layer in enumerate(layers)
+    ]
+    if rows:
+        session.execute(insert(LayerSnapshot), rows)
+
+
+def drop_after(session: Session, run_id: int, step: int) -> None:
+    session.execute(delete(LayerSnapshot).where(LayerSnapshot.run_id == run_id, LayerSnapshot.step > step))
+
+
+def list_layers(session: Session, run_id: int) -> list[RecordedLayer]:
+    identity = (LayerSnapshot.layer, LayerSnapshot.type, LayerSnapshot.channels)
+    query = select(*identity).filter_by(run_id=run_id).group_by(*identity)
+    rows = session.execute(query.order_by(func.min(LayerSnapshot.position)))
+    return [RecordedLayer(layer=layer, type=type_, channels=channels) for layer, type_, channels in rows]
+
+
+def read_history(session: Session, run_id: int, layer: str) -> LayerHistory:
+    query = select(LayerSnapshot.step, LayerSnapshot.vectors).filter_by(run_id=run_id, layer=layer)
+    snapshots = {
+        step: safetensors.numpy.load(packed)
+        for step, packed in session.execute(query.order_by(LayerSnapshot.step))
+    }
+    if not snapshots:
+        known = ", ".join(recorded.layer for recorded in list_layers(session, run_id)) or "none"
+        raise NotFound(f"Run {run_id} has no statistics of a layer {layer!r}. Its recorded layers: {known}.")
+
+    widths = {name: len(vector) for vectors in snapshots.values() for name, vector in vectors.items()}
+    series = {
+        name: [
+            vectors[name].tolist() if name in vectors else [math.nan] * width
+            for vectors in snapshots.values()
+        ]
+        for name, width in sorted(widths.items())
+    }
+    return LayerHistory(steps=list(snapshots), series=series)
+
+
+def _pack(series: dict[str, list[float]]) -> bytes:
+    return safetensors.numpy.save({name: np.array(row, np.float32) for name, row in series.items()})

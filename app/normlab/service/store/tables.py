@@ -1,0 +1,221 @@
+"""The schema. A change here needs a migration; a test holds the two together."""
+
+from datetime import datetime
+from typing import Any, ClassVar, get_args
+
+from sqlalchemy import JSON, BigInteger, CheckConstraint, Double, ForeignKey, Index, MetaData, Text
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+from normlab.diagnosis import Health, Measurements
+from normlab.records import (
+    Backend,
+    CheckpointRef,
+    ConfusionMatrix,
+    DeviceReport,
+    InterruptionCause,
+    Results,
+    RunError,
+    Scores,
+    Status,
+    StopRequest,
+    StoredFile,
+)
+from normlab.service.store.columns import Id, Instant, Prose, Serialized, now
+
+NEVER_REUSE_IDS = {"sqlite_autoincrement": True}
+
+
+class Table(DeclarativeBase):
+    metadata = MetaData(
+        naming_convention={
+            "pk": "pk_%(table_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_name)s",
+            "ix": "ix_%(table_name)s_%(column_0_name)s",
+            "ck": "ck_%(table_name)s_%(constraint_name)s",
+        }
+    )
+    type_annotation_map: ClassVar = {
+        int: BigInteger,
+        float: Double,
+        str: Prose,
+        datetime: Instant,
+        dict[str, Any]: JSON,
+        list[StoredFile]: Serialized(list[StoredFile]),
+    }
+
+
+def _run_id(*, primary_key: bool) -> Mapped[int]:
+    key = ForeignKey("runs.id", ondelete="CASCADE")
+    return mapped_column(key, primary_key=primary_key, index=not primary_key)
+
+
+class Dataset(Table):
+    __tablename__ = "datasets"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    content_hash: Mapped[str]
+    manifest: Mapped[dict[str, Any]]
+    options: Mapped[dict[str, Any]]
+    folder: Mapped[str]
+    created_at: Mapped[datetime] = mapped_column(default=now())
+
+
+class Experiment(Table):
+    __tablename__ = "experiments"
+    __table_args__ = NEVER_REUSE_IDS
+
+    id: Mapped[int] = mapped_column(Id, primary_key=True)
+    name: Mapped[str]
+    spec: Mapped[dict[str, Any]]
+    warnings: Mapped[list[dict[str, str]]] = mapped_column(JSON)
+    # No foreign key: an experiment remembers its origin after that run is deleted.
+    origin_run_id: Mapped[int | None]
+    idempotency_key: Mapped[str | None] = mapped_column(unique=True)
+    created_at: Mapped[datetime] = mapped_column(default=now())
+
+    runs: Mapped[list["Run"]] = relationship(
+        back_populates="experiment", order_by="Run.id", cascade="all, delete-orphan", passive_deletes=True
+    )
+
+
+class Run(Table):
+    __tablename__ = "runs"
+    __table_args__ = (
+        CheckConstraint(f"status IN {get_args(Status)}", name="status"),
+        CheckConstraint("(status = 'running') = (lease_expires_at IS NOT NULL)", name="leased_while_running"),
+        CheckConstraint("status = 'running' OR stop_request IS NULL", name="stopped_while_running"),
+        CheckConstraint("(status = 'failed') = (error IS NOT NULL)", name="failed_with_cause"),
+        NEVER_REUSE_IDS,
+    )
+
+    id: Mapped[int] = mapped_column(Id, primary_key=True)
+    experiment_id: Mapped[int] = mapped_column(ForeignKey("experiments.id", ondelete="CASCADE"), index=True)
+    dataset: Mapped[str] = mapped_column(ForeignKey("datasets.name"), index=True)
+    dataset_hash: Mapped[str]
+    seed: Mapped[int]
+    total_steps: Mapped[int]
+    created_at: Mapped[datetime] = mapped_column(default=now())
+
+    # What a claim looks at.
+    status: Mapped[Status] = mapped_column(Text, default="queued")
+    priority: Mapped[int]
+    wanted_device: Mapped[str]
+    ranks: Mapped[int]
+    threads: Mapped[int | None]
+
+    # The attempt in hand.
+    attempt: Mapped[int] = mapped_column(default=0)
+    worker: Mapped[str | None]
+    lease_expires_at: Mapped[datetime | None]
+    stop_request: Mapped[StopRequest | None] = mapped_column(Text)
+    crashes_in_a_row: Mapped[int] = mapped_column(default=0)
+    step: Mapped[int] = mapped_column(default=0)
+    resumed_from_step: Mapped[int | None]
+    seconds_left: Mapped[float | None]
+    device: Mapped[str | None]
+    backend: Mapped[Backend | None] = mapped_column(Text)
+    versions: Mapped[dict[str, Any] | None]
+    started_at: Mapped[datetime | None]
+
+    # How it ended. The accuracies repeat `results`, for sorting.
+    finished_at: Mapped[datetime | None]
+    val_accuracy: Mapped[float | None] = mapped_column(index=True)
+    test_accuracy: Mapped[float | None] = mapped_column(index=True)
+    health: Mapped[Health | None] = mapped_column(Text)
+
+    # Long values come last: SQLite reads a row from its start.
+    results: Mapped[Results | None] = mapped_column(Serialized(Results))
+    error: Mapped[RunError | None] = mapped_column(Serialized(RunError))
+    parameters: Mapped[dict[str, Any]]
+    spec: Mapped[dict[str, Any]]
+    confusion_matrix: Mapped[ConfusionMatrix | None] = mapped_column(
+        Serialized(ConfusionMatrix), deferred=True
+    )
+    measurements: Mapped[Measurements | None] = mapped_column(Serialized(Measurements), deferred=True)
+
+    experiment: Mapped[Experiment] = relationship(back_populates="runs")
+    interruptions: Mapped[list["Interruption"]] = relationship(
+        order_by="Interruption.attempt", cascade="all, delete-orphan", passive_deletes=True
+    )
+
+
+Index("ix_runs_queue", Run.status, Run.priority.desc(), Run.id)
+
+
+class Interruption(Table):
+    __tablename__ = "interruptions"
+
+    run_id: Mapped[int] = _run_id(primary_key=True)
+    attempt: Mapped[int] = mapped_column(primary_key=True)
+    cause: Mapped[InterruptionCause] = mapped_column(Text)
+    step: Mapped[int]
+    resumed_from_step: Mapped[int | None]
+    at: Mapped[datetime] = mapped_column(default=now())
+
+
+class MetricBlock(Table):
+    """Consecutive points of one series, packed as `metrics.POINT`."""
+
+    __tablename__ = "metric_blocks"
+
+    run_id: Mapped[int] = _run_id(primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    first_step: Mapped[int] = mapped_column(primary_key=True)
+    last_step: Mapped[int]
+    points: Mapped[bytes]
+
+
+class LayerSnapshot(Table):
+    """One layer's statistics at one step: float32 vectors by name, in the safetensors format."""
+
+    __tablename__ = "layer_snapshots"
+
+    run_id: Mapped[int] = _run_id(primary_key=True)
+    layer: Mapped[str] = mapped_column(primary_key=True)
+    step: Mapped[int] = mapped_column(primary_key=True)
+    position: Mapped[int]
+    type: Mapped[str]
+    channels: Mapped[int]
+    vectors: Mapped[bytes]
+
+
+class LogLine(Table):
+    __tablename__ = "log_lines"
+    __table_args__ = NEVER_REUSE_IDS
+
+    id: Mapped[int] = mapped_column(Id, primary_key=True)
+    run_id: Mapped[int] = _run_id(primary_key=False)
+    at: Mapped[datetime] = mapped_column(default=now())
+    message: Mapped[str]
+
+
+class Checkpoint(Table):
+    __tablename__ = "checkpoints"
+
+    run_id: Mapped[int] = _run_id(primary_key=True)
+    ref: Mapped[CheckpointRef] = mapped_column(Text, primary_key=True)
+    step: Mapped[int]
+    scores: Mapped[Scores] = mapped_column(Serialized(Scores))
+    folder: Mapped[str]
+    files: Mapped[list[StoredFile]]
+
+
+class ResumeState(Table):
+    __tablename__ = "resume_states"
+
+    run_id: Mapped[int] = _run_id(primary_key=True)
+    step: Mapped[int] = mapped_column(primary_key=True)
+    folder: Mapped[str]
+    files: Mapped[list[StoredFile]]
+
+
+class Worker(Table):
+    __tablename__ = "workers"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    cores: Mapped[int]
+    gpus: Mapped[int]
+    devices: Mapped[list[DeviceReport]] = mapped_column(Serialized(list[DeviceReport]))
+    started_at: Mapped[datetime] = mapped_column(default=now())
+    expires_at: Mapped[datetime]

@@ -1,0 +1,37 @@
+"""The workers that are alive."""
+
+import secrets
+import socket
+from collections.abc import Sequence
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from normlab.records import DeviceReport
+from normlab.service.store.columns import now
+from normlab.service.store.tables import Worker
+
+
+def new_worker_name() -> str:
+    """Never the name of an earlier process, whose runs would then seem to be in good hands."""
+    return f"{socket.gethostname()}-{secrets.token_hex(3)}"
+
+
+def host_of(worker_name: str) -> str:
+    return worker_name.rpartition("-")[0]
+
+
+def announce(
+    session: Session, name: str, *, cores: int, gpus: int, devices: list[DeviceReport], seconds: float
+) -> None:
+    """Say that a worker is alive, and will say so again within `seconds`."""
+    session.execute(delete(Worker).where(Worker.expires_at < now(), Worker.name != name))
+    session.merge(Worker(name=name, cores=cores, gpus=gpus, devices=devices, expires_at=now(seconds)))
+
+
+def withdraw(session: Session, name: str) -> None:
+    session.execute(delete(Worker).filter_by(name=name))
+
+
+def list_workers(session: Session) -> Sequence[Worker]:
+    return session.scalars(select(Worker).where(Worker.expires_at >= now()).order_by(Worker.started_at)).all()

@@ -1,0 +1,60 @@
+"""Routes for datasets."""
+
+from typing import Annotated
+from urllib.parse import quote
+
+from fastapi import APIRouter, Form, Request, Response, UploadFile
+
+from normlab.answers import Page
+from normlab.datasets.description import Dataset, Preview
+from normlab.datasets.options import DatasetOptions
+from normlab.errors import Conflict, NotFound, TooLarge
+from normlab.service import datasets
+from normlab.web.dependencies import CurrentService, Limit, PageToken, Reading
+from normlab.web.problems import problems
+
+router = APIRouter(prefix="/datasets", tags=["Datasets"])
+
+
+class Upload(DatasetOptions):
+    file: UploadFile
+    """A table (CSV, TSV, Parquet), an .npz, or a zip of image folders or of IDX files."""
+    name: str
+    """What specs will call it."""
+
+
+@router.post("", status_code=201, responses=problems(Conflict, TooLarge))
+def add_dataset(
+    upload: Annotated[Upload, Form(media_type="multipart/form-data")],
+    service: CurrentService,
+    request: Request,
+    response: Response,
+) -> Dataset:
+    """Answers once the dataset is ready to train on, with the rows, columns and classes it understood."""
+    options = DatasetOptions(**upload.model_dump(exclude={"file", "name"}))
+    dataset = datasets.add(service, upload.name, upload.file.file, options)
+    response.headers["Location"] = request.app.url_path_for("get_dataset", name=quote(dataset.name))
+    return dataset
+
+
+@router.get("")
+def list_datasets(session: Reading, limit: Limit = 100, page_token: PageToken = None) -> Page[Dataset]:
+    items, next_token = datasets.list_datasets(session, limit, after=page_token)
+    return Page(items=items, next_page_token=next_token)
+
+
+@router.get("/{name}", responses=problems(NotFound))
+def get_dataset(name: str, session: Reading) -> Dataset:
+    return datasets.describe(datasets.find(session, name))
+
+
+@router.get("/{name}/preview", responses=problems(NotFound))
+def preview_dataset(name: str, session: Reading, service: CurrentService) -> Preview:
+    """A few images or rows from each class, as training sees them."""
+    return datasets.read_preview(service.storage, datasets.find(session, name))
+
+
+@router.delete("/{name}", status_code=204, responses=problems(NotFound, Conflict))
+def delete_dataset(name: str, service: CurrentService) -> None:
+    """Refused while any run, finished or not, names the dataset."""
+    datasets.delete(service, name)

@@ -1,0 +1,121 @@
+"""Routes that list runs and steer them."""
+
+from collections.abc import Callable
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from sqlalchemy.orm import Session
+
+from normlab.answers import Experiment, Page, Run
+from normlab.diagnosis import Health
+from normlab.errors import Conflict, Invalid, NotFound, TooLarge
+from normlab.records import Status
+from normlab.service import experiments
+from normlab.service.context import Service
+from normlab.service.describe import describe_run, describe_runs
+from normlab.service.queue import transitions
+from normlab.service.store import runs as stored
+from normlab.service.store import tables
+from normlab.service.store.checkpoints import tidy_up_after
+from normlab.service.store.columns import LARGEST_INTEGER
+from normlab.service.store.paging import PageRequest
+from normlab.web.api.experiments import created
+from normlab.web.api.openapi import RERUN_BODY
+from normlab.web.dependencies import (
+    CurrentService,
+    Document,
+    FoundRun,
+    IdempotencyKey,
+    Limit,
+    PageToken,
+    Reading,
+    RowId,
+)
+from normlab.web.problems import problems
+
+router = APIRouter(prefix="/runs", tags=["Runs"], responses=problems(NotFound))
+
+Order = Literal[
+    "id", "-id", "priority", "-priority", "val_accuracy", "-val_accuracy", "test_accuracy", "-test_accuracy"
+]
+
+
+@router.get("")
+def list_runs(
+    session: Reading,
+    experiment: Annotated[
+        int | None, Query(ge=0, le=LARGEST_INTEGER, description="An experiment's id.")
+    ] = None,
+    status: Annotated[list[Status] | None, Query()] = None,
+    dataset: str | None = None,
+    health: Health | None = None,
+    order_by: Annotated[Order, Query(description="Runs without the value come last.")] = "-id",
+    limit: Limit = 100,
+    page_token: PageToken = None,
+) -> Page[Run]:
+    page = PageRequest(order_by, limit, page_token)
+    rows, next_token = stored.list_runs(
+        session, page, experiment_id=experiment, statuses=status or (), dataset=dataset, health=health
+    )
+    return Page(items=describe_runs(session, rows), next_page_token=next_token)
+
+
+@router.get("/{run_id}")
+def get_run(run: FoundRun, session: Reading) -> Run:
+    return describe_run(session, run)
+
+
+@router.delete("/{run_id}", status_code=204)
+def delete_run(run_id: RowId, service: CurrentService) -> None:
+    """Delete it with its checkpoints. An experiment goes with its last run."""
+    experiments.delete_run(service, run_id)
+
+
+@router.post("/{run_id}/cancel", responses=problems(Conflict))
+def cancel_run(run_id: RowId, service: CurrentService) -> Run:
+    """End it for good. A running run stops within two seconds, and keeps what it logged."""
+    return _steer(service, run_id, transitions.cancel)
+
+
+@router.post("/{run_id}/pause", responses=problems(Conflict))
+def pause_run(run_id: RowId, service: CurrentService) -> Run:
+    """Save its state after the current step, and free its worker."""
+    return _steer(service, run_id, transitions.pause)
+
+
+@router.post("/{run_id}/resume", responses=problems(Conflict))
+def resume_run(run_id: RowId, service: CurrentService) -> Run:
+    """Queue a paused run, to go on from where it stopped."""
+    return _steer(service, run_id, transitions.resume)
+
+
+@router.post(
+    "/{run_id}/rerun", status_code=201, responses=problems(Conflict, TooLarge), openapi_extra=RERUN_BODY
+)
+def rerun(
+    run_id: RowId,
+    body: Document,
+    service: CurrentService,
+    request: Request,
+    response: Response,
+    idempotency_key: IdempotencyKey = None,
+) -> Experiment:
+    """Queue a new experiment from this run's spec and a patch, such as the `fix` of a finding."""
+    patch = body.get("patch") or {}
+    if body.keys() - {"patch"} or not isinstance(patch, dict):
+        raise Invalid.at(
+            "patch", 'Send dotted paths and their values, as {"patch": {"training.epochs": 10}}.'
+        )
+    experiment_id = experiments.rerun(service, run_id, patch, idempotency_key=idempotency_key)
+    return created(service, experiment_id, request, response)
+
+
+def _steer(service: Service, run_id: int, transition: Callable[[Session, tables.Run], None]) -> Run:
+    with service.database.writing() as session:
+        row = stored.find_run(session, run_id, lock=True)
+        transition(session, row)
+        session.flush()
+        run = describe_run(session, row)
+    service.reconciler.nudge()
+    tidy_up_after(service.database, service.storage, [row])
+    return run

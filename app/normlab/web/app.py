@@ -1,0 +1,70 @@
+"""Puts the routes, the pages and their guards together."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+
+from fastapi import APIRouter, FastAPI
+from fastapi_offline import FastAPIOffline
+
+from normlab.errors import Forbidden, Invalid, Unauthorized, Unavailable
+from normlab.service.context import Service
+from normlab.web.access import AccessControl
+from normlab.web.api import (
+    checkpoints,
+    datasets,
+    events,
+    experiments,
+    operations,
+    results,
+    runs,
+    summary,
+    workers,
+)
+from normlab.web.api.openapi import complete_openapi
+from normlab.web.body_limit import BodyLimit
+from normlab.web.pages import mount_pages
+from normlab.web.problems import answer_errors_as_problems, problems
+
+PREFIX = "/api/v1"
+# Fewer than the database's connections. Otherwise a burst fills every thread with requests that wait for a
+# connection, while those that hold one wait for a thread.
+MAX_READERS = 16
+
+
+def create_app(service: Service) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        with service.reconciler.running():
+            yield
+
+    app = FastAPIOffline(
+        title="normlab",
+        summary="Compare normalization layers on your data, and diagnose their running statistics.",
+        version=version("normlab"),
+        lifespan=lifespan,
+        docs_url=None,  # The pages serve it, under their content security policy.
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+        separate_input_output_schemas=False,
+    )
+    app.state.service = service
+    app.state.readers = asyncio.Semaphore(MAX_READERS)
+    app.state.closing = asyncio.Event()
+    app.state.prometheus = operations.create_registry(service.database)
+
+    api = APIRouter(prefix=PREFIX, responses=problems(Unauthorized, Forbidden, Invalid, Unavailable))
+    for module in (experiments, summary, runs, results, checkpoints, events, datasets, workers):
+        api.include_router(module.router)
+    app.include_router(api)
+    app.include_router(operations.router)
+
+    token = service.settings.token.get_secret_value() if service.settings.token else None
+    answer_errors_as_problems(app)
+    mount_pages(app)
+    complete_openapi(app, needs_token=token is not None)
+    app.add_middleware(BodyLimit, limits=service.settings, upload_path=f"{PREFIX}/datasets")
+    app.add_middleware(AccessControl, token=token)
+    app.add_middleware(operations.RequestTimer, registry=app.state.prometheus)
+    return app

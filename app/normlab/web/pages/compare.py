@@ -1,0 +1,82 @@
+"""Any runs side by side: their curves overlaid, and the fields in which their specs differ."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import Field
+from sqlalchemy import select
+from sqlalchemy.orm import Session, joinedload
+
+from normlab.errors import Invalid
+from normlab.service.store import metrics
+from normlab.service.store.columns import LARGEST_INTEGER
+from normlab.service.store.tables import Experiment, Run
+from normlab.spec import Spec
+from normlab.web.dependencies import Reading
+from normlab.web.pages.charts import METRIC_TITLES, Line, LineChart, is_accuracy, is_training
+from normlab.web.pages.lists import PAGE_SIZE
+from normlab.web.pages.rendering import render
+from normlab.web.pages.spec_text import differences
+from normlab.web.pages.styles import Style, run_style, told_apart
+
+router = APIRouter()
+
+MOST_RUNS = PAGE_SIZE
+POINTS_PER_CHART = 10_000
+POINTS_PER_LINE = 1000
+
+RunIds = Annotated[list[Annotated[int, Field(ge=0, le=LARGEST_INTEGER)]] | None, Query(alias="run")]
+
+
+@dataclass(frozen=True)
+class ComparePage:
+    runs: list[Run]
+    styles: list[Style]
+    unknown_ids: list[int]
+    best: Run | None
+    differences: list[tuple[str, list[str]]]
+    charts: list[LineChart]
+
+
+@router.get("/compare")
+def show_comparison(request: Request, session: Reading, run_ids: RunIds = None) -> Response:
+    wanted = list(dict.fromkeys(run_ids or ()))
+    if len(wanted) > MOST_RUNS:
+        raise Invalid.at("run", f"Choose at most {MOST_RUNS} runs to compare.")
+    query = (
+        select(Run).where(Run.id.in_(wanted)).options(joinedload(Run.experiment).load_only(Experiment.name))
+    )
+    found = {run.id: run for run in session.scalars(query)}
+    runs = [found[run_id] for run_id in wanted if run_id in found]
+    styles = told_apart(run_style(run.id) for run in runs)
+    specs = [Spec.model_validate(run.spec | {"name": None}) for run in runs]
+    scored = [run for run in runs if run.val_accuracy is not None]
+    page = ComparePage(
+        runs=runs,
+        styles=styles,
+        unknown_ids=[run_id for run_id in wanted if run_id not in found],
+        best=max(scored, key=lambda run: run.val_accuracy or 0.0, default=None),
+        differences=list(differences(specs)) if specs else [],
+        charts=_overlaid_curves(session, runs, styles),
+    )
+    return render(request, "compare.html", page)
+
+
+def _overlaid_curves(session: Session, runs: list[Run], styles: list[Style]) -> list[LineChart]:
+    charts = {
+        metric: LineChart(title=title, lines=[], percent=is_accuracy(metric))
+        for metric, title in METRIC_TITLES.items()
+    }
+    for run, style in zip(runs, styles, strict=True):
+        points = min(POINTS_PER_CHART // len(runs), POINTS_PER_LINE)
+        for metric, series in metrics.read(session, run.id, max_points=points, names=charts.keys()).items():
+            line = Line(
+                name=f"Run {run.id}",
+                style=style,
+                x=[*series.steps],
+                y=series.values,
+                faint=is_training(metric),
+            )
+            charts[metric].lines.append(line)
+    return [chart for chart in charts.values() if chart.lines]

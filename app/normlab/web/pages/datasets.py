@@ -1,0 +1,40 @@
+"""The list of datasets with the upload form, and each dataset's own page."""
+
+from dataclasses import dataclass
+
+from fastapi import APIRouter, Request, Response
+
+from normlab.datasets.description import Dataset, Preview
+from normlab.service import datasets
+from normlab.web.dependencies import CurrentService, Reading
+from normlab.web.pages.lists import PAGE_SIZE
+from normlab.web.pages.rendering import render
+
+router = APIRouter(prefix="/datasets")
+
+
+@dataclass(frozen=True)
+class DatasetsPage:
+    datasets: list[Dataset]
+    next_page_token: str | None
+
+
+@dataclass(frozen=True)
+class DatasetPage:
+    dataset: Dataset
+    preview: Preview
+    is_built_in: bool
+
+
+@router.get("")
+def show_datasets(request: Request, session: Reading, page_token: str | None = None) -> Response:
+    page = DatasetsPage(*datasets.list_datasets(session, PAGE_SIZE, after=page_token))
+    return render(request, "datasets.html", page)
+
+
+@router.get("/{name}")
+def show_dataset(name: str, request: Request, session: Reading, service: CurrentService) -> Response:
+    row = datasets.find(session, name)
+    preview = datasets.read_preview(service.storage, row)
+    page = DatasetPage(datasets.describe(row), preview, is_built_in=name == datasets.BUILT_IN)
+    return render(request, "dataset.html", page)

@@ -1,0 +1,66 @@
+"""An experiment's page: which variant won, and the evidence."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from normlab.answers import ExperimentOverview
+from normlab.service.store.experiments import find_experiment, overview_of
+from normlab.service.store.tables import Experiment, Run
+from normlab.summary import summarize
+from normlab.web.api.runs import Order as RunOrder
+from normlab.web.dependencies import Reading, RowId
+from normlab.web.pages.charts import LineChart, Metric
+from normlab.web.pages.lists import ListPage, RunFilters, run_list
+from normlab.web.pages.mean_curves import MeanCurves, mean_curves, telling_metric
+from normlab.web.pages.rendering import render
+from normlab.web.pages.sweep import Standing, Sweep
+
+router = APIRouter()
+
+MOST_STANDINGS = 100
+
+
+class View(RunFilters):
+    order_by: RunOrder = "id"
+    axis: str = ""
+    metric: Metric | None = None
+
+
+@dataclass(frozen=True)
+class ExperimentPage:
+    experiment: Experiment
+    overview: ExperimentOverview
+    sweep: Sweep
+    standings: list[Standing]
+    best_run: Run | None
+    """The best seed of the leading point."""
+    sick_runs: list[Run]
+    accuracy_chart: LineChart | None
+    curves: MeanCurves
+    runs: ListPage
+
+
+@router.get("/experiments/{experiment_id}")
+def show_experiment(
+    experiment_id: RowId, request: Request, session: Reading, view: Annotated[View, Query()]
+) -> Response:
+    experiment = find_experiment(session, experiment_id)
+    sweep = Sweep(summarize(experiment.runs), experiment.spec["network"]["norm"]["type"])
+    standings = sweep.standings()[:MOST_STANDINGS]
+    leading_ids = set(standings[0].item.run_ids)
+    leading = [run for run in experiment.runs if run.id in leading_ids and run.status == "succeeded"]
+    axis = view.axis if view.axis in sweep.axes else next(iter(sweep.axes), None)
+    page = ExperimentPage(
+        experiment=experiment,
+        overview=overview_of(experiment),
+        sweep=sweep,
+        standings=standings,
+        best_run=max(leading, key=lambda run: run.val_accuracy or 0.0, default=None),
+        sick_runs=[run for run in experiment.runs if run.health in ("warning", "error")],
+        accuracy_chart=sweep.accuracy_chart(axis) if axis and leading else None,
+        curves=mean_curves(session, sweep, view.metric or telling_metric(session, experiment.runs)),
+        runs=run_list(session, view, experiment_id),
+    )
+    return render(request, "experiment.html", page)

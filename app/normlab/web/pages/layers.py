@@ -1,0 +1,83 @@
+"""The charts of one normalization layer. The browser fetches their numbers from the API."""
+
+from dataclasses import dataclass
+from typing import Literal
+from urllib.parse import quote
+
+import safetensors.numpy
+from pydantic import Field
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from normlab.answers import RecordedLayer
+from normlab.records import Record
+from normlab.service.store.statistics import list_layers
+from normlab.service.store.tables import LayerSnapshot, Run
+from normlab.web.pages.styles import Style, numbered_style, run_style
+
+
+class LayerChart(Record):
+    element: Literal["heat-map", "truth-chart", "layer-curves"]
+    title: str
+    series: list[str]
+    """The names of what it draws, in the answer of `source`."""
+    signed: bool = False
+    styles: list[Style] = Field(default_factory=list)
+    source: str = ""
+    revision: str = ""
+    """It changes when `source` has more to give."""
+
+
+def _curves(title: str, *series: str) -> LayerChart:
+    styles = [numbered_style(index) for index in range(len(series))]
+    return LayerChart(element="layer-curves", title=title, series=list(series), styles=styles)
+
+
+# A layer gets those whose series it has.
+CHARTS = (
+    LayerChart(element="heat-map", title="Running mean", series=["running_mean"], signed=True),
+    LayerChart(element="heat-map", title="Running variance", series=["running_var"]),
+    LayerChart(
+        element="truth-chart", title="Mean, running against true", series=["running_mean", "true_mean"]
+    ),
+    LayerChart(
+        element="truth-chart", title="Variance, running against true", series=["running_var", "true_var"]
+    ),
+    LayerChart(element="heat-map", title="Weight", series=["weight"]),
+    LayerChart(element="heat-map", title="Bias", series=["bias"], signed=True),
+    _curves("Distance from each batch", "batch_mean_gap", "batch_variance_gap"),
+    _curves("Norm of the input", "input_norm_min", "input_norm_median", "input_norm_max"),
+)
+
+
+@dataclass(frozen=True)
+class LayerView:
+    layers: list[RecordedLayer]
+    shown: RecordedLayer
+    charts: list[LayerChart]
+
+
+def layer_view(session: Session, run: Run, wanted: str | None) -> LayerView | None:
+    """Of the layer with this name, or else the first. None until a layer is recorded."""
+    layers = list_layers(session, run.id)
+    if not layers:
+        return None
+    shown = next((layer for layer in layers if layer.layer == wanted), layers[0])
+    snapshots = select(LayerSnapshot).filter_by(run_id=run.id, layer=shown.layer)
+    newest = session.scalar(snapshots.order_by(LayerSnapshot.step.desc()).limit(1))
+    if newest is None:  # A resume has just dropped them.
+        return None
+
+    recorded = set(safetensors.numpy.load(newest.vectors))
+    if run.measurements and any(each.layer == shown.layer for each in run.measurements.layers):
+        recorded |= {"true_mean", "true_var"}
+    address = {
+        "source": f"/api/v1/runs/{run.id}/statistics/{quote(shown.layer, safe='')}",
+        "revision": f"{newest.step} {run.status}",
+    }
+    charts = [
+        chart.model_copy(update={**address, "styles": chart.styles or [run_style(run.id)]})
+        for chart in CHARTS
+        if recorded.issuperset(chart.series)
+    ]
+    return LayerView(layers, shown, charts)

@@ -1,0 +1,103 @@
+"""Curves averaged over seeds: a panel for each point of a sweep but for its colour."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from normlab.service.experiments import data_facts
+from normlab.service.store.metrics import POINT, Points
+from normlab.service.store.tables import MetricBlock, Run
+from normlab.summary import SummaryItem
+from normlab.web.pages.charts import METRIC_TITLES, Line, LineChart, Metric, is_accuracy, is_training
+from normlab.web.pages.styles import Style
+from normlab.web.pages.sweep import MOST_LINES, Sweep, best_groups, grouped_without
+
+MOST_PANELS = 8
+TRAINING_WINDOWS = 25
+FEWEST_EPOCHS_FOR_A_CURVE = 4
+
+
+@dataclass(frozen=True)
+class MeanCurves:
+    metric: Metric
+    panels: list[LineChart]
+    points_left_out: int
+
+
+def telling_metric(session: Session, runs: Sequence[Run]) -> Metric:
+    """Validation follows each epoch, so runs of few epochs have no validation curve to speak of."""
+    rows = {name: data_facts(session, name).train_rows for name in {run.dataset for run in runs}}
+    epochs = min(run.total_steps * run.spec["training"]["batch_size"] / rows[run.dataset] for run in runs)
+    return "val/accuracy" if epochs >= FEWEST_EPOCHS_FOR_A_CURVE else "train/accuracy"
+
+
+def mean_curves(session: Session, sweep: Sweep, metric: Metric) -> MeanCurves:
+    colours: defaultdict[str, list[SummaryItem]] = defaultdict(list)
+    for item in sweep.summary.items:
+        colours[sweep.colour_label(item)].append(item)
+    shown = [item for items in best_groups(colours, MOST_LINES).values() for item in items]
+    groups = best_groups(grouped_without(sweep.colour_path, shown), MOST_PANELS)
+    drawn = [item for items in groups.values() for item in items]
+    curves = _read(session, [run_id for item in drawn for run_id in item.run_ids], metric)
+
+    panels = []
+    for name, items in groups.items():
+        lines = [
+            mean_line(sweep.colour_label(item) or "mean", sweep.style(item), seeds, metric)
+            for item in items
+            if (seeds := [curves[run_id] for run_id in item.run_ids if run_id in curves])
+        ]
+        if lines:
+            title = f"{METRIC_TITLES[metric]}, {name}" if name else METRIC_TITLES[metric]
+            panels.append(LineChart(title=title, lines=lines, percent=is_accuracy(metric)))
+    _share_one_scale(panels)
+    return MeanCurves(metric, panels, len(sweep.summary.items) - len(drawn))
+
+
+def mean_line(name: str, style: Style, seeds: Sequence[Points], metric: Metric) -> Line:
+    """The mean of the seeds that have reached each step, in a band of one standard deviation."""
+    points = np.concatenate(seeds)
+    steps, at, counts = np.unique(points["step"], return_inverse=True, return_counts=True)
+    with np.errstate(invalid="ignore", over="ignore"):
+        mean = np.bincount(at, points["value"]) / counts
+        std = np.sqrt(np.bincount(at, (points["value"] - mean[at]) ** 2) / np.maximum(counts - 1, 1))
+        low, high = np.clip([mean - std, mean + std], 0, 1 if is_accuracy(metric) else None).tolist()
+    return Line(name=name, style=style, x=steps.tolist(), y=mean.tolist(), low=low, high=high)
+
+
+def window_means(points: Points, total_steps: int) -> Points:
+    """A point at the end of each window. Single batches are too noisy to compare variants by."""
+    width = -(-total_steps // TRAINING_WINDOWS)
+    ends = np.minimum(-(-points["step"] // width) * width, total_steps)
+    steps, at, counts = np.unique(ends, return_inverse=True, return_counts=True)
+    means = np.empty(len(steps), POINT)
+    means["step"], means["value"] = steps, np.bincount(at, points["value"]) / counts
+    return means
+
+
+def _read(session: Session, run_ids: Collection[int], metric: Metric) -> dict[int, Points]:
+    """In one query, since a sweep may have a thousand runs. Those that the means leave out stay out."""
+    query = (
+        select(Run.id, Run.total_steps, MetricBlock.points)
+        .join_from(Run, MetricBlock)
+        .where(Run.id.in_(run_ids), Run.status.not_in(("failed", "cancelled")), MetricBlock.name == metric)
+        .order_by(Run.id)
+        .execution_options(yield_per=256)
+    )
+    curves = {}
+    for (run_id, total_steps), blocks in itertools.groupby(session.execute(query), lambda row: row[:2]):
+        points = np.frombuffer(b"".join(block.points for block in blocks), POINT)
+        curves[run_id] = window_means(points, total_steps) if is_training(metric) else points
+    return curves
+
+
+def _share_one_scale(panels: Sequence[LineChart]) -> None:
+    values = np.array([value for panel in panels for line in panel.lines for value in line.low + line.high])
+    finite = values[np.isfinite(values)]
+    for panel in panels:
+        panel.y_include = [float(finite.min()), float(finite.max())] if len(finite) else None

@@ -1,0 +1,73 @@
+"""Turns a page's context into a response, with the headers that every page carries."""
+
+from urllib.parse import urlencode
+
+from fastapi import Request
+from fastapi.responses import HTMLResponse
+from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
+from jinja2.runtime import Context
+
+from normlab.spec import label_point, label_value
+from normlab.web.pages import formats, spec_text, styles
+from normlab.web.pages.assets import PLOTLY_ADDRESS, STYLE_SHEETS
+
+THEME_COOKIE = "normlab_theme"
+
+# Plotly and Swagger UI write style attributes. Scripts have no such exception.
+POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
+HEADERS = {
+    "Content-Security-Policy": POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+def render(request: Request, template: str, page: object = None, status: int = 200) -> HTMLResponse:
+    html = _templates.get_template(template).render(
+        page=page,
+        request=request,
+        theme=request.cookies.get(THEME_COOKIE),
+        has_login=request.app.state.service.settings.token is not None,
+    )
+    return HTMLResponse(html, status, HEADERS)
+
+
+@pass_context
+def _address_with(context: Context, **changes: str | int | list[int] | None) -> str:
+    """This page's address with some of its query changed. None removes a key."""
+    request: Request = context["request"]
+    kept = [(key, value) for key, value in request.query_params.multi_items() if key not in changes]
+    added = [(key, value) for key, value in changes.items() if value is not None]
+    return f"{request.url.path}?{urlencode([*kept, *added], doseq=True)}".removesuffix("?")
+
+
+_templates = Environment(
+    loader=PackageLoader("normlab_frontend"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.globals |= {
+    "address_with": _address_with,
+    "plotly_address": PLOTLY_ADDRESS,
+    "style_sheets": STYLE_SHEETS,
+}
+_templates.filters |= {
+    "ago": formats.ago,
+    "counted": formats.counted,
+    "duration": formats.duration,
+    "highlighted": formats.highlighted,
+    "number": formats.number,
+    "percent": formats.percent,
+    "words": formats.words,
+    "label_point": label_point,
+    "label_value": label_value,
+    "norm_style": styles.norm_style,
+    "run_style": styles.run_style,
+    "yaml": spec_text.to_yaml,
+}

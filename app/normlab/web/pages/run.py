@@ -1,0 +1,95 @@
+"""A run's page: whether it is healthy, how it trained, and where its model is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from normlab import answers
+from normlab.diagnosis import Diagnosis, diagnose
+from normlab.service.describe import describe_run
+from normlab.service.experiments import data_facts
+from normlab.service.store.checkpoints import list_checkpoints
+from normlab.service.store.tables import Checkpoint, LogLine, Run
+from normlab.spec import NetworkPlan, Shape, Spec, plan_network
+from normlab.web.dependencies import FoundRun, Reading
+from normlab.web.pages.charts import Line, LineChart
+from normlab.web.pages.confusion import Confusion, most_confused
+from normlab.web.pages.layers import LayerView, layer_view
+from normlab.web.pages.rendering import render
+from normlab.web.pages.styles import NEUTRAL, run_style
+
+router = APIRouter()
+
+LOG_LINES = 300
+
+
+@dataclass(frozen=True)
+class RunPage:
+    run: answers.Run
+    origin_run_id: int | None
+    diagnosis: Diagnosis | None
+    log_loss: bool
+    curves: list[LineChart]
+    layers: LayerView | None
+    checkpoints: Sequence[Checkpoint]
+    input_shape: Shape
+    network: NetworkPlan
+    confusion: Confusion | None
+    log: Sequence[LogLine]
+
+    def files(self, ref: str) -> list[str]:
+        return [file.name for each in self.checkpoints if each.ref == ref for file in each.files]
+
+
+@router.get("/runs/{run_id}")
+def show_run(
+    run: FoundRun,
+    request: Request,
+    session: Reading,
+    layer: str | None = None,
+    loss: Literal["linear", "log"] = "linear",
+) -> Response:
+    spec, facts = Spec.model_validate(run.spec), data_facts(session, run.dataset)
+    diagnosis = diagnose(spec, run.measurements) if run.measurements else None
+    blamed = next((finding.layer for finding in diagnosis.findings), None) if diagnosis else None
+    page = RunPage(
+        run=describe_run(session, run),
+        origin_run_id=run.experiment.origin_run_id,
+        diagnosis=diagnosis,
+        log_loss=loss == "log",
+        curves=_curves(run, log_loss=loss == "log"),
+        layers=layer_view(session, run, layer or blamed),
+        checkpoints=list_checkpoints(session, run.id),
+        input_shape=facts.shape,
+        network=plan_network(spec.network, facts),
+        confusion=most_confused(run.confusion_matrix) if run.confusion_matrix else None,
+        log=_end_of_log(session, run.id),
+    )
+    return render(request, "run.html", page)
+
+
+def _curves(run: Run, *, log_loss: bool) -> list[LineChart]:
+    """Without their points: those come over the event stream, under the lines' names."""
+    style = run_style(run.id)
+
+    def both_splits(measure: str) -> list[Line]:
+        return [
+            Line(name=f"train/{measure}", style=NEUTRAL, faint=True),
+            Line(name=f"val/{measure}", style=style),
+        ]
+
+    loss_title = "Loss, log scale" if log_loss else "Loss"
+    return [
+        LineChart(title=loss_title, lines=both_splits("loss"), log_y=log_loss),
+        LineChart(title="Accuracy", lines=both_splits("accuracy"), percent=True),
+        LineChart(title="Learning rate", lines=[Line(name="lr", style=style)], y_include=[0]),
+    ]
+
+
+def _end_of_log(session: Session, run_id: int) -> Sequence[LogLine]:
+    newest_first = select(LogLine).filter_by(run_id=run_id).order_by(LogLine.id.desc())
+    return session.scalars(newest_first.limit(LOG_LINES)).all()[::-1]

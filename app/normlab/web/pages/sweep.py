@@ -1,0 +1,152 @@
+"""How a sweep is laid out: which path gives the colours, the ranking's bars, and accuracy against a path."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from pydantic import JsonValue
+
+from normlab.spec import label_point, label_value
+from normlab.summary import Estimate, Summary, SummaryItem
+from normlab.summary.estimates import possible_interval
+from normlab.web.pages.charts import Line, LineChart
+from normlab.web.pages.styles import NORMS, Style, norm_style, numbered_style, told_apart
+
+MOST_LINES = 12
+# Values that span this ratio, as batch sizes and learning rates do, get a logarithmic axis.
+LOG_AXIS_RATIO = 8
+
+
+@dataclass(frozen=True)
+class Standing:
+    item: SummaryItem
+    style: Style
+    interval: list[float]
+    """Low end, mean and high end, as fractions of a scale that all share. Empty without a score."""
+
+
+class Sweep:
+    def __init__(self, summary: Summary, norm_type: str) -> None:
+        self.summary = summary
+        self.paths = list(summary.items[0].parameters)
+        self.colour_path = min(self.paths, key=self._claim_to_colour, default="")
+        values = self._values(self.colour_path) if self.paths else {"": norm_type}
+        styles = told_apart(_style(value, index) for index, value in enumerate(values.values()))
+        self.styles = dict(zip(values, styles, strict=True))
+        """By the label of each value of `colour_path`."""
+
+    @property
+    def axes(self) -> list[str]:
+        """The paths that accuracy can be drawn against."""
+        others = [path for path in self.paths if path != self.colour_path]
+        return sorted(others, key=self._is_numeric, reverse=True) or list(
+            filter(self._is_numeric, self.paths)
+        )
+
+    def colour_label(self, item: SummaryItem) -> str:
+        return item.labels.get(self.colour_path, "")
+
+    def style(self, item: SummaryItem) -> Style:
+        return self.styles[self.colour_label(item)]
+
+    def headline(self, item: SummaryItem) -> tuple[str, str]:
+        """Such as "batch_norm" and "batch_size=32"."""
+        rest = dict(item.parameters)
+        coloured = {self.colour_path: rest.pop(self.colour_path)}
+        return _name(coloured), label_point(rest)
+
+    def standings(self) -> list[Standing]:
+        """The best first, and the points without a score last."""
+        ranked = [self.summary.items[index] for index in self.summary.ranking]
+        spans = [_span(item.val_accuracy) for item in ranked]
+        end = max((high for _, _, high in spans), default=0.0)
+        width = end - min((low for low, _, _ in spans), default=0.0) or 1.0
+        scored = [
+            Standing(item, self.style(item), [1 - (end - value) / width for value in span])
+            for item, span in zip(ranked, spans, strict=True)
+        ]
+        return scored + [
+            Standing(item, self.style(item), []) for item in self.summary.items if item.rank is None
+        ]
+
+    def accuracy_chart(self, axis: str) -> LineChart:
+        """Mean validation accuracy against `axis`, with a line for each combination of the other paths."""
+        values = self._values(axis)
+        numbers = {label: value for label, value in values.items() if isinstance(value, int | float)}
+        numeric = self._is_numeric(axis)
+        places = numbers if numeric else {label: index for index, label in enumerate(values)}
+
+        groups = grouped_without(axis, (item for item in self.summary.items if item.rank is not None))
+        groups = best_groups(groups, MOST_LINES)
+        styles = told_apart(self.style(items[0]) for items in groups.values())
+        lowest, highest = min(places.values()), max(places.values())
+        return LineChart(
+            title=f"Validation accuracy against {axis.rpartition('.')[2].replace('_', ' ')}",
+            lines=[
+                _accuracy_line(name or "mean", style, {places[item.labels[axis]]: item for item in items})
+                for (name, items), style in zip(groups.items(), styles, strict=True)
+            ],
+            x_title=axis,
+            ticks=[(place, label) for label, place in places.items()],
+            log_x=numeric and lowest > 0 and highest >= LOG_AXIS_RATIO * lowest,
+            percent=True,
+        )
+
+    def _values(self, path: str) -> dict[str, JsonValue]:
+        return {item.labels[path]: item.parameters[path] for item in self.summary.items}
+
+    def _is_numeric(self, path: str) -> bool:
+        return all(type(value) in (int, float) for value in self._values(path).values())
+
+    def _claim_to_colour(self, path: str) -> tuple[bool, bool, int]:
+        """Norms first, then other named things, then whatever has the fewest values."""
+        values = self._values(path).values()
+        return not all(map(_norm_type, values)), self._is_numeric(path), len(values)
+
+
+def grouped_without(path: str, items: Iterable[SummaryItem]) -> dict[str, list[SummaryItem]]:
+    """The points that differ only in `path`, under a name for what they share."""
+    groups = defaultdict(list)
+    for item in items:
+        shared = {other: value for other, value in item.parameters.items() if other != path}
+        groups[_name(shared)].append(item)
+    return groups
+
+
+def best_groups(groups: Mapping[str, list[SummaryItem]], count: int) -> dict[str, list[SummaryItem]]:
+    """Those with the best points, in the order that they had."""
+    best = sorted(groups, key=lambda name: -max(item.val_accuracy.mean or 0 for item in groups[name]))[:count]
+    return {name: items for name, items in groups.items() if name in best}
+
+
+def _name(parameters: Mapping[str, JsonValue]) -> str:
+    """A norm on its own needs no "norm=" before it."""
+    values = list(parameters.values())
+    return label_value(values[0]) if len(values) == 1 and _norm_type(values[0]) else label_point(parameters)
+
+
+def _norm_type(value: JsonValue) -> str | None:
+    name = value.get("type") if isinstance(value, dict) else value
+    return name if isinstance(name, str) and name in NORMS else None
+
+
+def _style(value: JsonValue, index: int) -> Style:
+    norm_type = _norm_type(value)
+    return norm_style(norm_type) if norm_type else numbered_style(index)
+
+
+def _span(accuracy: Estimate) -> tuple[float, float, float]:
+    mean = accuracy.mean or 0.0
+    low, high = possible_interval(accuracy) or (mean, mean)
+    return low, mean, high
+
+
+def _accuracy_line(name: str, style: Style, points: Mapping[float, SummaryItem]) -> Line:
+    line = Line(name=name, style=style, x=sorted(points))
+    for place in line.x:
+        accuracy = points[place].val_accuracy
+        mean, std = accuracy.mean or 0.0, accuracy.std or 0.0
+        line.y.append(mean)
+        line.low.append(max(mean - std, 0.0))
+        line.high.append(min(mean + std, 1.0))
+    return line

@@ -1,0 +1,37 @@
+"""The page of the workers and the queue."""
+
+from dataclasses import dataclass
+
+from fastapi import APIRouter, Request, Response
+from sqlalchemy import select
+
+from normlab import answers
+from normlab.answers import Workers
+from normlab.service.describe import describe_runs
+from normlab.service.store.tables import Run
+from normlab.web.api.workers import list_workers
+from normlab.web.dependencies import Reading
+from normlab.web.pages.rendering import render
+
+router = APIRouter()
+
+QUEUE_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class WorkersPage:
+    workers: Workers
+    running: list[answers.Run]
+    next_in_queue: list[answers.Run]
+
+
+@router.get("/workers")
+def show_workers(request: Request, session: Reading) -> Response:
+    running = select(Run).filter_by(status="running").order_by(Run.id)
+    queued = select(Run).filter_by(status="queued").order_by(Run.priority.desc(), Run.id).limit(QUEUE_SHOWN)
+    page = WorkersPage(
+        workers=list_workers(session),
+        running=describe_runs(session, session.scalars(running).all()),
+        next_in_queue=describe_runs(session, session.scalars(queued).all()),
+    )
+    return render(request, "workers.html", page)

@@ -1,0 +1,113 @@
+"""One attempt at a run, from its command to its outcome."""
+
+import traceback
+from contextlib import AbstractContextManager, nullcontext, suppress
+from importlib.metadata import version
+
+from normlab_workers.models.export import require_onnx
+from normlab_workers.models.network import uses_own_kernels
+from normlab_workers.protocol import Failed, Outcome, Started, Stopped, Succeeded, Train
+from normlab_workers.runtime.channel import Channel, Interrupted
+from normlab_workers.runtime.devices import check_device, rank_devices, run_environment
+from normlab_workers.runtime.failures import CannotTrain, Diverged, describe_failure
+from normlab_workers.training.conclusion import conclude, explain_divergence
+from normlab_workers.training.publisher import Checkpoints, Publisher
+from normlab_workers.training.ranks.group import Ranks, SeveralRanks
+from normlab_workers.training.ranks.leader import leading
+from normlab_workers.training.state import State
+from normlab_workers.training.trainer import Trainer
+
+VERSIONS = {package: version(package) for package in ("normlab", "torch")}
+
+
+def train(command: Train, channel: Channel, *, publish: bool = True) -> Outcome:
+    """Sends every event but the outcome. Without `publish`, no file is written."""
+    try:
+        if command.spec.checkpoints.onnx:
+            require_onnx()
+        devices = rank_devices(command)
+        reference = any(check_device(device).problem for device in devices)
+        with run_environment(command, devices[0], reference):
+            return _Attempt(command, channel, reference, publish).run()
+    except Exception as error:
+        if not isinstance(error, CannotTrain):
+            channel.log(traceback.format_exc().rstrip())
+        return describe_failure(error)
+
+
+class _Attempt:
+    def __init__(self, command: Train, channel: Channel, reference: bool, publish: bool) -> None:
+        size = command.spec.resources.ranks
+        self._command, self._channel, self._reference = command, channel, reference
+        self._ranks = Ranks() if size == 1 else SeveralRanks(0, size)
+        self._trainer = Trainer(command, channel, self._ranks)
+        self._publisher = Publisher(command, self._trainer.dataset.manifest, channel) if publish else None
+
+    def run(self) -> Outcome:
+        self._announce()
+        try:
+            with self._other_ranks():
+                self._trainer.run(lambda snapshot: self._save(snapshot.checkpoints, snapshot.state))
+            return self._succeed()
+        except Interrupted:
+            return self._stop()
+        except Diverged as divergence:
+            return self._diverge(divergence)
+        except Exception:
+            with suppress(Exception):  # The first error is the one to report.
+                self._trainer.report()
+                self._save(self._trainer.checkpoints())
+            raise
+
+    def _other_ranks(self) -> AbstractContextManager[None]:
+        if isinstance(self._ranks, SeveralRanks):
+            return leading(self._ranks, self._command, self._channel, self._reference)
+        return nullcontext()
+
+    def _announce(self) -> None:
+        trainer, command = self._trainer, self._command
+        device = ",".join(dict.fromkeys(map(str, rank_devices(command))))
+        backend = "reference" if self._reference else check_device(trainer.device).backend
+        own_layers = uses_own_kernels(trainer.learner.model)
+        self._channel.send(Started(device=device, backend=backend if own_layers else None, versions=VERSIONS))
+        self._channel.log(
+            f"Training {trainer.plan.parameter_count:,} parameters on {len(trainer.dataset.train):,} samples "
+            f"of {command.spec.dataset}, for {trainer.total_steps:,} steps "
+            f"at batch size {command.spec.training.batch_size}."
+        )
+        self._channel.log(
+            f"Device {device}, ranks {self._ranks.size}, threads {command.threads}, "
+            f"{command.spec.training.precision}, back end {backend if own_layers else 'not needed'}."
+        )
+        for report in map(check_device, dict.fromkeys(rank_devices(command))):
+            if report.problem and own_layers:
+                self._channel.log(
+                    f"WARNING: the kernels failed their check on {report.device}: {report.problem}"
+                )
+        if trainer.step:
+            self._channel.log(f"Going on from step {trainer.step:,}.")
+
+    def _succeed(self) -> Succeeded:
+        outcome, checkpoints = conclude(self._trainer, self._channel)
+        if self._publisher is not None:
+            self._publisher.export(checkpoints)
+        return outcome
+
+    def _stop(self) -> Stopped:
+        final, stop = self._trainer.final, self._channel.stop
+        assert final is not None
+        assert stop is not None
+        self._save(final.checkpoints, final.state if stop.resumable else None)
+        self._channel.log(f"Stopped at step {self._trainer.step:,}.")
+        return Stopped()
+
+    def _diverge(self, divergence: Diverged) -> Failed:
+        assert self._trainer.final is not None
+        self._save(self._trainer.final.checkpoints)
+        failure = explain_divergence(self._trainer, divergence)
+        self._channel.log(failure.message)
+        return failure
+
+    def _save(self, checkpoints: Checkpoints, state: State | None = None) -> None:
+        if self._publisher is not None:
+            self._publisher.save(checkpoints, state)

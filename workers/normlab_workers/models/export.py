@@ -1,0 +1,94 @@
+"""The model as stock operators, for PyTorch and for ONNX Runtime."""
+
+import functools
+import importlib.util
+import linecache
+import logging
+import warnings
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from normlab.datasets.format import Manifest
+from normlab.spec import Network, plan_network
+from normlab_workers.models.network import build_network
+from normlab_workers.runtime.failures import CannotTrain
+
+# Tracing is most of a short run's fixed cost, and the runs of a sweep share a few networks.
+KEPT_TRACES = 4
+MOST_PARAMETERS_KEPT = 4_000_000
+
+
+def require_onnx() -> None:
+    if importlib.util.find_spec("onnxscript") is None:
+        raise CannotTrain(
+            "checkpoints.onnx is true, but this worker cannot write ONNX. "
+            "Install the extra there, with `pip install 'normlab[onnx]'`, or set it to false."
+        )
+
+
+class Exporter:
+    """Traces the model once, and writes that graph with any weights. The model is its own from then on."""
+
+    def __init__(self, model: nn.Module, input_shape: tuple[int, ...]) -> None:
+        from normlab_workers.models.pt2 import Pt2Writer  # It loads SymPy, in seconds.
+
+        model.eval().to(memory_format=torch.contiguous_format)
+        example = torch.zeros(2, *input_shape)  # A batch of 1 would be taken for a constant.
+        self._program = torch.export.export(
+            model, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
+        )
+        _release_tracing_caches(self._program)
+        self._program.example_inputs = None  # They would be the archive's only pickle.
+        for node in self._program.graph.nodes:
+            node.meta.pop("stack_trace", None)  # It names the worker's paths.
+        self._pt2 = Pt2Writer(self._program)
+
+    @torch.no_grad()
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        for key, tensor in self._program.state_dict.items():
+            tensor.copy_(weights[key])
+
+    def archive(self) -> bytes:
+        return self._pt2.write()
+
+    def onnx(self) -> bytes:
+        logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It warns that torchvision is missing.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            exported = torch.onnx.export(
+                self._program, input_names=["input"], output_names=["logits"], verbose=False
+            )
+        assert exported is not None
+        for node in exported.model.graph.all_nodes():
+            node.metadata_props.clear()
+        return bytes(exported.model_proto.SerializeToString())
+
+
+def exporter_for(network: Network, manifest: Manifest) -> Exporter:
+    small = plan_network(network, manifest.facts()).parameter_count <= MOST_PARAMETERS_KEPT
+    trace = _trace if small else _trace.__wrapped__
+    return trace(network.model_dump_json(), manifest.model_dump_json())
+
+
+@functools.lru_cache(KEPT_TRACES)
+def _trace(network_json: str, manifest_json: str) -> Exporter:
+    manifest = Manifest.model_validate_json(manifest_json)
+    plan = plan_network(Network.model_validate_json(network_json), manifest.facts())
+    return Exporter(build_network(plan, manifest), manifest.shape)
+
+
+def _release_tracing_caches(program: torch.export.ExportedProgram) -> None:
+    """PyTorch keeps a part of every trace in caches that have no limit, and a worker traces for months."""
+    # Not at the top: they load SymPy, which would delay the process's first run.
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    for owner in (FakeTensorMode, *vars(ShapeEnv).values()):
+        if hasattr(owner, "cache_clear"):
+            owner.cache_clear()
+    linecache.clearcache()  # It holds the source that was generated for each graph.
+    # These two close cycles through C++, which the garbage collector cannot see.
+    shapes = next(iter(program.graph.nodes)).meta["val"].fake_mode.shape_env
+    shapes.fake_tensor_cache.clear()
+    shapes.tracked_fakes.clear()

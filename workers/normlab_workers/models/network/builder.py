@@ -1,0 +1,52 @@
+"""Puts the layers together, under the keys that `torch.nn.Sequential` would give them."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+import normlab_kernels as kernels
+from normlab.datasets.format import Manifest
+from normlab.spec import NetworkPlan, PlannedLayer
+from normlab.spec.norms import BaseNorm
+from normlab_workers.models.network.fusion import FusingNorm, fuse
+from normlab_workers.models.network.inputs import ImageInput, TableInput
+from normlab_workers.models.network.layers import build_layer
+from normlab_workers.models.network.modules import ResidualBlock
+
+INPUT_KEY = "_input"  # No layer's name starts with an underscore.
+
+
+def build_network(plan: NetworkPlan, manifest: Manifest) -> nn.Module:
+    """A module from a batch in the data's own units to logits. It draws from torch's global generator."""
+    scaling = TableInput(manifest) if manifest.kind == "table" else ImageInput(manifest)
+    network = nn.Sequential(OrderedDict({INPUT_KEY: scaling, **build_layers(plan.layers)}))
+    fuse(network)
+    for module in network.modules():
+        if isinstance(module, nn.Conv2d):
+            # A convolution's output follows its weight, so every later layer sees channels-last.
+            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
+    return network
+
+
+def build_layers(layers: Iterable[PlannedLayer]) -> OrderedDict[str, nn.Module]:
+    """By their keys, and with nothing fused."""
+    return OrderedDict((planned.key, _build(planned)) for planned in layers)
+
+
+def norm_parameters(network: nn.Module, plan: NetworkPlan) -> set[nn.Parameter]:
+    names = (planned.name for planned in plan.walk() if isinstance(planned.layer, BaseNorm))
+    return {parameter for name in names for parameter in network.get_submodule(name).parameters()}
+
+
+def uses_own_kernels(network: nn.Module) -> bool:
+    own = FusingNorm | kernels.L2Norm | kernels.NormalizeScale
+    return any(isinstance(module, own) for module in network.modules())
+
+
+def _build(planned: PlannedLayer) -> nn.Module:
+    if planned.body:
+        body, shortcut = build_layers(planned.body), build_layers(planned.shortcut)
+        return ResidualBlock(nn.Sequential(body), nn.Sequential(shortcut))
+    return build_layer(planned.layer, planned.input_shape)

@@ -1,0 +1,44 @@
+"""Folds the add, the ReLU and the max pool after a batch norm into its kernel."""
+
+from torch import nn
+
+from normlab_kernels import BatchNorm1d, BatchNorm2d, OnlineBatchNorm
+from normlab_workers.models.network.modules import ResidualBlock
+
+FusingNorm = BatchNorm1d | BatchNorm2d | OnlineBatchNorm
+
+
+def fuse(layers: nn.Sequential) -> None:
+    """A folded layer leaves an `Identity` in its place, so that no key changes."""
+    norm: FusingNorm | None = None
+    for index, layer in enumerate(list(layers)):
+        if norm is not None and _fold(norm, layer):
+            layers[index] = nn.Identity()
+        elif isinstance(layer, ResidualBlock):
+            norm = _fuse_block(layer)
+        else:
+            norm = layer if isinstance(layer, FusingNorm) else None
+
+
+def _fuse_block(block: ResidualBlock) -> FusingNorm | None:
+    """The norm that now gives the block's output, if there is one."""
+    fuse(block.body)
+    last = block.body[-1]
+    if not isinstance(last, FusingNorm):
+        return None
+    block.norm_adds = True
+    return last
+
+
+def _fold(norm: FusingNorm, layer: nn.Module) -> bool:
+    if isinstance(layer, nn.ReLU):
+        norm.activation = "relu"  # also after a folded pool, with which it commutes
+        return True
+    if isinstance(norm, BatchNorm2d) and not norm.max_pool and _halves(layer):
+        norm.max_pool = True
+        return True
+    return False
+
+
+def _halves(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.MaxPool2d) and (layer.kernel_size, layer.stride, layer.padding) == (2, 2, 0)

@@ -1,0 +1,74 @@
+"""model.safetensors and model.json: enough to rebuild the network, and to prepare its input."""
+
+import json
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+from torch import nn
+
+from normlab.datasets.format import Manifest
+from normlab.records import Scores
+from normlab.spec import Spec, plan_network
+from normlab_workers.models.files import Tensors, read_tensors, write_tensors
+from normlab_workers.models.network import build_network
+
+WEIGHTS_VERSION = 1
+DESCRIPTION_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    weights: Tensors
+    scores: Scores
+
+
+def copy_weights(model: nn.Module) -> Tensors:
+    return {key: tensor.to("cpu", copy=True) for key, tensor in model.state_dict().items()}
+
+
+def write_weights(path: Path, checkpoint: Checkpoint, spec: Spec, manifest: Manifest) -> None:
+    metadata = {
+        "spec": spec.model_dump_json(),
+        # Checkpoints get shared, and an upload's warnings name its files.
+        "dataset": manifest.model_copy(update={"warnings": []}).model_dump_json(),
+        "step": str(checkpoint.step),
+    }
+    write_tensors(path, checkpoint.weights, metadata, WEIGHTS_VERSION)
+
+
+def write_description(path: Path, manifest: Manifest) -> None:
+    description = {
+        "format_version": DESCRIPTION_VERSION,
+        "input_shape": manifest.shape,
+        "classes": manifest.classes,
+        "columns": [column.model_dump(include={"name", "categories"}) for column in manifest.columns],
+        "image": manifest.image and manifest.image.model_dump(),
+    }
+    # ASCII, so that it reads correctly under any default encoding.
+    path.write_text(json.dumps(description, indent=2) + "\n")
+
+
+def load_checkpoint(path: str | PathLike[str]) -> nn.Module:
+    """Rebuilds the network in a model.safetensors, on the CPU and in train mode.
+
+    It takes a batch in the data's own units and returns logits. Raises ValueError if normlab did not
+    write the file, or a newer version did.
+    """
+    weights, metadata = read_tensors(Path(path), WEIGHTS_VERSION)
+    if not {"spec", "dataset"} <= metadata.keys():
+        raise ValueError(f"{path} is not a normlab checkpoint: its metadata has no spec and dataset.")
+    try:
+        spec = Spec.model_validate_json(metadata["spec"])
+        manifest = Manifest.model_validate_json(metadata["dataset"])
+    except ValidationError as error:
+        raise ValueError(
+            f"{path} describes a network that this normlab does not know. Upgrade normlab."
+        ) from error
+    with torch.random.fork_rng(devices=[]):
+        model = build_network(plan_network(spec.network, manifest.facts()), manifest)
+    model.load_state_dict(weights)
+    return model

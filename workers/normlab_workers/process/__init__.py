@@ -1,0 +1,1 @@
+"""The child process that a supervisor sends its jobs to."""

@@ -1,0 +1,30 @@
+"""Prints what this machine would train on. The exit status is 1 if a kernel check fails."""
+
+import sys
+
+import numba
+import torch
+
+from normlab_kernels import threading_layer
+from normlab_workers.runtime.devices import check_device, find_devices
+
+
+def main() -> int:
+    print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads")
+    layer = threading_layer()
+    print(f"Numba {numba.__version__}, threading layer {layer}")
+    if layer != "omp":
+        print("  Only the omp layer shares PyTorch's threads. On Debian and Ubuntu, install libgomp1.")
+
+    reports = [check_device(device) for device in find_devices("all")]
+    for report in reports:
+        check = "passed" if report.problem is None else f"FAILED: {report.problem}"
+        print(f"{report.device} ({report.name}): back end {report.backend}, kernel check {check}")
+    if len(reports) == 1:
+        reason = "this build of PyTorch has no CUDA" if torch.version.cuda is None else "PyTorch finds none"
+        print(f"No GPU: {reason}.")
+    return int(any(report.problem for report in reports))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

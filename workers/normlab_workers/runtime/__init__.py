@@ -1,0 +1,1 @@
+"""What every job uses: its devices, its memory, its line to the supervisor, and words for its failures."""

@@ -1,0 +1,82 @@
+"""The devices of this machine, and whether the project's kernels are right on each."""
+
+import copy
+import functools
+import platform
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from normlab.records import DeviceReport
+from normlab_kernels import BatchNorm1d, backend_name, use_backend
+from normlab_workers.protocol import Train
+
+CPU = torch.device("cpu")
+
+
+def find_devices(gpus: str) -> list[torch.device]:
+    """The CPU, and the GPUs named: "0,1", "all" or ""."""
+    present = [str(index) for index in range(torch.cuda.device_count())]
+    named = present if gpus == "all" else gpus.replace(",", " ").split()
+    if missing := [index for index in named if index not in present]:
+        raise ValueError(f"there is no GPU {missing[0]}: PyTorch {torch.__version__} finds {len(present)}")
+    return [CPU, *(torch.device("cuda", int(index)) for index in named)]
+
+
+def rank_devices(command: Train) -> list[torch.device]:
+    return [torch.device("cuda", index) for index in command.gpus] or [CPU] * command.spec.resources.ranks
+
+
+@contextmanager
+def run_environment(command: Train, device: torch.device, reference: bool) -> Iterator[None]:
+    """The process-wide settings that one run needs, and that must not outlive it."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(command.threads)
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        if reference:
+            stack.enter_context(use_backend("reference"))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True))
+        yield
+
+
+@functools.cache
+def check_device(device: torch.device) -> DeviceReport:
+    name, problem = _check_gpu(device) if device.type == "cuda" else _check_cpu()
+    if problem is None:
+        report = {"backend": backend_name(device)}
+    else:
+        report = {"backend": "reference", "problem": problem}
+        warning = f"WARNING: normlab's kernels FAILED their check on {device} ({name}): {problem}"
+        print(f"{warning}\nRuns there use the slower reference back end.", file=sys.stderr, flush=True)
+    return DeviceReport.model_validate({"device": str(device), "name": name, **report})
+
+
+def _check_gpu(device: torch.device) -> tuple[str, str | None]:
+    from normlab_kernels.cuda import self_check
+
+    check = self_check(device)
+    return check.device, None if check.passed else check.detail
+
+
+def _check_cpu() -> tuple[str, str | None]:
+    """One small layer only: each further kernel would be compiled before a run that may not use it."""
+    name = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+    layer = BatchNorm1d(8, activation="relu")
+    with use_backend("reference"):
+        expected = _output_and_gradient(copy.deepcopy(layer))
+    try:
+        torch.testing.assert_close(_output_and_gradient(layer), expected, rtol=1e-4, atol=1e-4)
+    except Exception as error:  # a compiler that fails to load counts as much as a wrong number
+        return name, f"{type(error).__name__}: {' '.join(str(error).split())}"
+    return name, None
+
+
+def _output_and_gradient(layer: BatchNorm1d) -> list[torch.Tensor]:
+    x, gradient = torch.randn(2, 16, 8, generator=torch.Generator().manual_seed(0))
+    y = layer(x.requires_grad_())
+    return [y, *torch.autograd.grad(y, x, gradient)]

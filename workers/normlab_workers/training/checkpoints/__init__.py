@@ -1,1 +1,0 @@
-"""Model files for users, and the state that a run resumes from."""

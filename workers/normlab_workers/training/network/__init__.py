@@ -1,5 +1,0 @@
-"""From a network's plan to a module."""
-
-from normlab_workers.training.network.builder import build_network, norm_parameters, uses_own_kernels
-
-__all__ = ["build_network", "norm_parameters", "uses_own_kernels"]
