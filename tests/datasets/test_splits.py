@@ -9,7 +9,6 @@ from normlab.datasets import writer
 from normlab.datasets.digits import prepare_digits
 from normlab.datasets.format import open_dataset
 from normlab.datasets.labels import TEST, TRAIN, VAL, in_natural_order, split_labels
-from normlab.spec import DataFacts
 from tests.datasets.prepared import npz
 
 
@@ -101,9 +100,21 @@ def test_classes_are_ordered_as_people_would():
     assert in_natural_order(reversed(names)) == names
 
 
+def test_regression_keeps_the_targets_in_their_units_and_spreads_them_over_the_splits(read):
+    dataset = read(npz(x=np.arange(200)[:, None], y=np.arange(200) * 2.5), task="regression")
+    manifest, train = dataset.manifest, dataset.train.y
+    assert (manifest.facts().task, manifest.classes, train.dtype) == ("regression", [], np.float32)
+    assert (manifest.target.mean, manifest.target.std) == pytest.approx((train.mean(), train.std()))
+    for split in (dataset.val, dataset.test):
+        assert (split.y == split.x[:, 0] * 2.5).all()
+        assert np.bincount((split.y // 50).astype(int)).tolist() == [3] * 10
+
+
 def test_digits(tmp_path):
     manifest = prepare_digits(tmp_path)
-    assert manifest.facts() == DataFacts(shape=(1, 8, 8), features=(1, 8, 8), classes=10, train_rows=1257)
+    facts = manifest.facts()
+    assert (facts.shape, facts.features, facts.classes, facts.train_rows) == ((1, 8, 8), (1, 8, 8), 10, 1257)
+    assert (facts.task, facts.class_names[0], facts.class_counts[0]) == ("classification", "0", 178)
     dataset, digits = open_dataset(tmp_path), load_digits()
     stored = [
         (image.tobytes(), label)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from normlab.datasets.format import SPLITS, Column, ImageFormat, SplitName
-from normlab.datasets.labels import Labels, check_class_count, in_natural_order, split_labels
+from normlab.datasets.labels import Labels, check_class_count, in_natural_order, split_labels, split_targets
 from normlab.datasets.options import DatasetOptions
 from normlab.datasets.writer import Samples, rows_in_a_chunk
 from normlab.errors import Invalid
@@ -56,7 +56,8 @@ def read_pairs(pairs: Mapping[SplitName, Pair], options: DatasetOptions) -> Samp
     xs = [pair.x for pair in pairs.values()]
     for x in xs:
         _check_samples(x, like=xs[0])
-    labels = _read_labels(pairs, options.seed)
+    read = _read_targets if options.task == "regression" else _read_labels
+    labels = read(pairs, options.seed)
     return _as_table(xs, labels) if len(xs[0].shape) == 2 else _as_images(xs, labels, options)
 
 
@@ -71,6 +72,12 @@ def _check_samples(x: StoredArray, like: StoredArray) -> None:
         raise Invalid.at(
             "file", f"A sample of {x.name} is {x.shape[1:]}, but one of {like.name} is {like.shape[1:]}."
         )
+
+
+def _read_targets(pairs: Mapping[SplitName, Pair], seed: int) -> Labels:
+    ys = [np.array(pair.y.mapped(), np.float32).reshape(pair.x.shape[0]) for pair in pairs.values()]
+    given = np.repeat([SPLITS.index(split) for split in pairs], [len(y) for y in ys]).astype(np.int8)
+    return split_targets(np.concatenate(ys), given, seed)
 
 
 def _read_labels(pairs: Mapping[SplitName, Pair], seed: int) -> Labels:

@@ -13,6 +13,7 @@ from normlab.spec import DataFacts
 
 SplitName = Literal["train", "val", "test"]
 SPLITS: tuple[SplitName, ...] = ("train", "val", "test")
+TaskName = Literal["classification", "regression"]
 MANIFEST_FILE = "manifest.json"
 
 # Mapped pages count as resident memory once touched, so past this size a batch is read instead.
@@ -57,6 +58,16 @@ class Scaling(Description):
     std: list[float]
 
 
+class Target(Description):
+    """The quantity that a regression predicts, as the train split has it, in the data's units."""
+
+    mean: float
+    std: float
+    """Never 0."""
+    min: float
+    max: float
+
+
 class SplitSizes(Description):
     train: int
     val: int
@@ -69,11 +80,16 @@ class Contents(Description):
     kind: Literal["table", "image"]
     shape: tuple[int, ...]
     """One sample: channels, height and width, or the number of kept columns."""
+    task: TaskName = "classification"
     classes: list[str]
+    """Empty for regression."""
     class_counts: dict[str, int]
+    """Over all splits."""
+    target: Target | None = None
+    """Null for classification."""
     splits: SplitSizes
     label: str | None
-    """The column that the classes came from."""
+    """The column that the labels came from."""
     columns: list[Column]
     """The kept columns of a table, in the order that a model takes them."""
     image: ImageFormat | None
@@ -83,13 +99,20 @@ class Contents(Description):
 
 
 class Manifest(Contents):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
+    """1 is that of release 0.1.0, which knew only classification."""
     scaling: Scaling
 
     def facts(self) -> DataFacts:
         features = (sum(column.width for column in self.columns),) if self.kind == "table" else self.shape
         return DataFacts(
-            shape=self.shape, features=features, classes=len(self.classes), train_rows=self.splits.train
+            shape=self.shape,
+            features=features,
+            classes=len(self.classes),
+            train_rows=self.splits.train,
+            task=self.task,
+            class_names=tuple(self.classes),
+            class_counts=tuple(self.class_counts[name] for name in self.classes),
         )
 
 
@@ -97,7 +120,8 @@ class Manifest(Contents):
 class Split:
     x: np.memmap[Any, np.dtype[Any]]
     """Read-only. Images are N×C×H×W, uint8 or float32; a table is float32, N×columns."""
-    y: NDArray[np.int64]
+    y: NDArray[Any]
+    """Each row's class as int64 or, for regression, its target as float32 in the data's units."""
 
     def __len__(self) -> int:
         return len(self.y)

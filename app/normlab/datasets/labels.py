@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,10 +27,12 @@ SPLIT_SPELLINGS: dict[str, SplitName] = {
 
 @dataclass(frozen=True)
 class Labels:
-    """The class and the split of every row, in the order of the file."""
+    """The label and the split of every row, in the order of the file."""
 
     classes: list[str]
-    y: NDArray[np.int64]
+    """Empty for regression."""
+    y: NDArray[Any]
+    """Indices into `classes`, or the targets as float32."""
     split: NDArray[np.int8]
 
 
@@ -55,10 +58,23 @@ def check_class_count(classes: int, rows: int, place: str) -> None:
 def split_labels(
     classes: Sequence[str], y: NDArray[np.int64], given: NDArray[np.int8] | None, seed: int
 ) -> Labels:
-    """Each split that `given` lacks takes 15% of train, in proportion from every class."""
     if len(classes) < 2:
         found = f"only the class {classes[0]!r}" if classes else "no labelled rows"
         raise Invalid.at("file", f"Classification needs at least two classes, and the data has {found}.")
+    return Labels(list(classes), y, _deal(y, given, seed))
+
+
+def split_targets(targets: NDArray[np.float32], given: NDArray[np.int8] | None, seed: int) -> Labels:
+    """Low, middling and high targets are spread over the splits as classes would be."""
+    if not len(targets) or targets.min() == targets.max():
+        raise Invalid.at("label", "Regression needs labels that differ, and these are all the same.")
+    bands = min(10, max(1, len(targets) // 10))
+    rank = np.argsort(np.argsort(targets, kind="stable"))
+    return Labels([], targets, _deal(rank * bands // len(targets), given, seed))
+
+
+def _deal(y: NDArray[np.int64], given: NDArray[np.int8] | None, seed: int) -> NDArray[np.int8]:
+    """Each split that `given` lacks takes 15% of train, in proportion from every value of `y`."""
     split = np.full(len(y), TRAIN, np.int8) if given is None else given.copy()
     size = max(1, round(HELD_OUT_SHARE * np.count_nonzero(split == TRAIN)))
     # NumPy promises that the legacy generator's stream never changes, and so neither does a split.
@@ -71,10 +87,9 @@ def split_labels(
         if index not in split:
             raise Invalid.at(
                 "file",
-                f"{len(y)} rows in {len(classes)} classes leave none for the {name} split. "
-                "Add more rows for each class.",
+                f"The {len(y)} rows leave none for the {name} split. Add more rows for each label.",
             )
-    return Labels(list(classes), y, split)
+    return split
 
 
 def _stratified_sample(y: NDArray[np.int64], size: int, random: np.random.RandomState) -> NDArray[np.intp]:
@@ -100,6 +115,8 @@ def class_warnings(labels: Labels) -> list[str]:
         counts = np.bincount(labels.y[labels.split == split], minlength=len(labels.classes))
         return [labels.classes[index] for index in np.flatnonzero(counts == 0)]
 
+    if not labels.classes:
+        return []
     warnings = []
     if untrained := absent_from(TRAIN):
         warnings.append(f"No model can learn the classes that train lacks: {some_of(untrained)}.")

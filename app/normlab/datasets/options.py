@@ -5,12 +5,16 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from normlab.datasets.format import TaskName
+
 
 class DatasetOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     label: str | None = None
     """Tables: the column to predict, by name or by position (1 is the first, -1 the last)."""
+    task: TaskName | None = None
+    """Whether the label is a class or a quantity. Default: classes, unless it has too many values."""
     ignore: list[str] = []
     """Tables: columns to leave out."""
     categorical: list[str] = []

@@ -20,8 +20,9 @@ THUMBNAIL = (96, 96)
 def make_preview(dataset: PreparedDataset) -> Preview:
     manifest, train = dataset.manifest, dataset.train
     items = []
-    for row in _rows_from_each_class(train.y):
-        label, [x] = manifest.classes[train.y[row]], train.take(np.array([row]))
+    for row in _rows_from_each_class(train.y) if manifest.classes else _rows_from_low_to_high(train.y):
+        label = manifest.classes[train.y[row]] if manifest.classes else f"{train.y[row]:.7g}"
+        [x] = train.take(np.array([row]))
         if manifest.image:
             items.append(Sample(label=label, image=_data_url(x, manifest.image)))
         else:
@@ -32,6 +33,11 @@ def make_preview(dataset: PreparedDataset) -> Preview:
 def _rows_from_each_class(y: NDArray[np.int64]) -> list[int]:
     by_class = [np.flatnonzero(y == label)[:SAMPLES].tolist() for label in np.unique(y)[:SAMPLES]]
     return [rows[turn] for turn in range(SAMPLES) for rows in by_class if turn < len(rows)][:SAMPLES]
+
+
+def _rows_from_low_to_high(y: NDArray[np.float32]) -> list[int]:
+    places = np.linspace(0, len(y) - 1, min(SAMPLES, len(y))).astype(np.intp)
+    return [int(row) for row in np.argsort(y, kind="stable")[places]]
 
 
 def _cells(x: NDArray[np.float32], columns: Sequence[Column]) -> list[float | str | None]:

@@ -21,6 +21,7 @@ from normlab.datasets.format import (
     Manifest,
     Scaling,
     SplitSizes,
+    Target,
     array_path,
     open_dataset,
 )
@@ -71,8 +72,10 @@ def write_dataset(samples: Samples, folder: Path, limits: Limits) -> Manifest:
     manifest = Manifest(
         kind="table" if samples.image is None else "image",
         shape=samples.shape,
+        task="classification" if labels.classes else "regression",
         classes=labels.classes,
-        class_counts=dict(zip(labels.classes, np.bincount(labels.y).tolist(), strict=True)),
+        class_counts=_count_classes(labels) if labels.classes else {},
+        target=None if labels.classes else _describe_target(labels),
         splits=SplitSizes(**dict(zip(SPLITS, np.bincount(labels.split).tolist(), strict=True))),
         label=samples.label,
         columns=list(samples.columns),
@@ -84,6 +87,15 @@ def write_dataset(samples: Samples, folder: Path, limits: Limits) -> Manifest:
     (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
     (folder / PREVIEW_FILE).write_text(make_preview(open_dataset(folder)).model_dump_json(), encoding="utf-8")
     return manifest
+
+
+def _count_classes(labels: Labels) -> dict[str, int]:
+    return dict(zip(labels.classes, np.bincount(labels.y).tolist(), strict=True))
+
+
+def _describe_target(labels: Labels) -> Target:
+    train = labels.y[labels.split == TRAIN].astype(np.float64)
+    return Target(mean=train.mean(), std=train.std() or 1, min=train.min(), max=train.max())
 
 
 def _write_samples(samples: Samples, folder: Path) -> Scaling:

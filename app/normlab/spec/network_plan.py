@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -25,7 +26,12 @@ class DataFacts:
     features: Shape
     """What the first layer sees: the same for images, and after one-hot encoding for a table."""
     classes: int
+    """0 for regression."""
     train_rows: int
+    task: Literal["classification", "regression"] = "classification"
+    class_names: tuple[str, ...] = ()
+    class_counts: tuple[int, ...] = ()
+    """The rows of each class, over all splits."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from normlab.datasets.archive import Scratch
 from normlab.datasets.format import Column
-from normlab.datasets.labels import some_of
+from normlab.datasets.labels import some_of, split_targets
 from normlab.datasets.options import DatasetOptions
 from normlab.datasets.tables.classes import read_classes
 from normlab.datasets.tables.columns import check_numbers, describe_columns
@@ -66,7 +66,13 @@ def _read(table: Table, options: DatasetOptions) -> Samples:
     numeric = check_numbers(table, candidates, decimal)
 
     label = selection.label
-    labels = read_classes(table, label, surveys[label], decimal, label in selection.categorical, options.seed)
+    if options.task == "regression":
+        targets = table.rows("SELECT number(cells[$1]) FROM labelled", label)
+        labels = split_targets(np.array(targets, np.float32).ravel(), None, options.seed)
+    else:
+        labels = read_classes(
+            table, label, surveys[label], decimal, label in selection.categorical, options.seed
+        )
     features = {position: surveys[position] for position in selection.features}
     columns = describe_columns(table, features, numeric, labels)
     if not columns:
