@@ -10,6 +10,7 @@ from normlab.limits import setting_name
 from normlab.settings import Settings
 
 PUBLIC_MODULES = ["normlab", "normlab.errors", "normlab_kernels", "normlab_workers.training"]
+JSON_TYPES = {"null", "boolean", "integer", "number", "string", "array", "object"}
 
 
 def public_names():
@@ -21,9 +22,13 @@ def _python_names():
     for module in map(importlib.import_module, PUBLIC_MODULES):
         for name in module.__all__:
             value, path = getattr(module, name), f"python {module.__name__}.{name}"
-            yield from _call(path, value.__init__ if inspect.isclass(value) else value)
-            for member, each in _own_members(value):
-                yield from _call(f"{path}.{member}", each)
+            yield from call_names(path, value)
+            yield from member_names(path, value)
+
+
+def member_names(path, value):
+    for member, each in _own_members(value):
+        yield from call_names(f"{path}.{member}", each)
 
 
 def _own_members(value):
@@ -37,8 +42,9 @@ def _is_public(name, member):
     return name[0] != "_" and (inspect.isfunction(member) or isinstance(member, property))
 
 
-def _call(path, function):
+def call_names(path, value):
     yield path
+    function = value.__init__ if inspect.isclass(value) else value
     if not inspect.isfunction(function):
         return
     parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
@@ -96,8 +102,24 @@ def _fields(place, schema, schemas, is_input, within=()):
     if is_input and "properties" in schema:
         yield f"{place} needs {sorted(schema.get('required', []))}"
     inner = [(f"{place}.{name}", each) for name, each in schema.get("properties", {}).items()]
-    inner += [(place, each) for each in [*schema.get("anyOf", []), *schema.get("oneOf", [])]]
     inner += [(f"{place}[]", schema.get(key)) for key in ("items", "additionalProperties")]
-    for inner_place, each in inner:
-        if isinstance(each, dict):
-            yield from _fields(inner_place, each, schemas, is_input, within)
+    inner += [(f"{place}[{index}]", each) for index, each in enumerate(schema.get("prefixItems", []))]
+    inner = [(inner_place, each) for inner_place, each in inner if isinstance(each, dict)]
+    if not is_input:
+        # A program that reads an answer also relies on what a field cannot be.
+        for inner_place, each in inner:
+            yield from (f"{inner_place} is never {kind}" for kind in JSON_TYPES - _types(each, schemas))
+    for inner_place, each in inner + [(place, each) for each in _alternatives(schema)]:
+        yield from _fields(inner_place, each, schemas, is_input, within)
+
+
+def _alternatives(schema):
+    return [*schema.get("anyOf", []), *schema.get("oneOf", [])]
+
+
+def _types(schema, schemas):
+    if reference := schema.get("$ref"):
+        return _types(schemas[reference.split("/")[-1]], schemas)
+    if alternatives := _alternatives(schema):
+        return set().union(*(_types(each, schemas) for each in alternatives))
+    return {schema["type"]} if "type" in schema else JSON_TYPES

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from normlab import Client
+from tests.release.imports import importable_names
 from tests.release.names import public_names
 from tests.support.live import LiveService
 from tests.support.specs import tiny_spec
@@ -75,6 +76,10 @@ def stored_answers(service):
     return {path: answer.json() for path in paths if (answer := service.api.get(path)).is_success}
 
 
+def record_imports(root, target):
+    (target / "imports.json").write_text(json.dumps(importable_names(root), indent=1) + "\n")
+
+
 def main():
     target = VERSIONS / version("normlab")
     target.mkdir(parents=True)
@@ -94,6 +99,7 @@ def main():
                 document = service.get(f"{service.url}/openapi.json")
     (target / "openapi.json").write_text(json.dumps(document, separators=(",", ":")) + "\n")
     (target / "names.txt").write_text("".join(f"{name}\n" for name in sorted(public_names())))
+    record_imports(Path(__file__).parents[2], target)
 
 
 if __name__ == "__main__":

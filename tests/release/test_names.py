@@ -3,7 +3,24 @@ import json
 
 import pytest
 
+from tests.release.imports import offers_of
 from tests.release.names import api_names, public_names
+
+# Fields of an answer that a release never left null, each with the newer kind of run that has no such value.
+# test_stored_data checks that they keep their values for every run that the release could submit.
+NULL_FOR_NEWER_RUNS = {
+    "0.1.0": {},
+}
+
+
+def allow_null(schemas, field):
+    schema, name = field.split(".")
+    properties = schemas[schema]["properties"]
+    properties[name] = {"anyOf": [properties[name], {"type": "null"}]}
+
+
+def also_text(schemas):
+    schemas["Run"]["properties"]["seconds_left"]["anyOf"].append({"type": "string"})
 
 
 @pytest.fixture
@@ -15,8 +32,17 @@ def test_its_python_names_commands_and_settings_remain(release):
     assert sorted(set((release / "names.txt").read_text().splitlines()) - public_names()) == []
 
 
+def test_the_imports_that_its_docs_show_and_its_answer_classes_remain(release):
+    recorded = json.loads((release / "imports.json").read_text())
+
+    assert {"normlab.spec.Spec", "normlab_kernels.cuda.self_check", "normlab.answers.Run"} <= recorded.keys()
+    assert [path + lost for path, offers in recorded.items() for lost in set(offers) - offers_of(path)] == []
+
+
 def test_its_routes_parameters_and_fields_remain(release, document):
     released = json.loads((release / "openapi.json").read_text())
+    for field in NULL_FOR_NEWER_RUNS.get(release.name, {}):
+        allow_null(released["components"]["schemas"], field)
 
     assert sorted(api_names(released) - api_names(document)) == []
 
@@ -26,6 +52,11 @@ def test_its_routes_parameters_and_fields_remain(release, document):
     [
         (lambda schemas: schemas["Run"]["properties"].pop("seed"), True),
         (lambda schemas: schemas["Run"]["properties"]["seed"].update(type="string"), True),
+        (lambda schemas: allow_null(schemas, "Run.experiment_id"), True),
+        (lambda schemas: allow_null(schemas, "Summary.items"), True),
+        (also_text, True),
+        (lambda schemas: allow_null(schemas, "Training.batch_size"), False),
+        (lambda schemas: schemas["Run"]["properties"].update(new={"type": "null"}), False),
         (lambda schemas: schemas["Training"].update(required=["steps"]), True),
         (lambda schemas: schemas["Training"]["properties"]["schedule"]["enum"].pop(), True),
         (lambda schemas: schemas["Training"]["properties"]["batch_size"].update(default=1), True),

@@ -3,12 +3,15 @@
 import hashlib
 import io
 import json
+import re
 import shutil
 
+import jsonschema
 import pytest
 import torch
 
 from normlab_workers.training import load_checkpoint
+from tests.release.record import RUN_PARTS
 from tests.support.live import LiveService
 
 
@@ -67,11 +70,74 @@ def test_every_checkpoint_downloads_and_its_two_formats_agree(opened, tmp_path):
     assert compared >= 9
 
 
-def test_its_paused_run_goes_on_and_its_datasets_train(release, tmp_path):
-    with LiveService(unpacked(release, tmp_path)) as service:
-        (paused,) = service.get("/runs", status="paused")["items"]
-        service.post(f"/runs/{paused['id']}/resume")
+def type_of(value):
+    return float if value in ("NaN", "Infinity", "-Infinity") else type(value)
 
-        assert service.wait_for(paused["id"])["resumed_from_step"] == paused["step"] > 0
-        for run in service.get("/runs", status="succeeded")["items"]:
-            assert service.train(run["spec"])["dataset_hash"] == run["dataset_hash"]
+
+def lost_from(recorded, answer, place=""):
+    """The places where `recorded` has a value, and `answer` has none or one of another type."""
+    if recorded is None:
+        return []
+    if type_of(recorded) is not type_of(answer) or (recorded and answer == []):
+        return [place]
+    if isinstance(recorded, dict):
+        inner = [(each, answer.get(key), f"{place}.{key}") for key, each in recorded.items()]
+    elif isinstance(recorded, list):
+        inner = [(*pair, f"{place}[]") for pair in zip(recorded, answer, strict=False)]
+    else:
+        return []
+    return [lost for each in inner for lost in lost_from(*each)]
+
+
+@pytest.mark.parametrize(
+    ("answer", "lost"),
+    [
+        ({"items": [{"score": 0.9, "error": "new", "more": 1}]}, []),
+        ({"items": [{"score": None}]}, [".items[].score"]),
+        ({"items": [{"score": "0.9"}]}, [".items[].score"]),
+        ({"items": [{}]}, [".items[].score"]),
+        ({"items": []}, [".items"]),
+    ],
+)
+def test_the_comparison_of_answers_notices_a_value_that_is_gone_null_or_retyped(answer, lost):
+    assert lost_from({"items": [{"score": 0.5, "error": None}]}, answer) == lost
+
+
+@pytest.fixture(scope="module")
+def working(release, tmp_path_factory):
+    with LiveService(unpacked(release, tmp_path_factory.mktemp("working"))) as service:
+        yield service
+
+
+def test_its_paused_run_goes_on(working):
+    (paused,) = working.get("/runs", status="paused")["items"]
+    working.post(f"/runs/{paused['id']}/resume")
+
+    assert working.wait_for(paused["id"])["resumed_from_step"] == paused["step"] > 0
+
+
+def test_its_specs_train_again_and_their_answers_have_every_value_that_they_had(release, working):
+    recorded = json.loads((working.data_dir / "answers.json").read_text())
+    runs = [run for path, run in recorded.items() if re.fullmatch(r"/runs/\d+", path)]
+    overviews = {each["id"]: each for each in recorded["/experiments"]["items"]}
+    ended = [run for run in runs if run["status"] in ("succeeded", "failed")]
+
+    assert len(ended) >= 7
+    for old in ended:
+        new = working.train(old["spec"], old["status"])
+        assert new["dataset_hash"] == old["dataset_hash"]
+        paths = {f"/runs/{old['id']}{part}": f"/runs/{new['id']}{part}" for part in RUN_PARTS}
+        paths[f"/experiments/{old['experiment_id']}/summary"] = f"/experiments/{new['experiment_id']}/summary"
+        for before in paths.keys() & recorded.keys():
+            assert lost_from(recorded[before], working.get(paths[before])) == [], before
+        overview = overviews[old["experiment_id"]] | {"origin_run_id": None}
+        assert lost_from(overview, working.get(f"/experiments/{new['experiment_id']}")) == []
+        # No diagnosis is recorded, since a rule may be corrected. It must still have the release's shape.
+        diagnosis = working.get(f"/runs/{new['id']}/diagnosis")
+        jsonschema.validate(diagnosis, answer_schema(release, "/runs/{run_id}/diagnosis"))
+
+
+def answer_schema(release, route):
+    document = json.loads((release / "openapi.json").read_text())
+    content = document["paths"][f"/api/v1{route}"]["get"]["responses"]["200"]["content"]
+    return content["application/json"]["schema"] | {"components": document["components"]}
