@@ -7,12 +7,12 @@ from typing import Any
 from unittest.mock import patch
 
 from benchmarks.diagnosis.runs import Lab
+from normlab.probes.recorder import Recorder
 from normlab.spec import Document
 from normlab_workers.jobs.train import train
 from normlab_workers.protocol import Succeeded
 from normlab_workers.runtime.channel import Channel
 from normlab_workers.training import conclusion
-from normlab_workers.training.probes import Recorder
 
 NETWORKS: dict[str, Document] = {
     "mlp": {"preset": {"type": "mlp"}},

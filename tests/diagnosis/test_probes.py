@@ -11,12 +11,14 @@ from hypothesis import strategies as st
 
 from normlab.datasets.format import open_dataset
 from normlab.diagnosis import Measurements
+from normlab.probes.moments import ChannelMoments
+from normlab.probes.recorder import Recorder
 from normlab.spec import plan_network
 from normlab_workers import protocol
 from normlab_workers.models.network import build_network
 from normlab_workers.training.data.samples import DeviceSplit
-from normlab_workers.training.probes import Recorder, examine, examine_divergence, sampling
-from normlab_workers.training.probes.moments import ChannelMoments
+from normlab_workers.training.examination import planned_norms
+from normlab_workers.training.probes import examine, examine_divergence, sampling
 from tests.diagnosis.specs import FUSED, HIDDEN, MLP, document
 from tests.training.runs import run_here
 
@@ -93,8 +95,8 @@ def test_measuring_changes_no_weight_buffer_or_random_state(lab, norm, precision
     expected_random_state = torch.get_rng_state()
 
     bench = Bench(lab, patch)
-    recorder = Recorder(bench.model, bench.plan, total_steps=4)
-    recorder.initial(bench.batch(0)[0])
+    recorder = Recorder(planned_norms(bench.model, bench.plan), total_steps=4)
+    recorder.initial(bench.model, bench.batch(0)[0])
     for step in range(4):
         with recorder.watching(step + 1):
             bench.step(step)
@@ -205,7 +207,7 @@ def test_the_examination_takes_a_bounded_share_of_a_run():
 @pytest.mark.parametrize("total", [1, 7, 50, 51, 99, 12_345])
 def test_about_fifty_steps_are_recorded_and_the_last_is_one(lab, total):
     bench = Bench(lab)
-    recorder = Recorder(bench.model, bench.plan, total)
+    recorder = Recorder(planned_norms(bench.model, bench.plan), total)
     due = [step for step in range(1, total + 1) if recorder.is_due(step)]
     assert (len(due), due[-1]) == (min(total, 50), total)
 
@@ -214,7 +216,7 @@ def test_the_recorded_gap_is_that_between_the_batch_and_the_running_values(lab):
     bench = Bench(lab, layers=FUSED).trained(3)
     norm, (inputs, _) = bench.model.get_submodule("1"), bench.batch(3)
     running_mean, running_var = norm.running_mean.numpy().copy(), norm.running_var.numpy() + norm.eps
-    recorder = Recorder(bench.model, bench.plan, total_steps=1)
+    recorder = Recorder(planned_norms(bench.model, bench.plan), total_steps=1)
     with recorder.watching(1):
         mean, variance = channel_moments(inputs_of(bench.model, "1", inputs))
     series = recorder.snapshot()[0].series
@@ -244,7 +246,7 @@ def test_the_recorded_gap_is_that_between_the_batch_and_the_running_values(lab):
 def test_l2_layers_record_their_input_norms_and_scales(lab, norm, p, dimensions, weight):
     bench = Bench(lab, layers=[{"type": "conv", "channels": 8}, norm, "flatten", "linear"])
     inputs, _ = bench.batch(0)
-    (layer,) = Recorder(bench.model, bench.plan, total_steps=1).initial(inputs)
+    (layer,) = Recorder(planned_norms(bench.model, bench.plan), total_steps=1).initial(bench.model, inputs)
     norms = inputs_of(bench.model, "1", inputs).abs().pow(p).sum(dimensions).pow(1 / p)
     recorded = [layer.series[f"input_norm_{name}"][0] for name in ("min", "median", "max")]
     assert recorded == pytest.approx(np.quantile(norms, [0, 0.5, 1], method="lower").tolist(), rel=1e-5)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from normlab.datasets.format import open_dataset
+from normlab.probes.recorder import Recorder
 from normlab.records import CheckpointRef
 from normlab.spec import plan_network, total_steps
 from normlab_workers.models.weights import Checkpoint, copy_weights
@@ -16,10 +17,10 @@ from normlab_workers.runtime.devices import rank_devices
 from normlab_workers.runtime.failures import Diverged
 from normlab_workers.training.data.batches import Batches
 from normlab_workers.training.data.samples import DeviceSplit
+from normlab_workers.training.examination import planned_norms
 from normlab_workers.training.learner import Learner, reads_each_loss
 from normlab_workers.training.metrics import TRAIN_LOSS, MetricLog, TrainAccuracy
 from normlab_workers.training.optimizers import learning_rate
-from normlab_workers.training.probes import Recorder
 from normlab_workers.training.ranks.group import Ranks
 from normlab_workers.training.state import Position, State, read_state
 from normlab_workers.training.validation import Validation
@@ -64,7 +65,7 @@ class Trainer:
 
         self._channel, self._ranks = channel, ranks
         self._metrics, self._accuracy = MetricLog(channel), TrainAccuracy()
-        self._recorder = Recorder(self.learner.model, self.plan, self.total_steps)
+        self._recorder = Recorder(planned_norms(self.learner.model, self.plan), self.total_steps)
         self._summary_steps = min(math.ceil(self.total_steps / SUMMARY_POINTS), MOST_STEPS_IN_A_SUMMARY)
         self._report_at, self._save_at = 0.0, math.inf
         if command.resume_folder is not None:
@@ -151,7 +152,7 @@ class Trainer:
             layers = (
                 self._recorder.snapshot()
                 if step
-                else self._recorder.initial(self.batches.at(1, self._ranks).inputs)
+                else self._recorder.initial(self.learner.model, self.batches.at(1, self._ranks).inputs)
             )
         if layers:
             self._channel.send(StatisticsRecorded(step=step, layers=layers))

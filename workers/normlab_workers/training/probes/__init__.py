@@ -2,7 +2,6 @@
 
 from normlab_workers.training.probes.divergence import examine_divergence
 from normlab_workers.training.probes.examination import Examination, examine
-from normlab_workers.training.probes.recorder import Recorder
 from normlab_workers.training.probes.sampling import Samples
 
-__all__ = ["Examination", "Recorder", "Samples", "examine", "examine_divergence"]
+__all__ = ["Examination", "Samples", "examine", "examine_divergence"]

@@ -1,10 +1,10 @@
 """One layer's measurements, in the form that is stored."""
 
 from normlab.diagnosis.measurements import Averaging, LayerMeasurements
+from normlab.probes.moments import ChannelMoments
 from normlab.spec import Spec
 from normlab_kernels import OnlineBatchNorm
 from normlab_workers.training.probes.layers import NormLayer
-from normlab_workers.training.probes.moments import ChannelMoments
 from normlab_workers.training.probes.observing import StatefulNorm, is_frozen
 
 

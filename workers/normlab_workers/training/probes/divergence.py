@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from normlab.diagnosis.measurements import Divergence, Measurements
+from normlab.probes.moments import ChannelMoments
 from normlab.spec import NetworkPlan, Spec
 from normlab_workers.training.probes.describing import describe, normalized_together
 from normlab_workers.training.probes.layers import stateful_layers
-from normlab_workers.training.probes.moments import ChannelMoments
 from normlab_workers.training.probes.observing import shadow_of, use_batch_statistics, watching_inputs
 
 

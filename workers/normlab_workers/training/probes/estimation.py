@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from normlab_workers.training.probes.moments import ChannelMoments
+from normlab.probes.moments import ChannelMoments
 from normlab_workers.training.probes.observing import (
     StatefulNorm,
     has_running_statistics,

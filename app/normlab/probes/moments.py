@@ -19,6 +19,10 @@ def sample_moments(x: Tensor) -> tuple[Tensor, Tensor]:
     return means.flatten(1), (x - means).square_().mean(positions)
 
 
+def _wide(x: Tensor) -> Tensor:
+    return x if x.is_mps else x.double()  # Apple's GPUs have no float64.
+
+
 class Columns:
     """The mean and variance of each column, over rows that arrive in blocks (Chan et al.'s merge)."""
 
@@ -29,8 +33,8 @@ class Columns:
 
     def add(self, rows: Tensor) -> None:
         mean = rows.mean(0)
-        squares = (rows - mean).square_().sum(0).double()
-        delta = mean.double() - self.mean
+        squares = _wide((rows - mean).square_().sum(0))
+        delta = _wide(mean) - self.mean
         share = len(rows) / (self.count + len(rows))
         self._squares = self._squares + squares + delta.square() * (self.count * share)
         self.mean = self.mean + delta * share
@@ -53,13 +57,17 @@ class ChannelMoments:
         self._within = torch.zeros(())
         self.positions = 1
 
+    @property
+    def count(self) -> int:
+        return self._means.count
+
     def add(self, x: Tensor) -> Tensor:
         """Takes in a batch, and gives back its samples' means."""
         means, variances = sample_moments(x)
         self.positions = math.prod(x.shape[2:])
         self._means.add(means)
         self._energies.add((means - self.mean.float()).square_().add_(variances))
-        self._within = self._within + variances.sum(0).double()
+        self._within = self._within + _wide(variances.sum(0))
         return means
 
     @property
@@ -71,6 +79,11 @@ class ChannelMoments:
         """Unbiased, like a running variance."""
         values = self._means.count * self.positions
         return (self._means.variance + self._within / self._means.count) * (values / max(values - 1, 1))
+
+    @property
+    def variance_within_samples(self) -> Tensor:
+        """What an instance norm keeps as its running variance."""
+        return self._within / self.count * (self.positions / max(self.positions - 1, 1))
 
     @property
     def mean_spread(self) -> float:

@@ -1,0 +1,99 @@
+"""The normalization layers of a model, whichever library they come from, behind one small adapter."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from normlab_kernels import L2Norm, NormalizeScale, OnlineBatchNorm
+
+_TYPES: dict[type[nn.Module], str] = {
+    _BatchNorm: "batch_norm",
+    _InstanceNorm: "instance_norm",
+    OnlineBatchNorm: "online_batch_norm",
+    nn.GroupNorm: "group_norm",
+    nn.LayerNorm: "layer_norm",
+    nn.RMSNorm: "rms_norm",
+    L2Norm: "l2_norm",
+    NormalizeScale: "normalize_scale",
+}
+_DEFAULT_EPS = 1e-5
+
+
+@dataclass(frozen=True)
+class Norm:
+    name: str
+    """The prefix of its keys in the state dict."""
+    module: nn.Module
+    type: str
+    """As a spec would call it."""
+    input_shape: tuple[int, ...] | None = None
+    """Of one sample, where that is known without running the model."""
+
+    @property
+    def channels(self) -> int:
+        if self.input_shape is not None:
+            return self.input_shape[0]
+        per_channel = (self.tensor(name) for name in ("running_mean", "weight"))
+        known = next((len(tensor) for tensor in per_channel if tensor is not None and tensor.dim()), 0)
+        return known or int(getattr(self.module, "num_features", 0))
+
+    @property
+    def has_running_statistics(self) -> bool:
+        return _has_running_statistics(self.module)
+
+    @property
+    def is_always_frozen(self) -> bool:
+        """Whether it keeps its statistics in train mode too. The frozen classes have no momentum."""
+        return bool(getattr(self.module, "frozen", not hasattr(self.module, "momentum")))
+
+    @property
+    def eps(self) -> float:
+        return float(getattr(self.module, "eps", _DEFAULT_EPS))
+
+    @property
+    def statistics(self) -> tuple[Tensor, Tensor]:
+        """The running mean and variance themselves, as vectors."""
+        mean, variance = self.tensor("running_mean"), self.tensor("running_var")
+        assert mean is not None
+        assert variance is not None
+        return mean.detach().view(-1), variance.detach().view(-1)
+
+    def tensor(self, name: str) -> Tensor | None:
+        value = getattr(self.module, name, None)
+        return value if isinstance(value, Tensor) else None
+
+    def channel_dim(self, x: Tensor) -> int:
+        """Some subclasses take their channels last, and transpose inside."""
+        return -1 if x.shape[1] != self.channels == x.shape[-1] else 1
+
+    def within(self, copy: nn.Module) -> "Norm":
+        """The same layer in a copy of its model."""
+        return Norm(self.name, copy.get_submodule(self.name), self.type, self.input_shape)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The user's own module inside `torch.compile` and the data-parallel wrappers."""
+    if isinstance(model, DataParallel | DistributedDataParallel):
+        return unwrap(model.module)
+    compiled = dict(model.named_children()).get("_orig_mod")
+    return model if compiled is None else unwrap(compiled)
+
+
+def find_norms(model: nn.Module) -> list[Norm]:
+    """In the order in which the model holds them, and named as its unwrapped state dict names them."""
+    typed = ((name, module, _type_of(module)) for name, module in unwrap(model).named_modules())
+    return [Norm(name, module, kind) for name, module, kind in typed if kind is not None]
+
+
+def _type_of(module: nn.Module) -> str | None:
+    known = next((name for kind, name in _TYPES.items() if isinstance(module, kind)), None)
+    # The frozen batch norms of torchvision, timm and DETR share only their buffers' names with PyTorch's.
+    owns_statistics = {"running_mean", "running_var"} <= dict(module.named_buffers(recurse=False)).keys()
+    return known or ("batch_norm" if owns_statistics else None)
+
+
+def _has_running_statistics(module: nn.Module) -> bool:
+    return all(isinstance(getattr(module, name, None), Tensor) for name in ("running_mean", "running_var"))
