@@ -1,4 +1,4 @@
-"""Prints what this machine would train on. The exit status is 1 if a kernel check fails."""
+"""Prints what this machine would train on. The exit status is 1 if a GPU or a kernel fails its check."""
 
 import sys
 
@@ -6,7 +6,7 @@ import numba
 import torch
 
 from normlab_kernels import threading_layer
-from normlab_workers.runtime.devices import check_device, find_devices
+from normlab_workers.runtime.devices import check_device, find_devices, listed_gpus
 
 
 def main() -> int:
@@ -20,10 +20,13 @@ def main() -> int:
     for report in reports:
         check = "passed" if report.problem is None else f"FAILED: {report.problem}"
         print(f"{report.device} ({report.name}): back end {report.backend}, kernel check {check}")
-    if len(reports) == 1:
+    if not listed_gpus():
         reason = "this build of PyTorch has no CUDA" if torch.version.cuda is None else "PyTorch finds none"
         print(f"No GPU: {reason}.")
-    return int(any(report.problem for report in reports))
+    left_out = {str(gpu) for gpu in listed_gpus()} - {report.device for report in reports}
+    for gpu in sorted(left_out):
+        print(f"{gpu}: left out, because PyTorch cannot compute on it. The warning above says why.")
+    return int(bool(left_out) or any(report.problem for report in reports))
 
 
 if __name__ == "__main__":

@@ -12,17 +12,54 @@ import torch
 from normlab.records import DeviceReport
 from normlab_kernels import BatchNorm1d, backend_name, use_backend
 from normlab_workers.protocol import Train
+from normlab_workers.runtime.precision import true_float32
 
 CPU = torch.device("cpu")
 
+# By CUDA's major version, from NVIDIA's table of minor version compatibility.
+OLDEST_DRIVERS = {"12": 525, "13": 580}
+CUDA_12_INDEX = "https://download.pytorch.org/whl/cu126"
+
 
 def find_devices(gpus: str) -> list[torch.device]:
-    """The CPU, and the GPUs named: "0,1", "all" or ""."""
-    present = [str(index) for index in range(torch.cuda.device_count())]
-    named = present if gpus == "all" else gpus.replace(",", " ").split()
+    """The CPU, and the GPUs named: "0,1", "" or "all", which means all that PyTorch can compute on."""
+    if gpus == "all":
+        return [CPU, *filter(_is_usable, listed_gpus())]
+    present, named = [str(gpu.index) for gpu in listed_gpus()], gpus.replace(",", " ").split()
     if missing := [index for index in named if index not in present]:
         raise ValueError(f"there is no GPU {missing[0]}: PyTorch {torch.__version__} finds {len(present)}")
     return [CPU, *(torch.device("cuda", int(index)) for index in named)]
+
+
+def listed_gpus() -> list[torch.device]:
+    """PyTorch takes this count from the driver's management library, and never tries the cards."""
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+def _is_usable(gpu: torch.device) -> bool:
+    """Tries stock operators alone: PyTorch's own kernels, cuDNN's and cuBLAS's."""
+    try:
+        image = torch.ones(1, 1, 2, 2, device=gpu)
+        (torch.conv2d(image, image) @ image[..., :1, :]).sum().item()
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        warning = f"WARNING: {gpu} IS LEFT OUT, because PyTorch cannot compute on it: {cause}"
+        print(f"{warning}\n{_what_to_install()}", file=sys.stderr, flush=True)
+        return False
+    return True
+
+
+def _what_to_install() -> str:
+    cuda = str(torch.version.cuda).partition(".")[0]
+    advice = [f"PyTorch {torch.__version__} is built for CUDA {torch.version.cuda}."]
+    if cuda in OLDEST_DRIVERS:
+        advice.append(f"It needs NVIDIA's driver {OLDEST_DRIVERS[cuda]} or newer: `nvidia-smi` shows yours.")
+    if cuda == "13":
+        advice.append(
+            f"For a driver from {OLDEST_DRIVERS['12']} on, or a card older than Turing, install a build for "
+            f"CUDA 12: `pip install --force-reinstall torch --index-url {CUDA_12_INDEX}`."
+        )
+    return " ".join(advice)
 
 
 def rank_devices(command: Train) -> list[torch.device]:
@@ -40,7 +77,7 @@ def run_environment(command: Train, device: torch.device, reference: bool) -> It
             stack.enter_context(use_backend("reference"))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-            stack.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True))
+            stack.enter_context(true_float32())
         yield
 
 

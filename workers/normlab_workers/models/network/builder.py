@@ -14,20 +14,22 @@ from normlab_workers.models.network.fusion import FusingNorm, fuse
 from normlab_workers.models.network.inputs import ImageInput, TableInput
 from normlab_workers.models.network.layers import build_layer
 from normlab_workers.models.network.modules import ResidualBlock
+from normlab_workers.runtime.devices import CPU
 
 INPUT_KEY = "_input"  # No layer's name starts with an underscore.
 
 
-def build_network(plan: NetworkPlan, manifest: Manifest) -> nn.Module:
-    """A module from a batch in the data's own units to logits. It draws from torch's global generator."""
+def build_network(plan: NetworkPlan, manifest: Manifest, device: torch.device = CPU) -> nn.Module:
+    """A module from a batch in the data's own units to logits. It draws from the CPU's generator."""
     scaling = TableInput(manifest) if manifest.kind == "table" else ImageInput(manifest)
     network = nn.Sequential(OrderedDict({INPUT_KEY: scaling, **build_layers(plan.layers)}))
     fuse(network)
+    layout = _layout(network, device)
     for module in network.modules():
         if isinstance(module, nn.Conv2d):
-            # A convolution's output follows its weight, so every later layer sees channels-last.
-            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
-    return network
+            # A convolution's output follows its weight, so every later layer sees this layout.
+            module.weight.data = module.weight.data.to(memory_format=layout)
+    return network.to(device)
 
 
 def build_layers(layers: Iterable[PlannedLayer]) -> OrderedDict[str, nn.Module]:
@@ -43,6 +45,17 @@ def norm_parameters(network: nn.Module, plan: NetworkPlan) -> set[nn.Parameter]:
 def uses_own_kernels(network: nn.Module) -> bool:
     own = FusingNorm | kernels.L2Norm | kernels.NormalizeScale
     return any(isinstance(module, own) for module in network.modules())
+
+
+def _layout(network: nn.Module, device: torch.device) -> torch.memory_format:
+    """Channels-last is the faster one, as long as every layer keeps it.
+
+    On CUDA, GroupNorm does not (pytorch/pytorch#111824). Each one would copy its input, and the next
+    convolution would copy it back, which would count against group, layer and instance norm in a comparison.
+    """
+    if device.type == "cuda" and any(isinstance(module, nn.GroupNorm) for module in network.modules()):
+        return torch.contiguous_format
+    return torch.channels_last
 
 
 def _build(planned: PlannedLayer) -> nn.Module:
