@@ -18,7 +18,8 @@ CPU = torch.device("cpu")
 
 # By CUDA's major version, from NVIDIA's table of minor version compatibility.
 OLDEST_DRIVERS = {"12": 525, "13": 580}
-CUDA_12_INDEX = "https://download.pytorch.org/whl/cu126"
+# 2.14 is the last PyTorch with a build for CUDA 12.
+INSTALL_CUDA_12 = "pip install torch==2.14.1+cu126 --extra-index-url https://download.pytorch.org/whl/cu126"
 
 
 def find_devices(gpus: str) -> list[torch.device]:
@@ -57,7 +58,7 @@ def _what_to_install() -> str:
     if cuda == "13":
         advice.append(
             f"For a driver from {OLDEST_DRIVERS['12']} on, or a card older than Turing, install a build for "
-            f"CUDA 12: `pip install --force-reinstall torch --index-url {CUDA_12_INDEX}`."
+            f"CUDA 12: `{INSTALL_CUDA_12}`."
         )
     return " ".join(advice)
 

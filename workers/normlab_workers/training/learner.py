@@ -12,6 +12,7 @@ from normlab.datasets.format import Manifest
 from normlab.spec import NetworkPlan, Spec
 from normlab_workers.models.files import Tensors
 from normlab_workers.models.network import build_network
+from normlab_workers.runtime.precision import training_precision
 from normlab_workers.training.data.batches import Batch
 from normlab_workers.training.optimizers import Optimizer
 from normlab_workers.training.ranks.group import Ranks
@@ -24,7 +25,7 @@ class Learner:
         self._training, self._device, self._ranks = spec.training, device, ranks
         (seed,) = spec.seeds
         torch.default_generator.manual_seed(seed)
-        self.model = build_network(plan, manifest).to(device)
+        self.model = build_network(plan, manifest, device)
         self._parameters = list(self.model.parameters())
         self._optimizer = Optimizer(self.model, plan, spec.training.optimizer)
         # Every rank starts from the same weights, and then draws its own dropout masks.
@@ -40,12 +41,13 @@ class Learner:
             self.model.train()
         for parameter in self._parameters:
             parameter.grad = None
-        with self._autocast:
-            logits = self.model(batch.inputs)
-            loss = functional.cross_entropy(
-                logits, batch.labels, label_smoothing=self._training.label_smoothing
-            )
-        loss = self._ranks.backward(loss, len(batch.labels) / batch.samples, self._parameters)
+        with training_precision(self._device):
+            with self._autocast:
+                logits = self.model(batch.inputs)
+                loss = functional.cross_entropy(
+                    logits, batch.labels, label_smoothing=self._training.label_smoothing
+                )
+            loss = self._ranks.backward(loss, len(batch.labels) / batch.samples, self._parameters)
         if self._halted is None:
             return logits, loss.item()
         # The host learns of a divergence some steps late. The weights wait for it as they were.

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import nn
+from torch.nn import functional
 
 import normlab_kernels as kernels
 from normlab.datasets.format import Manifest
@@ -50,11 +51,13 @@ def uses_own_kernels(network: nn.Module) -> bool:
 def _layout(network: nn.Module, device: torch.device) -> torch.memory_format:
     """Channels-last is the faster one, as long as every layer keeps it.
 
-    On CUDA, GroupNorm does not (pytorch/pytorch#111824). Each one would copy its input, and the next
-    convolution would copy it back, which would count against group, layer and instance norm in a comparison.
+    On CUDA, most versions of GroupNorm do not (pytorch/pytorch#111824). Each would copy its input, and the
+    next convolution would copy it back, which would count against group, layer and instance norm.
     """
-    if device.type == "cuda" and any(isinstance(module, nn.GroupNorm) for module in network.modules()):
-        return torch.contiguous_format
+    if any(isinstance(module, nn.GroupNorm) for module in network.modules()):
+        image = torch.zeros(2, 4, 2, 2, device=device).to(memory_format=torch.channels_last)
+        if not functional.group_norm(image, 2).is_contiguous(memory_format=torch.channels_last):
+            return torch.contiguous_format
     return torch.channels_last
 
 
