@@ -3,10 +3,11 @@
 from datetime import datetime
 from typing import Any, Generic, TypeVar
 
-from pydantic import AliasPath, BaseModel, ConfigDict, Field
+from pydantic import AliasPath, BaseModel, ConfigDict, Field, field_validator
 
 from normlab.diagnosis import Health
 from normlab.errors import Fault
+from normlab.metrics import Metric
 from normlab.records import (
     Backend,
     CheckpointRef,
@@ -15,6 +16,7 @@ from normlab.records import (
     Record,
     Results,
     RunError,
+    RunKind,
     Scores,
     Series,
     Status,
@@ -50,6 +52,11 @@ class Run(FromRow):
     id: int
     experiment_id: int
     experiment_name: str = Field(validation_alias=AliasPath("experiment", "name"))
+    kind: RunKind = "trained"
+    """Whether a worker trains it, or its user does. A tracked run's `spec` and `dataset` are empty."""
+    name: str | None = None
+    tags: list[str] = Field(default_factory=list)
+    notes: str = ""
     status: Status
     stop_request: StopRequest | None
     """Set while a running run has been asked to stop, and has not yet."""
@@ -59,12 +66,13 @@ class Run(FromRow):
     """Rises each time a worker claims the run."""
     step: int
     total_steps: int
+    """0 while a tracked run that did not state it is running."""
     seconds_left: float | None
     resumed_from_step: int | None
     interruptions: list[Interruption]
     seed: int
     parameters: dict[str, Any]
-    """This run's value of each swept path."""
+    """This run's value of each swept path, or what a tracked run stated."""
     spec: dict[str, Any]
     """Complete, with one seed and no sweep. It can be submitted again."""
     dataset: str
@@ -79,6 +87,10 @@ class Run(FromRow):
     versions: dict[str, str] | None
     """Of normlab and PyTorch, on the worker that trained it last."""
     results: Results | None
+    metric: Metric | None = None
+    """What `score` measures."""
+    score: float | None = None
+    """What ranks a tracked run: the best value so far of one of its series."""
     health: Health | None
     """The worst finding of its diagnosis."""
     error: RunError | None
@@ -86,10 +98,19 @@ class Run(FromRow):
     started_at: datetime | None
     finished_at: datetime | None
 
+    @field_validator("dataset", mode="before")
+    @classmethod
+    def _never_null(cls, dataset: str | None) -> str:
+        """So that a program that knows only trained runs can still read a list with tracked ones."""
+        return dataset or ""
+
 
 class ExperimentOverview(Record):
     id: int
     name: str
+    kind: RunKind = "trained"
+    tags: list[str] = Field(default_factory=list)
+    notes: str = ""
     status: Status
     """The first of running, queued, paused, failed, cancelled and succeeded that any run has."""
     run_counts: dict[Status, int]
@@ -130,6 +151,19 @@ class Network(Record):
 
 class Metrics(Record):
     series: dict[str, Series]
+
+
+class Curves(Record):
+    runs: dict[int, dict[str, Series]]
+    """Each run's series, by its id."""
+
+
+class Receipt(Record):
+    run_id: int
+    experiment_id: int
+    status: Status
+    lease_seconds: float
+    """How long the run may stay silent before it counts as failed."""
 
 
 class RecordedLayer(Record):

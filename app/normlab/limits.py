@@ -17,9 +17,17 @@ class Limits(BaseModel):
     max_parameters: PositiveInt = 1_000_000_000
     """The parameters of a network."""
     max_upload_bytes: PositiveInt = 4_000_000_000
-    """The size of an uploaded dataset."""
+    """The size of an uploaded dataset, or of a tracked run's weights."""
     max_unpacked_bytes: PositiveInt = 16_000_000_000
     """The size of an uploaded dataset once it is unpacked and decoded."""
+    max_events_bytes: PositiveInt = 32_000_000
+    """The size of one request with a tracked run's events."""
+    max_series_per_run: PositiveInt = 1_000
+    """The series that a tracked run logs."""
+    max_points_per_series: PositiveInt = 10_000_000
+    """The points of one series of a tracked run."""
+    max_statistics_per_run: PositiveInt = 1_000
+    """The steps at which a tracked run records its normalization layers."""
 
 
 def setting_name(limit: str) -> str:

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 Backend = Literal["cuda", "cpu", "reference"]
 CheckpointRef = Literal["best", "last", "recalibrated"]
+RunKind = Literal["trained", "tracked"]
 Status = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
 StopRequest = Literal["pause", "cancel"]
 InterruptionCause = Literal["pause", "shutdown", "crash", "worker_lost"]

@@ -1,4 +1,5 @@
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 from sqlalchemy import inspect, text, update
@@ -18,11 +19,14 @@ def reflected(engine):
     inspector = inspect(engine)
     return {
         table: {
-            "columns": [(c["name"], str(c["type"]), c["nullable"]) for c in inspector.get_columns(table)],
+            "columns": {c["name"]: (str(c["type"]), c["nullable"]) for c in inspector.get_columns(table)},
             "key": inspector.get_pk_constraint(table),
             "checks": sorted(inspector.get_check_constraints(table), key=str),
             "references": sorted(inspector.get_foreign_keys(table), key=str),
-            "indexes": sorted(inspector.get_indexes(table), key=str),
+            "indexes": {
+                each["name"]: (each["column_names"], each["unique"], each.get("column_sorting"))
+                for each in inspector.get_indexes(table)
+            },
             "unique": inspector.get_unique_constraints(table),
         }
         for table in inspector.get_table_names()
@@ -85,3 +89,28 @@ def test_a_password_that_would_be_taken_for_an_address_is_refused_unseen(setting
     with pytest.raises(ValueError, match="percent-encode") as refusal:
         Settings(**{setting: f"scheme://:{password}@127.0.0.1/0"})
     assert "hunter2" not in str(refusal.value)
+
+
+def test_upgrading_keeps_a_runs_rows_and_never_gives_out_a_deleted_runs_id(tmp_path):
+    database = Database.from_settings(Settings(data_dir=tmp_path))
+    with database.writing_engine.begin() as connection:
+        command.upgrade(schema.alembic_config(connection), "0001")
+        for statement in (
+            "INSERT INTO datasets VALUES ('d', '', '{}', '{}', '', 0)",
+            "INSERT INTO experiments (id, name, spec, warnings, created_at) VALUES (1, 'e', '{}', '[]', 0)",
+            "INSERT INTO runs (id, experiment_id, dataset, dataset_hash, seed, total_steps, created_at,"
+            " status, priority, wanted_device, ranks, attempt, crashes_in_a_row, step, parameters, spec)"
+            " VALUES (3, 1, 'd', '', 0, 1, 0, 'queued', 0, 'auto', 1, 0, 0, 0, '{}', '{}')",
+            "INSERT INTO log_lines VALUES (1, 3, 0, 'kept')",
+            "UPDATE sqlite_sequence SET seq = 7 WHERE name = 'runs'",
+        ):
+            connection.execute(text(statement))
+
+    schema.upgrade(database)
+
+    with database.writing() as session:
+        assert session.scalar(text("SELECT message FROM log_lines")) == "kept"
+        assert session.scalars(text("SELECT seq FROM sqlite_sequence WHERE name = 'runs'")).all() == [7]
+        assert "AUTOINCREMENT" in session.scalar(text("SELECT sql FROM sqlite_schema WHERE name = 'runs'"))
+        session.execute(text("DELETE FROM runs"))
+        assert session.scalar(text("SELECT count(*) FROM log_lines")) == 0

@@ -6,16 +6,17 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from normlab.diagnosis.measurements import Measurements
+from normlab.events import Logged as Logged
+from normlab.events import Progress as Progress
+from normlab.events import Started as Started
+from normlab.events import StatisticsRecorded as StatisticsRecorded
 from normlab.records import (
-    Backend,
     CheckpointRef,
     ConfusionMatrix,
     DeviceReport,
     ErrorCode,
-    LayerStatistics,
     Results,
     Scores,
-    Series,
 )
 from normlab.spec import Spec
 
@@ -48,32 +49,6 @@ class Ready(Message):
 
     kind: Literal["ready"] = "ready"
     devices: list[DeviceReport]
-
-
-class Started(Message):
-    kind: Literal["started"] = "started"
-    device: str
-    backend: Backend | None
-    versions: dict[str, str]
-
-
-class Progress(Message):
-    """Every point logged since the last such message, up to and including `step`."""
-
-    kind: Literal["progress"] = "progress"
-    step: int
-    series: dict[str, Series]
-
-
-class StatisticsRecorded(Message):
-    kind: Literal["statistics"] = "statistics"
-    step: int
-    layers: list[LayerStatistics]
-
-
-class Logged(Message):
-    kind: Literal["log"] = "log"
-    message: str
 
 
 class CheckpointWritten(Message):

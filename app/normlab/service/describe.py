@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from sqlalchemy.orm import Session
 
 from normlab.answers import Experiment, Run
+from normlab.diagnosis import Accuracies, Diagnosis, diagnose
 from normlab.service.store import tables
 from normlab.service.store.experiments import overview_of
 from normlab.service.store.workers import list_workers
+from normlab.spec import Spec
 
 
 def describe_experiment(session: Session, row: tables.Experiment) -> Experiment:
@@ -26,6 +28,23 @@ def describe_runs(session: Session, rows: Sequence[tables.Run]) -> list[Run]:
     for run, row in zip(runs, rows, strict=True):
         run.waiting_for = _waiting_for(row, gpu_counts)
     return runs
+
+
+def diagnosis_of(run: tables.Run) -> Diagnosis | None:
+    """A trained run's follows from its measurements. A tracked run's is what it reported."""
+    if run.tracking is not None:
+        return _reported_diagnosis(run.tracking)
+    return diagnose(Spec.model_validate(run.spec), run.measurements) if run.measurements else None
+
+
+def _reported_diagnosis(tracking: tables.Tracking) -> Diagnosis | None:
+    if not tracking.findings:
+        return tracking.diagnosis
+    # What happened in training is the cause of what is measured afterwards, so it comes first.
+    diagnosis = tracking.diagnosis or Diagnosis(accuracy=Accuracies(), findings=[])
+    noticed = {finding.code for finding in tracking.findings}
+    measured = [finding for finding in diagnosis.findings if finding.code not in noticed]
+    return diagnosis.model_copy(update={"findings": [*tracking.findings, *measured]})
 
 
 def _waiting_for(run: tables.Run, gpu_counts: Sequence[int]) -> str | None:

@@ -65,6 +65,7 @@ def submit(
 def rerun(service: Service, run_id: int, patch: dict[str, Any], *, idempotency_key: str | None = None) -> int:
     with service.database.reading() as session:
         run = find_run(session, run_id)
+    transitions.require_trained(run, "run again")
     document = apply_patch(run.spec, {"name": f"rerun of run {run_id}"} | patch)
     return submit(service, document, idempotency_key=idempotency_key, origin_run_id=run_id)
 

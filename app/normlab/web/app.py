@@ -20,6 +20,7 @@ from normlab.web.api import (
     results,
     runs,
     summary,
+    tracking,
     workers,
 )
 from normlab.web.api.openapi import complete_openapi
@@ -31,6 +32,11 @@ PREFIX = "/api/v1"
 # Fewer than the database's connections. Otherwise a burst fills every thread with requests that wait for a
 # connection, while those that hold one wait for a thread.
 MAX_READERS = 16
+BODY_LIMITS = {
+    f"{PREFIX}/datasets": "max_upload_bytes",
+    f"{PREFIX}/tracking/[^/]+/checkpoints/[^/]+": "max_upload_bytes",
+    f"{PREFIX}/tracking/[^/]+/events": "max_events_bytes",
+}
 
 
 def create_app(service: Service) -> FastAPI:
@@ -55,8 +61,9 @@ def create_app(service: Service) -> FastAPI:
     app.state.prometheus = operations.create_registry(service.database)
 
     api = APIRouter(prefix=PREFIX, responses=problems(Unauthorized, Forbidden, Invalid, Unavailable))
-    for module in (experiments, summary, runs, results, checkpoints, events, datasets, workers):
+    for module in (experiments, summary, runs, results, checkpoints, events, tracking, datasets, workers):
         api.include_router(module.router)
+    api.include_router(results.curves_router)
     app.include_router(api)
     app.include_router(operations.router)
 
@@ -64,7 +71,7 @@ def create_app(service: Service) -> FastAPI:
     answer_errors_as_problems(app)
     mount_pages(app)
     complete_openapi(app, needs_token=token is not None)
-    app.add_middleware(BodyLimit, limits=service.settings, upload_path=f"{PREFIX}/datasets")
+    app.add_middleware(BodyLimit, limits=service.settings, by_path=BODY_LIMITS)
     app.add_middleware(AccessControl, token=token)
     app.add_middleware(operations.RequestTimer, registry=app.state.prometheus)
     return app

@@ -1,5 +1,8 @@
 """Caps request bodies. Starlette's own cap answers in plain text, and cannot name the setting."""
 
+import re
+from collections.abc import Mapping
+
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -8,16 +11,18 @@ from normlab.limits import Limits, setting_name
 
 
 class BodyLimit:
-    def __init__(self, app: ASGIApp, limits: Limits, upload_path: str) -> None:
+    def __init__(self, app: ASGIApp, limits: Limits, by_path: Mapping[str, str]) -> None:
+        """`by_path` names the limit of the paths that match each pattern. Any other has a spec's."""
         self._app = app
         self._limits = limits
-        self._upload_path = upload_path
+        self._by_path = by_path
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
 
-        name = "max_upload_bytes" if scope["path"] == self._upload_path else "max_spec_bytes"
+        matching = (name for pattern, name in self._by_path.items() if re.fullmatch(pattern, scope["path"]))
+        name = next(matching, "max_spec_bytes")
         limit = getattr(self._limits, name)
         received = 0
 

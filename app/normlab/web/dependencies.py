@@ -1,21 +1,34 @@
 """What routes ask for."""
 
-from collections.abc import AsyncIterator, Iterator
-from typing import Annotated, Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Header, Path, Query, Request
 from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel, ValidationError
 from sqlalchemy.orm import Session
 
+from normlab.errors import Fault, Invalid
+from normlab.labels import LabelChanges
 from normlab.service.context import Service
 from normlab.service.store.columns import LARGEST_INTEGER
 from normlab.service.store.runs import find_run
 from normlab.service.store.tables import Run
 from normlab.spec import read_document
 
+Body = TypeVar("Body", bound=BaseModel)
+
+MOST_FAULTS = 20
+
 RowId = Annotated[int, Path(ge=0, le=LARGEST_INTEGER)]
 Limit = Annotated[int, Query(ge=1, le=1000, description="The most items in one page.")]
 PageToken = Annotated[str | None, Query(description="The `next_page_token` of the page before.")]
+TagFilter = Annotated[
+    list[str] | None,
+    Query(
+        max_length=20, description="Only those with each tag. A run and its experiment share their tags here."
+    ),
+]
 IdempotencyKey = Annotated[
     str | None,
     Header(max_length=200, description="Send a request again with the same key, and it is queued only once."),
@@ -59,3 +72,24 @@ async def _document(request: Request, service: CurrentService) -> dict[str, Any]
 
 # YAML or JSON whatever the Content-Type says, since curl's default says neither.
 Document = Annotated[dict[str, Any], Depends(_document)]
+
+
+def json_body(shape: type[Body]) -> Callable[[Request], Awaitable[Body]]:
+    """Unlike FastAPI's own, it ignores the Content-Type, and parses a large body off the event loop."""
+
+    def parse(content: bytes) -> Body:
+        try:
+            return shape.model_validate_json(content)
+        except ValidationError as error:
+            faults = error.errors(include_input=False)[:MOST_FAULTS]
+            raise Invalid(
+                [Fault(place=".".join(map(str, each["loc"]))[:300], message=each["msg"]) for each in faults]
+            ) from None
+
+    async def read(request: Request) -> Body:
+        return await run_in_threadpool(parse, await request.body())
+
+    return read
+
+
+NewLabels = Annotated[LabelChanges, Depends(json_body(LabelChanges))]

@@ -10,17 +10,17 @@ from typing import TypeVar
 
 from sqlalchemy.orm import Session
 
-from normlab.diagnosis import Measurements, diagnose
+from normlab.diagnosis import Measurements
 from normlab.errors import DISK_FULL, Unavailable
 from normlab.records import InterruptionCause, RunError, StoredFile
+from normlab.service import ingest
 from normlab.service.context import Service
 from normlab.service.queue import transitions
 from normlab.service.queue.leases import Lease
-from normlab.service.store import checkpoints, logs, metrics, statistics
+from normlab.service.store import checkpoints
 from normlab.service.store.database import OUTAGES, describe_outage
 from normlab.service.store.files import describe_files
-from normlab.service.store.tables import Checkpoint, ResumeState, Run
-from normlab.spec import Spec
+from normlab.service.store.tables import ResumeState, Run
 from normlab_workers import protocol
 
 logger = logging.getLogger(__name__)
@@ -66,14 +66,10 @@ class Journal:
 
     def record(self, event: protocol.Event) -> None:
         match event:
-            case protocol.Started():
-                self.write(lambda session, run: _start(session, run, event))
+            case protocol.Started() | protocol.StatisticsRecorded() | protocol.Logged():
+                self.write(lambda session, run: ingest.record(session, run, event))
             case protocol.Progress():
                 self.write(lambda session, run: self._advance(session, run, event))
-            case protocol.StatisticsRecorded():
-                self.write(lambda session, run: statistics.record(session, run.id, event.step, event.layers))
-            case protocol.Logged():
-                self.write(lambda session, run: logs.write(session, run.id, event.message))
             case protocol.CheckpointWritten() | protocol.StateSaved() if self._out_of_time.is_set():
                 pass  # Storing large files could hold a cancelled run up for minutes.
             case protocol.CheckpointWritten():
@@ -83,19 +79,14 @@ class Journal:
 
     def succeed(self, outcome: protocol.Succeeded) -> Run:
         def change(session: Session, run: Run) -> Run:
-            run.results, run.confusion_matrix = outcome.results, outcome.confusion_matrix
-            run.val_accuracy, run.test_accuracy = outcome.results.val_accuracy, outcome.results.test_accuracy
-            _keep_measurements(run, outcome.measurements)
-            transitions.succeed(session, run)
+            ingest.succeed(session, run, outcome.results, outcome.confusion_matrix, outcome.measurements)
             return run
 
         return self.write(change)
 
     def fail(self, error: RunError, measurements: Measurements | None) -> Run:
         def change(session: Session, run: Run) -> Run:
-            if measurements is not None:
-                _keep_measurements(run, measurements)
-            transitions.fail(session, run, error)
+            ingest.fail(session, run, error, measurements)
             return run
 
         return self.write(change)
@@ -108,34 +99,27 @@ class Journal:
         return self.write(change)
 
     def _advance(self, session: Session, run: Run, progress: protocol.Progress) -> None:
-        for name, series in progress.series.items():
-            metrics.append(session, run.id, name, series)
-        run.step = progress.step
-
         self._first_progress = self._first_progress or (time.monotonic(), progress.step)
         began, first_step = self._first_progress
-        if run.step > first_step:
-            run.seconds_left = (
-                (time.monotonic() - began) / (run.step - first_step) * (run.total_steps - run.step)
-            )
+        if progress.step > first_step:
+            seconds_per_step = (time.monotonic() - began) / (progress.step - first_step)
+            seconds_left = seconds_per_step * (run.total_steps - progress.step)
+            progress = progress.model_copy(update={"seconds_left": seconds_left})
+        ingest.record(session, run, progress)
 
     def _keep_checkpoint(self, written: protocol.CheckpointWritten) -> None:
         folder, files = self._store(written.folder)
-
-        def change(session: Session, run: Run) -> None:
-            for ref in written.refs:
-                session.merge(
-                    Checkpoint(
-                        run_id=run.id,
-                        ref=ref,
-                        step=written.step,
-                        scores=written.scores,
-                        folder=folder,
-                        files=files,
-                    )
-                )
-
-        self.write(change)
+        self.write(
+            lambda session, run: ingest.keep_checkpoint(
+                session,
+                run,
+                written.refs,
+                step=written.step,
+                scores=written.scores,
+                folder=folder,
+                files=files,
+            )
+        )
 
     def _keep_state(self, saved: protocol.StateSaved) -> None:
         folder, files = self._store(saved.folder)
@@ -159,12 +143,3 @@ class Journal:
     def _remove_superseded_files(self) -> None:
         database, storage = self._service.database, self._service.storage
         checkpoints.remove_unused_folders(database, storage, self._lease.run_id, self._lease.attempt)
-
-
-def _start(session: Session, run: Run, started: protocol.Started) -> None:
-    run.device, run.backend, run.versions = started.device, started.backend, started.versions
-
-
-def _keep_measurements(run: Run, measurements: Measurements) -> None:
-    run.measurements = measurements
-    run.health = diagnose(Spec.model_validate(run.spec), measurements).health

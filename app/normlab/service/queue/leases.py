@@ -6,7 +6,7 @@ from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
 from normlab.records import StopRequest
-from normlab.service.queue.transitions import interrupt
+from normlab.service.queue.transitions import fall_silent, interrupt
 from normlab.service.store.columns import now
 from normlab.service.store.tables import Run
 
@@ -44,9 +44,12 @@ def is_expired() -> ColumnElement[bool]:
 
 
 def revoke(session: Session, which: ColumnElement[bool]) -> list[Run]:
-    """Take running runs away from workers that are gone."""
+    """Take running runs away from workers that are gone. A tracked run has no other to go to, and fails."""
     query = select(Run).where(Run.status == "running", which).with_for_update(skip_locked=True)
     runs = list(session.scalars(query))
     for run in runs:
-        interrupt(session, run, "worker_lost", f"Worker {run.worker} stopped answering.")
+        if run.kind == "tracked":
+            fall_silent(session, run)
+        else:
+            interrupt(session, run, "worker_lost", f"Worker {run.worker} stopped answering.")
     return runs

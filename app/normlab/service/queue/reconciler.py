@@ -85,7 +85,7 @@ class Reconciler:
         with self._database.writing() as session:
             lost = leases.revoke(session, leases.is_expired())
         for run in lost:
-            logger.warning("run=%d attempt=%d lost its worker, and is %s", run.id, run.attempt, run.status)
+            logger.warning("run=%d attempt=%d fell silent, and is %s", run.id, run.attempt, run.status)
         checkpoints.tidy_up_after(self._database, self._storage, lost)
 
     def _wake_idle_workers(self) -> None:

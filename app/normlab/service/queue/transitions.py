@@ -3,6 +3,7 @@
 from sqlalchemy.orm import Session
 
 from normlab.errors import Conflict
+from normlab.events import Ended
 from normlab.records import FINISHED, InterruptionCause, RunError, Status
 from normlab.service.store import checkpoints, logs
 from normlab.service.store.columns import now
@@ -12,6 +13,7 @@ MAX_CRASHES_IN_A_ROW = 3
 
 
 def cancel(session: Session, run: Run) -> None:
+    require_trained(run, "cancelled")
     if run.status in FINISHED:
         raise _forbidden(run, "cancelled")
     if run.status == "running":
@@ -21,6 +23,7 @@ def cancel(session: Session, run: Run) -> None:
 
 
 def pause(session: Session, run: Run) -> None:
+    require_trained(run, "paused")
     if run.status == "queued":
         _enter(session, run, "paused", "Paused while it was queued.")
     elif run.status == "running" and run.stop_request != "cancel":
@@ -30,6 +33,7 @@ def pause(session: Session, run: Run) -> None:
 
 
 def resume(session: Session, run: Run) -> None:
+    require_trained(run, "resumed")
     if run.status == "paused":
         _enter(session, run, "queued", "Queued again.")
     elif run.stop_request == "pause":
@@ -64,6 +68,38 @@ def interrupt(session: Session, run: Run, cause: InterruptionCause, explanation:
     else:
         status: Status = "paused" if run.stop_request == "pause" else "queued"
         _enter(session, run, status, f"Interrupted at step {run.step:,}, and now {status}. {explanation}")
+
+
+def fall_silent(session: Session, run: Run) -> None:
+    message = (
+        "It stopped reporting: its process was killed, or cannot reach this service. "
+        "On its machine, `normlab sync` sends whatever is left."
+    )
+    fail(session, run, RunError(code="crashed", message=message))
+
+
+def hear_from(session: Session, run: Run, lease_seconds: float) -> None:
+    """Renew a tracked run's lease. One that had fallen silent is running again."""
+    if run.status != "running":
+        run.status, run.error, run.finished_at = "running", None, None
+        logs.write(session, run.id, "It is reporting again.")
+    run.lease_expires_at = now(lease_seconds)
+
+
+def end_tracked(session: Session, run: Run, ended: Ended) -> None:
+    if ended.error is not None:
+        fail(session, run, ended.error)
+    elif ended.status == "cancelled":
+        _end_cancelled(session, run)
+    else:
+        succeed(session, run)
+    if ended.at is not None:
+        run.finished_at = ended.at
+
+
+def require_trained(run: Run, action: str) -> None:
+    if run.kind == "tracked":
+        raise Conflict(f"Run {run.id} cannot be {action}: it is tracked, so only its own script controls it.")
 
 
 def _end_cancelled(session: Session, run: Run) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, case, func, select
+from sqlalchemy import ColumnElement, case, func, or_, select
 from sqlalchemy.orm import Session, load_only, selectinload
 
 from normlab.answers import ExperimentOverview
@@ -12,7 +12,7 @@ from normlab.diagnosis import Health
 from normlab.errors import NotFound
 from normlab.records import FINISHED, Status
 from normlab.service.store.paging import PageRequest, SortKey, read_page
-from normlab.service.store.tables import Experiment, Run
+from normlab.service.store.tables import Experiment, ExperimentTag, Run, RunTag
 
 # An experiment has the first of these that any of its runs has.
 STATUS_PRECEDENCE: tuple[Status, ...] = ("running", "queued", "paused", "failed", "cancelled", "succeeded")
@@ -25,20 +25,32 @@ def overview_of(experiment: Experiment) -> ExperimentOverview:
     healths = {run.health for run in runs}
     scored = [run for run in runs if run.val_accuracy is not None]
     best = max(scored, key=lambda run: run.val_accuracy or 0.0, default=None)
-    steps_done = sum(run.total_steps if run.status in FINISHED else run.step for run in runs)
     return ExperimentOverview(
         id=experiment.id,
         name=experiment.name,
+        kind=experiment.kind,
+        tags=experiment.tags,
+        notes=experiment.notes,
         status=min(counts, key=STATUS_PRECEDENCE.index),
         run_counts=counts,
-        progress=steps_done / sum(run.total_steps for run in runs),
-        datasets=sorted({run.dataset for run in runs}),
+        progress=_progress(runs),
+        datasets=sorted({run.dataset for run in runs if run.dataset}),
         best_run_id=best.id if best else None,
         best_val_accuracy=best.val_accuracy if best else None,
         health=next((health for health in HEALTH_PRECEDENCE if health in healths), None),
         origin_run_id=experiment.origin_run_id,
         created_at=experiment.created_at,
     )
+
+
+def _progress(runs: Sequence[Run]) -> float:
+    """A tracked run may overshoot its total, or have none: that one counts once it has ended."""
+    totals = [run.total_steps or max(run.step, 1) for run in runs]
+    done = (
+        total if run.status in FINISHED else min(run.step, run.total_steps)
+        for run, total in zip(runs, totals, strict=True)
+    )
+    return sum(done) / sum(totals)
 
 
 def _over_runs(aggregate: ColumnElement[Any]) -> ColumnElement[Any]:
@@ -58,7 +70,9 @@ SORT_KEYS = {
 
 def find_experiment(session: Session, experiment_id: int) -> Experiment:
     """With its runs loaded."""
-    with_runs = selectinload(Experiment.runs).selectinload(Run.interruptions)
+    with_runs = selectinload(Experiment.runs).options(
+        selectinload(Run.interruptions), selectinload(Run.tag_rows)
+    )
     experiment = session.get(Experiment, experiment_id, options=[with_runs])
     if experiment is None:
         raise NotFound(f"There is no experiment {experiment_id}.")
@@ -73,13 +87,25 @@ def list_experiments(
     statuses: Collection[Status] = (),
     dataset: str | None = None,
     health: Health | None = None,
+    tags: Collection[str] = (),
 ) -> tuple[list[ExperimentOverview], str | None]:
     query = select(Experiment).options(
-        load_only(Experiment.name, Experiment.origin_run_id, Experiment.created_at),
+        load_only(
+            Experiment.name,
+            Experiment.kind,
+            Experiment.notes,
+            Experiment.origin_run_id,
+            Experiment.created_at,
+        ),
+        selectinload(Experiment.tag_rows),
         selectinload(Experiment.runs).load_only(
             Run.status, Run.step, Run.total_steps, Run.dataset, Run.val_accuracy, Run.health
         ),
     )
+    for tag in tags:
+        its_own = Experiment.id.in_(select(ExperimentTag.experiment_id).filter_by(tag=tag))
+        of_a_run = Experiment.id.in_(select(Run.experiment_id).join(RunTag).where(RunTag.tag == tag))
+        query = query.where(or_(its_own, of_a_run))
     if search:
         query = query.where(Experiment.name.icontains(search, autoescape=True))
     if statuses:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sqlalchemy import and_, not_, select
+from sqlalchemy import case, delete, func, insert, select
 from sqlalchemy.orm import Session
 
 from normlab.records import Series
@@ -19,35 +19,48 @@ Points = NDArray[Any]
 
 
 def append(session: Session, run_id: int, name: str, series: Series) -> None:
-    """Add the points that lie after the stored ones, so that a repeated write changes nothing."""
+    """Add points in any order. The latest at a step counts, so a repeated write changes nothing."""
     points = np.empty(len(series.steps), POINT)
     points["step"], points["value"] = series.steps, series.values
+    if not len(points):
+        return
 
-    newest_first = (
-        select(MetricBlock).filter_by(run_id=run_id, name=name).order_by(MetricBlock.first_step.desc())
+    # The block in or after which the first point falls, and those up to the last point: usually one.
+    first, last = int(points["step"].min()), int(points["step"].max())
+    of_series = (MetricBlock.run_id == run_id, MetricBlock.name == name)
+    start = select(func.max(MetricBlock.first_step)).where(*of_series, MetricBlock.first_step <= first)
+    touched = MetricBlock.first_step.between(
+        func.coalesce(start.correlate(None).scalar_subquery(), first), last
     )
-    if last := session.scalar(newest_first.limit(1)):
-        stored = _unpack(last.points)
-        points = points[points["step"] > last.last_step]
-        room = POINTS_PER_BLOCK - len(stored)
-        _fill(last, np.concatenate([stored, points[:room]]))
-        points = points[room:]
+    stored = session.scalars(
+        delete(MetricBlock).where(*of_series, touched).returning(MetricBlock.points),
+        execution_options={"synchronize_session": False},
+    )
 
-    for start in range(0, len(points), POINTS_PER_BLOCK):
-        block = MetricBlock(run_id=run_id, name=name)
-        _fill(block, points[start : start + POINTS_PER_BLOCK])
-        session.add(block)
+    latest_first = np.concatenate([_unpack(b"".join(stored)), points])[::-1]
+    points = latest_first[np.unique(latest_first["step"], return_index=True)[1]]
+    blocks = np.split(points, range(POINTS_PER_BLOCK, len(points), POINTS_PER_BLOCK))
+    session.execute(insert(MetricBlock), [{"run_id": run_id, "name": name, **_pack(each)} for each in blocks])
 
 
 def drop_after(session: Session, run_id: int, step: int) -> None:
-    for block in session.scalars(
-        select(MetricBlock).filter_by(run_id=run_id).where(MetricBlock.last_step > step)
-    ):
-        if block.first_step > step:
-            session.delete(block)
-        else:
-            points = _unpack(block.points)
-            _fill(block, points[points["step"] <= step])
+    later = delete(MetricBlock).filter_by(run_id=run_id).where(MetricBlock.last_step > step)
+    for name, packed in session.execute(later.returning(MetricBlock.name, MetricBlock.points)).all():
+        points = _unpack(packed)
+        if len(kept := points[points["step"] <= step]):
+            session.execute(insert(MetricBlock).values(run_id=run_id, name=name, **_pack(kept)))
+
+
+def longest(session: Session, run_id: int, names: Collection[str]) -> int:
+    """The most points that any of these series has."""
+    sizes = select(func.sum(func.length(MetricBlock.points))).filter_by(run_id=run_id)
+    query = sizes.where(MetricBlock.name.in_(names)).group_by(MetricBlock.name)
+    return int(max(session.scalars(query), default=0)) // POINT.itemsize
+
+
+def read_values(session: Session, run_id: int, name: str) -> NDArray[np.float64]:
+    query = select(MetricBlock.points).filter_by(run_id=run_id, name=name).order_by(MetricBlock.first_step)
+    return _unpack(b"".join(session.scalars(query)))["value"]
 
 
 def read(
@@ -60,12 +73,13 @@ def read(
 ) -> dict[str, Series]:
     """`after` gives, for any of the series, the last step that the caller already has."""
     after = after or {}
-    known = (and_(MetricBlock.name == name, MetricBlock.last_step <= step) for name, step in after.items())
     query = (
         select(MetricBlock.name, MetricBlock.points)
-        .where(MetricBlock.run_id == run_id, *map(not_, known))
+        .where(MetricBlock.run_id == run_id)
         .order_by(MetricBlock.name, MetricBlock.first_step)
     )
+    if after:
+        query = query.where(MetricBlock.last_step > case(dict(after), value=MetricBlock.name, else_=-1))
     if names:
         query = query.where(MetricBlock.name.in_(names))
     blocks: defaultdict[str, list[bytes]] = defaultdict(list)
@@ -100,6 +114,6 @@ def _unpack(packed: bytes) -> Points:
     return np.frombuffer(packed, POINT)
 
 
-def _fill(block: MetricBlock, points: Points) -> None:
-    block.first_step, block.last_step = int(points["step"][0]), int(points["step"][-1])
-    block.points = points.tobytes()
+def _pack(points: Points) -> dict[str, Any]:
+    steps = points["step"]
+    return {"first_step": int(steps[0]), "last_step": int(steps[-1]), "points": points.tobytes()}

@@ -2,14 +2,14 @@
 
 from collections.abc import Collection
 
-from sqlalchemy import func, select
+from sqlalchemy import func, or_, select, union
 from sqlalchemy.orm import Session, joinedload, selectinload
 
 from normlab.diagnosis import Health
 from normlab.errors import NotFound
 from normlab.records import Status
 from normlab.service.store.paging import PageRequest, SortKey, read_page
-from normlab.service.store.tables import Experiment, Run
+from normlab.service.store.tables import Experiment, ExperimentTag, Run, RunTag
 
 SORT_KEYS = {
     "id": SortKey(Run.id, int),
@@ -34,17 +34,31 @@ def list_runs(
     statuses: Collection[Status] = (),
     dataset: str | None = None,
     health: Health | None = None,
+    tags: Collection[str] = (),
 ) -> tuple[list[Run], str | None]:
     wanted = {"experiment_id": experiment_id, "dataset": dataset, "health": health}
     query = (
         select(Run)
         .filter_by(**{column: value for column, value in wanted.items() if value is not None})
-        .options(selectinload(Run.interruptions), joinedload(Run.experiment).load_only(Experiment.name))
+        .options(
+            selectinload(Run.interruptions),
+            selectinload(Run.tag_rows),
+            joinedload(Run.experiment).load_only(Experiment.name),
+        )
     )
+    for tag in tags:
+        its_own = Run.id.in_(select(RunTag.run_id).filter_by(tag=tag))
+        its_experiments = Run.experiment_id.in_(select(ExperimentTag.experiment_id).filter_by(tag=tag))
+        query = query.where(or_(its_own, its_experiments))
     if statuses:
         query = query.where(Run.status.in_(statuses))
     rows, next_token = read_page(session, query, SORT_KEYS, page)
     return [row.Run for row in rows], next_token
+
+
+def list_tags(session: Session) -> list[str]:
+    """Those of runs and of experiments."""
+    return sorted(session.scalars(union(select(RunTag.tag), select(ExperimentTag.tag))))
 
 
 def count_by_status(session: Session, experiment_id: int | None = None) -> dict[Status, int]:

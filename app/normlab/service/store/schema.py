@@ -1,5 +1,8 @@
 """Keeps the database's schema and this version of the code in step."""
 
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
 from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
@@ -13,11 +16,30 @@ MIGRATION_LOCK = 0x6E6F726D
 
 
 def upgrade(database: Database) -> None:
-    with database.writing_engine.begin() as connection:
+    with (
+        database.writing_engine.connect() as connection,
+        _keeping_dependent_rows(connection),
+        connection.begin(),
+    ):
         if connection.dialect.name == "postgresql":
             connection.execute(select(func.pg_advisory_xact_lock(MIGRATION_LOCK)))
         if not _is_current(connection):
             command.upgrade(alembic_config(connection), "head")
+
+
+@contextmanager
+def _keeping_dependent_rows(connection: Connection) -> Iterator[None]:
+    """SQLite alters a table by copying it and dropping the old one, which must not cascade."""
+    if connection.dialect.name != "sqlite":
+        yield
+        return
+    # On the driver's own cursor, because the pragma does nothing inside a transaction.
+    with closing(connection.connection.cursor()) as cursor:
+        cursor.execute("PRAGMA foreign_keys=OFF")
+        try:
+            yield
+        finally:
+            cursor.execute("PRAGMA foreign_keys=ON")
 
 
 def require_current(database: Database) -> None:

@@ -30,6 +30,11 @@ def drop_after(session: Session, run_id: int, step: int) -> None:
     session.execute(delete(LayerSnapshot).where(LayerSnapshot.run_id == run_id, LayerSnapshot.step > step))
 
 
+def count_steps(session: Session, run_id: int) -> int:
+    steps = select(func.count(LayerSnapshot.step.distinct())).filter_by(run_id=run_id, position=0)
+    return session.execute(steps).scalar_one()
+
+
 def list_layers(session: Session, run_id: int) -> list[RecordedLayer]:
     identity = (LayerSnapshot.layer, LayerSnapshot.type, LayerSnapshot.channels)
     query = select(*identity).filter_by(run_id=run_id).group_by(*identity)

@@ -3,10 +3,11 @@
 from datetime import datetime
 from typing import Any, ClassVar, get_args
 
-from sqlalchemy import JSON, BigInteger, CheckConstraint, Double, ForeignKey, Index, MetaData, Text
+from sqlalchemy import JSON, BigInteger, CheckConstraint, Double, ForeignKey, Index, MetaData, Text, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
-from normlab.diagnosis import Health, Measurements
+from normlab.diagnosis import Diagnosis, Finding, Health, Measurements
+from normlab.metrics import Metric
 from normlab.records import (
     Backend,
     CheckpointRef,
@@ -15,6 +16,7 @@ from normlab.records import (
     InterruptionCause,
     Results,
     RunError,
+    RunKind,
     Scores,
     Status,
     StopRequest,
@@ -61,9 +63,37 @@ class Dataset(Table):
     created_at: Mapped[datetime] = mapped_column(default=now())
 
 
+class ExperimentTag(Table):
+    __tablename__ = "experiment_tags"
+
+    experiment_id: Mapped[int] = mapped_column(
+        ForeignKey("experiments.id", ondelete="CASCADE"), primary_key=True
+    )
+    tag: Mapped[str] = mapped_column(primary_key=True, index=True)
+
+
+class RunTag(Table):
+    __tablename__ = "run_tags"
+
+    run_id: Mapped[int] = _run_id(primary_key=True)
+    tag: Mapped[str] = mapped_column(primary_key=True, index=True)
+
+
+_IS_TRACKED = text("kind = 'tracked'")
+
+
 class Experiment(Table):
     __tablename__ = "experiments"
-    __table_args__ = NEVER_REUSE_IDS
+    __table_args__ = (
+        Index(
+            "ix_experiments_tracked_name",
+            "name",
+            unique=True,
+            sqlite_where=_IS_TRACKED,
+            postgresql_where=_IS_TRACKED,
+        ),
+        NEVER_REUSE_IDS,
+    )
 
     id: Mapped[int] = mapped_column(Id, primary_key=True)
     name: Mapped[str]
@@ -73,10 +103,21 @@ class Experiment(Table):
     origin_run_id: Mapped[int | None]
     idempotency_key: Mapped[str | None] = mapped_column(unique=True)
     created_at: Mapped[datetime] = mapped_column(default=now())
+    kind: Mapped[RunKind] = mapped_column(Text, default="trained", server_default="trained")
+    notes: Mapped[str] = mapped_column(default="", server_default="")
 
     runs: Mapped[list["Run"]] = relationship(
         back_populates="experiment", order_by="Run.id", cascade="all, delete-orphan", passive_deletes=True
     )
+    tag_rows: Mapped[list[ExperimentTag]] = relationship(cascade="all, delete-orphan", passive_deletes=True)
+
+    @property
+    def tags(self) -> list[str]:
+        return sorted(row.tag for row in self.tag_rows)
+
+    @tags.setter
+    def tags(self, tags: list[str]) -> None:
+        self.tag_rows = [ExperimentTag(tag=tag) for tag in tags]
 
 
 class Run(Table):
@@ -91,7 +132,7 @@ class Run(Table):
 
     id: Mapped[int] = mapped_column(Id, primary_key=True)
     experiment_id: Mapped[int] = mapped_column(ForeignKey("experiments.id", ondelete="CASCADE"), index=True)
-    dataset: Mapped[str] = mapped_column(ForeignKey("datasets.name"), index=True)
+    dataset: Mapped[str | None] = mapped_column(ForeignKey("datasets.name"), index=True)
     dataset_hash: Mapped[str]
     seed: Mapped[int]
     total_steps: Mapped[int]
@@ -124,6 +165,12 @@ class Run(Table):
     test_accuracy: Mapped[float | None] = mapped_column(index=True)
     health: Mapped[Health | None] = mapped_column(Text)
 
+    kind: Mapped[RunKind] = mapped_column(Text, default="trained", server_default="trained")
+    name: Mapped[str | None]
+    score: Mapped[float | None]
+    metric: Mapped[Metric | None] = mapped_column(Serialized(Metric))
+    notes: Mapped[str] = mapped_column(default="", server_default="")
+
     # Long values come last: SQLite reads a row from its start.
     results: Mapped[Results | None] = mapped_column(Serialized(Results))
     error: Mapped[RunError | None] = mapped_column(Serialized(RunError))
@@ -138,9 +185,35 @@ class Run(Table):
     interruptions: Mapped[list["Interruption"]] = relationship(
         order_by="Interruption.attempt", cascade="all, delete-orphan", passive_deletes=True
     )
+    tracking: Mapped["Tracking | None"] = relationship(cascade="all, delete-orphan", passive_deletes=True)
+    tag_rows: Mapped[list[RunTag]] = relationship(cascade="all, delete-orphan", passive_deletes=True)
+
+    @property
+    def tags(self) -> list[str]:
+        return sorted(row.tag for row in self.tag_rows)
+
+    @tags.setter
+    def tags(self, tags: list[str]) -> None:
+        self.tag_rows = [RunTag(tag=tag) for tag in tags]
 
 
 Index("ix_runs_queue", Run.status, Run.priority.desc(), Run.id)
+
+
+class Tracking(Table):
+    """What only a tracked run has."""
+
+    __tablename__ = "trackings"
+
+    run_id: Mapped[int] = _run_id(primary_key=True)
+    key: Mapped[str] = mapped_column(unique=True)
+    # By its own word. A run that merely fell silent has failed too, but may be heard from again.
+    has_ended: Mapped[bool] = mapped_column(default=False)
+    rank_by: Mapped[str | None]
+    higher_is_better: Mapped[bool | None]
+    series: Mapped[list[str]] = mapped_column(JSON, default=list)
+    findings: Mapped[list[Finding]] = mapped_column(Serialized(list[Finding]), default=list)
+    diagnosis: Mapped[Diagnosis | None] = mapped_column(Serialized(Diagnosis))
 
 
 class Interruption(Table):

@@ -1,6 +1,7 @@
 """Server-sent events. They are read from the database, so any API process can serve them."""
 
 import asyncio
+import itertools
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from dataclasses import dataclass
 from datetime import datetime
@@ -31,6 +32,8 @@ router = APIRouter(tags=["Events"])
 POLL_SECONDS = 0.25
 RECONNECT_MILLISECONDS = 500
 MAX_POINTS_PER_EVENT = 1000
+# An event's id comes back in a header. A listener that reconnects hears any further series anew.
+MAX_SERIES_IN_ID = 20
 
 
 class LogLine(FromRow):
@@ -99,7 +102,9 @@ class RunFeed:
         return events
 
     def _event(self, name: str, data: BaseModel) -> ServerSentEvent:
-        return ServerSentEvent(event=name, data=data, id=self.position.model_dump_json())
+        steps = dict(itertools.islice(self.position.steps.items(), MAX_SERIES_IN_ID))
+        position = self.position.model_copy(update={"steps": steps})
+        return ServerSentEvent(event=name, data=data, id=position.model_dump_json(ensure_ascii=True))
 
 
 @dataclass

@@ -8,20 +8,22 @@ from normlab.answers import Experiment, ExperimentOverview, Page, Validation
 from normlab.diagnosis import Health
 from normlab.errors import Conflict, NotFound, TooLarge
 from normlab.records import Status
-from normlab.service import experiments
+from normlab.service import experiments, labeling
 from normlab.service.context import Service
 from normlab.service.describe import describe_experiment
 from normlab.service.store import experiments as stored
 from normlab.service.store.paging import PageRequest
-from normlab.web.api.openapi import SPEC_BODY
+from normlab.web.api.openapi import LABELS_BODY, SPEC_BODY
 from normlab.web.dependencies import (
     CurrentService,
     Document,
     IdempotencyKey,
     Limit,
+    NewLabels,
     PageToken,
     Reading,
     RowId,
+    TagFilter,
 )
 from normlab.web.problems import problems
 
@@ -65,13 +67,14 @@ def list_experiments(
     status: Annotated[list[Status] | None, Query()] = None,
     dataset: str | None = None,
     health: Health | None = None,
+    tag: TagFilter = None,
     order_by: Order = "-id",
     limit: Limit = 100,
     page_token: PageToken = None,
 ) -> Page[ExperimentOverview]:
     page = PageRequest(order_by, limit, page_token)
     items, next_token = stored.list_experiments(
-        session, page, search=search, statuses=status or (), dataset=dataset, health=health
+        session, page, search=search, statuses=status or (), dataset=dataset, health=health, tags=tag or ()
     )
     return Page(items=items, next_page_token=next_token)
 
@@ -79,6 +82,15 @@ def list_experiments(
 @router.get("/{experiment_id}", responses=problems(NotFound))
 def get_experiment(experiment_id: RowId, session: Reading) -> Experiment:
     return describe_experiment(session, stored.find_experiment(session, experiment_id))
+
+
+@router.patch("/{experiment_id}", responses=problems(NotFound, Conflict), openapi_extra=LABELS_BODY)
+def label_experiment(
+    experiment_id: RowId, changes: NewLabels, service: CurrentService, session: Reading
+) -> Experiment:
+    """Change its name, tags or notes. From then on, tracked runs join it under the new name."""
+    labeling.label_experiment(service, experiment_id, changes)
+    return get_experiment(experiment_id, session)
 
 
 @router.post("/{experiment_id}/cancel", responses=problems(NotFound, Conflict))

@@ -3,9 +3,12 @@
 from typing import Any
 
 from fastapi import FastAPI
+from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from normlab.answers import Problem
+from normlab.events import Events, TrackingRequest
+from normlab.labels import LabelChanges
 from normlab.spec import Spec
 
 SCHEMAS = "#/components/schemas/{model}"
@@ -63,6 +66,34 @@ RERUN_BODY = _body(
 )
 
 
+def _json_body(shape: type[BaseModel], example: dict[str, Any]) -> dict[str, Any]:
+    content = {"schema": {"$ref": SCHEMAS.format(model=shape.__name__)}, "example": example}
+    return {"requestBody": {"required": True, "content": {"application/json": content}}}
+
+
+LABELS_BODY = _json_body(LabelChanges, {"name": "baseline", "add_tags": ["paper"]})
+TRACKING_BODY = _json_body(TrackingRequest, {"name": "unet", "parameters": {"lr": 0.003}, "seed": 1})
+EVENTS_BODY = _json_body(
+    Events,
+    {
+        "events": [
+            {
+                "kind": "progress",
+                "step": 2,
+                "series": {"train/loss": {"steps": [1, 2], "values": [2.3, 1.9]}},
+            },
+            {"kind": "end", "status": "succeeded"},
+        ]
+    },
+)
+WEIGHTS_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
+    }
+}
+
+
 def complete_openapi(app: FastAPI, *, needs_token: bool) -> None:
     derive = app.openapi
 
@@ -74,7 +105,11 @@ def complete_openapi(app: FastAPI, *, needs_token: bool) -> None:
             [(Spec, "validation"), (Problem, "serialization")], ref_template=SCHEMAS
         )
         components = document["components"]
-        components["schemas"] = dict(sorted((components["schemas"] | definitions["$defs"]).items()))
+        _, bodies = models_json_schema(
+            [(shape, "validation") for shape in (Events, LabelChanges, TrackingRequest)], ref_template=SCHEMAS
+        )
+        schemas = bodies["$defs"] | components["schemas"] | definitions["$defs"]
+        components["schemas"] = dict(sorted(schemas.items()))
         _describe_event_streams_as_text(document)
         if needs_token:
             components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}

@@ -4,30 +4,66 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 from fastapi.responses import PlainTextResponse
+from pydantic import Field
 
-from normlab.answers import LayerHistory, Metrics, Network, Page, RecordedLayer
-from normlab.diagnosis import Diagnosis, diagnose
-from normlab.errors import Conflict, NotFound
+from normlab.answers import Curves, LayerHistory, Metrics, Network, Page, RecordedLayer
+from normlab.diagnosis import Diagnosis
+from normlab.errors import Conflict, Invalid, NotFound, TooLarge
 from normlab.records import ConfusionMatrix
+from normlab.service.describe import diagnosis_of
 from normlab.service.experiments import data_facts
 from normlab.service.store import logs, metrics, statistics, tables
+from normlab.service.store.columns import LARGEST_INTEGER
+from normlab.service.store.experiments import find_experiment
+from normlab.service.store.runs import find_run
 from normlab.spec import Spec, plan_network
 from normlab.web.dependencies import FoundRun, Reading
 from normlab.web.problems import problems
 
 router = APIRouter(prefix="/runs/{run_id}", tags=["Results"], responses=problems(NotFound))
+curves_router = APIRouter(tags=["Results"], responses=problems(NotFound, TooLarge))
+
+MAX_CURVE_RUNS = 1000
+MAX_CURVE_POINTS = 2_000_000
+
+SeriesNames = Annotated[
+    list[str] | None, Query(description="Series to return; all by default.", max_length=100)
+]
+MaxPoints = Annotated[int, Query(ge=1, le=100_000)]
+Id = Annotated[int, Field(ge=0, le=LARGEST_INTEGER)]
+
+
+@curves_router.get("/curves")
+def get_curves(
+    session: Reading,
+    run: Annotated[list[Id] | None, Query(description="Runs' ids.", max_length=MAX_CURVE_RUNS)] = None,
+    experiment: Annotated[Id | None, Query(description="An experiment's id, for all of its runs.")] = None,
+    name: SeriesNames = None,
+    max_points: MaxPoints = 1000,
+) -> Curves:
+    """Many runs' series in one answer, each thinned as a run's `metrics` are."""
+    run_ids = [find_run(session, run_id).id for run_id in run or ()]
+    if experiment is not None:
+        run_ids += [each.id for each in find_experiment(session, experiment).runs]
+    if not run_ids:
+        raise Invalid.at("run", "Name at least one `run`, or an `experiment`.")
+
+    curves, points = {}, 0
+    for run_id in dict.fromkeys(run_ids):
+        curves[run_id] = metrics.read(session, run_id, max_points=max_points, names=name or ())
+        points += sum(len(series.steps) for series in curves[run_id].values())
+        if points > MAX_CURVE_POINTS:
+            raise TooLarge(
+                f"That is over {MAX_CURVE_POINTS:,} points. Ask for fewer runs, series or `max_points`."
+            )
+    return Curves(runs=curves)
 
 
 @router.get("/metrics")
 def get_metrics(
-    run: FoundRun,
-    session: Reading,
-    name: Annotated[
-        list[str] | None, Query(description="Series to return; all by default.", max_length=100)
-    ] = None,
-    max_points: Annotated[int, Query(ge=1, le=100_000)] = 1000,
+    run: FoundRun, session: Reading, name: SeriesNames = None, max_points: MaxPoints = 1000
 ) -> Metrics:
-    """`train/loss`, `train/accuracy`, `val/loss`, `val/accuracy` and `lr`.
+    """`train/loss`, `train/accuracy`, `val/loss`, `val/accuracy` and `lr`, or what a tracked run logged.
 
     A longer series is thinned to each stretch's lowest and highest point, so that a spike survives.
     """
@@ -40,7 +76,7 @@ def list_statistics(run: FoundRun, session: Reading) -> Page[RecordedLayer]:
     return Page(items=statistics.list_layers(session, run.id))
 
 
-@router.get("/statistics/{layer}")
+@router.get("/statistics/{layer:path}")
 def get_statistics(run: FoundRun, layer: str, session: Reading) -> LayerHistory:
     """One layer at step 0, at the last step and at about 50 steps between."""
     history = statistics.read_history(session, run.id, layer)
@@ -53,22 +89,28 @@ def get_statistics(run: FoundRun, layer: str, session: Reading) -> LayerHistory:
 @router.get("/diagnosis", responses=problems(Conflict))
 def get_diagnosis(run: FoundRun) -> Diagnosis:
     """What the running statistics say about a run that succeeded or diverged, the root cause first."""
-    if run.measurements is None:
-        raise _not_measured(run, "A diagnosis is made when a run succeeds or diverges")
-    return diagnose(Spec.model_validate(run.spec), run.measurements)
+    if diagnosis := diagnosis_of(run):
+        return diagnosis
+    if run.kind == "tracked":
+        raise Conflict(f"Run {run.id} has no diagnosis: its script makes one with `run.diagnose(...)`.")
+    raise _not_measured(run, "A diagnosis is made when a run succeeds or diverges")
 
 
 @router.get("/confusion-matrix", responses=problems(Conflict))
 def get_confusion_matrix(run: FoundRun) -> ConfusionMatrix:
     """The best checkpoint's predictions on the test split."""
+    if run.kind == "tracked":
+        raise _tracked(run, "test split")
     if run.confusion_matrix is None:
         raise _not_measured(run, "The test split is scored when a run succeeds")
     return run.confusion_matrix
 
 
-@router.get("/network")
+@router.get("/network", responses=problems(Conflict))
 def get_network(run: FoundRun, session: Reading) -> Network:
     """Each layer with its output shape and parameter count."""
+    if run.dataset is None:
+        raise _tracked(run, "network")
     network = plan_network(Spec.model_validate(run.spec).network, data_facts(session, run.dataset))
     return Network(layers=network.describe(), parameter_count=network.parameter_count)
 
@@ -77,6 +119,10 @@ def get_network(run: FoundRun, session: Reading) -> Network:
 def get_logs(run: FoundRun, session: Reading) -> str:
     """The training log, with times in UTC."""
     return "".join(f"{line.at:%Y-%m-%d %H:%M:%S} {line.message}\n" for line in logs.read(session, run.id))
+
+
+def _tracked(run: tables.Run, what: str) -> Conflict:
+    return Conflict(f"Run {run.id} is tracked, so the service does not know its {what}.")
 
 
 def _not_measured(run: tables.Run, rule: str) -> Conflict:

@@ -10,7 +10,7 @@ from normlab.answers import Experiment, Page, Run
 from normlab.diagnosis import Health
 from normlab.errors import Conflict, Invalid, NotFound, TooLarge
 from normlab.records import Status
-from normlab.service import experiments
+from normlab.service import experiments, labeling
 from normlab.service.context import Service
 from normlab.service.describe import describe_run, describe_runs
 from normlab.service.queue import transitions
@@ -20,16 +20,18 @@ from normlab.service.store.checkpoints import tidy_up_after
 from normlab.service.store.columns import LARGEST_INTEGER
 from normlab.service.store.paging import PageRequest
 from normlab.web.api.experiments import created
-from normlab.web.api.openapi import RERUN_BODY
+from normlab.web.api.openapi import LABELS_BODY, RERUN_BODY
 from normlab.web.dependencies import (
     CurrentService,
     Document,
     FoundRun,
     IdempotencyKey,
     Limit,
+    NewLabels,
     PageToken,
     Reading,
     RowId,
+    TagFilter,
 )
 from normlab.web.problems import problems
 
@@ -49,13 +51,20 @@ def list_runs(
     status: Annotated[list[Status] | None, Query()] = None,
     dataset: str | None = None,
     health: Health | None = None,
+    tag: TagFilter = None,
     order_by: Annotated[Order, Query(description="Runs without the value come last.")] = "-id",
     limit: Limit = 100,
     page_token: PageToken = None,
 ) -> Page[Run]:
     page = PageRequest(order_by, limit, page_token)
     rows, next_token = stored.list_runs(
-        session, page, experiment_id=experiment, statuses=status or (), dataset=dataset, health=health
+        session,
+        page,
+        experiment_id=experiment,
+        statuses=status or (),
+        dataset=dataset,
+        health=health,
+        tags=tag or (),
     )
     return Page(items=describe_runs(session, rows), next_page_token=next_token)
 
@@ -63,6 +72,13 @@ def list_runs(
 @router.get("/{run_id}")
 def get_run(run: FoundRun, session: Reading) -> Run:
     return describe_run(session, run)
+
+
+@router.patch("/{run_id}", openapi_extra=LABELS_BODY)
+def label_run(run_id: RowId, changes: NewLabels, service: CurrentService, session: Reading) -> Run:
+    """Change its name, tags or notes."""
+    labeling.label_run(service, run_id, changes)
+    return describe_run(session, stored.find_run(session, run_id))
 
 
 @router.delete("/{run_id}", status_code=204)

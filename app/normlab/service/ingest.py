@@ -1,0 +1,71 @@
+"""Stores what a run reports, whether a worker trains it or its user does. The caller has locked the run."""
+
+from collections.abc import Iterable
+
+from sqlalchemy.orm import Session
+
+from normlab.diagnosis import Measurements
+from normlab.events import Logged, Progress, Started, StatisticsRecorded
+from normlab.records import CheckpointRef, ConfusionMatrix, Results, RunError, Scores, StoredFile
+from normlab.service.describe import diagnosis_of
+from normlab.service.queue import transitions
+from normlab.service.store import logs, metrics, statistics
+from normlab.service.store.tables import Checkpoint, Run
+
+
+def record(session: Session, run: Run, event: Started | Progress | StatisticsRecorded | Logged) -> None:
+    match event:
+        case Started():
+            run.device, run.backend, run.versions = event.device, event.backend, event.versions
+        case Progress():
+            for name, series in event.series.items():
+                metrics.append(session, run.id, name, series)
+            if event.step >= run.step:
+                run.step = event.step
+                run.seconds_left = event.seconds_left if run.status == "running" else None
+        case StatisticsRecorded():
+            statistics.record(session, run.id, event.step, event.layers)
+        case Logged():
+            logs.write(session, run.id, event.message)
+
+
+def keep_checkpoint(
+    session: Session,
+    run: Run,
+    refs: Iterable[CheckpointRef],
+    *,
+    step: int,
+    scores: Scores,
+    folder: str,
+    files: list[StoredFile],
+) -> None:
+    """Name a folder that is already in storage, in place of whatever had these names."""
+    for ref in refs:
+        session.merge(
+            Checkpoint(run_id=run.id, ref=ref, step=step, scores=scores, folder=folder, files=files)
+        )
+
+
+def succeed(
+    session: Session, run: Run, results: Results, matrix: ConfusionMatrix, measurements: Measurements
+) -> None:
+    run.results, run.confusion_matrix = results, matrix
+    run.val_accuracy, run.test_accuracy = results.val_accuracy, results.test_accuracy
+    _keep_measurements(run, measurements)
+    transitions.succeed(session, run)
+
+
+def fail(session: Session, run: Run, error: RunError, measurements: Measurements | None) -> None:
+    if measurements is not None:
+        _keep_measurements(run, measurements)
+    transitions.fail(session, run, error)
+
+
+def update_health(run: Run) -> None:
+    diagnosis = diagnosis_of(run)
+    run.health = diagnosis.health if diagnosis else None
+
+
+def _keep_measurements(run: Run, measurements: Measurements) -> None:
+    run.measurements = measurements
+    update_health(run)

@@ -1,0 +1,1 @@
+"""Runs that users train themselves, and report on over REST."""

@@ -1,0 +1,158 @@
+"""Starting a tracked run, and taking in its events and weights. Any request may be sent twice."""
+
+import uuid
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from sqlalchemy import select
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
+
+from normlab.diagnosis import Finding
+from normlab.errors import Invalid, NotFound
+from normlab.events import Diagnosed, Ended, Noticed, Progress, TrackedEvent, TrackingRequest
+from normlab.limits import Limits
+from normlab.records import CheckpointRef, Scores
+from normlab.service import ingest
+from normlab.service.context import Service
+from normlab.service.queue import transitions
+from normlab.service.store import logs
+from normlab.service.store.checkpoints import run_folder
+from normlab.service.store.columns import now
+from normlab.service.store.files import describe_files
+from normlab.service.store.tables import Checkpoint, Experiment, Run, Tracking
+from normlab.service.tracked import guards
+from normlab.service.tracked.ranking import update_score
+
+WEIGHTS_FILE = "model.safetensors"
+
+
+def start(service: Service, key: str, request: TrackingRequest) -> int:
+    """The id of the run with this key, which is made unless it exists."""
+
+    def find_or_make() -> int:
+        with service.database.writing() as session:
+            if tracking := session.scalar(select(Tracking).filter_by(key=key)):
+                return tracking.run_id
+            run = _new_run(key, request, service.settings.lease_seconds)
+            run.experiment_id = _experiment_named(session, request.name).id
+            session.add(run)
+            session.flush()
+            logs.write(session, run.id, "Tracking began.")
+            return run.id
+
+    try:
+        return find_or_make()
+    except IntegrityError:  # Another request has just made the experiment, or the run.
+        return find_or_make()
+
+
+def report(service: Service, key: str, events: list[TrackedEvent]) -> int:
+    """Store all of the events or none, and return the run's id."""
+    guards.check_events(events, service.settings)
+    with service.database.writing() as session:
+        run, tracking = find(session, key, lock=True)
+        if not tracking.has_ended:
+            transitions.hear_from(session, run, service.settings.lease_seconds)
+        for event in events:
+            _record(session, run, tracking, event, service.settings)
+        guards.check_totals(session, run, events, service.settings)
+        update_score(session, run, tracking, events)
+        return run.id
+
+
+def keep_weights(service: Service, key: str, ref: CheckpointRef, step: int, upload: Path) -> Checkpoint:
+    """Make the folder `upload`, which holds `WEIGHTS_FILE`, the run's checkpoint `ref`."""
+    try:
+        safe_open(
+            upload / WEIGHTS_FILE, "numpy"
+        )  # It checks the header against the file, and reads no tensor.
+    except SafetensorError as error:
+        raise Invalid.at("body", f"Weights must be in the safetensors format ({error}).") from None
+
+    with service.database.reading() as session:
+        folder = f"{run_folder(find(session, key)[0].id)}/{ref}-{uuid.uuid4().hex}"
+    files = describe_files(upload)
+    service.storage.put(upload, folder)
+    try:
+        with service.database.writing() as session:
+            run, _ = find(session, key, lock=True)
+            replaced = session.scalar(select(Checkpoint.folder).filter_by(run_id=run.id, ref=ref))
+            ingest.keep_checkpoint(
+                session, run, [ref], step=step, scores=Scores(), folder=folder, files=files
+            )
+            kept = session.get_one(Checkpoint, (run.id, ref))
+    except NotFound:
+        service.storage.remove(folder)
+        raise
+    if replaced:
+        service.storage.remove(replaced)
+    return kept
+
+
+def find(session: Session, key: str, *, lock: bool = False) -> tuple[Run, Tracking]:
+    query = select(Run).where(Run.id == select(Tracking.run_id).filter_by(key=key).scalar_subquery())
+    run = session.scalar(query.with_for_update() if lock else query)
+    if run is None or run.tracking is None:
+        raise NotFound(f"No run has the key {key}. It was deleted, or was started on another service.")
+    return run, run.tracking
+
+
+def _experiment_named(session: Session, name: str) -> Experiment:
+    experiment = session.scalar(select(Experiment).filter_by(kind="tracked", name=name))
+    if experiment is None:
+        experiment = Experiment(kind="tracked", name=name, spec={}, warnings=[])
+        session.add(experiment)
+        session.flush()
+    return experiment
+
+
+def _new_run(key: str, request: TrackingRequest, lease_seconds: float) -> Run:
+    return Run(
+        kind="tracked",
+        tracking=Tracking(key=key, rank_by=request.rank_by, higher_is_better=request.higher_is_better),
+        name=request.run_name,
+        tags=sorted(set(request.tags)),
+        notes=request.notes,
+        parameters=request.parameters,
+        seed=request.seed,
+        total_steps=request.total_steps or 0,
+        status="running",
+        lease_expires_at=now(lease_seconds),
+        started_at=request.started_at or now(),
+        spec={},
+        dataset_hash="",
+        priority=0,
+        wanted_device="auto",
+        ranks=1,
+    )
+
+
+def _record(session: Session, run: Run, tracking: Tracking, event: TrackedEvent, limits: Limits) -> None:
+    match event:
+        case Noticed(finding=finding):
+            if all(finding.code != earlier.code for earlier in tracking.findings):
+                tracking.findings = [*tracking.findings, _without_fix(finding)]
+                logs.write(session, run.id, finding.message)
+                ingest.update_health(run)
+        case Diagnosed(diagnosis=diagnosis):
+            findings = [_without_fix(finding) for finding in diagnosis.findings]
+            tracking.diagnosis = diagnosis.model_copy(update={"findings": findings})
+            run.measurements = event.measurements
+            ingest.update_health(run)
+        case Ended():
+            if not tracking.has_ended:
+                tracking.has_ended = True
+                run.total_steps = run.total_steps or run.step
+                transitions.end_tracked(session, run, event)
+        case Progress():
+            tracking.series = sorted({*tracking.series, *event.series})
+            guards.check_series_count(tracking.series, limits)
+            ingest.record(session, run, event)
+        case _:
+            ingest.record(session, run, event)
+
+
+def _without_fix(finding: Finding) -> Finding:
+    """A fix is a patch to a spec, which a tracked run does not have."""
+    return finding.model_copy(update={"fix": None})
