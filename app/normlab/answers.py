@@ -1,5 +1,6 @@
 """The shapes of the API's answers, which a `Client` returns too. They need no server library."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, Generic, TypeVar
 
@@ -7,6 +8,7 @@ from pydantic import AliasPath, BaseModel, ConfigDict, Field, field_validator
 
 from normlab.diagnosis import Health
 from normlab.errors import Fault
+from normlab.frames import Row, Tabular, flatten, html_table
 from normlab.metrics import Metric
 from normlab.records import (
     Backend,
@@ -36,6 +38,10 @@ class Page(Record, Generic[Item]):
 
 class FromRow(Record):
     model_config = ConfigDict(from_attributes=True, validate_by_name=True)
+
+
+def _fields(answer: BaseModel, *names: str) -> Row:
+    return {name: getattr(answer, name) for name in names}
 
 
 class Interruption(FromRow):
@@ -104,6 +110,28 @@ class Run(FromRow):
         """So that a program that knows only trained runs can still read a list with tracked ones."""
         return dataset or ""
 
+    def to_row(self) -> Row:
+        """What a table of runs has of it, the most telling first."""
+        return {
+            **_fields(self, "id", "name", "experiment_name", "status", "health"),
+            "metric": self.metric.name if self.metric else None,
+            "score": self.score,
+            "seed": self.seed,
+            **flatten(self.parameters, "parameters."),
+            "tags": ", ".join(self.tags),
+            **(flatten(self.results.model_dump()) if self.results else {}),
+            **_fields(self, "step", "total_steps", "experiment_id", "kind", "dataset", "device", "backend"),
+            "error": self.error.message if self.error else None,
+            **_fields(self, "created_at", "started_at", "finished_at", "notes"),
+        }
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        names = ("id", "name", "experiment_name", "status", "step", "parameters", "seed", "score", "health")
+        return ((name, value) for name, value in _fields(self, *names).items() if value is not None)
+
+    def _repr_html_(self) -> str:
+        return html_table([self.to_row()])
+
 
 class ExperimentOverview(Record):
     id: int
@@ -125,12 +153,25 @@ class ExperimentOverview(Record):
     """The run that this experiment runs again with a patch."""
     created_at: datetime
 
+    def to_row(self) -> Row:
+        row = flatten(self.model_dump(include=set(ExperimentOverview.model_fields)))
+        return row | {"tags": ", ".join(self.tags), "datasets": ", ".join(self.datasets)}
 
-class Experiment(ExperimentOverview):
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        return iter(_fields(self, "id", "name", "status", "run_counts", "best_run_id", "health").items())
+
+
+class Experiment(ExperimentOverview, Tabular):
     spec: dict[str, Any]
     """As submitted, with its defaults filled in."""
     warnings: list[Fault]
     runs: list[Run]
+
+    def to_rows(self) -> list[Row]:
+        return [run.to_row() for run in self.runs]
+
+    def _repr_html_(self) -> str:
+        return html_table(self.to_rows(), f"Experiment {self.id}, {self.name}: {self.status}")
 
 
 class Validation(Record):
@@ -173,13 +214,26 @@ class RecordedLayer(Record):
     channels: int
 
 
-class LayerHistory(Record):
+class LayerHistory(Record, Tabular):
     steps: list[int]
     series: dict[str, list[list[float]]]
     """A row for each step and a column for each channel, or one for the layer. NaN where there is none."""
     true_mean: list[float] | None = None
     """Of each channel, measured on training data with the final weights. Null until the run has ended."""
     true_var: list[float] | None = None
+
+    def to_rows(self) -> list[Row]:
+        """One for each step and channel. A value for the whole layer is repeated for every channel."""
+        channels = max((len(rows[0]) for rows in self.series.values()), default=0)
+        return [
+            {"step": step, "channel": channel}
+            | {name: rows[index][channel % len(rows[index])] for name, rows in self.series.items()}
+            for index, step in enumerate(self.steps)
+            for channel in range(channels)
+        ]
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        return iter({"steps": self.steps, "series": list(self.series)}.items())
 
 
 class Checkpoint(FromRow):

@@ -6,7 +6,16 @@ from typing import Annotated, TypeVar
 import typer
 
 from normlab.cli.remote import AsJson, RunId, Url, connect
-from normlab.cli.terminal import percent, print_json, print_table, printable, say, transfer_bar, warn
+from normlab.cli.terminal import (
+    percent,
+    print_csv,
+    print_json,
+    print_table,
+    printable,
+    say,
+    transfer_bar,
+    warn,
+)
 
 app = typer.Typer()
 
@@ -16,18 +25,24 @@ Statuses = Annotated[
     list[str] | None,
     typer.Option(help="queued, running, paused, succeeded, failed or cancelled. Repeatable."),
 ]
+Tags = Annotated[list[str] | None, typer.Option(help="Only those with this tag. Repeatable.")]
+
+RUNS_LISTED = 50
 
 
 @app.command()
 def experiments(
     search: Annotated[str | None, typer.Option(help="A part of the name.")] = None,
     status: Statuses = None,
+    tag: Tags = None,
     limit: Limit = 50,
     as_json: AsJson = False,
     url: Url = None,
 ) -> None:
     """List experiments, the newest first."""
-    found = _first(limit, connect(url).experiments(search=search, status=status or (), limit=limit + 1))
+    found = _first(
+        limit, connect(url).experiments(search=search, status=status or (), tag=tag or (), limit=limit + 1)
+    )
     if as_json:
         print_json(found)
         return
@@ -39,10 +54,11 @@ def experiments(
             sum(each.run_counts.values()),
             percent(each.best_val_accuracy),
             each.health,
+            ", ".join(each.tags),
         )
         for each in found
     ]
-    print_table(("experiment", "name", "status", "runs", "best val", "health"), rows)
+    print_table(("experiment", "name", "status", "runs", "best val", "health", "tags"), rows)
 
 
 @app.command()
@@ -50,20 +66,52 @@ def runs(
     experiment: Annotated[int | None, typer.Option(min=0, help="Only this experiment's.")] = None,
     status: Statuses = None,
     dataset: Annotated[str | None, typer.Option(help="Only those on this dataset.")] = None,
+    tag: Tags = None,
     order_by: Annotated[
         str, typer.Option(help="id, priority, val_accuracy or test_accuracy; a leading - descends.")
     ] = "-id",
-    limit: Limit = 50,
+    limit: Annotated[
+        int | None,
+        typer.Option(min=1, max=10**9, help=f"The most to list: {RUNS_LISTED}, or all with --csv."),
+    ] = None,
+    as_csv: Annotated[
+        bool, typer.Option("--csv", help="Print CSV, with a column for each parameter.")
+    ] = False,
     as_json: AsJson = False,
     url: Url = None,
 ) -> None:
     """List runs with their scores."""
     from normlab.cli.reports import print_runs
+    from normlab.listings import Listing
 
+    if as_csv and as_json:
+        raise typer.BadParameter("give --csv or --json, not both")
+    limit = limit or (10**9 if as_csv else RUNS_LISTED)
     found = connect(url).runs(
-        experiment=experiment, status=status or (), dataset=dataset, order_by=order_by, limit=limit + 1
+        experiment=experiment,
+        status=status or (),
+        dataset=dataset,
+        tag=tag or (),
+        order_by=order_by,
+        limit=limit + 1,
     )
-    (print_json if as_json else print_runs)(_first(limit, found))
+    if as_csv:
+        print_csv(Listing(_first(limit, found)).to_csv())
+    else:
+        (print_json if as_json else print_runs)(_first(limit, found))
+
+
+@app.command()
+def curves(
+    run_ids: Annotated[list[int] | None, typer.Argument(metavar="[RUN]...", min=0, help="Runs' ids.")] = None,
+    experiment: Annotated[int | None, typer.Option(min=0, help="All runs of this experiment.")] = None,
+    name: Annotated[list[str] | None, typer.Option(help="A series, such as val/loss. Repeatable.")] = None,
+    max_points: Annotated[int, typer.Option(min=1, help="A longer series is thinned to this many.")] = 1000,
+    url: Url = None,
+) -> None:
+    """Print runs' curves as CSV, with a row for each point."""
+    found = connect(url).curves(run_ids or (), *name or (), experiment=experiment, max_points=max_points)
+    print_csv(found.to_csv())
 
 
 @app.command()
@@ -81,7 +129,7 @@ def summary(
         raise typer.BadParameter("give --csv or --json, not both")
     found = connect(url).summary(experiment_id)
     if as_csv:
-        print(printable(to_csv(found).replace("\r\n", "\n")), end="")
+        print_csv(to_csv(found))
     else:
         (print_json if as_json else print_summary)(found)
 

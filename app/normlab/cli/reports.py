@@ -36,7 +36,12 @@ def print_validation(validation: Validation) -> None:
 
 def print_runs(runs: Sequence[Run]) -> None:
     header = ("run", "experiment", "status", "step", "val", "test", "health", "seed", "parameters")
-    print_table(header, map(_run_row, runs))
+    if any(run.name or run.tags for run in runs):
+        print_table(
+            (*header, "name", "tags"), ((*_run_row(run), run.name, ", ".join(run.tags)) for run in runs)
+        )
+    else:
+        print_table(header, map(_run_row, runs))
 
 
 def _run_row(run: Run) -> tuple[object, ...]:
@@ -44,8 +49,10 @@ def _run_row(run: Run) -> tuple[object, ...]:
         run.id,
         f"{run.experiment_id} {run.experiment_name}",
         f"failed: {run.error.code}" if run.error else run.status,
-        f"{run.step}/{run.total_steps}",
-        percent(run.results.val_accuracy if run.results else None),
+        f"{run.step}/{run.total_steps}" if run.total_steps else run.step,
+        run.metric.show(run.score)
+        if run.metric and run.score is not None
+        else percent(run.results.val_accuracy if run.results else None),
         percent(run.results.test_accuracy if run.results else None),
         run.health,
         run.seed,

@@ -21,10 +21,10 @@ ExperimentId = Annotated[int | None, typer.Option(min=0, help="A whole experimen
 @app.command()
 def cancel(run_ids: RunIds = None, experiment: ExperimentId = None, url: Url = None) -> None:
     """End runs for good. They keep what they logged."""
-    _require_target(run_ids, experiment)
+    require_target(run_ids, experiment)
     client = connect(url)
     if experiment is None:
-        _for_each(run_ids or [], lambda run_id: _state(client.cancel_run(run_id)))
+        for_each(run_ids or [], lambda run_id: _state(client.cancel_run(run_id)))
     else:
         client.cancel_experiment(experiment)
         say(f"Cancelled the unfinished runs of experiment {experiment}.")
@@ -33,19 +33,19 @@ def cancel(run_ids: RunIds = None, experiment: ExperimentId = None, url: Url = N
 @app.command()
 def pause(run_ids: RunIds = None, experiment: ExperimentId = None, url: Url = None) -> None:
     """Save runs' state, and free their workers."""
-    _require_target(run_ids, experiment)
+    require_target(run_ids, experiment)
     client = connect(url)
     # The queued ones first, or they would take the places that the running ones leave.
     run_ids = run_ids or _runs_of(client, experiment, "queued", "running")
-    _for_each(run_ids, lambda run_id: _state(client.pause_run(run_id)))
+    for_each(run_ids, lambda run_id: _state(client.pause_run(run_id)))
 
 
 @app.command()
 def resume(run_ids: RunIds = None, experiment: ExperimentId = None, url: Url = None) -> None:
     """Queue paused runs, to go on from where they stopped."""
-    _require_target(run_ids, experiment)
+    require_target(run_ids, experiment)
     client = connect(url)
-    _for_each(
+    for_each(
         run_ids or _runs_of(client, experiment, "paused"), lambda run_id: _state(client.resume_run(run_id))
     )
 
@@ -58,7 +58,7 @@ def delete(
     url: Url = None,
 ) -> None:
     """Delete runs with their checkpoints."""
-    _require_target(run_ids, experiment)
+    require_target(run_ids, experiment)
     client = connect(url)
     if not yes:
         target = f"run {', '.join(map(str, run_ids))}" if run_ids else f"experiment {experiment}"
@@ -69,13 +69,13 @@ def delete(
         return f"Deleted run {run_id}."
 
     if experiment is None:
-        _for_each(run_ids or [], delete_run)
+        for_each(run_ids or [], delete_run)
     else:
         client.delete_experiment(experiment)
         say(f"Deleted experiment {experiment}.")
 
 
-def _require_target(run_ids: list[int] | None, experiment: int | None) -> None:
+def require_target(run_ids: list[int] | None, experiment: int | None) -> None:
     if bool(run_ids) == (experiment is not None):
         raise typer.BadParameter("give either the ids of runs or --experiment")
 
@@ -90,7 +90,7 @@ def _runs_of(client: "Client", experiment_id: int | None, *statuses: str) -> lis
     raise Conflict(f"No run of experiment {experiment_id} is {' or '.join(statuses)}.")
 
 
-def _for_each(run_ids: list[int], act: Callable[[int], str]) -> None:
+def for_each(run_ids: list[int], act: Callable[[int], str]) -> None:
     """A run that refuses does not hold up the others."""
     from normlab.errors import Conflict, NotFound
 

@@ -45,6 +45,10 @@ def print_json(answer: "BaseModel | Sequence[BaseModel]") -> None:
     print(json.dumps(list(map(plain, answer)) if isinstance(answer, Sequence) else plain(answer), indent=2))
 
 
+def print_csv(text: str) -> None:
+    print(printable(text.replace("\r\n", "\n")), end="")
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """One line for each row, never cut or wrapped, so that it can be piped. Numbers align to the right."""
     from rich.cells import cell_len

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from normlab.answers import (
     Checkpoint,
+    Curves,
     Experiment,
     ExperimentOverview,
     LayerHistory,
@@ -29,16 +30,17 @@ from normlab.client.transfers import OnProgress, open_upload, save_verified
 from normlab.datasets.description import Dataset
 from normlab.diagnosis import Diagnosis
 from normlab.errors import NotFound, Unavailable
-from normlab.records import FINISHED, ConfusionMatrix, Series
+from normlab.listings import Listing, SeriesByName, SeriesByRun
+from normlab.records import FINISHED, ConfusionMatrix
 from normlab.spec import Spec
 from normlab.summary import Summary
 
 Item = TypeVar("Item", bound=BaseModel)
 FilePath = str | os.PathLike[str]
+TagList = str | Sequence[str]
 SpecSource = Spec | Mapping[str, Any] | FilePath | bytes
 """A spec, the path of its YAML or JSON file, or that file's content."""
 
-DEFAULT_URL = "http://127.0.0.1:8000"
 _SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.2, 2
 _OUTAGE_SECONDS = 30
 _PAGE_SIZE = 1000
@@ -52,9 +54,7 @@ class Client:
     """
 
     def __init__(self, url: str | None = None, token: str | None = None, *, timeout: float = 60) -> None:
-        url = url or os.environ.get("NORMLAB_URL") or DEFAULT_URL
-        token = token or os.environ.get("NORMLAB_TOKEN")
-        self._connection = Connection(url.strip(), token and token.strip(), timeout)
+        self._connection = Connection(url, token, timeout)
 
     @property
     def url(self) -> str:
@@ -119,14 +119,35 @@ class Client:
         return self._get(Experiment, f"/experiments/{experiment_id}")
 
     def experiments(
-        self, *, search: str | None = None, status: str | Sequence[str] = (), limit: int | None = None
-    ) -> list[ExperimentOverview]:
+        self,
+        *,
+        search: str | None = None,
+        status: str | Sequence[str] = (),
+        tag: str | Sequence[str] = (),
+        limit: int | None = None,
+    ) -> Listing[ExperimentOverview]:
         """The newest first. `search` is a part of the name."""
-        return self._list(Page[ExperimentOverview], "/experiments", limit, search=search, status=status)
+        return self._list(
+            Page[ExperimentOverview], "/experiments", limit, search=search, status=status, tag=tag
+        )
 
     def summary(self, experiment_id: int) -> Summary:
         """Each sweep point's accuracies over its seeds, and which point leads."""
         return self._get(Summary, f"/experiments/{experiment_id}/summary")
+
+    def update_experiment(
+        self,
+        experiment_id: int,
+        *,
+        name: str | None = None,
+        notes: str | None = None,
+        tags: TagList | None = None,
+        add_tags: TagList = (),
+        remove_tags: TagList = (),
+    ) -> Experiment:
+        """Rename, tag or annotate it, as `update_run` does a run."""
+        changes = _label_changes(name, notes, tags=tags, add_tags=add_tags, remove_tags=remove_tags)
+        return self._connection.ask(Experiment, "PATCH", f"/experiments/{experiment_id}", content=changes)
 
     def cancel_experiment(self, experiment_id: int) -> Experiment:
         """Cancel whichever of its runs are not finished."""
@@ -146,12 +167,27 @@ class Client:
         experiment: int | None = None,
         status: str | Sequence[str] = (),
         dataset: str | None = None,
+        tag: str | Sequence[str] = (),
         order_by: str = "-id",
         limit: int | None = None,
-    ) -> list[Run]:
+    ) -> Listing[Run]:
         """The newest first, or for instance the best first with `order_by="-val_accuracy"`."""
-        filters = {"experiment": experiment, "status": status, "dataset": dataset}
+        filters = {"experiment": experiment, "status": status, "dataset": dataset, "tag": tag}
         return self._list(Page[Run], "/runs", limit, order_by=order_by, **filters)
+
+    def update_run(
+        self,
+        run_id: int,
+        *,
+        name: str | None = None,
+        notes: str | None = None,
+        tags: TagList | None = None,
+        add_tags: TagList = (),
+        remove_tags: TagList = (),
+    ) -> Run:
+        """Name, tag or annotate a run. `tags` replaces all that it has; what is left out stays."""
+        changes = _label_changes(name, notes, tags=tags, add_tags=add_tags, remove_tags=remove_tags)
+        return self._connection.ask(Run, "PATCH", f"/runs/{run_id}", content=changes)
 
     def cancel_run(self, run_id: int) -> Run:
         """End a run for good. It keeps what it logged."""
@@ -174,9 +210,20 @@ class Client:
         """Delete it with its checkpoints."""
         self._connection.send("DELETE", f"/runs/{run_id}")
 
-    def metrics(self, run_id: int, *names: str, max_points: int = 1000) -> dict[str, Series]:
+    def metrics(self, run_id: int, *names: str, max_points: int = 1000) -> SeriesByName:
         """The named series, or all of them."""
-        return self._get(Metrics, f"/runs/{run_id}/metrics", name=names, max_points=max_points).series
+        return SeriesByName(
+            self._get(Metrics, f"/runs/{run_id}/metrics", name=names, max_points=max_points).series
+        )
+
+    def curves(
+        self, run_ids: Sequence[int] = (), *names: str, experiment: int | None = None, max_points: int = 1000
+    ) -> SeriesByRun:
+        """The named series, or all, of several runs or of an experiment's, in one request."""
+        curves = self._get(
+            Curves, "/curves", run=list(run_ids), experiment=experiment, name=names, max_points=max_points
+        )
+        return SeriesByRun({run_id: SeriesByName(series) for run_id, series in curves.runs.items()})
 
     def recorded_layers(self, run_id: int) -> list[RecordedLayer]:
         """The normalization layers that have statistics."""
@@ -246,7 +293,7 @@ class Client:
         """A dataset's shape, classes, splits and columns."""
         return self._get(Dataset, f"/datasets/{_segment(name)}")
 
-    def datasets(self) -> list[Dataset]:
+    def datasets(self) -> Listing[Dataset]:
         """The built-in one and all that were uploaded."""
         return self._list(Page[Dataset], "/datasets", None)
 
@@ -261,7 +308,7 @@ class Client:
     def _get(self, shape: type[Item], path: str, **query: Any) -> Item:
         return self._connection.ask(shape, "GET", path, params=query)
 
-    def _list(self, shape: type[Page[Item]], path: str, limit: int | None, **query: Any) -> list[Item]:
+    def _list(self, shape: type[Page[Item]], path: str, limit: int | None, **query: Any) -> Listing[Item]:
         def items() -> Iterator[Item]:
             size, token = min(limit or _PAGE_SIZE, _PAGE_SIZE), None
             while True:
@@ -270,7 +317,7 @@ class Client:
                 if (token := page.next_page_token) is None:
                     return
 
-        return list(itertools.islice(items(), limit))
+        return Listing(itertools.islice(items(), limit))
 
     def _find_checkpoint(self, run_id: int, ref: str) -> Checkpoint:
         checkpoints = self.checkpoints(run_id)
@@ -287,6 +334,15 @@ def _content(spec: SpecSource) -> bytes:
     if isinstance(spec, Mapping):
         return json.dumps(dict(spec)).encode()
     return spec if isinstance(spec, bytes) else Path(spec).read_bytes()
+
+
+def _label_changes(name: str | None, notes: str | None, **tag_lists: TagList | None) -> bytes:
+    lists = {
+        key: [tags] if isinstance(tags, str) else list(tags)
+        for key, tags in tag_lists.items()
+        if tags is not None
+    }
+    return json.dumps({"name": name, "notes": notes, **lists}).encode()
 
 
 def _segment(name: str) -> str:

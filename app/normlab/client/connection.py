@@ -1,5 +1,6 @@
 """HTTP to a service, with its failures as the exceptions of `normlab.errors`."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from normlab.loopback import is_loopback
 
 Answer = TypeVar("Answer", bound=BaseModel)
 
+DEFAULT_URL = "http://127.0.0.1:8000"
 _CONNECT_SECONDS = 5
 _ERRORS = {
     error.status: error
@@ -21,8 +23,9 @@ _ERRORS = {
 
 
 class Connection:
-    def __init__(self, url: str, token: str | None, timeout: float) -> None:
-        address = _parse_address(url)
+    def __init__(self, url: str | None, token: str | None, timeout: float) -> None:
+        address = _parse_address((url or os.environ.get("NORMLAB_URL") or DEFAULT_URL).strip())
+        token = (token or os.environ.get("NORMLAB_TOKEN", "")).strip()
         if token and not (token.isascii() and token.isprintable()):
             raise errors.Unauthorized(
                 "The token has a character that HTTP cannot carry; check NORMLAB_TOKEN."

@@ -5,6 +5,7 @@ import io
 
 from pydantic import JsonValue
 
+from normlab.frames import csv_cell
 from normlab.spec import label_value
 from normlab.summary.estimates import Estimate
 from normlab.summary.sweep import Summary
@@ -32,7 +33,6 @@ def _figures(estimate: Estimate) -> list[float | None]:
     return [estimate.mean, estimate.std, *(estimate.ci95 or (None, None))]
 
 
-def _cell(value: JsonValue) -> str:
+def _cell(value: JsonValue) -> object:
     text = label_value(value)
-    is_formula = not isinstance(value, int | float) and text.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{text}" if is_formula else text
+    return text if isinstance(value, int | float) else csv_cell(text)

@@ -2,11 +2,12 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol
 
 from pydantic import JsonValue
 
+from normlab.frames import Row, Tabular, flatten, html_table
 from normlab.records import FINISHED, Record
 from normlab.spec import label_point, label_value
 from normlab.summary.estimates import Estimate, difference_interval, estimate
@@ -59,7 +60,7 @@ class Lead(Record):
     """Whether that interval includes zero."""
 
 
-class Summary(Record):
+class Summary(Record, Tabular):
     items: list[SummaryItem]
     """One for each sweep point. Numbers are in ascending order, and other values in the sweep's."""
     ranking: list[int]
@@ -69,10 +70,35 @@ class Summary(Record):
     verdict: str
     """All of that in a sentence or two."""
 
+    def to_rows(self) -> list[Row]:
+        """One for each point, the best first."""
+        not_figures = {"parameters", "labels", "label", "run_ids", "rank"}
+        return [
+            {"rank": item.rank}
+            | {
+                path: value if isinstance(value, int | float | None) else item.labels[path]
+                for path, value in item.parameters.items()
+            }
+            | flatten(item.model_dump(exclude=not_figures))
+            for item in sorted(self.items, key=lambda item: item.rank or len(self.items) + 1)
+        ]
+
+    def __repr_args__(self) -> Iterator[tuple[str, object]]:
+        return iter({"points": len(self.items), "verdict": self.verdict}.items())
+
+    def _repr_html_(self) -> str:
+        hidden = ("ci95", "cancelled", "unfinished", "failed")
+        rows = [
+            {name: cell for name, cell in row.items() if not name.endswith(hidden)} for row in self.to_rows()
+        ]
+        return html_table(rows, self.verdict)
+
 
 def summarize(runs: Iterable[RunOutcome]) -> Summary:
-    groups = _by_point(runs)
-    items = [_item(group) for group in groups]
+    runs = list(runs)
+    paths = _paths(runs)
+    groups = _by_point(runs, paths)
+    items = [_item(group, paths) for group in groups]
     means = {index: mean for index, item in enumerate(items) if (mean := item.val_accuracy.mean) is not None}
     # Rounded, so that equal numbers of right answers tie however they were summed.
     scores = {index: round(mean, 12) for index, mean in means.items()}
@@ -85,7 +111,12 @@ def summarize(runs: Iterable[RunOutcome]) -> Summary:
     return Summary(items=items, ranking=ranking, lead=lead, verdict=verdict)
 
 
-def _by_point(runs: Iterable[RunOutcome]) -> list[list[RunOutcome]]:
+def _paths(runs: Iterable[RunOutcome]) -> list[str]:
+    """Tracked runs need not all state the same parameters. One that a run leaves out counts as null."""
+    return list(dict.fromkeys(path for run in runs for path in run.parameters))
+
+
+def _by_point(runs: Iterable[RunOutcome], paths: list[str]) -> list[list[RunOutcome]]:
     first_seen: defaultdict[str, dict[str, int]] = defaultdict(dict)
 
     def position(path: str, value: JsonValue) -> tuple[int, float]:
@@ -95,16 +126,17 @@ def _by_point(runs: Iterable[RunOutcome]) -> list[list[RunOutcome]]:
 
     groups = defaultdict(list)
     for run in runs:
-        groups[tuple(position(path, value) for path, value in run.parameters.items())].append(run)
+        groups[tuple(position(path, run.parameters.get(path)) for path in paths)].append(run)
     return [groups[point] for point in sorted(groups)]
 
 
 def _accuracies(runs: list[RunOutcome], name: str) -> list[float]:
-    return [getattr(run, name) for run in runs if run.status == "succeeded"]
+    values = (getattr(run, name) for run in runs if run.status == "succeeded")
+    return [value for value in values if value is not None]  # A tracked run may have logged none.
 
 
-def _item(runs: list[RunOutcome]) -> SummaryItem:
-    parameters = dict(runs[0].parameters)
+def _item(runs: list[RunOutcome], paths: list[str]) -> SummaryItem:
+    parameters = {path: runs[0].parameters.get(path) for path in paths}
     ended = Counter(run.status for run in runs if run.status in FINISHED)
     return SummaryItem(
         parameters=parameters,
@@ -134,7 +166,7 @@ def _lead(groups: list[list[RunOutcome]], scores: dict[int, float], leader: int,
 
 def _outcome(items: list[SummaryItem], ranking: list[int], lead: Lead | None) -> str:
     if not ranking:
-        return "No run has succeeded."
+        return "No run has a score." if any(item.succeeded for item in items) else "No run has succeeded."
     best = items[ranking[0]]
     score = f"{best.val_accuracy.mean:.2%} validation accuracy"
     if lead is None:

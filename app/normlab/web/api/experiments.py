@@ -85,7 +85,7 @@ def get_experiment(experiment_id: RowId, session: Reading) -> Experiment:
 
 
 @router.patch("/{experiment_id}", responses=problems(NotFound, Conflict), openapi_extra=LABELS_BODY)
-def label_experiment(
+def update_experiment(
     experiment_id: RowId, changes: NewLabels, service: CurrentService, session: Reading
 ) -> Experiment:
     """Change its name, tags or notes. From then on, tracked runs join it under the new name."""

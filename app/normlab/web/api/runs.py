@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 from normlab.answers import Experiment, Page, Run
 from normlab.diagnosis import Health
 from normlab.errors import Conflict, Invalid, NotFound, TooLarge
+from normlab.listings import Listing
 from normlab.records import Status
 from normlab.service import experiments, labeling
 from normlab.service.context import Service
@@ -37,12 +38,14 @@ from normlab.web.problems import problems
 
 router = APIRouter(prefix="/runs", tags=["Runs"], responses=problems(NotFound))
 
+CSV_PAGE_SIZE = 1000
+
 Order = Literal[
     "id", "-id", "priority", "-priority", "val_accuracy", "-val_accuracy", "test_accuracy", "-test_accuracy"
 ]
 
 
-@router.get("")
+@router.get("", response_model=Page[Run], responses={200: {"content": {"text/csv": {}}}})
 def list_runs(
     session: Reading,
     experiment: Annotated[
@@ -55,18 +58,29 @@ def list_runs(
     order_by: Annotated[Order, Query(description="Runs without the value come last.")] = "-id",
     limit: Limit = 100,
     page_token: PageToken = None,
-) -> Page[Run]:
-    page = PageRequest(order_by, limit, page_token)
-    rows, next_token = stored.list_runs(
-        session,
-        page,
-        experiment_id=experiment,
-        statuses=status or (),
-        dataset=dataset,
-        health=health,
-        tags=tag or (),
-    )
-    return Page(items=describe_runs(session, rows), next_page_token=next_token)
+    form: Annotated[
+        Literal["json", "csv"], Query(alias="format", description="CSV has every run that matches, unpaged.")
+    ] = "json",
+) -> Page[Run] | Response:
+    def read(page: PageRequest) -> Page[Run]:
+        rows, next_token = stored.list_runs(
+            session,
+            page,
+            experiment_id=experiment,
+            statuses=status or (),
+            dataset=dataset,
+            health=health,
+            tags=tag or (),
+        )
+        return Page(items=describe_runs(session, rows), next_page_token=next_token)
+
+    if form == "json":
+        return read(PageRequest(order_by, limit, page_token))
+    runs = Listing((page := read(PageRequest(order_by, CSV_PAGE_SIZE))).items)
+    while page.next_page_token:
+        runs += (page := read(PageRequest(order_by, CSV_PAGE_SIZE, page.next_page_token))).items
+    headers = {"Content-Disposition": 'attachment; filename="runs.csv"'}
+    return Response(runs.to_csv(), headers=headers, media_type="text/csv")
 
 
 @router.get("/{run_id}")
@@ -75,7 +89,7 @@ def get_run(run: FoundRun, session: Reading) -> Run:
 
 
 @router.patch("/{run_id}", openapi_extra=LABELS_BODY)
-def label_run(run_id: RowId, changes: NewLabels, service: CurrentService, session: Reading) -> Run:
+def update_run(run_id: RowId, changes: NewLabels, service: CurrentService, session: Reading) -> Run:
     """Change its name, tags or notes."""
     labeling.label_run(service, run_id, changes)
     return describe_run(session, stored.find_run(session, run_id))

@@ -1,13 +1,9 @@
 """What a chart is told to draw. It reaches the chart's element in the browser as JSON."""
 
-from typing import Literal
-
 from pydantic import Field
 
 from normlab.records import Record
 from normlab.web.pages.styles import Style
-
-Metric = Literal["val/accuracy", "val/loss", "train/accuracy", "train/loss"]
 
 METRIC_TITLES: dict[str, str] = {
     "val/accuracy": "Validation accuracy",
@@ -22,7 +18,7 @@ def is_accuracy(metric: str) -> bool:
 
 
 def is_training(metric: str) -> bool:
-    return metric.startswith("train/")
+    return metric.startswith(("train/", "train_"))
 
 
 class Line(Record):
@@ -34,6 +30,11 @@ class Line(Record):
     """With `high`, a band around the line."""
     high: list[float] = Field(default_factory=list)
     faint: bool = False
+
+
+def is_fraction(metric: str, lines: list[Line]) -> bool:
+    """A tracked run may log its accuracy from 0 to 100."""
+    return is_accuracy(metric) and not any(value > 1 for line in lines for value in line.y)
 
 
 class LineChart(Record):

@@ -9,14 +9,16 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session, joinedload
 
 from normlab.errors import Invalid
+from normlab.frames import flatten
 from normlab.service.store import metrics
 from normlab.service.store.columns import LARGEST_INTEGER
 from normlab.service.store.tables import Experiment, Run
-from normlab.spec import Spec
+from normlab.spec import Spec, label_value
 from normlab.web.dependencies import Reading
-from normlab.web.pages.charts import METRIC_TITLES, Line, LineChart, is_accuracy, is_training
+from normlab.web.pages.charts import METRIC_TITLES, Line, LineChart, is_fraction, is_training
 from normlab.web.pages.lists import PAGE_SIZE
 from normlab.web.pages.rendering import render
+from normlab.web.pages.series import MOST_CHARTS, logged_series
 from normlab.web.pages.spec_text import differences
 from normlab.web.pages.styles import Style, run_style, told_apart
 
@@ -50,24 +52,33 @@ def show_comparison(request: Request, session: Reading, run_ids: RunIds = None) 
     found = {run.id: run for run in session.scalars(query)}
     runs = [found[run_id] for run_id in wanted if run_id in found]
     styles = told_apart(run_style(run.id) for run in runs)
-    specs = [Spec.model_validate(run.spec | {"name": None}) for run in runs]
     scored = [run for run in runs if run.val_accuracy is not None]
     page = ComparePage(
         runs=runs,
         styles=styles,
         unknown_ids=[run_id for run_id in wanted if run_id not in found],
         best=max(scored, key=lambda run: run.val_accuracy or 0.0, default=None),
-        differences=list(differences(specs)) if specs else [],
+        differences=_differences(runs),
         charts=_overlaid_curves(session, runs, styles),
     )
     return render(request, "compare.html", page)
 
 
+def _differences(runs: list[Run]) -> list[tuple[str, list[str]]]:
+    """Of their specs or, since a tracked run has none, of their parameters."""
+    if runs and all(run.kind == "trained" for run in runs):
+        return list(differences([Spec.model_validate(run.spec | {"name": None}) for run in runs]))
+    stated = [flatten(run.parameters) | {"seed": run.seed} for run in runs]
+    paths = dict.fromkeys(path for each in stated for path in each)
+    rows = ((path, [label_value(each.get(path, "–")) for each in stated]) for path in paths)
+    return [(path, values) for path, values in rows if len(set(values)) > 1]
+
+
 def _overlaid_curves(session: Session, runs: list[Run], styles: list[Style]) -> list[LineChart]:
-    charts = {
-        metric: LineChart(title=title, lines=[], percent=is_accuracy(metric))
-        for metric, title in METRIC_TITLES.items()
+    titles = METRIC_TITLES | {
+        name: METRIC_TITLES.get(name, name) for name in logged_series(runs)[:MOST_CHARTS]
     }
+    charts = {metric: LineChart(title=title, lines=[]) for metric, title in titles.items()}
     for run, style in zip(runs, styles, strict=True):
         points = min(POINTS_PER_CHART // len(runs), POINTS_PER_LINE)
         for metric, series in metrics.read(session, run.id, max_points=points, names=charts.keys()).items():
@@ -79,4 +90,6 @@ def _overlaid_curves(session: Session, runs: list[Run], styles: list[Style]) -> 
                 faint=is_training(metric),
             )
             charts[metric].lines.append(line)
+    for metric, chart in charts.items():
+        chart.percent = is_fraction(metric, chart.lines)
     return [chart for chart in charts.values() if chart.lines]

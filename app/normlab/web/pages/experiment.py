@@ -11,10 +11,11 @@ from normlab.service.store.tables import Experiment, Run
 from normlab.summary import summarize
 from normlab.web.api.runs import Order as RunOrder
 from normlab.web.dependencies import Reading, RowId
-from normlab.web.pages.charts import LineChart, Metric
+from normlab.web.pages.charts import METRIC_TITLES, LineChart
 from normlab.web.pages.lists import ListPage, RunFilters, run_list
 from normlab.web.pages.mean_curves import MeanCurves, mean_curves, telling_metric
 from normlab.web.pages.rendering import render
+from normlab.web.pages.series import logged_series
 from normlab.web.pages.sweep import Standing, Sweep
 
 router = APIRouter()
@@ -25,7 +26,7 @@ MOST_STANDINGS = 100
 class View(RunFilters):
     order_by: RunOrder = "id"
     axis: str = ""
-    metric: Metric | None = None
+    metric: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class ExperimentPage:
     sick_runs: list[Run]
     accuracy_chart: LineChart | None
     curves: MeanCurves
+    series: list[str]
     runs: ListPage
 
 
@@ -47,7 +49,9 @@ def show_experiment(
     experiment_id: RowId, request: Request, session: Reading, view: Annotated[View, Query()]
 ) -> Response:
     experiment = find_experiment(session, experiment_id)
-    sweep = Sweep(summarize(experiment.runs), experiment.spec["network"]["norm"]["type"])
+    is_tracked = experiment.kind == "tracked"
+    norm_type = "" if is_tracked else experiment.spec["network"]["norm"]["type"]
+    sweep = Sweep(summarize(experiment.runs), norm_type, varied_only=is_tracked)
     standings = sweep.standings()[:MOST_STANDINGS]
     leading_ids = set(standings[0].item.run_ids)
     leading = [run for run in experiment.runs if run.id in leading_ids and run.status == "succeeded"]
@@ -59,8 +63,9 @@ def show_experiment(
         standings=standings,
         best_run=max(leading, key=lambda run: run.val_accuracy or 0.0, default=None),
         sick_runs=[run for run in experiment.runs if run.health in ("warning", "error")],
-        accuracy_chart=sweep.accuracy_chart(axis) if axis and leading else None,
+        accuracy_chart=sweep.accuracy_chart(axis) if axis and sweep.summary.ranking else None,
         curves=mean_curves(session, sweep, view.metric or telling_metric(session, experiment.runs)),
+        series=logged_series(experiment.runs) if is_tracked else list(METRIC_TITLES),
         runs=run_list(session, view, experiment_id),
     )
     return render(request, "experiment.html", page)

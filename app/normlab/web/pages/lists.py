@@ -13,7 +13,7 @@ from normlab.diagnosis import Health
 from normlab.records import Status
 from normlab.service.store.experiments import list_experiments
 from normlab.service.store.paging import PageRequest
-from normlab.service.store.runs import count_by_status, list_runs
+from normlab.service.store.runs import count_by_status, list_runs, list_tags
 from normlab.service.store.tables import Dataset, Run
 from normlab.web.api.experiments import Order as ExperimentOrder
 from normlab.web.api.runs import Order as RunOrder
@@ -29,11 +29,16 @@ class Filters(BaseModel):
     status: Status | None = None
     health: Health | None = None
     dataset: str | None = None
+    tag: str | None = None
     page_token: str | None = None
 
     @property
     def statuses(self) -> list[Status]:
         return [self.status] if self.status else []
+
+    @property
+    def tags(self) -> list[str]:
+        return [self.tag] if self.tag else []
 
 
 class ExperimentFilters(Filters):
@@ -67,6 +72,7 @@ def show_experiments(
         statuses=filters.statuses,
         dataset=filters.dataset,
         health=filters.health,
+        tags=filters.tags,
     )
     page = ListPage(rows, next_token, filters, _choices(session), count_by_status(session))
     return render(request, "experiments.html", page)
@@ -85,6 +91,7 @@ def run_list(session: Session, filters: RunFilters, experiment_id: int | None = 
         statuses=filters.statuses,
         dataset=filters.dataset,
         health=filters.health,
+        tags=filters.tags,
     )
     return ListPage(rows, next_token, filters, _choices(session), count_by_status(session))
 
@@ -94,4 +101,5 @@ def _choices(session: Session) -> dict[str, list[str]]:
         "status": list(get_args(Status)),
         "health": list(get_args(Health)),
         "dataset": list(session.scalars(select(Dataset.name).order_by(Dataset.name))),
+        "tag": list_tags(session),
     }

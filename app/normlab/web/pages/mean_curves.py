@@ -12,36 +12,48 @@ from sqlalchemy.orm import Session
 from normlab.service.experiments import data_facts
 from normlab.service.store.metrics import POINT, Points
 from normlab.service.store.tables import MetricBlock, Run
+from normlab.service.tracked.ranking import default_series
 from normlab.summary import SummaryItem
-from normlab.web.pages.charts import METRIC_TITLES, Line, LineChart, Metric, is_accuracy, is_training
+from normlab.web.pages.charts import METRIC_TITLES, Line, LineChart, is_accuracy, is_fraction, is_training
+from normlab.web.pages.series import logged_series
 from normlab.web.pages.styles import Style
-from normlab.web.pages.sweep import MOST_LINES, Sweep, best_groups, grouped_without
+from normlab.web.pages.sweep import MOST_LINES, Sweep, best_groups
 
 MOST_PANELS = 8
+MOST_POINTS = 5000
 TRAINING_WINDOWS = 25
 FEWEST_EPOCHS_FOR_A_CURVE = 4
 
 
 @dataclass(frozen=True)
 class MeanCurves:
-    metric: Metric
+    metric: str
     panels: list[LineChart]
     points_left_out: int
 
 
-def telling_metric(session: Session, runs: Sequence[Run]) -> Metric:
+def telling_metric(session: Session, runs: Sequence[Run]) -> str:
     """Validation follows each epoch, so runs of few epochs have no validation curve to speak of."""
-    rows = {name: data_facts(session, name).train_rows for name in {run.dataset for run in runs}}
-    epochs = min(run.total_steps * run.spec["training"]["batch_size"] / rows[run.dataset] for run in runs)
+    if runs[0].kind == "tracked":
+        names = logged_series(runs)
+        return (
+            (runs[-1].tracking and runs[-1].tracking.rank_by)
+            or default_series(names)
+            or next(iter(names), "")
+        )
+    rows = {name: data_facts(session, name).train_rows for name in {run.dataset or "" for run in runs}}
+    epochs = min(
+        run.total_steps * run.spec["training"]["batch_size"] / rows[run.dataset or ""] for run in runs
+    )
     return "val/accuracy" if epochs >= FEWEST_EPOCHS_FOR_A_CURVE else "train/accuracy"
 
 
-def mean_curves(session: Session, sweep: Sweep, metric: Metric) -> MeanCurves:
+def mean_curves(session: Session, sweep: Sweep, metric: str) -> MeanCurves:
     colours: defaultdict[str, list[SummaryItem]] = defaultdict(list)
     for item in sweep.summary.items:
         colours[sweep.colour_label(item)].append(item)
     shown = [item for items in best_groups(colours, MOST_LINES).values() for item in items]
-    groups = best_groups(grouped_without(sweep.colour_path, shown), MOST_PANELS)
+    groups = best_groups(sweep.grouped_without(sweep.colour_path, shown), MOST_PANELS)
     drawn = [item for items in groups.values() for item in items]
     curves = _read(session, [run_id for item in drawn for run_id in item.run_ids], metric)
 
@@ -53,20 +65,22 @@ def mean_curves(session: Session, sweep: Sweep, metric: Metric) -> MeanCurves:
             if (seeds := [curves[run_id] for run_id in item.run_ids if run_id in curves])
         ]
         if lines:
-            title = f"{METRIC_TITLES[metric]}, {name}" if name else METRIC_TITLES[metric]
-            panels.append(LineChart(title=title, lines=lines, percent=is_accuracy(metric)))
+            title = ", ".join(filter(None, [METRIC_TITLES.get(metric, metric), name]))
+            panels.append(LineChart(title=title, lines=lines, percent=is_fraction(metric, lines)))
     _share_one_scale(panels)
     return MeanCurves(metric, panels, len(sweep.summary.items) - len(drawn))
 
 
-def mean_line(name: str, style: Style, seeds: Sequence[Points], metric: Metric) -> Line:
+def mean_line(name: str, style: Style, seeds: Sequence[Points], metric: str) -> Line:
     """The mean of the seeds that have reached each step, in a band of one standard deviation."""
     points = np.concatenate(seeds)
     steps, at, counts = np.unique(points["step"], return_inverse=True, return_counts=True)
     with np.errstate(invalid="ignore", over="ignore"):
         mean = np.bincount(at, points["value"]) / counts
         std = np.sqrt(np.bincount(at, (points["value"] - mean[at]) ** 2) / np.maximum(counts - 1, 1))
-        low, high = np.clip([mean - std, mean + std], 0, 1 if is_accuracy(metric) else None).tolist()
+        lowest = -np.inf if (mean < 0).any() else 0
+        highest = 1 if is_accuracy(metric) and not (mean > 1).any() else np.inf
+        low, high = np.clip([mean - std, mean + std], lowest, highest).tolist()
     return Line(name=name, style=style, x=steps.tolist(), y=mean.tolist(), low=low, high=high)
 
 
@@ -80,7 +94,7 @@ def window_means(points: Points, total_steps: int) -> Points:
     return means
 
 
-def _read(session: Session, run_ids: Collection[int], metric: Metric) -> dict[int, Points]:
+def _read(session: Session, run_ids: Collection[int], metric: str) -> dict[int, Points]:
     """In one query, since a sweep may have a thousand runs. Those that the means leave out stay out."""
     query = (
         select(Run.id, Run.total_steps, MetricBlock.points)
@@ -92,7 +106,10 @@ def _read(session: Session, run_ids: Collection[int], metric: Metric) -> dict[in
     curves = {}
     for (run_id, total_steps), blocks in itertools.groupby(session.execute(query), lambda row: row[:2]):
         points = np.frombuffer(b"".join(block.points for block in blocks), POINT)
-        curves[run_id] = window_means(points, total_steps) if is_training(metric) else points
+        last_step = max(total_steps, int(points["step"][-1]), 1)
+        curves[run_id] = (
+            window_means(points, last_step) if is_training(metric) or len(points) > MOST_POINTS else points
+        )
     return curves
 
 

@@ -9,8 +9,8 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from normlab import answers
-from normlab.diagnosis import Diagnosis, diagnose
-from normlab.service.describe import describe_run
+from normlab.diagnosis import Diagnosis
+from normlab.service.describe import describe_run, diagnosis_of
 from normlab.service.experiments import data_facts
 from normlab.service.store.checkpoints import list_checkpoints
 from normlab.service.store.tables import Checkpoint, LogLine, Run
@@ -20,6 +20,7 @@ from normlab.web.pages.charts import Line, LineChart
 from normlab.web.pages.confusion import Confusion, most_confused
 from normlab.web.pages.layers import LayerView, layer_view
 from normlab.web.pages.rendering import render
+from normlab.web.pages.series import MOST_CHARTS, tracked_curves
 from normlab.web.pages.styles import NEUTRAL, run_style
 
 router = APIRouter()
@@ -34,10 +35,12 @@ class RunPage:
     diagnosis: Diagnosis | None
     log_loss: bool
     curves: list[LineChart]
+    curves_left_out: int
     layers: LayerView | None
     checkpoints: Sequence[Checkpoint]
     input_shape: Shape
-    network: NetworkPlan
+    network: NetworkPlan | None
+    """Unknown of a tracked run."""
     confusion: Confusion | None
     log: Sequence[LogLine]
 
@@ -52,20 +55,24 @@ def show_run(
     session: Reading,
     layer: str | None = None,
     loss: Literal["linear", "log"] = "linear",
+    series: str = "",
 ) -> Response:
-    spec, facts = Spec.model_validate(run.spec), data_facts(session, run.dataset)
-    diagnosis = diagnose(spec, run.measurements) if run.measurements else None
+    facts = data_facts(session, run.dataset) if run.dataset else None
+    log_loss = loss == "log"
+    curves = _curves(run, log_loss=log_loss) if facts else tracked_curves(run, series, log_loss=log_loss)
+    diagnosis = diagnosis_of(run)
     blamed = next((finding.layer for finding in diagnosis.findings), None) if diagnosis else None
     page = RunPage(
         run=describe_run(session, run),
         origin_run_id=run.experiment.origin_run_id,
         diagnosis=diagnosis,
-        log_loss=loss == "log",
-        curves=_curves(run, log_loss=loss == "log"),
+        log_loss=log_loss,
+        curves=curves[:MOST_CHARTS],
+        curves_left_out=len(curves[MOST_CHARTS:]),
         layers=layer_view(session, run, layer or blamed),
         checkpoints=list_checkpoints(session, run.id),
-        input_shape=facts.shape,
-        network=plan_network(spec.network, facts),
+        input_shape=facts.shape if facts else (),
+        network=plan_network(Spec.model_validate(run.spec).network, facts) if facts else None,
         confusion=most_confused(run.confusion_matrix) if run.confusion_matrix else None,
         log=_end_of_log(session, run.id),
     )

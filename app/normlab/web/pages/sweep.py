@@ -26,9 +26,11 @@ class Standing:
 
 
 class Sweep:
-    def __init__(self, summary: Summary, norm_type: str) -> None:
+    def __init__(self, summary: Summary, norm_type: str, *, varied_only: bool = False) -> None:
+        """`varied_only` is for tracked runs, which state many parameters that never change."""
         self.summary = summary
-        self.paths = list(summary.items[0].parameters)
+        stated = list(summary.items[0].parameters)
+        self.paths = [path for path in stated if not varied_only or len(self._values(path)) > 1]
         self.colour_path = min(self.paths, key=self._claim_to_colour, default="")
         values = self._values(self.colour_path) if self.paths else {"": norm_type}
         styles = told_apart(_style(value, index) for index, value in enumerate(values.values()))
@@ -51,7 +53,7 @@ class Sweep:
 
     def headline(self, item: SummaryItem) -> tuple[str, str]:
         """Such as "batch_norm" and "batch_size=32"."""
-        rest = dict(item.parameters)
+        rest = {path: item.parameters[path] for path in self.paths}
         coloured = {self.colour_path: rest.pop(self.colour_path)}
         return _name(coloured), label_point(rest)
 
@@ -76,7 +78,7 @@ class Sweep:
         numeric = self._is_numeric(axis)
         places = numbers if numeric else {label: index for index, label in enumerate(values)}
 
-        groups = grouped_without(axis, (item for item in self.summary.items if item.rank is not None))
+        groups = self.grouped_without(axis, (item for item in self.summary.items if item.rank is not None))
         groups = best_groups(groups, MOST_LINES)
         styles = told_apart(self.style(items[0]) for items in groups.values())
         lowest, highest = min(places.values()), max(places.values())
@@ -92,6 +94,15 @@ class Sweep:
             percent=True,
         )
 
+    def grouped_without(self, path: str, items: Iterable[SummaryItem]) -> dict[str, list[SummaryItem]]:
+        """The points that differ only in `path`, under a name for what they share."""
+        groups = defaultdict(list)
+        for item in items:
+            groups[_name({other: item.parameters[other] for other in self.paths if other != path})].append(
+                item
+            )
+        return groups
+
     def _values(self, path: str) -> dict[str, JsonValue]:
         return {item.labels[path]: item.parameters[path] for item in self.summary.items}
 
@@ -102,15 +113,6 @@ class Sweep:
         """Norms first, then other named things, then whatever has the fewest values."""
         values = self._values(path).values()
         return not all(map(_norm_type, values)), self._is_numeric(path), len(values)
-
-
-def grouped_without(path: str, items: Iterable[SummaryItem]) -> dict[str, list[SummaryItem]]:
-    """The points that differ only in `path`, under a name for what they share."""
-    groups = defaultdict(list)
-    for item in items:
-        shared = {other: value for other, value in item.parameters.items() if other != path}
-        groups[_name(shared)].append(item)
-    return groups
 
 
 def best_groups(groups: Mapping[str, list[SummaryItem]], count: int) -> dict[str, list[SummaryItem]]:

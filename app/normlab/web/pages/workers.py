@@ -27,7 +27,7 @@ class WorkersPage:
 
 @router.get("/workers")
 def show_workers(request: Request, session: Reading) -> Response:
-    running = select(Run).filter_by(status="running").order_by(Run.id)
+    running = select(Run).filter_by(status="running", kind="trained").order_by(Run.id)
     queued = select(Run).filter_by(status="queued").order_by(Run.priority.desc(), Run.id).limit(QUEUE_SHOWN)
     page = WorkersPage(
         workers=list_workers(session),

@@ -4,5 +4,6 @@ import "./actions.js";
 import "./charts/layer-charts.js";
 import "./charts/run-curve.js";
 import "./controls.js";
+import "./labels.js";
 import "./live.js";
 import "./navigation.js";

@@ -2,6 +2,7 @@
 // What the reader did to the rest survives: focus, selected text, ticked boxes, scrolling, a zoom.
 
 export function morph(element, wanted) {
+  if (element.matches("dialog[open]")) return;
   copyAttributes(element, wanted);
   if (!ownsItsContent(element)) morphChildren(element, wanted);
 }
