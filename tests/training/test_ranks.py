@@ -1,6 +1,9 @@
 """Two and four real processes, against one."""
 
 import ipaddress
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -8,6 +11,8 @@ import torch
 
 from normlab.datasets.format import open_dataset
 from normlab_workers import protocol
+from normlab_workers.training.ranks import leader as leader_module
+from tests.training import leaving
 from tests.training.process import DEADLINE_SECONDS, TrainingProcess
 from tests.training.runs import CONVNET, assert_same_run, run_here, statistics_at, stop_when
 
@@ -72,6 +77,38 @@ def test_ranks_stop_together(command):
 def test_ranks_diverge_together(command):
     patch = {"network": {"preset": "mlp", "norm": "none"}, "training.optimizer.lr": 1e6, "resources.ranks": 2}
     assert run_here(command(patch)).outcome.code == "diverged"
+
+
+@pytest.mark.parametrize(
+    ("how", "ranks", "groups"),
+    [
+        ("shutdown", 2, [2]),
+        ("abort", 2, [2]),
+        pytest.param("shutdown", 4, [2, 4], marks=pytest.mark.slow),
+        pytest.param("abort", 4, [2, 4], marks=pytest.mark.slow),
+    ],
+)
+def test_every_rank_leaves_every_group(command, tmp_path, monkeypatch, how, ranks, groups):
+    def fail_on_the_leader(event, channel):
+        if how == "abort" and statistics_at(2)(event):
+            raise RuntimeError("planted")
+
+    def start_recording(arguments, **options):
+        return start([sys.executable, leaving.__file__, tmp_path, arguments[-1]], **options)
+
+    start = leader_module.subprocess.Popen
+    monkeypatch.setattr(leader_module, "EXIT_SECONDS", DEADLINE_SECONDS)
+    monkeypatch.setattr(
+        leader_module, "subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": start_recording})
+    )
+    patch = {"training.steps": 4, "resources.ranks": ranks, "network.norm.statistics_group_size": 2}
+    with leaving.recording(tmp_path):
+        run = run_here(command(patch), fail_on_the_leader, publish=False)
+
+    assert isinstance(run.outcome, protocol.Failed if how == "abort" else protocol.Succeeded), run.log
+    left = [sorted(file.read_text().splitlines()) for file in tmp_path.iterdir()]
+    assert left == [[f"{how} {size}" for size in groups]] * ranks
+    assert not torch.distributed.is_initialized()
 
 
 def test_ranks_use_only_loopback_and_a_dead_one_crashes_the_attempt(command, tmp_path):

@@ -6,6 +6,7 @@ import threading
 import traceback
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 from pydantic import BaseModel
 
@@ -27,33 +28,53 @@ class Assignment(BaseModel):
     reference: bool
 
 
-def follow(assignment: Assignment) -> None:
-    command = assignment.command
-    ranks = SeveralRanks(assignment.rank, command.spec.resources.ranks)
-    device = rank_devices(command)[ranks.rank]
-    with run_environment(command, device, assignment.reference):
-        trainer = Trainer(command, Channel(lambda event: None), ranks)
-        ranks.connect(assignment.rendezvous, device)
-        with suppress(Interrupted, Diverged):
-            trainer.run(save=lambda snapshot: None)
+class Follower:
+    """Its input has the assignment, and then one more line once the leader has finished too.
 
+    If the input closes before that line, the leader has failed.
+    """
 
-def exit_with_leader() -> None:
-    sys.stdin.buffer.read()
-    os._exit(0)
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+        self._ranks = SeveralRanks(assignment.rank, assignment.command.spec.resources.ranks)
+        self._leader_finished = threading.Event()
+        self._failing = threading.Lock()
 
+    def run(self) -> NoReturn:
+        threading.Thread(target=self._listen, daemon=True).start()
+        try:
+            self._train()
+            self._leader_finished.wait()  # Until then it may have a use for this rank's sockets.
+            self._ranks.disconnect()
+        except BaseException as error:
+            report = f"Rank {self._ranks.rank}: {traceback.format_exc()}\n"
+            self._abort(OUT_OF_MEMORY_STATUS if is_out_of_memory(error) else 1, report)
+        os._exit(0)
 
-def main() -> None:
-    assignment = Assignment.model_validate_json(sys.stdin.buffer.readline())
-    # This thread also keeps a finished rank alive, until the leader has no more use for its sockets.
-    threading.Thread(target=exit_with_leader).start()
-    keep_freed_pages()
-    try:
-        follow(assignment)
-    except BaseException as error:
-        print(f"Rank {assignment.rank}: {traceback.format_exc()}", file=sys.stderr, flush=True)
-        os._exit(OUT_OF_MEMORY_STATUS if is_out_of_memory(error) else 1)
+    def _train(self) -> None:
+        command = self._assignment.command
+        device = rank_devices(command)[self._ranks.rank]
+        with run_environment(command, device, self._assignment.reference):
+            trainer = Trainer(command, Channel(lambda event: None), self._ranks)
+            self._ranks.connect(self._assignment.rendezvous, device)
+            with suppress(Interrupted, Diverged):
+                trainer.run(save=lambda snapshot: None)
+
+    def _listen(self) -> None:
+        if sys.stdin.buffer.readline():
+            self._leader_finished.set()
+        else:
+            self._abort(0)
+
+    def _abort(self, status: int, report: str = "") -> NoReturn:
+        with self._failing:  # One thread's abort makes the other fail too, and only the first is the cause.
+            try:
+                print(report, end="", file=sys.stderr, flush=True)
+                self._ranks.abort()
+            finally:
+                os._exit(status)
 
 
 if __name__ == "__main__":
-    main()
+    keep_freed_pages()
+    Follower(Assignment.model_validate_json(sys.stdin.buffer.readline())).run()

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -9,6 +10,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+
+# Leaving a group can hang on a rank that has died. The process then exits, and the run resumes in another.
+LEAVING_SECONDS = 30
 
 
 class Ranks:
@@ -50,6 +54,7 @@ class SeveralRanks(Ranks):
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
+        self._aborting = threading.Lock()
 
     def connect(self, rendezvous: Path, device: torch.device) -> None:
         # The ranks meet in a file, because a TCPStore would listen on every interface.
@@ -60,10 +65,21 @@ class SeveralRanks(Ranks):
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
 
     def disconnect(self) -> None:
-        """Waits for no other rank."""
-        if dist.group.WORLD is not None:
-            dist.group.WORLD.abort()
+        """Destroys every group, the layers' subgroups too. NCCL needs all ranks to do so together."""
+        with _exit_if_stuck():
             dist.destroy_process_group()
+
+    def abort(self) -> None:
+        """Leaves every group without waiting for the other ranks. Any thread may call it."""
+        with _exit_if_stuck(), self._aborting:
+            if dist.group.WORLD is None:
+                return
+            # Only this private function aborts the subgroups too, in the one NCCL call that cannot deadlock.
+            if abort_all := getattr(dist.distributed_c10d, "_abort_process_group", None):
+                abort_all()
+            else:
+                dist.group.WORLD.abort()
+                dist.destroy_process_group()
 
     def backward(self, loss: Tensor, share: float, parameters: Sequence[Tensor]) -> Tensor:
         # One buffer in a fixed order. DistributedDataParallel regroups its buckets after a process's first
@@ -73,7 +89,7 @@ class SeveralRanks(Ranks):
         loss = weighted.detach() if share else torch.zeros_like(loss)  # the mean of no samples is NaN
         parts = [*(_flat_gradient(parameter) for parameter in parameters), loss.view(1)]
         means = self.total(torch.cat(parts)).div_(self.size)
-        torch._foreach_copy_(parts, means.split([len(part) for part in parts]))
+        torch.split_with_sizes_copy(means, [len(part) for part in parts], out=parts)
         return loss
 
     def agree(self, decision: int) -> int:
@@ -101,6 +117,16 @@ class SeveralRanks(Ranks):
             yield
         finally:
             _scatter(own, buffers)
+
+
+@contextmanager
+def _exit_if_stuck() -> Iterator[None]:
+    timer = threading.Timer(LEAVING_SECONDS, os._exit, [1])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _flat_gradient(parameter: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from normlab_workers.protocol import Train
@@ -19,22 +19,53 @@ from normlab_workers.training.ranks.group import SeveralRanks
 POLL_SECONDS = 0.05
 # A rank's sockets close a moment before its exit can be seen.
 DEATH_NOTICE_SECONDS = 2.0
+# How long a rank gets to leave its groups and exit, before it is killed.
+EXIT_SECONDS = 10.0
+
+Followers = list[subprocess.Popen[bytes]]
 
 
 @contextmanager
 def leading(ranks: SeveralRanks, command: Train, channel: Channel, reference: bool) -> Iterator[None]:
-    """The ranks are connected within the block. If one dies there, so does this process."""
+    """The ranks are connected within the block. If one dies there, so does this process.
+
+    NCCL requires every rank to destroy or abort its groups, so none is killed before it has had the chance.
+    """
     with ExitStack() as stack:
         rendezvous = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=command.work_folder))) / "ranks"
-        stack.callback(ranks.disconnect)
         assignments = (
             Assignment(command=command, rank=rank, rendezvous=rendezvous, reference=reference)
             for rank in range(1, ranks.size)
         )
         followers = [stack.enter_context(_follower(assignment)) for assignment in assignments]
-        stack.enter_context(_watching(followers, channel))
-        ranks.connect(rendezvous, rank_devices(command)[0])
-        yield
+        try:
+            with _watching(ranks, followers, channel):
+                ranks.connect(rendezvous, rank_devices(command)[0])
+                yield
+        except (Interrupted, Diverged):  # All ranks raise these at the same step.
+            _finish_together(ranks, followers)
+            raise
+        except BaseException:
+            _abort_together(ranks, followers)
+            raise
+        _finish_together(ranks, followers)
+
+
+def _finish_together(ranks: SeveralRanks, followers: Followers) -> None:
+    _send_last(followers, b"finished\n")
+    ranks.disconnect()
+
+
+def _abort_together(ranks: SeveralRanks, followers: Followers) -> None:
+    _send_last(followers, b"")
+    ranks.abort()
+
+
+def _send_last(followers: Followers, line: bytes) -> None:
+    for process in followers:
+        assert process.stdin is not None
+        with suppress(BrokenPipeError), process.stdin:
+            process.stdin.write(line)
 
 
 @contextmanager
@@ -47,11 +78,13 @@ def _follower(assignment: Assignment) -> Iterator[subprocess.Popen[bytes]]:
             process.stdin.flush()
             yield process
         finally:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(EXIT_SECONDS)
             process.kill()
 
 
 @contextmanager
-def _watching(followers: list[subprocess.Popen[bytes]], channel: Channel) -> Iterator[None]:
+def _watching(ranks: SeveralRanks, followers: Followers, channel: Channel) -> Iterator[None]:
     """From a thread, since the main one may be inside a collective that will never end."""
     done = threading.Event()
 
@@ -59,7 +92,10 @@ def _watching(followers: list[subprocess.Popen[bytes]], channel: Channel) -> Ite
         while not done.wait(POLL_SECONDS):
             statuses = {rank: process.poll() for rank, process in enumerate(followers, start=1)}
             if ended := {rank: status for rank, status in statuses.items() if status is not None}:
-                _end_attempt(ended, channel)
+                try:
+                    _abort_together(ranks, followers)
+                finally:
+                    _end_attempt(ended, channel)
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
@@ -84,4 +120,4 @@ def _end_attempt(statuses: dict[int, int], channel: Channel) -> None:
         if OUT_OF_MEMORY_STATUS in statuses.values():
             channel.send(describe_failure(MemoryError()))
     finally:
-        os._exit(1)  # The other ranks see their standard input close, and exit too.
+        os._exit(1)
