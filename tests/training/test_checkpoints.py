@@ -104,6 +104,7 @@ def test_model_json_describes_the_input(run, table_run):
     )
     assert image == {
         "format_version": 1,
+        "torch_version": torch.__version__,
         "input_shape": [1, 8, 8],
         "classes": list("0123456789"),
         "columns": [],

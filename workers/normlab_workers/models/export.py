@@ -2,10 +2,12 @@
 
 import functools
 import importlib.util
+import io
 import linecache
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +16,8 @@ from normlab.datasets.format import Manifest
 from normlab.spec import Network, plan_network
 from normlab_workers.models.network import build_network
 from normlab_workers.runtime.failures import CannotTrain
+
+logger = logging.getLogger(__name__)
 
 # Tracing is most of a short run's fixed cost, and the runs of a sweep share a few networks.
 KEPT_TRACES = 4
@@ -32,8 +36,6 @@ class Exporter:
     """Traces the model once, and writes that graph with any weights. The model is its own from then on."""
 
     def __init__(self, model: nn.Module, input_shape: tuple[int, ...]) -> None:
-        from normlab_workers.models.pt2 import Pt2Writer  # It loads SymPy, in seconds.
-
         model.eval().to(memory_format=torch.contiguous_format)
         example = torch.zeros(2, *input_shape)  # A batch of 1 would be taken for a constant.
         self._program = torch.export.export(
@@ -43,7 +45,7 @@ class Exporter:
         self._program.example_inputs = None  # They would be the archive's only pickle.
         for node in self._program.graph.nodes:
             node.meta.pop("stack_trace", None)  # It names the worker's paths.
-        self._pt2 = Pt2Writer(self._program)
+        self._write_pt2 = _pt2_writer(self._program)
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
@@ -51,7 +53,7 @@ class Exporter:
             tensor.copy_(weights[key])
 
     def archive(self) -> bytes:
-        return self._pt2.write()
+        return self._write_pt2()
 
     def onnx(self) -> bytes:
         logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It warns that torchvision is missing.
@@ -78,17 +80,38 @@ def _trace(network_json: str, manifest_json: str) -> Exporter:
     return Exporter(build_network(plan, manifest), manifest.shape)
 
 
-def _release_tracing_caches(program: torch.export.ExportedProgram) -> None:
-    """PyTorch keeps a part of every trace in caches that have no limit, and a worker traces for months."""
-    # Not at the top: they load SymPy, which would delay the process's first run.
-    from torch._subclasses import FakeTensorMode
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+def _pt2_writer(program: torch.export.ExportedProgram) -> Callable[[], bytes]:
+    """Our own writer is faster, but relies on the archive's layout, which a new PyTorch may change."""
 
-    for owner in (FakeTensorMode, *vars(ShapeEnv).values()):
-        if hasattr(owner, "cache_clear"):
-            owner.cache_clear()
+    def save() -> bytes:
+        content = io.BytesIO()
+        torch.export.save(program, content)
+        return content.getvalue()
+
+    try:
+        from normlab_workers.models.pt2 import Pt2Writer  # Not at the top: it loads SymPy, in seconds.
+
+        return Pt2Writer(program, save()).write
+    except Exception as error:
+        logger.warning("Exports are slower with PyTorch %s: %r", torch.__version__, error)
+        return save
+
+
+def _release_tracing_caches(program: torch.export.ExportedProgram) -> None:
+    """PyTorch keeps a part of every trace in caches that have no limit, and a worker traces for months.
+
+    Their names are private. Where one has changed, that cache keeps its memory and the run goes on.
+    """
     linecache.clearcache()  # It holds the source that was generated for each graph.
-    # These two close cycles through C++, which the garbage collector cannot see.
-    shapes = next(iter(program.graph.nodes)).meta["val"].fake_mode.shape_env
-    shapes.fake_tensor_cache.clear()
-    shapes.tracked_fakes.clear()
+    with suppress(Exception):
+        from torch._subclasses import FakeTensorMode
+
+        FakeTensorMode.cache_clear()
+    with suppress(Exception):
+        shapes = next(iter(program.graph.nodes)).meta["val"].fake_mode.shape_env
+        for method in vars(type(shapes)).values():
+            if hasattr(method, "cache_clear"):
+                method.cache_clear()
+        # These two close cycles through C++, which the garbage collector cannot see.
+        shapes.fake_tensor_cache.clear()
+        shapes.tracked_fakes.clear()

@@ -13,15 +13,17 @@ from torch.export.pt2_archive.constants import WEIGHTS_CONFIG_FILENAME_FORMAT, W
 class Pt2Writer:
     """`torch.export.save` serializes the graph at each call, which is most of a short run's fixed cost."""
 
-    def __init__(self, program: ExportedProgram) -> None:
-        saved = io.BytesIO()
-        torch.export.save(program, saved)
-        saved.seek(0)
-        archive = PT2ArchiveReader(saved)
+    def __init__(self, program: ExportedProgram, saved: bytes) -> None:
+        """Raises unless `saved`, from `torch.export.save`, holds each weight as its plain bytes."""
+        archive = PT2ArchiveReader(io.BytesIO(saved))
         config = json.loads(archive.read_bytes(WEIGHTS_CONFIG_FILENAME_FORMAT.format("model")))["config"]
         self._weights = {
             WEIGHTS_DIR + entry["path_name"]: program.state_dict[key] for key, entry in config.items()
         }
+        if config.keys() != program.state_dict.keys() or any(
+            archive.read_bytes(name) != _storage_bytes(tensor) for name, tensor in self._weights.items()
+        ):
+            raise ValueError("the archive stores its weights in an unknown way")
         self._other_records = {
             name: archive.read_bytes(name)
             for name in archive.get_file_names()

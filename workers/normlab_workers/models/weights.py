@@ -43,6 +43,7 @@ def write_weights(path: Path, checkpoint: Checkpoint, spec: Spec, manifest: Mani
 def write_description(path: Path, manifest: Manifest) -> None:
     description = {
         "format_version": DESCRIPTION_VERSION,
+        "torch_version": torch.__version__,  # A model.pt2 is not promised to load in every other.
         "input_shape": manifest.shape,
         "classes": manifest.classes,
         "columns": [column.model_dump(include={"name", "categories"}) for column in manifest.columns],
