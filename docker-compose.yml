@@ -16,6 +16,10 @@ x-settings: &settings
   NORMLAB_MAX_PARAMETERS:
   NORMLAB_MAX_UPLOAD_BYTES:
   NORMLAB_MAX_UNPACKED_BYTES:
+  NORMLAB_MAX_EVENTS_BYTES:
+  NORMLAB_MAX_SERIES_PER_RUN:
+  NORMLAB_MAX_POINTS_PER_SERIES:
+  NORMLAB_MAX_STATISTICS_PER_RUN:
   AWS_ACCESS_KEY_ID:
   AWS_SECRET_ACCESS_KEY:
   AWS_DEFAULT_REGION:
@@ -98,7 +102,10 @@ services:
   gpu-worker:
     <<: *worker
     profiles: [gpu]
-    build: {context: ., target: worker}
+    build:
+      context: .
+      target: worker
+      args: {TORCH_INDEX: "${GPU_TORCH_INDEX:-}"}
     command: [worker, --device, cuda]
     deploy:
       resources:

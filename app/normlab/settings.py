@@ -9,6 +9,8 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from normlab.limits import Limits
 
+DeviceChoice = Literal["auto", "cpu", "cuda"]
+
 
 class Settings(BaseSettings, Limits):
     model_config = SettingsConfigDict(env_prefix="NORMLAB_", env_ignore_empty=True, hide_input_in_errors=True)
@@ -18,7 +20,7 @@ class Settings(BaseSettings, Limits):
     database_url: SecretStr | None = None
     """A PostgreSQL database, as `postgresql://user:password@host/name`. Unset: SQLite in the data folder."""
     broker_url: SecretStr | None = None
-    """A Redis server, as `redis://:password@host:6379/0`. Unset: SQLite in the data folder."""
+    """Redis, as `redis://:password@host:6379/0`, or `rediss://` for TLS. Unset: SQLite in the data folder."""
     storage_url: str | None = None
     """Where datasets and checkpoints go: a folder, or `s3://bucket/prefix`. Unset: the data folder."""
     token: SecretStr | None = None
@@ -26,7 +28,7 @@ class Settings(BaseSettings, Limits):
     lease_seconds: float = Field(default=30, ge=1, le=86_400)
     """How long a worker may stay silent before its runs go to another."""
     worker_cores: PositiveInt | None = None
-    """The CPU cores that a worker shares among its runs. Unset: all that it may use."""
+    """The CPU cores that a worker shares among its runs. Unset: all that its affinity and CPU quota allow."""
     worker_max_cpu_runs: PositiveInt = 8
     """The most runs that a worker trains at once on the CPU. Each takes a process of its own."""
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"

@@ -19,6 +19,15 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (8, 3, 32, 32), np.uint8)
 Y = np.arange(8, dtype=np.uint8) % 2
 
 
+class Site(SimpleHTTPRequestHandler):
+    content_encoding = None
+
+    def end_headers(self):
+        if self.content_encoding:
+            self.send_header("Content-Encoding", self.content_encoding)
+        super().end_headers()
+
+
 @pytest.fixture
 def publish(tmp_path, monkeypatch):
     """Serves files on loopback, in place of every source's own site, and returns their folder."""
@@ -26,7 +35,7 @@ def publish(tmp_path, monkeypatch):
     site.mkdir()
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setattr(public.pooch, "os_cache", lambda _: tmp_path / "cache")
-    server = HTTPServer(("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=site))
+    server = HTTPServer(("127.0.0.1", 0), functools.partial(Site, directory=site))
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     for key, source in public.SOURCES.items():
         monkeypatch.setitem(
@@ -73,6 +82,27 @@ def test_idx_files_are_downloaded_once(publish, tmp_path):
     for file in site.iterdir():
         file.unlink()
     assert fetch("mnist", tmp_path).test.y.tolist() == Y.tolist()
+
+
+@pytest.mark.parametrize("compressed_again", [False, True])
+def test_a_mirror_may_send_gz_files_with_a_content_encoding(publish, tmp_path, monkeypatch, compressed_again):
+    site = publish("mnist", idx_file)
+    monkeypatch.setattr(Site, "content_encoding", "gzip")
+    for file in site.iterdir() if compressed_again else ():
+        file.write_bytes(gzip.compress(file.read_bytes()))
+    assert fetch("mnist", tmp_path).test.y.tolist() == Y.tolist()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"not gzip", gzip.compress(b"changed"), gzip.compress(b"cut off")[:-9]],
+    ids=["plain", "changed", "cut off"],
+)
+def test_a_wrong_file_with_a_content_encoding_fails_its_checksum(publish, tmp_path, monkeypatch, content):
+    (publish("cifar-10", cifar_archive) / "cifar-10-binary.tar.gz").write_bytes(content)
+    monkeypatch.setattr(Site, "content_encoding", "gzip")
+    with pytest.raises(Unavailable, match="does not match its checksum"):
+        fetch("cifar-10", tmp_path)
 
 
 def test_cifar(publish, tmp_path):

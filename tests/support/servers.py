@@ -99,3 +99,42 @@ class Redis(Server):
                 return client.ping()
         except redis.ConnectionError:
             return False
+
+
+class TlsRedis(Redis):
+    """Its certificate is signed by itself, and valid for 127.0.0.1 alone."""
+
+    def prepare(self):
+        self.certificate, self.key = self.folder / "certificate.pem", self.folder / "key.pem"
+        request = [find_program("openssl", package="openssl"), "req", "-x509", "-noenc", "-subj", "/CN=test"]
+        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-keyout", self.key]
+        names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", self.certificate]
+        subprocess.run([*request, *key, *names], check=True, capture_output=True)
+
+    def command(self):
+        files = ["--tls-cert-file", self.certificate, "--tls-key-file", self.key, "--tls-auth-clients", "no"]
+        return [*super().command(), "--port", "0", "--tls-port", str(self.port), *files]
+
+    def url(self):
+        return f"rediss://:{self.password}@127.0.0.1:{self.port}/0?ssl_ca_certs={self.certificate}"
+
+
+class PgBouncer(Postgres):
+    """In transaction mode, with one connection to a `Postgres` that all of its clients share."""
+
+    stop_signal = signal.SIGQUIT
+
+    def __init__(self, postgres):
+        self.postgres = postgres
+
+    def prepare(self):
+        self.user = self.postgres.user
+        self.folder.chmod(0o755)
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.postgres.port} user=normlab\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 1\n"
+        )
+
+    def command(self):
+        return [find_program("pgbouncer", package="pgbouncer", folders=["/usr/sbin"]), "pgbouncer.ini"]

@@ -5,22 +5,22 @@ from importlib import resources
 import typer
 
 from normlab.cli.failures import explain
-from normlab.cli.services import DataDir, Port, load_settings
+from normlab.cli.services import DataDir, Device, Port, load_settings
 from normlab.cli.terminal import complain, say
 
 app = typer.Typer()
 
 
 @app.command()
-def demo(port: Port = 8000, data_dir: DataDir = None) -> None:
+def demo(port: Port = 8000, data_dir: DataDir = None, device: Device = "auto") -> None:
     """Start the service, train an example, and keep serving."""
+    settings = load_settings(data_dir)
     from normlab.web.serve import serve
 
-    settings = load_settings(data_dir)
     if "log_level" not in settings.model_fields_set:
         settings.log_level = "WARNING"  # The log would run through the progress bar.
     token = settings.token.get_secret_value() if settings.token else None
-    serve(settings, port=port, on_ready=lambda url: _train_example(url, token))
+    serve(settings, port=port, on_ready=lambda url: _train_example(url, token), device=device)
 
 
 def _train_example(url: str, token: str | None) -> None:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -17,6 +18,10 @@ DataDir = Annotated[
     typer.Option(help="The data folder. The default is NORMLAB_DATA_DIR, or else ./normlab-data."),
 ]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on; 0 takes any free one.")]
+Device = Annotated[
+    Literal["auto", "cpu", "cuda"],
+    typer.Option(help="What to train on. auto takes every GPU that works; cuda stops if none does."),
+]
 
 
 @app.command()
@@ -27,32 +32,31 @@ def serve(
     workers: Annotated[
         int, typer.Option(min=0, max=64, help="Local workers. One uses all GPUs and cores; 0 starts none.")
     ] = 1,
+    device: Device = "auto",
 ) -> None:
     """Run the API, the dashboard and local workers."""
+    settings = load_settings(data_dir)
     from normlab.web.serve import serve
 
-    serve(load_settings(data_dir), host, port, workers, lambda url: print(f"Dashboard: {url}", flush=True))
+    serve(settings, host, port, workers, lambda url: print(f"Dashboard: {url}", flush=True), device)
 
 
 @app.command()
-def worker(
-    device: Annotated[
-        Literal["auto", "cpu", "cuda"], typer.Option(help="What to train on; auto takes any GPUs there are.")
-    ] = "auto",
-    data_dir: DataDir = None,
-) -> None:
+def worker(device: Device = "auto", data_dir: DataDir = None) -> None:
     """Train queued runs on this machine."""
+    settings = load_settings(data_dir)
     from normlab_workers.supervisor import run_worker
 
-    run_worker(load_settings(data_dir), device)
+    run_worker(settings, device)
 
 
 @app.command()
 def migrate(data_dir: DataDir = None) -> None:
     """Create the database, or bring it up to date."""
+    settings = load_settings(data_dir)
     from normlab.web.serve import migrate
 
-    migrate(load_settings(data_dir))
+    migrate(settings)
     print("The database is up to date.")
 
 
@@ -65,12 +69,17 @@ def doctor() -> None:
 
 
 def load_settings(data_dir: Path | None) -> "Settings":
+    """Call it before importing the service, which it checks that this system can run."""
     from pydantic import ValidationError
 
     from normlab.errors import CannotStart
     from normlab.limits import setting_name
     from normlab.settings import Settings
 
+    if find_spec("fcntl") is None:
+        raise CannotStart(
+            "The service needs Linux. On Windows, run it in WSL (`wsl --install`) or with Docker Compose."
+        )
     try:
         return Settings() if data_dir is None else Settings(data_dir=data_dir)
     except ValidationError as error:

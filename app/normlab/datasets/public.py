@@ -1,7 +1,10 @@
 """Downloads well-known datasets, on the client's side: the service never fetches a URL."""
 
+import gzip
+import shutil
 import tarfile
 import zipfile
+import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -111,12 +114,18 @@ def _retrieve(url: str, sha256: str, path: Path, progress_bar: ProgressBar) -> P
     def download(url: str, output: str, _: object) -> None:
         with (
             progress_bar(f"Downloading {path.name}") as on_progress,
-            httpx.stream("GET", url, follow_redirects=True, timeout=30) as response,
+            # Google Cloud Storage unpacks a .gz file for a client that does not accept gzip.
+            httpx.stream(
+                "GET", url, headers={"Accept-Encoding": "gzip"}, follow_redirects=True, timeout=30
+            ) as response,
             Path(output).open("wb") as file,
         ):
-            for block in response.raise_for_status().iter_bytes():
+            for block in response.raise_for_status().iter_raw():
                 file.write(block)
                 on_progress(response.num_bytes_downloaded, int(response.headers.get("content-length", 0)))
+        # Some servers say this of any .gz file, and others because they have compressed it a second time.
+        if "gzip" in response.headers.get("content-encoding", "") and pooch.file_hash(output) != sha256:
+            _gunzip(Path(output))
 
     pooch.get_logger().setLevel("WARNING")
     try:
@@ -124,6 +133,13 @@ def _retrieve(url: str, sha256: str, path: Path, progress_bar: ProgressBar) -> P
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         cause = str(error).partition("\n")[0]
         raise Unavailable(f"Cannot download {url}: {cause}. --mirror names another place.") from None
-    except ValueError:
+    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error):
         raise Unavailable(f"{url} does not match its checksum, and was discarded.") from None
     return path
+
+
+def _gunzip(path: Path) -> None:
+    with gzip.open(path) as packed:
+        path.unlink()
+        with path.open("wb") as unpacked:
+            shutil.copyfileobj(packed, unpacked)

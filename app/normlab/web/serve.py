@@ -7,7 +7,6 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
@@ -18,7 +17,7 @@ from normlab.service.context import Service, starting
 from normlab.service.datasets import install_builtin
 from normlab.service.logging_setup import configure_logging
 from normlab.service.store import schema
-from normlab.settings import Settings
+from normlab.settings import DeviceChoice, Settings
 from normlab.web.app import create_app
 from normlab.web.local_workers import local_workers
 
@@ -38,6 +37,7 @@ def serve(
     port: int = 8000,
     workers: int = 1,
     on_ready: Callable[[str], None] | None = None,
+    device: DeviceChoice = "auto",
 ) -> None:
     """Serve until SIGINT or SIGTERM. `on_ready` gets the service's address, on a thread of its own."""
     configure_logging(settings.log_level)
@@ -49,8 +49,9 @@ def serve(
     with _listen(host, port) as listener:
         migrate(settings)
         service = Service.open(settings)
-        with local_workers(service, workers):
-            _Server(create_app(service), _address(listener), on_ready).run([listener])
+        server = _Server(create_app(service), _address(listener), on_ready)
+        with local_workers(service, workers, device, server.stop):
+            server.run([listener])
 
 
 class _Server(uvicorn.Server):
@@ -69,16 +70,15 @@ class _Server(uvicorn.Server):
         self._closing.set()  # Event streams never end by themselves.
         await super().shutdown(sockets)
 
+    def stop(self, *_: object) -> None:
+        self.should_exit = True
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Unlike uvicorn's own, this does not raise the signal again: the workers have yet to be stopped."""
-
-        def stop(_signal: int, _frame: FrameType | None) -> None:
-            self.should_exit = True
-
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
-                signal.signal(number, stop)
+                signal.signal(number, self.stop)
         yield
 
 

@@ -1,9 +1,10 @@
 """A worker's cores and GPUs, and which of them its runs hold."""
 
-import os
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+
+import joblib
 
 from normlab.service.queue.claims import Lane, cpu_lane, gpu_lane
 from normlab.service.store.tables import Run
@@ -17,7 +18,7 @@ class Share:
     count: int = 1
 
     def cores(self) -> int:
-        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        usable: int = joblib.cpu_count()  # Within the CPU affinity, and within a container's quota.
         return max(usable // self.count, 1)
 
     def gpus(self, found: Sequence[int]) -> list[int]:

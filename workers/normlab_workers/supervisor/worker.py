@@ -6,10 +6,11 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Literal
 
 from celery import signals
+from celery.apps.worker import Worker
 from celery.exceptions import SecurityWarning
+from celery.worker import state
 
 from normlab.errors import CannotStart
 from normlab.records import DeviceReport
@@ -18,8 +19,9 @@ from normlab.service.logging_setup import configure_logging
 from normlab.service.queue.broker import WAKE_UP_TASK, Broker, queue_name
 from normlab.service.scratch import scratch_folder
 from normlab.service.store import schema, workers
+from normlab.service.store.checkpoints import RUNS_FOLDER
 from normlab.service.store.database import OUTAGES
-from normlab.settings import Settings
+from normlab.settings import DeviceChoice, Settings
 from normlab_workers.supervisor.capacity import Capacity, Share
 from normlab_workers.supervisor.dispatcher import Dispatcher
 from normlab_workers.supervisor.pool import ProcessPool
@@ -27,12 +29,19 @@ from normlab_workers.supervisor.process import Exited, TrainingProcess
 
 logger = logging.getLogger(__name__)
 
-Device = Literal["auto", "cpu", "cuda"]
 WHOLE_MACHINE = Share()
 
 
+class NoGpu(CannotStart):
+    """A worker that was asked to use a GPU has none, which starting it again would not change."""
+
+
 def run_worker(
-    settings: Settings, device: Device = "auto", *, name: str | None = None, share: Share = WHOLE_MACHINE
+    settings: Settings,
+    device: DeviceChoice = "auto",
+    *,
+    name: str | None = None,
+    share: Share = WHOLE_MACHINE,
 ) -> None:
     """Train runs until SIGTERM or SIGINT, and then save and hand back those in hand."""
     configure_logging(settings.log_level)
@@ -40,6 +49,7 @@ def run_worker(
     with starting():
         service = Service.open(settings)
         schema.require_current(service.database)
+        service.storage.require_writable(RUNS_FOLDER)
 
     with closing(ProcessPool()) as pool, scratch_folder(settings) as scratch:
         devices, gpus = _warm_up(pool, device, share)
@@ -51,7 +61,7 @@ def run_worker(
             _consume(broker, name, len(gpus), dispatcher)
 
 
-def _warm_up(pool: ProcessPool, device: Device, share: Share) -> tuple[list[DeviceReport], list[int]]:
+def _warm_up(pool: ProcessPool, device: DeviceChoice, share: Share) -> tuple[list[DeviceReport], list[int]]:
     """Start the first training process, which tells what devices there are: the supervisor has no torch."""
     process = TrainingProcess(find_gpus=device != "cpu")
     pool.add(process)
@@ -63,8 +73,10 @@ def _warm_up(pool: ProcessPool, device: Device, share: Share) -> tuple[list[Devi
         int(report.device.removeprefix("cuda:")): report for report in ready.devices if report.device != "cpu"
     }
     gpus = share.gpus(list(found))
+    if device == "cuda" and not found:
+        raise NoGpu("PyTorch finds no GPU here that it can use. `normlab doctor` says why.")
     if device == "cuda" and not gpus:
-        raise CannotStart("PyTorch finds no GPU here. `normlab doctor` shows what it does find.")
+        raise NoGpu(f"There are more workers ({share.count}) than GPUs ({len(found)}). Lower --workers.")
     if found:
         process.close()  # It holds memory on every GPU; from here on each has a process of its own.
         for gpu in gpus:
@@ -117,25 +129,26 @@ def _consume(broker: Broker, name: str, gpus: int, dispatcher: Dispatcher) -> No
     def claim_runs() -> None:
         dispatcher.claim_runs()
 
-    def begin_to_stop(**_: object) -> None:
+    def begin_to_stop(*_: object) -> None:
         dispatcher.stopping.set()
+        state.should_stop = 0  # Celery lets its task end, and exits with this status.
 
-    def mend_signals(**_: object) -> None:
-        # Celery's cold shutdown (SIGQUIT, a second Ctrl-C) raises on this pool, and its SIGHUP restarts.
-        for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, signal.getsignal(signal.SIGTERM))
+    class QuietWorker(Worker):  # type: ignore[misc]
+        def install_platform_tweaks(self, worker: object) -> None:
+            """Celery's handlers print "Warm shutdown", raise on a second Ctrl-C, and restart on SIGHUP."""
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
+                    signal.signal(number, begin_to_stop)
 
     # Its warning about root is for brokers that may carry pickles. This one takes JSON alone.
     warnings.filterwarnings("ignore", category=SecurityWarning)
     broker.celery.task(name=WAKE_UP_TASK)(claim_runs)
     # Any receiver keeps Celery out of the logging.
     signals.setup_logging.connect(lambda **_: None, weak=False)
-    signals.worker_shutting_down.connect(begin_to_stop, weak=False)
-    signals.worker_ready.connect(mend_signals, weak=False)
     # Threads, because a prefork task never learns of a shutdown. One of them, because a busy worker
     # finds more work by itself, and must leave the next wake-up to an idle one.
-    broker.celery.Worker(
+    QuietWorker(
+        app=broker.celery,
         hostname=name,
         queues=[queue_name(gpus)],
         pool="threads",

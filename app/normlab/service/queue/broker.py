@@ -1,7 +1,9 @@
 """Celery, set up to carry one message: "claim runs until none is left"."""
 
 import fcntl
+import os
 import sqlite3
+import ssl
 from contextlib import closing
 
 from celery import Celery
@@ -22,7 +24,11 @@ def queue_name(gpus: int) -> str:
 
 class Broker:
     def __init__(self, settings: Settings) -> None:
-        self.celery = Celery("normlab", set_as_current=False)
+        # These variables are another application's, and Celery prefers them to any setting in code.
+        for name in [name for name in os.environ if name.startswith("CELERY_")]:
+            del os.environ[name]
+        # Its one fixup would load the project that DJANGO_SETTINGS_MODULE names.
+        self.celery = Celery("normlab", set_as_current=False, fixups=[])
         self.celery.conf.update(
             # Otherwise a busy worker holds a second message while another worker idles.
             task_acks_late=True,
@@ -41,8 +47,11 @@ class Broker:
                 broker_transport_options={"connect_args": {"timeout": 30}},
             )
         else:
+            url = settings.broker_url.get_secret_value()
             self.celery.conf.update(
-                broker_url=settings.broker_url.get_secret_value(),
+                broker_url=url,
+                # kombu would accept any certificate. The URL's own `ssl_` options take the place of this.
+                broker_use_ssl=url.lower().startswith("rediss:") and {"ssl_cert_reqs": ssl.CERT_REQUIRED},
                 worker_disable_prefetch=True,
                 broker_transport_options={
                     # With it, a long task comes twice, and an ack lost in an outage deafens the worker.

@@ -15,10 +15,11 @@ from normlab.service.store.tables import Checkpoint, ResumeState, Run
 
 # The older one is the way back when the newer turns out to be corrupt.
 STATES_KEPT = 2
+RUNS_FOLDER = "runs"
 
 
 def run_folder(run_id: int) -> str:
-    return f"runs/{run_id}"
+    return f"{RUNS_FOLDER}/{run_id}"
 
 
 def attempt_folder(run_id: int, attempt: int, serial: int) -> str:

@@ -1,5 +1,6 @@
 """Connections and transactions, alike on SQLite and PostgreSQL."""
 
+import os
 import sqlite3
 from contextlib import AbstractContextManager
 from typing import Any, Self
@@ -73,13 +74,22 @@ def _open_sqlite(url: URL) -> Engine:
 
 
 def _open_postgresql(url: URL) -> Engine:
+    """Nothing outlives a transaction on a connection, so a pooler such as PgBouncer may stand in between."""
+    defaults = {"connect_timeout": os.environ.get("PGCONNECT_TIMEOUT", "5")}
     try:
-        return create_engine(
-            url.set(drivername="postgresql+psycopg"),
+        engine = create_engine(
+            url.set(drivername="postgresql+psycopg", query={**defaults, **url.query}),
             pool_pre_ping=True,
             max_overflow=20,
-            # A worker frozen inside a transaction would otherwise keep its run locked for good.
-            connect_args={"connect_timeout": 5, "options": "-c idle_in_transaction_session_timeout=10s"},
+            connect_args={"prepare_threshold": None},
         )
     except ModuleNotFoundError:
         raise CannotStart("PostgreSQL needs its driver: install normlab with the `postgres` extra.") from None
+
+    @event.listens_for(engine, "begin")
+    def begin(connection: Connection) -> None:
+        # A worker frozen inside a transaction would otherwise keep its run locked for good.
+        if connection.get_execution_options().get("writes"):
+            connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '10s'")
+
+    return engine

@@ -18,8 +18,20 @@ from normlab.records import StoredFile
 from normlab.settings import Settings
 
 CHUNK_BYTES = 1 << 20
-# What a network share, or s3fs for a server's own error, gives until it is back.
-PASSING_FAULTS = (errno.EIO, errno.ESTALE, errno.EBUSY, errno.EHOSTDOWN)
+# What a network share gives until it is back. s3fs gives EREMOTEIO for HTTP 500, EBUSY for 503, and EIO for
+# a status that it does not know, such as a proxy's 502.
+OUTAGE_ERRNOS = {
+    "EIO",
+    "EREMOTEIO",
+    "EBUSY",
+    "ESTALE",
+    "EHOSTDOWN",
+    "EHOSTUNREACH",
+    "ENETDOWN",
+    "ENETUNREACH",
+}
+# Their errors share no base with Python's, and they are only there with the `s3` extra.
+S3_LIBRARIES = {"botocore", "aiobotocore", "aiohttp"}
 
 
 def describe_files(folder: Path) -> list[StoredFile]:
@@ -37,11 +49,11 @@ def _outages_as_unavailable() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # botocore's errors share no base with Python's, and it is only there with the `s3` extra.
-        is_remote = isinstance(error, ConnectionError | TimeoutError) or type(error).__module__.startswith(
-            "botocore"
-        )
-        if is_remote or (isinstance(error, OSError) and error.errno in PASSING_FAULTS):
+        if (
+            isinstance(error, ConnectionError | TimeoutError)
+            or (isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in OUTAGE_ERRNOS)
+            or type(error).__module__.partition(".")[0] in S3_LIBRARIES
+        ):
             raise Unavailable(f"The storage cannot be reached: {error}") from error
         raise
 
@@ -64,6 +76,15 @@ class Storage:
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
         return cls(settings.storage_url or str(settings.data_dir / "files"), settings.data_dir / "cache")
+
+    def require_writable(self, folder: str) -> None:
+        """A backup that root has copied back can be read, but every run would fail at its first save."""
+        path = Path(self._path(folder))
+        if self._is_local and path.exists() and not os.access(path, os.W_OK):
+            raise CannotStart(
+                f"User {os.getuid()} cannot write to {path}. "
+                f"Give it the storage, as root: chown -R {os.getuid()} {self._root}"
+            )
 
     @_outages_as_unavailable()
     def put(self, source: Path, folder: str) -> None:
@@ -105,7 +126,7 @@ class Storage:
         return int(self._files.size(self._path(file)))
 
     def read(self, file: str, start: int, stop: int) -> Iterator[bytes]:
-        with self._files.open(self._path(file), "rb") as stream:
+        with _outages_as_unavailable(), self._files.open(self._path(file), "rb") as stream:
             stream.seek(start)
             for offset in range(start, stop, CHUNK_BYTES):
                 yield stream.read(min(CHUNK_BYTES, stop - offset))
