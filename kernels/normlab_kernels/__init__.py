@@ -1,19 +1,26 @@
 """Normalization layers for PyTorch, on fused CPU and CUDA kernels."""
 
-from normlab_kernels.batch_norm import BatchNorm1d, BatchNorm2d
-from normlab_kernels.conversion import convert
+from normlab_kernels import folding
+from normlab_kernels.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from normlab_kernels.conversion import convert, revert
 from normlab_kernels.dispatch import backend_name, threading_layer, use_backend
+from normlab_kernels.fusion import fusion_report
 from normlab_kernels.online_batch_norm import OnlineBatchNorm
 from normlab_kernels.vector_norm import L2Norm, NormalizeScale
 
 __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
+    "BatchNorm3d",
     "L2Norm",
     "NormalizeScale",
     "OnlineBatchNorm",
     "backend_name",
     "convert",
+    "fusion_report",
+    "revert",
     "threading_layer",
     "use_backend",
 ]
+
+folding.register()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from normlab_kernels import stock
 from normlab_kernels.backend import (
     Backend,
     BatchNormOptions,
@@ -17,6 +18,9 @@ from normlab_kernels.backend import (
     VectorNormOptions,
 )
 from normlab_kernels.geometry import laid_out_like, pooled_like
+from normlab_kernels.modes import is_transforming
+
+ONLINE_GRADIENT = "in training, OnlineBatchNorm's backward pass is not a derivative of its forward pass"
 
 
 class BatchNormFunction(Function):
@@ -34,12 +38,14 @@ class BatchNormFunction(Function):
         residual = None if residual is None else laid_out_like(residual, x)
         y, statistics = backend.batch_norm_forward(x, residual, weight, bias, running, options)
         save(ctx, x, y if options.relu and residual is not None else None, weight, bias, statistics)
-        ctx.options, ctx.backend = options, backend
+        ctx.options, ctx.backend, ctx.adds = options, backend, residual is not None
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, y, weight, bias, statistics = saved(ctx)
+        if needs_stock_operators(ctx, grad):
+            return *_stock_batch_norm_gradients(ctx, grad, x, y, weight, bias, statistics), None, None, None
         grad = laid_out_like(grad, pooled_like(x) if ctx.options.max_pool else x)
         gradients = ctx.backend.batch_norm_backward(grad, x, y, weight, bias, statistics, ctx.options)
         return *wanted(ctx, gradients, grad), None, None, None
@@ -66,6 +72,8 @@ class OnlineFunction(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if needs_stock_operators(ctx, grad):
+            raise RuntimeError(f"create_graph=True and batched gradients cannot be used: {ONLINE_GRADIENT}")
         x, y, weight, bias, statistics = saved(ctx)
         grad = laid_out_like(grad, x)
         gradients = ctx.backend.online_backward(
@@ -86,6 +94,8 @@ class VectorNormFunction(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, _, weight = saved(ctx)
+        if needs_stock_operators(ctx, grad):
+            return *_stock_vector_norm_gradients(ctx, grad, x, weight), None, None
         return *ctx.backend.vector_norm_backward(laid_out_like(grad, x), x, weight, ctx.options), None, None
 
 
@@ -104,14 +114,40 @@ class Regularized(Function):
         return ctx.grad_scale * (grad + ctx.l1 * weight.sign() + ctx.l2 * weight), None, None, None
 
 
+class TransformableRegularized(Regularized):
+    """The same in the form that `torch.func` needs, which is slower to call and cannot be compiled."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(weight: Tensor, *_: float) -> Tensor:  # type: ignore[override]
+        return weight.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        weight, ctx.l1, ctx.l2, ctx.grad_scale = inputs
+        ctx.save_for_backward(weight)
+        ctx.save_for_forward(weight)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
+        return tangent
+
+
 # PyTorch leaves `apply` without types.
 Apply = Callable[..., Tensor]
 batch_norm: Apply = BatchNormFunction.apply
-# Past the Python wrapper, which only serves tracers and takes a tenth of a small layer's time.
-eager_batch_norm: Apply = super(Function, BatchNormFunction).apply
 online_batch_norm: Apply = OnlineFunction.apply
 vector_norm: Apply = VectorNormFunction.apply
-regularized: Apply = Regularized.apply
+# Past the Python wrapper, which only serves tracers and takes a tenth of a small layer's time.
+eager_batch_norm: Apply = super(Function, BatchNormFunction).apply
+eager_online_batch_norm: Apply = super(Function, OnlineFunction).apply
+eager_vector_norm: Apply = super(Function, VectorNormFunction).apply
+
+
+def regularized(weight: Tensor, l1: float, l2: float, grad_scale: float) -> Tensor:
+    apply: Apply = TransformableRegularized.apply if is_transforming() else Regularized.apply
+    return apply(weight, l1, l2, grad_scale)
 
 
 def wanted(ctx: Any, gradients: Gradients, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -133,11 +169,80 @@ def save(ctx: Any, x: Tensor, y: Tensor | None, *vectors: Tensor | None) -> None
 
 def saved(ctx: Any) -> tuple[Any, ...]:
     """What `save` was given, for a backward pass that is about to run."""
-    # `once_differentiable` is not enough: given a constant gradient, it lets a gradient penalty pass as 0.
-    if torch.is_grad_enabled():
-        raise RuntimeError("normlab's layers have no second derivative, so create_graph=True cannot be used")
     x, y, *vectors = ctx.saved_tensors
     # Hooks that offload saved tensors may hand them back in another layout.
     if ctx.strides is not None and x.stride() != ctx.strides:
         x = x.new_empty_strided(x.shape, ctx.strides).copy_(x)
     return x, None if y is None else laid_out_like(y, x), *vectors
+
+
+def can_repeat(node: Any) -> bool:
+    """Whether an autograd node is a norm + ReLU whose output follows from what it saved."""
+    return (
+        getattr(node, "_forward_cls", None) is BatchNormFunction
+        and node.options.relu
+        and node.options.batch_statistics
+        and not (node.adds or node.options.max_pool)
+    )
+
+
+def repeated_output(node: Any) -> Tensor:
+    x, _, weight, bias, _ = saved(node)
+    with torch.no_grad():
+        y: Tensor = node.backend.batch_norm_forward(x, None, weight, bias, None, node.options)[0]
+    return y
+
+
+def needs_stock_operators(ctx: Any, grad: Tensor) -> bool:
+    """Whether this backward pass is itself being differentiated, or is given a batch of gradients."""
+    if ctx.strides is None:  # torch.compile is tracing it
+        return False
+    return torch.is_grad_enabled() or not torch._C._has_storage(grad) or is_transforming()
+
+
+def _stock_batch_norm_gradients(
+    ctx: Any,
+    grad: Tensor,
+    x: Tensor,
+    y: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    statistics: Tensor,
+) -> tuple[Tensor | None, ...]:
+    options = ctx.options
+    if y is not None:  # the residual was not kept, but the output tells where the ReLU cut
+        grad, options = grad * ~(y <= 0), options._replace(relu=False)
+
+    def layer(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        if options.batch_statistics:
+            return stock.batch_norm(x, None, weight, bias, None, options)
+        # The running values may have moved since the forward pass.
+        mean, r, _ = (stock.per_channel(row, x) for row in statistics[0])
+        return stock.output((x - mean) * r, x, weight, None, bias, options)
+
+    dx, dweight, dbias = _gradients_through(layer, grad, x, weight, bias)
+    return dx, grad if ctx.needs_input_grad[1] else None, dweight, dbias
+
+
+def _stock_vector_norm_gradients(
+    ctx: Any, grad: Tensor, x: Tensor, weight: Tensor | None
+) -> list[Tensor | None]:
+    def layer(x: Tensor, weight: Tensor | None) -> Tensor:
+        if weight is not None and ctx.options.whole_sample:  # flat, in the order of a sample's memory
+            weight = weight.as_strided(x.shape[1:], x.stride()[1:])
+        return stock.vector_norm(x, weight, ctx.options)
+
+    return _gradients_through(layer, grad, x, weight)
+
+
+def _gradients_through(layer: Apply, grad: Tensor, *inputs: Tensor | None) -> list[Tensor | None]:
+    """Run `layer` again under autograd, for the gradient of each input that requires one."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views keep each derivative partial, even where one input was computed from another.
+        views = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        y = layer(*views)
+    needed = {place: view for place, view in enumerate(views) if view is not None and view.requires_grad}
+    found = torch.autograd.grad(y, [*needed.values()], grad, create_graph=create_graph) if needed else ()
+    gradients = dict(zip(needed, found, strict=True))
+    return [gradients.get(place) for place in range(len(inputs))]

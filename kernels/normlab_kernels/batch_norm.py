@@ -1,19 +1,25 @@
 """Drop-in replacements for PyTorch's batch norms."""
 
-from typing import ClassVar, Literal
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from normlab_kernels import checks, functional
+from normlab_kernels import checks, functional, stock
 from normlab_kernels.backend import BatchNormOptions, Running
-from normlab_kernels.buffers import WideBuffers, is_half
+from normlab_kernels.buffers import WideBuffers, is_half, widen_buffers
+from normlab_kernels.geometry import in_stock_layout
+from normlab_kernels.modes import FxLeaf
 
 # What is taken from n in the variance that normalizes, and in the one that is stored.
 _CORRECTIONS = {"running": (0, 1), "both": (1, 1), "none": (0, 0)}
 
-_ADDED_DEFAULTS = {
+# The options that PyTorch's layers lack, at the values that give PyTorch's behaviour.
+ADDED_DEFAULTS = {
     "activation": None,
     "bessel": "running",
     "initial_variance": 1.0,
@@ -24,7 +30,20 @@ _ADDED_DEFAULTS = {
 }
 
 
-class _FusedBatchNorm(WideBuffers, _BatchNorm):
+_Forward = TypeVar("_Forward", bound=Callable[..., Tensor])
+
+
+def _accepting_input_keyword(forward: _Forward) -> _Forward:
+    """PyTorch calls the first argument `input`, and we call it `x`. Either name works."""
+
+    @functools.wraps(forward)
+    def wrapper(self: Any, x: Any = None, residual: Any = None, relu: bool = False, input: Any = None) -> Any:
+        return forward(self, input if x is None else x, residual, relu)
+
+    return cast(_Forward, wrapper)
+
+
+class BatchNormBase(FxLeaf, WideBuffers, _BatchNorm):
     """PyTorch's arguments, and these:
 
     activation: "relu" gives relu(norm(x) + residual) in one kernel.
@@ -36,7 +55,7 @@ class _FusedBatchNorm(WideBuffers, _BatchNorm):
     max_pool: follow with a 2×2 max pool of stride 2, in the same kernel where there is one.
     """
 
-    _input_dims: ClassVar[tuple[int, ...]]
+    __constants__ = [*_BatchNorm.__constants__, *ADDED_DEFAULTS]  # noqa: RUF012 (for TorchScript)
 
     def __init__(
         self,
@@ -71,12 +90,12 @@ class _FusedBatchNorm(WideBuffers, _BatchNorm):
                 raise ValueError("ghost_batch_size needs statistics_group_size=1: a ghost batch is local")
         if frozen and not track_running_stats:
             raise ValueError("frozen needs track_running_stats=True: it normalizes with the running values")
-        if max_pool and 4 not in self._input_dims:
+        if max_pool and not isinstance(self, nn.BatchNorm2d):
             raise ValueError("max_pool needs images: use BatchNorm2d")
 
         # The base class resets the running values, which reads this.
         self.initial_variance = initial_variance
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device=device, dtype=dtype)
         if not bias:
             self.register_parameter("bias", None)
         self.activation = activation
@@ -85,9 +104,8 @@ class _FusedBatchNorm(WideBuffers, _BatchNorm):
         self.ghost_batch_size = ghost_batch_size
         self.frozen = frozen
         self.max_pool = max_pool
-        if self.running_mean is not None and self.running_var is not None and is_half(self.running_mean):
-            self.running_mean, self.running_var = self.running_mean.float(), self.running_var.float()
-            self._start_running_stats()
+        widen_buffers(self)
+        self._start_running_stats()
 
     def reset_running_stats(self) -> None:
         # `update_bn` resets each layer and then trains it, and a frozen one would never refill.
@@ -102,76 +120,151 @@ class _FusedBatchNorm(WideBuffers, _BatchNorm):
         if self.bias is not None:
             torch.nn.init.zeros_(self.bias)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        self._check_input_dim(x)
-        checks.check_input(x, self.num_features)
+    @_accepting_input_keyword
+    def forward(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
+        """`relu` does for one call what `activation="relu"` does for all."""
+        self._check_input_dim(x)  # type: ignore[no-untyped-call]
+        relu = relu or self.activation is not None
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return self._scripted_forward(x, residual, relu)
+        return self._eager_forward(x, residual, relu)
+
+    def extra_repr(self) -> str:
+        added = [f"{name}={value!r}" for name, value in added_options(self).items()]
+        return ", ".join([super().extra_repr(), *added])  # type: ignore[no-untyped-call]
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        # `convert_sync_batchnorm` builds a stock layer from our attributes, and would silently drop the
+        # added options. This is the one method of ours that it calls, and so our one chance to object.
+        frame = None if torch.compiler.is_compiling() else inspect.currentframe()
+        caller = frame.f_back.f_code.co_name if frame and frame.f_back else None
+        if caller == "convert_sync_batchnorm" and (lost := options_lost_in_stock(self)):
+            raise ValueError(
+                f"convert_sync_batchnorm (Lightning's sync_batchnorm=True) would drop {lost} from {self}. "
+                "Use normlab_kernels.convert(model, statistics_group_size=0) in its place"
+            )
+        return super().named_children()
+
+    def _eager_forward(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
         if self.max_pool and (x.dim() != 4 or x.shape[2] < 2 or x.shape[3] < 2):
             raise ValueError(f"max_pool needs images of at least 2×2, got an input of {tuple(x.shape)}")
         if residual is not None:
             x, residual = checks.promoted(x, residual)
-        weight, bias = self._parameter("weight"), self._parameter("bias")
+        try:  # a tenth of the time that Module.__getattr__ takes
+            parameters, buffers = self._parameters, self._buffers
+            weight, bias = parameters["weight"], parameters["bias"]
+            mean, var, batches = (
+                buffers["running_mean"],
+                buffers["running_var"],
+                buffers["num_batches_tracked"],
+            )
+        except KeyError:  # pruning or a parametrization has moved one
+            weight, bias = self.weight, self.bias
+            mean, var, batches = self.running_mean, self.running_var, self.num_batches_tracked
+
         learning = self.training and not self.frozen
-        running = self._running(x) if self.track_running_stats or not learning else None
+        stateless = mean is None or var is None or (learning and not self.track_running_stats)
         options = BatchNormOptions(
             self.eps,
-            self.momentum,
-            self.activation == "relu",
-            learning or running is None,
+            0.0 if self.momentum is None and batches is None else self.momentum,
+            relu,
+            learning or stateless,
             self._ghost_batches(x) if learning else 1,
             *_CORRECTIONS[self.bessel],
             self.max_pool,
         )
-        return functional.batch_norm(
-            x,
-            residual,
-            None if weight is None else checks.checked_parameter("weight", weight, x),
-            None if bias is None else checks.checked_parameter("bias", bias, x),
-            running,
-            options,
-            self.statistics_group_size if learning else 1,
+        x, group_size = in_stock_layout(x), self.statistics_group_size if learning else 1
+        running = None if stateless else Running(mean, var, batches)  # type: ignore[arg-type]
+        if (stateless or batches is not None) and checks.are_ready(x, (weight, bias, mean, var), batches):
+            return functional.batch_norm(x, residual, weight, bias, running, options, group_size)
+        return _with_converted_state(x, residual, weight, bias, running, options, group_size)
+
+    def _scripted_forward(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+        learning = self.training and not self.frozen
+        if learning and self.statistics_group_size != 1:
+            raise RuntimeError("a scripted layer cannot share statistics across ranks")
+        mean, var, batches = self.running_mean, self.running_var, self.num_batches_tracked
+        running: Running | None = None
+        if mean is not None and var is not None:  # noqa: SIM102 (TorchScript decides this one as it compiles)
+            if self.track_running_stats or not learning:
+                running = Running(mean, var, torch.tensor(0) if batches is None else batches)
+        options = BatchNormOptions(
+            float(self.eps),
+            (0.0 if batches is None else None) if self.momentum is None else float(self.momentum),
+            relu,
+            learning or running is None,
+            self._ghost_batches(x) if learning else 1,
+            int(self.bessel == "both"),
+            int(self.bessel != "none"),
+            self.max_pool,
         )
-
-    def extra_repr(self) -> str:
-        settings = {name: getattr(self, name) for name in _ADDED_DEFAULTS}
-        changed = [f"{name}={value!r}" for name, value in settings.items() if value != _ADDED_DEFAULTS[name]]
-        return ", ".join([super().extra_repr(), *changed])  # type: ignore[no-untyped-call]
-
-    def _check_input_dim(self, input: Tensor) -> None:
-        if input.dim() not in self._input_dims:
-            expected = " or ".join(f"{dims}D" for dims in self._input_dims)
-            raise ValueError(f"expected {expected} input (got {input.dim()}D input)")
+        return stock.batch_norm(x, residual, self.weight, self.bias, running, options)
 
     def _start_running_stats(self) -> None:
-        super().reset_running_stats()
-        if self.track_running_stats and self.running_var is not None:
-            self.running_var.fill_(self.initial_variance)
-
-    def _parameter(self, name: str) -> Tensor | None:
-        # Module.__getattr__ is slow, and needed only where pruning or a parametrization has moved it.
-        parameters = self._parameters
-        return parameters[name] if name in parameters else getattr(self, name)
-
-    def _running(self, x: Tensor) -> Running | None:
-        buffers = self._buffers  # a tenth of the time that Module.__getattr__ takes
-        mean, var = buffers["running_mean"], buffers["running_var"]
-        if mean is None or var is None:
-            return None
-        return checks.checked_running(mean, var, buffers["num_batches_tracked"], x)
+        if self.track_running_stats:
+            starts = (0, self.initial_variance, 0)
+            buffers = (self.running_mean, self.running_var, self.num_batches_tracked)
+            for buffer, start in zip(buffers, starts, strict=True):
+                if buffer is not None:
+                    buffer.fill_(start)
 
     def _ghost_batches(self, x: Tensor) -> int:
         size = self.ghost_batch_size
         if size is None:
             return 1
-        if size < 1 or x.shape[0] % size:
+        if size < 1 or x.shape[0] % size != 0:
             raise ValueError(f"ghost_batch_size {size} does not divide the batch of {x.shape[0]} samples")
         return max(x.shape[0] // size, 1)
 
 
-class BatchNorm1d(_FusedBatchNorm):
-    __doc__ = f"Batch norm over (N, C) or (N, C, L). {_FusedBatchNorm.__doc__}"
-    _input_dims = (2, 3)
+class BatchNorm1d(BatchNormBase, nn.BatchNorm1d):
+    __doc__ = f"Batch norm over (N, C) or (N, C, L). {BatchNormBase.__doc__}"
 
 
-class BatchNorm2d(_FusedBatchNorm):
-    __doc__ = f"Batch norm over (N, C, H, W). {_FusedBatchNorm.__doc__}"
-    _input_dims = (4,)
+class BatchNorm2d(BatchNormBase, nn.BatchNorm2d):
+    __doc__ = f"Batch norm over (N, C, H, W). {BatchNormBase.__doc__}"
+
+
+class BatchNorm3d(BatchNormBase, nn.BatchNorm3d):
+    __doc__ = f"Batch norm over (N, C, D, H, W). {BatchNormBase.__doc__}"
+
+
+def added_options(layer: nn.Module) -> dict[str, Any]:
+    """The options in which one of our batch norms differs from PyTorch's."""
+    settings = {name: getattr(layer, name) for name in ADDED_DEFAULTS}
+    return {name: value for name, value in settings.items() if value != ADDED_DEFAULTS[name]}
+
+
+def options_lost_in_stock(layer: nn.Module) -> str:
+    """Those that no layer of PyTorch's can stand in for, written as arguments. Empty if there are none."""
+    options = added_options(layer)
+    options.pop("initial_variance", None)  # it is in the running variance by now
+    if options.get("statistics_group_size") == 0:  # as in SyncBatchNorm
+        del options["statistics_group_size"]
+    return ", ".join(f"{name}={value!r}" for name, value in options.items())
+
+
+def _with_converted_state(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    stored: Running | None,
+    options: BatchNormOptions,
+    group_size: int,
+) -> Tensor:
+    """For state that PyTorch accepts and a kernel does not: half precision, strides, or no batch counter."""
+    checks.check_input(x)
+    weight = None if weight is None else checks.checked_parameter("weight", weight, x)
+    bias = None if bias is None else checks.checked_parameter("bias", bias, x)
+    if stored is None:
+        return functional.batch_norm(x, residual, weight, bias, None, options, group_size)
+    mean, var = ((each.float() if is_half(each) else each).contiguous() for each in stored[:2])
+    batches = x.new_zeros((), dtype=torch.int64) if stored.batches is None else stored.batches.long()
+    running = checks.checked_running(mean, var, batches, x)
+    y = functional.batch_norm(x, residual, weight, bias, running, options, group_size)
+    if options.batch_statistics:
+        for buffer, moved in zip(stored, running, strict=True):
+            if buffer is not None and buffer is not moved:
+                buffer.detach().copy_(moved)
+    return y

@@ -1,7 +1,7 @@
 """Running statistics stay in float32 when a model is cast to half precision."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,16 @@ class WideBuffers(nn.Module):
             if original is not None and moved is not None and is_half(moved):
                 self._buffers[name] = original.to(moved.device, torch.float32)
         return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        widen_buffers(self)  # assign=True takes over the tensors in their own dtype
+
+
+def widen_buffers(module: nn.Module) -> None:
+    for name, buffer in module._buffers.items():
+        if buffer is not None and is_half(buffer):
+            module._buffers[name] = buffer.float()
 
 
 def is_half(tensor: Tensor) -> bool:

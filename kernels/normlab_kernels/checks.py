@@ -8,7 +8,8 @@ from torch import Tensor
 
 from normlab_kernels.backend import Running
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_DTYPES = (*_KERNEL_DTYPES, torch.float64)
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> None:
@@ -56,6 +57,23 @@ def check_device(name: str, tensor: Tensor, x: Tensor) -> None:
         raise ValueError(f"{name} is on {tensor.device}, and the input on {x.device}")
 
 
+def are_ready(x: Tensor, vectors: tuple[Tensor | None, ...], batches: Tensor | None) -> bool:
+    """Whether a kernel can take these as they are. The usual case, which this tells in one quick call."""
+    shape, device = (x.shape[1],), x.device
+    for vector in vectors:
+        if vector is not None and not (
+            vector.dtype is torch.float32
+            and vector.shape == shape
+            and vector.device == device
+            and vector.is_contiguous()
+        ):
+            return False
+    counts = batches is None or (
+        batches.dtype is torch.int64 and batches.numel() == 1 and batches.device == device
+    )
+    return counts and x.dtype in _KERNEL_DTYPES
+
+
 def checked_parameter(name: str, parameter: Tensor, x: Tensor) -> Tensor:
     """A value for each channel, as the back ends take it."""
     _check_channels(name, parameter, x)
@@ -84,5 +102,9 @@ def checked_running(mean: Tensor, var: Tensor, batches: Tensor | None, x: Tensor
 
 def _check_channels(name: str, vector: Tensor, x: Tensor) -> None:
     if vector.shape != (x.shape[1],):
-        raise ValueError(f"{name} has shape {tuple(vector.shape)}, and the input {x.shape[1]} channels")
-    check_device(name, vector, x)
+        raise ValueError(
+            f"expected {vector.numel()} channels, got {x.shape[1]} in an input of {tuple(x.shape)}: "
+            f"{name} has shape {tuple(vector.shape)}"
+        )
+    if vector.device != x.device:
+        raise ValueError(f"{name} is on {vector.device}, and the input on {x.device}")

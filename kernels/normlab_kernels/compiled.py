@@ -19,6 +19,7 @@ from normlab_kernels.backend import (
 )
 from normlab_kernels.dispatch import backend_for
 from normlab_kernels.geometry import laid_out_like
+from normlab_kernels.modes import is_recomputing
 from normlab_kernels.reference.precision import statistics_dtype
 
 
@@ -140,6 +141,8 @@ def _batch_norm_forward(
 ) -> tuple[Tensor, ...]:
     residual = None if residual is None else laid_out_like(residual, x)
     running, options = None if rest[0] is None else Running(*rest[:3]), BatchNormOptions(*rest[3:])
+    if options.batch_statistics and is_recomputing():
+        running = None
     return backend_for(x).batch_norm_forward(x, residual, weight, bias, running, options)
 
 

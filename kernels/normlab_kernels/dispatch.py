@@ -35,7 +35,7 @@ def use_backend(backend: Literal["auto", "reference"] | Backend) -> Iterator[Non
 
 def backend_name(device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> str:
     """The back end that serves such tensors now: `cpu`, `cuda` or `reference`."""
-    return _backend(torch.device(device), dtype).name
+    return (reference if dtype is torch.float64 else _chosen or _kernels(torch.device(device))).name
 
 
 def threading_layer() -> str:
@@ -46,18 +46,7 @@ def threading_layer() -> str:
 
 
 def backend_for(x: Tensor) -> Backend:
-    return _backend(x.device, x.dtype) if x.numel() else reference
-
-
-def is_exporting() -> bool:
-    """Whether the layers are being recorded as stock operators, to run without this package."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-
-
-def _backend(device: torch.device, dtype: torch.dtype) -> Backend:
-    if dtype is torch.float64:
-        return reference
-    return _chosen or _kernels(device)
+    return reference if x.dtype is torch.float64 or not x.numel() else _chosen or _kernels(x.device)
 
 
 @functools.cache

@@ -1,14 +1,15 @@
-"""Takes each layer's checked arguments down the right road: export, torch.compile, ranks, or eager."""
+"""Chooses the path for a layer's checked arguments: stock operators, compiled, multi-rank or eager."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from normlab_kernels import autograd, compiled, exported, ranks, reference
+from normlab_kernels import autograd, compiled, ranks, reference, stock
 from normlab_kernels.backend import BatchNormOptions, Control, OnlineOptions, Running, VectorNormOptions
-from normlab_kernels.dispatch import backend_for, is_exporting
+from normlab_kernels.dispatch import backend_for
 from normlab_kernels.geometry import dense
+from normlab_kernels.modes import is_exporting, is_recomputing, is_transforming
 
 
 def batch_norm(
@@ -24,14 +25,22 @@ def batch_norm(
         unpooled = options._replace(max_pool=False)
         return torch.max_pool2d(batch_norm(x, residual, weight, bias, running, unpooled, group_size), 2)
     if is_exporting():
-        return exported.batch_norm(x, residual, weight, bias, running, options)
+        if options.batch_statistics:
+            # The reference counts values in a tensor, so the recording holds for any batch size.
+            return reference.batch_norm_forward(x, residual, weight, bias, running, options)[0]
+        return stock.batch_norm(x, residual, weight, bias, running, options)
     if group_size != 1:
         # Outside the graph: a compiler may order the collectives differently on ranks whose shapes differ.
         shared = torch.compiler.disable(_across_ranks) if torch.compiler.is_compiling() else _across_ranks
         return shared(x, residual, weight, bias, running, options, group_size)
+    if is_transforming():
+        return stock.batch_norm(x, residual, weight, bias, running, options)
     backend = _backend(x)
-    apply = autograd.batch_norm if backend is compiled else autograd.eager_batch_norm
-    return apply(dense(x), residual, weight, bias, running, options, backend)
+    if backend is compiled:
+        return autograd.batch_norm(dense(x), residual, weight, bias, running, options, backend)
+    if options.batch_statistics and is_recomputing():
+        running = None
+    return autograd.eager_batch_norm(dense(x), residual, weight, bias, running, options, backend)
 
 
 def online_batch_norm(
@@ -45,26 +54,40 @@ def online_batch_norm(
 ) -> Tensor:
     if is_exporting():
         return reference.online_forward(x, residual, weight, bias, running, options)[0]
-    return autograd.online_batch_norm(
-        dense(x), residual, weight, bias, running, control, options, _backend(x)
+    if is_transforming():
+        raise RuntimeError(f"torch.func and forward mode cannot be used: {autograd.ONLINE_GRADIENT}")
+    backend = _backend(x)
+    if backend is compiled:
+        return autograd.online_batch_norm(
+            dense(x), residual, weight, bias, running, control, options, backend
+        )
+    if is_recomputing():
+        raise RuntimeError(
+            "OnlineBatchNorm cannot train under activation checkpointing: "
+            "the recomputation would normalize with statistics that have moved on"
+        )
+    return autograd.eager_online_batch_norm(
+        dense(x), residual, weight, bias, running, control, options, backend
     )
 
 
 def vector_norm(x: Tensor, weight: Tensor | None, options: VectorNormOptions) -> Tensor:
     """`weight` has a value for each channel, or a dimension for each of a sample's."""
-    if is_exporting():
-        return exported.vector_norm(x, weight, options)
+    if is_exporting() or is_transforming():
+        return stock.vector_norm(x, weight, options)
     # Where values tie for the largest, the first in memory must be the first in the sample.
     x = x.contiguous() if options.whole_sample and math.isinf(options.p) else dense(x)
     if weight is not None and options.whole_sample:
-        weight = exported.per_channel(weight, x).expand(x.shape[1:])
+        weight = stock.per_channel(weight, x).expand(x.shape[1:])
         weight = (weight if x.is_contiguous() else weight.movedim(0, -1)).contiguous().view(-1)
     elif weight is not None and weight.shape != (x.shape[1],):
         if weight.numel() != weight.shape[0]:
             # No kernel weights each position differently.
             return (vector_norm(x.to(weight.dtype), None, options) * weight).to(x.dtype)
         weight = weight.view(-1).expand(x.shape[1]).contiguous()
-    return autograd.vector_norm(x, weight, options, _backend(x))
+    backend = _backend(x)
+    apply = autograd.vector_norm if backend is compiled else autograd.eager_vector_norm
+    return apply(x, weight, options, backend)
 
 
 def channel_moments(x: Tensor) -> Tensor:
@@ -86,19 +109,26 @@ def _across_ranks(
         return batch_norm(x, residual, weight, bias, running, options)
     if options.groups != 1:
         raise ValueError("ghost_batch_size needs statistics_group_size=1: a ghost batch is local")
+    if is_transforming():
+        raise RuntimeError("torch.func and forward mode cannot be used with statistics across ranks")
+    running = None if is_recomputing() else running
     return ranks.shared_batch_norm(dense(x), residual, weight, bias, running, options, backend_for(x), group)
 
 
 def _backend(x: Tensor) -> object:
-    # A subclass such as a fake tensor may have no memory to point a kernel at, but it knows operators.
-    if torch.compiler.is_compiling() or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    # A fake tensor has no memory to point a kernel at, and a mode such as make_fx sees only operators.
+    if (
+        torch.compiler.is_compiling()
+        or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        or torch._C._len_torch_dispatch_stack()
+    ):
         return compiled
     return backend_for(x)
 
 
 def _pools_in_kernel(x: Tensor) -> bool:
     # A compiled graph takes its back end only when it runs, and not every back end pools.
-    if is_exporting() or _backend(x) is compiled:
+    if is_exporting() or is_transforming() or _backend(x) is compiled:
         return False
     channels_last = not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
     return channels_last and x.shape[2] % 2 == x.shape[3] % 2 == 0 and backend_for(x).name == "cpu"

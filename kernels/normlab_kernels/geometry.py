@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 
 class Geometry(NamedTuple):
@@ -50,6 +51,18 @@ def dense(x: Tensor) -> Tensor:
     if x.stride(1) == 1:
         return x.movedim(1, -1).contiguous().movedim(-1, 1)
     return x.contiguous()
+
+
+def in_stock_layout(x: Tensor) -> Tensor:
+    """`x` with the strides that PyTorch's batch norm gives its output, on which a later `view` relies."""
+    if x.is_contiguous():
+        # One channel or one position leaves room for channels-last strides, which a convolution would adopt.
+        strides = x.stride()
+        ambiguous = strides[1] == 1 and len(strides) > 2 and (strides[0] != x.shape[1] or strides[-1] != 1)
+        return x.view(-1).view(x.shape) if ambiguous else x
+    if x.is_contiguous(memory_format=torch.channels_last):
+        return x
+    return x.contiguous(memory_format=suggest_memory_format(x))
 
 
 def laid_out_like(tensor: Tensor, x: Tensor) -> Tensor:

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from normlab_kernels import checks, functional
 from normlab_kernels.backend import BatchNormOptions, Control, OnlineOptions
 from normlab_kernels.buffers import WideBuffers
+from normlab_kernels.modes import FxLeaf
 
 
-class OnlineBatchNorm(WideBuffers):
+class OnlineBatchNorm(FxLeaf, WideBuffers):
     """Normalizes (N, C, ...) one sample at a time with the running statistics, so it trains at batch size 1.
 
     activation: "relu" gives relu(norm(x) + residual) in one kernel.

@@ -1,4 +1,4 @@
-"""Batch statistics shared by ranks, with one collective in each direction and no word with the host.
+"""Batch statistics shared by ranks, with one collective in each direction and nothing read back to the host.
 
 Ranks exchange count, mean and M2 in float64. Sums of squares would be simpler to reduce, but in float32
 they lose the variance of data whose mean is a thousand times its spread.
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
 
-from normlab_kernels.autograd import Apply, save, saved, wanted
+from normlab_kernels.autograd import Apply, needs_stock_operators, save, saved, wanted
 from normlab_kernels.backend import Backend, BatchNormOptions, Running
 from normlab_kernels.geometry import laid_out_like
 
@@ -65,6 +65,8 @@ class SharedBatchNormFunction(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if needs_stock_operators(ctx, grad):
+            raise RuntimeError("create_graph=True and batched gradients need statistics_group_size=1")
         x, y, weight, bias, statistics = saved(ctx)
         grad = laid_out_like(grad, x)
         sums = ctx.backend.gradient_sums(grad, x, y, weight, bias, statistics, ctx.options)

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from normlab_kernels import checks, functional
 from normlab_kernels.autograd import regularized
 from normlab_kernels.backend import VectorNormOptions
-from normlab_kernels.dispatch import is_exporting
+from normlab_kernels.modes import FxLeaf, is_exporting
 
 _L2 = VectorNormOptions(p=2.0, eps=0.0, whole_sample=True)
 
 
-class L2Norm(nn.Module):
+class L2Norm(FxLeaf):
     """Divides each sample by the L2 norm of all its values. A zero sample stays zero."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -22,7 +22,7 @@ class L2Norm(nn.Module):
         return functional.vector_norm(x, None, _L2)
 
 
-class NormalizeScale(nn.Module):
+class NormalizeScale(FxLeaf):
     """Divides the channels at each position by (Σ|x|ᵖ + eps)^(1/p), and multiplies by a learned weight.
 
     p: positive; `math.inf` divides by max|x| + eps.

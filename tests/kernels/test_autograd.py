@@ -68,13 +68,6 @@ def test_gradcheck_of_the_reference(layer, input_count):
 
 
 @each_layer
-def test_a_second_derivative_is_an_error(make):
-    x = torch.randn(4, 3, 2, 2, requires_grad=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(make()(x).sum(), x, create_graph=True)
-
-
-@each_layer
 def test_autocast_gives_half_precision_and_float32_gradients(make):
     model = nn.Sequential(nn.Conv2d(3, 3, 1), make())
     x = torch.randn(4, 3, 2, 2)

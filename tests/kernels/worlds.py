@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from normlab_kernels import BatchNorm2d, convert, ranks, use_backend
 from tests.kernels.contract.harness import randomized
@@ -73,7 +74,7 @@ def train(rank=None, world=None):
     model = nn.Sequential(nn.Conv2d(2, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.Flatten(), nn.Linear(54, 3))
     runner, share = model, slice(rank, None, world)
     if world:
-        runner = nn.parallel.DistributedDataParallel(convert(model, statistics_group_size=0))
+        runner = nn.parallel.DistributedDataParallel(convert(model, statistics_group_size=0, fuse=True))
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
     for x, labels in zip(torch.randn(4, 8, 2, 5, 5), torch.randint(3, (4, 8)), strict=True):
         optimizer.zero_grad()
@@ -108,6 +109,12 @@ def run_rank(rank, world, folder):
     results |= {"training": train(rank, world), "collectives": collectives_of_one_step()}
     with pytest.raises(ValueError, match=f"3 does not divide the {world} ranks"):
         BatchNorm2d(3, statistics_group_size=3)(torch.randn(2, 3, 2, 2))
+    x = torch.randn(2, 3, 2, 2, requires_grad=True)
+    with pytest.raises(RuntimeError, match="need statistics_group_size=1"):
+        torch.autograd.grad(BatchNorm2d(3, statistics_group_size=0)(x).sum(), x, create_graph=True)
+    checkpointed = BatchNorm2d(3, statistics_group_size=0)
+    checkpoint(checkpointed, x, use_reentrant=True).sum().backward()
+    assert checkpointed.num_batches_tracked == 1
     torch.save(results, f"{folder}/{world}-{rank}.pt")
     dist.destroy_process_group()
 

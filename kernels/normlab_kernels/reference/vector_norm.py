@@ -36,18 +36,27 @@ def vector_norm_backward(
 
 def unit_vectors(values: Tensor, p: float, eps: float) -> tuple[Tensor, Tensor]:
     """The vectors along dimension 1 divided by their norms, and the norms. Safe in float32 as well."""
-    largest = values.abs().amax(1, keepdim=True)
     if math.isinf(p):
+        largest = values.abs().max(1, keepdim=True).values  # amax would share the gradient among ties
         norm = (largest + eps).masked_fill(largest == 0, 1)
         return values / norm, norm
+    largest = values.detach().abs().amax(1, keepdim=True)
     # Measured in this unit, no term of the sum is above 1, and the largest is 1.
-    unit = largest.detach().clamp(min=eps ** (1 / p)).masked_fill(largest == 0, 1)
+    unit = largest.clamp(min=eps ** (1 / p)).masked_fill(largest == 0, 1)
     scaled = values / unit
-    powers = scaled.abs().pow(p).sum(1, keepdim=True)
+    powers = _powers(scaled, p).sum(1, keepdim=True)
     if eps:
         powers = powers + eps / unit.pow(p)
     root = powers.masked_fill(largest == 0, 1).pow(1 / p)
     return scaled / root, unit * root
+
+
+def _powers(values: Tensor, p: float) -> Tensor:
+    """|values|ᵖ, written so that autograd finds finite derivatives at 0."""
+    if p == 2:
+        return values.square()
+    zeros = values == 0
+    return values.abs().masked_fill(zeros, 1).pow(p).masked_fill(zeros, 0)
 
 
 def _in_memory_order(tensor: Tensor, x: Tensor) -> Tensor:
