@@ -20,6 +20,12 @@ class Limits(BaseModel):
     """The size of an uploaded dataset, or of a tracked run's weights."""
     max_unpacked_bytes: PositiveInt = 16_000_000_000
     """The size of an uploaded dataset once it is unpacked and decoded."""
+    max_archive_entries: PositiveInt = 1_000_000
+    """The files and folders in an uploaded zip."""
+    max_image_pixels: PositiveInt = 64_000_000
+    """The pixels of one uploaded image file."""
+    max_sheet_cells: PositiveInt = 20_000_000
+    """The cells of a workbook's sheet, which is read into memory whole."""
     max_events_bytes: PositiveInt = 32_000_000
     """The size of one request with a tracked run's events."""
     max_series_per_run: PositiveInt = 1_000
