@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from normlab.datasets.format import ImageFormat
 from tests.datasets.prepared import idx, npz, zipped
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (20, 3, 6, 5), np.uint8)
@@ -24,7 +25,7 @@ def test_images_become_channels_first_bytes(read, saved):
     dataset = as_test_split(read, saved)
     assert dataset.test.x.dtype == np.uint8
     np.testing.assert_array_equal(dataset.test.x, IMAGES)
-    assert dataset.manifest.image.model_dump() == {"size": (6, 5), "mode": "RGB", "resize": None}
+    assert dataset.manifest.image == ImageFormat(size=(6, 5), mode="RGB", resize=None)
     np.testing.assert_allclose(dataset.manifest.scaling.std, dataset.train.x.std(axis=(0, 2, 3)))
 
 
@@ -77,11 +78,10 @@ def with_value(value):
         ({"x": IMAGES, "y": Y, "x_train": IMAGES}, "x and x_train mean the same"),
         ({"x": IMAGES, "y": Y[1:]}, "x has 20 rows, but y has 19"),
         ({"x": IMAGES, "y": Y, "x_val": IMAGES[..., 1:], "y_val": Y}, "A sample of x_val is (3, 6, 4)"),
-        ({"x": IMAGES, "y": Y / 3}, "y must hold classes"),
         ({"x": IMAGES, "y": np.where(Y, 1, np.nan)}, "none missing"),
-        ({"x": IMAGES, "y": Y * 1e30}, "y must hold classes"),
+        ({"x": IMAGES, "y": Y * 1e300}, "numbers within float32"),
         ({"x": IMAGES, "y": np.ones((20, 2))}, "one class, or one-hot"),
-        ({"x": np.zeros((50, 1)), "y": np.arange(50)}, "identifiers or measurements"),
+        ({"x": np.zeros((50, 1)), "y": np.arange(50).astype(str)}, "identifiers or measurements"),
         ({"x": IMAGES.astype(str), "y": Y}, "must be real numbers"),
         ({"x": Y, "y": Y}, "Use N×features"),
         ({"x": IMAGES[:0], "y": Y[:0]}, "holds no rows"),
@@ -138,3 +138,16 @@ def test_idx_files_packed_or_not(read):
 )
 def test_faulty_idx_files_are_refused(refusal, labels, cause):
     assert cause in refusal(zipped({"train-images-idx3-ubyte": idx(IMAGES[:, 0]), **labels}))
+
+
+@pytest.mark.parametrize(
+    ("y", "task"),
+    [
+        (np.arange(60) % 2 / 3, "regression"),
+        (np.arange(60), "regression"),
+        (np.arange(60) % 25 * 3, "classification"),
+    ],
+)
+def test_the_default_task(read, y, task):
+    manifest = read(npz(x=np.arange(60)[:, None] % 7, y=y)).manifest
+    assert (manifest.task, "set `task`" in " ".join(manifest.warnings)) == (task, task == "classification")

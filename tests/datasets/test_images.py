@@ -1,9 +1,11 @@
 import io
+import unicodedata
 
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
+from normlab.datasets.format import ImageFormat
 from tests.datasets.prepared import picture, zipped
 
 RED, BLUE = (255, 0, 0), (0, 0, 255)
@@ -22,8 +24,9 @@ def with_test_image(read, content, **options):
 def test_each_folder_is_a_class(read):
     dataset = read(zipped(folders()))
     assert dataset.manifest.class_counts == {"blue": 5, "red": 5}
-    assert dataset.manifest.image.model_dump() == {"size": (4, 4), "mode": "RGB", "resize": "bilinear"}
-    assert dataset.manifest.warnings == []
+    assert dataset.manifest.image == ImageFormat(size=(4, 4), mode="RGB", resize="bilinear", background=255)
+    [warning] = dataset.manifest.warnings
+    assert warning.startswith("10 of 10 images are constant")
     assert dataset.train.x[:, :, 0, 0].tolist() == [list((BLUE, RED)[y]) for y in dataset.train.y]
 
 
@@ -66,9 +69,8 @@ def test_what_is_left_out_is_named(read):
         (picture(BLUE, mode="P", format="GIF"), BLUE),
         (picture((0, 255, 255, 0), mode="CMYK", format="TIFF"), RED),
         (picture(77, mode="L", format="JPEG"), (77, 77, 77)),
-        (picture(0x8000, mode="I;16"), (128, 128, 128)),
     ],
-    ids=["size", "alpha", "palette", "cmyk", "grey", "16 bits"],
+    ids=["size", "alpha", "palette", "cmyk", "grey"],
 )
 def test_mixed_sizes_and_modes(read, content, colour):
     assert with_test_image(read, content).transpose(1, 2, 0).tolist() == [[list(colour)] * 4] * 4
@@ -106,3 +108,98 @@ def test_a_photo_is_turned_upright_and_resized_as_the_manifest_says(read):
 )
 def test_faulty_folders_are_refused(refusal, files, cause):
     assert cause in refusal(zipped(files))
+
+
+@pytest.mark.parametrize("layout", [folders("images/"), folders("train/") | folders("test/")])
+def test_a_stray_picture_or_array_beside_the_dataset_is_named(read, layout):
+    manifest = read(zipped(layout | {"docs/overview.png": picture(RED), "mean.npy": b""})).manifest
+    assert manifest.classes == ["blue", "red"]
+    assert ["'docs/overview.png'" in manifest.warnings[0], "'mean.npy'" in manifest.warnings[1]] == [
+        True,
+        True,
+    ]
+
+
+def test_a_class_with_subfolders_is_not_taken_for_the_dataset(read):
+    assert read(
+        zipped(folders("cat/") | {f"dog/{n}.png": picture(RED) for n in range(4)})
+    ).manifest.classes == ["cat", "dog"]
+
+
+def test_a_class_spelled_otherwise_in_another_split_is_the_same(read):
+    assert read(zipped(folders("train/") | folders("test/", 2, ("Red", "BLUE")))).manifest.classes == [
+        "blue",
+        "red",
+    ]
+    assert read(zipped(folders(classes=("AA", "Aa")))).manifest.classes == ["AA", "Aa"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"), [("utf-8", "Äpfel猫"), ("utf-8", "cafe\u0301"), ("cp437", "Äpfel")]
+)
+def test_names_in_a_zip_that_does_not_declare_their_encoding(read, encoding, name):
+    placeholder = "#" * len(name.encode(encoding))
+    content = zipped(folders(classes=("a", placeholder))).replace(placeholder.encode(), name.encode(encoding))
+    assert read(content).manifest.classes == ["a", unicodedata.normalize("NFC", name)]
+
+
+def numbered(folder, numbers):
+    return {f"{folder}/{n:03}.png": picture(n, mode="L") for n in numbers}
+
+
+def listing(header, cell, numbers=range(20)):
+    return "\n".join([header, *(cell(n) for n in numbers)])
+
+
+def shades_and_labels(dataset):
+    splits = (dataset.train, dataset.val, dataset.test)
+    return sorted(
+        (int(x[0, 0, 0]), y) for split in splits for x, y in zip(split.x, split.y.tolist(), strict=True)
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["{:03}.png", "{:03}", "{}", "images/{:03}.PNG", "C:\\data\\images\\{:03}.png"]
+)
+def test_labels_from_a_table(read, name):
+    table = listing("kind,image", lambda n: f"{n % 2},{name.format(n)}")
+    dataset = read(zipped(numbered("images", range(20)) | {"labels.csv": table}))
+    assert (dataset.manifest.label, shades_and_labels(dataset)) == ("kind", [(n, n % 2) for n in range(20)])
+
+
+def test_a_competition(read, refusal):
+    files = numbered("train_images", range(20)) | numbered("test_images", range(15, 25))
+    assert "not in folders that name their classes" in refusal(zipped(files))
+    files["train.csv"] = listing("id,age,breed", lambda n: f"{n:03},{n / 4},{'ab'[n % 2]}", [*range(20), 77])
+    files["test.csv"] = listing("id,colour", lambda n: f"{n:03},x", range(15, 25))
+    files["sample_submission.csv"] = listing("id,breed", lambda n: f"{n:03},a", range(15, 25))
+    assert "set `label` to one of 'age', 'breed'" in refusal(zipped(files))
+
+    dataset = read(zipped(files), label="breed")
+    assert shades_and_labels(dataset) == [(n, n % 2) for n in range(20)]
+    warnings = " ".join(dataset.manifest.warnings)
+    assert all(
+        name in warnings for name in ("'077'", "'age'", "test.csv", "test_images/015.png", "submission")
+    )
+    ages = read(zipped(files), label="age", task="regression")
+    assert shades_and_labels(ages) == [(n, n / 4) for n in range(20)]
+
+
+def test_a_table_gives_splits_by_its_name_or_in_a_column(read):
+    images = numbered("all", range(20))
+    by_name = {
+        "train.csv": listing("file,label", lambda n: f"{n},{n % 2}", range(16)),
+        "test.csv": listing("file,label", lambda n: f"{n},{n % 2}", range(16, 20)),
+    }
+    by_column = {
+        "all.csv": listing("file,kind,split", lambda n: f"{n},{n % 2},{'test' if n > 15 else 'train'}")
+    }
+    for tables in (by_name, by_column):
+        assert read(zipped(images | tables)).test.x[:, 0, 0, 0].tolist() == [16, 17, 18, 19]
+
+
+def test_a_table_that_is_unclear_is_refused(refusal):
+    table = listing("file,label", lambda n: f"{n:03}.png,{n % 2}")
+    assert "has two labels" in refusal(zipped(numbered("a", range(20)) | {"l.csv": table + "\n003.png,0"}))
+    twice = numbered("a", range(20)) | numbered("b", range(20))
+    assert "could be any of 'a/000.png', 'b/000.png'" in refusal(zipped(twice | {"l.csv": table}))

@@ -12,9 +12,14 @@ from normlab.datasets.options import DatasetOptions
 from normlab.datasets.prepare import prepare_file
 from normlab.errors import Invalid, TooLarge
 from normlab.limits import Limits
-from tests.datasets.prepared import idx, npz, picture, zipped
+from tests.datasets.prepared import idx, npz, picture, png, workbook, zipped
 
 IMAGES = {f"{label}/{n}.png": picture((n, 0, 0), (99, 99)) for label in "ab" for n in range(4)}
+
+
+def png_header(side):
+    """With hardly any pixels behind it, so that decoding it would be another error."""
+    return png((side, side), bits=8, colour_type=0, lines=[b""])
 
 
 def tarred():
@@ -40,13 +45,21 @@ def test_a_link(refusal):
     [
         (b"", "no rows"),
         (zipped({}), "holds no files"),
-        (zipped({"train.csv": b"", "test.csv": b""}), "holds 'train.csv', 'test.csv'"),
-        (zipped({"xl/workbook.xml": b""}), "Save the sheet as CSV"),
+        (zipped({"a.csv": b"", "b.csv": b""}), "unclear which of 'a.csv', 'b.csv' is the train split"),
+        (zipped({"xl/workbook.xml": b""}), "no workbook that can be read"),
         (zipped(IMAGES)[:-30], "damaged or incomplete"),
         (tarred(), "tar archive"),
         (picture(0), "a single image"),
         (idx(np.zeros(3)), "a single IDX file"),
         (b"\x80\x04\x95", "a pickle"),
+        (b"\n<!DOCTYPE html>\n<html><body>a,b</body></html>", "This is a web page (HTML)"),
+        (zipped({"data.csv": b"<html lang=en>"}), "This is a web page (HTML)"),
+        (b"%PDF-1.7\n%\xe2\xe3", "This is a PDF document. Give a table (CSV"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0", "a Git LFS pointer"),
+        (zipped({"word/document.xml": b""}), "a Word or PowerPoint document"),
+        (b'{"size": {"0": 1}, "label": {"0": "a"}}', "This is one object"),
+        (b"[[1, 2], [3, 4]]", "JSON must be records"),
+        (b'{"size": 1, "label": "a"}\n{"size": ', "The table cannot be read"),
         (b"PAR1 and no more", "The table cannot be read"),
         (bytes(range(256)), "not text in UTF-8"),
     ],
@@ -77,6 +90,30 @@ def test_the_unpacked_size_is_limited(tmp_path, make):
     with pytest.raises(TooLarge, match=r"100,000 \(NORMLAB_MAX_UNPACKED_BYTES\)"):
         prepare_file(tmp_path / "source", tmp_path / "out", limits=Limits(max_unpacked_bytes=100_000))
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+@pytest.mark.parametrize(
+    ("content", "limit", "cause"),
+    [
+        (zipped(IMAGES), {"max_archive_entries": 7}, r"has 8 entries.* 7 \(NORMLAB_MAX_ARCHIVE_ENTRIES"),
+        (zipped(IMAGES), {"max_image_pixels": 9800}, r"'a/0.png'.* 9,801 pixels.*NORMLAB_MAX_IMAGE_PIXELS"),
+        (zipped(IMAGES | {"a/9.png": png_header(13_000)}), {}, "'a/9.png'.* 169,000,000 pixels"),
+        (zipped(IMAGES | {"a/9.png": png_header(20_000)}), {}, "'a/9.png' has too many pixels"),
+        (workbook(far={"A1": 1, "XFD1048576": 2}), {}, "17,179,869,184 cells.*NORMLAB_MAX_SHEET_CELLS"),
+    ],
+    ids=["entries", "pixels", "large image", "larger image", "sparse sheet"],
+)
+def test_limits_refuse_before_anything_is_decoded(tmp_path, content, limit, cause):
+    (tmp_path / "source").write_bytes(content)
+    with pytest.raises(TooLarge, match=cause):
+        prepare_file(tmp_path / "source", tmp_path / "out", limits=Limits(**limit))
+
+
+def test_the_entries_of_a_zip64_are_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr(zipfile, "ZIP_FILECOUNT_LIMIT", 2)
+    (tmp_path / "source").write_bytes(zipped(IMAGES))
+    with pytest.raises(TooLarge, match="has 8 entries"):
+        prepare_file(tmp_path / "source", tmp_path / "out", limits=Limits(max_archive_entries=7))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ from normlab.datasets import format as prepared_format
 from normlab.datasets import writer
 from normlab.datasets.digits import prepare_digits
 from normlab.datasets.format import open_dataset
-from normlab.datasets.labels import TEST, TRAIN, VAL, in_natural_order, split_labels
+from normlab.datasets.labels import TEST, TRAIN, VAL, split_labels
+from normlab.datasets.names import in_natural_order
 from tests.datasets.prepared import npz
 
 
@@ -54,7 +55,7 @@ def test_a_given_split_is_kept_and_a_missing_one_comes_from_train(read):
 
 
 def test_rare_classes_stay_in_train_with_a_warning(read):
-    dataset = read(npz(x=np.zeros((41, 1)), y=["common"] * 40 + ["rare"]))
+    dataset = read(npz(x=np.arange(41)[:, None], y=["common"] * 40 + ["rare"]))
     assert dataset.train.y.sum() == 1
     assert dataset.manifest.warnings == ["Scores say little of the classes that val or test lacks: 'rare'."]
 

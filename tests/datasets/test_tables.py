@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from normlab.datasets.tables import columns
-from tests.datasets.prepared import zipped
+from tests.datasets.prepared import stored, zipped
 
 NAMES = ["length", "mass", "home town", "kind"]
 ROWS = [
@@ -57,7 +57,9 @@ def grouped(value):
 def test_a_clean_table(read):
     dataset = read(CLEAN, label="kind")
     manifest = dataset.manifest
-    assert [column.model_dump() for column in manifest.columns] == [
+    assert [
+        column.model_dump(include={"name", "type", "categories", "missing"}) for column in manifest.columns
+    ] == [
         {"name": "length", "type": "number", "categories": None, "missing": 0},
         {"name": "mass", "type": "number", "categories": None, "missing": 1},
         {"name": "home town", "type": "category", "categories": ["Köln", "New York"], "missing": 6},
@@ -95,7 +97,7 @@ SAVED = {
     "empty first column": with_column([""] * 20, name=""),
     "joined files": table(rows=ROWS[:9]) + table(rows=ROWS[9:]),
     "gzip": gzip.compress(CLEAN.encode()),
-    "zip": zipped({"data/table.csv": CLEAN.encode(), "README.txt": b"Hello"}),
+    "zip": zipped({"data/table.csv": CLEAN.encode()}),
     **{
         f"missing as {mark}": table(cell=lambda v, mark=mark: v or mark)
         for mark in ("NA", "?", "#N/A", "null")
@@ -106,7 +108,8 @@ SAVED = {
 
 @pytest.mark.parametrize("saved", SAVED)
 def test_a_table_as_people_save_it_is_the_clean_one(read, saved):
-    assert read(SAVED[saved], label="kind").manifest == read(CLEAN, label="kind").manifest
+    dataset = read(SAVED[saved], label="kind")
+    assert (stored(dataset), dataset.manifest.warnings) == (stored(read(CLEAN, label="kind")), [])
 
 
 @pytest.mark.parametrize(
@@ -168,9 +171,8 @@ def test_options_find_names_loosely(read):
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
 def test_other_encodings_need_the_option(read, refusal, encoding):
     assert "set `encoding`" in refusal(CLEAN.encode(encoding), label="kind")
-    assert (
-        read(CLEAN.encode(encoding), label="kind", encoding=encoding).manifest
-        == read(CLEAN, label="4").manifest
+    assert stored(read(CLEAN.encode(encoding), label="kind", encoding=encoding)) == stored(
+        read(CLEAN, label="4")
     )
 
 
@@ -180,7 +182,7 @@ def test_parquet_is_the_clean_table(read, refusal, tmp_path):
     source.write_parquet(str(tmp_path / "clean.parquet"))
     content = (tmp_path / "clean.parquet").read_bytes()
     assert "'nested' are lists or bytes" in refusal(content, label="kind")
-    assert read(content, label="kind", ignore=["nested"]).manifest == read(CLEAN, label="kind").manifest
+    assert stored(read(content, label="kind", ignore=["nested"])) == stored(read(CLEAN, label="kind"))
 
 
 def test_a_mark_that_reads_both_ways_asks_for_decimal(read, refusal):
@@ -257,11 +259,6 @@ def test_spellings_of_a_class(read, labels, classes):
     assert read(with_column(labels * 5), label="extra").manifest.classes == classes
 
 
-def test_a_label_of_measurements_is_refused(refusal):
-    content = table(rows=[[f"{n % 30}.5", *ROWS[0][1:]] for n in range(90)])
-    assert "holds measurements such as '0.5'" in refusal(content, label="length")
-
-
 @pytest.mark.parametrize(
     ("name", "cells", "warning"),
     [
@@ -269,7 +266,7 @@ def test_a_label_of_measurements_is_refused(refusal):
         ("", range(20), "'column1' looks like an identifier"),
         ("userId", range(0, 2000, 100), "'userId' looks like an identifier"),
         ("extra", ["2", "3", "4", "more"] * 5, "mixes a few numbers with 'more'"),
-        ("extra", ["Male", "male"] * 10, "differ only in case"),
+        ("extra", ["Male", "Male", "male", "male"] * 5, "differ only in case"),
         ("extra", ["NA"] * 20, "has no value in the train split"),
     ],
 )

@@ -26,13 +26,23 @@ Seed = Annotated[int, typer.Option(min=0, help="Picks the rows of the splits tha
 def add(
     path: Annotated[
         Path,
-        typer.Argument(exists=True, help="A table, an .npz, or a zip or folder of images or IDX files."),
+        typer.Argument(
+            exists=True, help="A table, an .npz, or a zip or folder of images, tables or IDX files."
+        ),
     ],
     name: Annotated[
         str | None, typer.Option(help="What specs will call it. Default: the file's name.")
     ] = None,
     label: Annotated[
         str | None, typer.Option(help="The column to predict: its name, or its position from 1 (-1 is last).")
+    ] = None,
+    task: Annotated[
+        Literal["classification", "regression"] | None,
+        typer.Option(help="Whether the label is a class or a quantity. Default: as its values suggest."),
+    ] = None,
+    sheet: Annotated[
+        str | None,
+        typer.Option(help="A workbook's sheet, by name or position. Default: the first with data."),
     ] = None,
     ignore: Annotated[list[str] | None, typer.Option(help="A column to leave out. Repeatable.")] = None,
     categorical: Annotated[
@@ -47,6 +57,9 @@ def add(
         typer.Option(help="What separates the cells."),
     ] = None,
     decimal: Annotated[Literal["point", "comma"] | None, typer.Option(help="The decimal mark.")] = None,
+    date_order: Annotated[
+        Literal["day-first", "month-first"] | None, typer.Option(help="How to read dates such as 01/02/2024.")
+    ] = None,
     header: Annotated[
         Literal["true", "false"] | None, typer.Option(help="Whether the first row holds the columns' names.")
     ] = None,
@@ -55,6 +68,10 @@ def add(
     ] = None,
     image_size: Annotated[
         int | None, typer.Option(help="Resize image files to a square of this side.")
+    ] = None,
+    fit: Annotated[
+        Literal["stretch", "crop", "pad"] | None,
+        typer.Option(help="How an image of another shape fills that square. Default: stretch."),
     ] = None,
     seed: Seed = 0,
     as_json: AsJson = False,
@@ -75,15 +92,19 @@ def add(
             path,
             name,
             label=label,
+            task=task,
+            sheet=sheet,
             ignore=ignore,
             categorical=categorical,
             missing=missing,
             encoding=encoding,
             delimiter=delimiter,
             decimal=decimal,
+            date_order=date_order,
             header=header,
             channels=channels,
             image_size=image_size,
+            fit=fit,
             seed=seed,
         )
     _show(dataset, as_json)
@@ -119,7 +140,13 @@ def list_datasets(as_json: AsJson = False, url: Url = None) -> None:
         print_json(datasets)
         return
     rows = [
-        (each.name, each.kind, _shape(each), len(each.classes), *each.splits.model_dump().values())
+        (
+            each.name,
+            each.kind,
+            _shape(each),
+            len(each.classes) or each.task,
+            *each.splits.model_dump().values(),
+        )
         for each in datasets
     ]
     print_table(("name", "kind", "shape", "classes", "train", "val", "test"), rows)
@@ -127,7 +154,7 @@ def list_datasets(as_json: AsJson = False, url: Url = None) -> None:
 
 @app.command()
 def show(name: str, as_json: AsJson = False, url: Url = None) -> None:
-    """Show a dataset's splits, classes, columns and warnings."""
+    """Show a dataset's splits, classes or target, columns and warnings."""
     _show(connect(url).dataset(name), as_json)
 
 
@@ -173,10 +200,16 @@ def _show(dataset: "Dataset", as_json: bool) -> None:
         f"{dataset.name}: {splits.train + splits.val + splits.test:,} {samples} "
         f"(train {splits.train:,}, val {splits.val:,}, test {splits.test:,})"
     )
-    _print_first_rows((dataset.label or "class", "rows"), list(dataset.class_counts.items()))
+    if target := dataset.target:
+        say(
+            f"Regression of {dataset.label or 'y'}: from {target.min:.6g} to {target.max:.6g} in train, "
+            f"with mean {target.mean:.6g} and standard deviation {target.std:.6g}"
+        )
+    else:
+        _print_first_rows((dataset.label or "class", "rows"), list(dataset.class_counts.items()))
     if dataset.columns:
         rows = [
-            (each.name, f"categories ({each.width})" if each.categories else "number", each.missing)
+            (each.name, f"categories ({each.width})" if each.categories else each.meaning, each.missing)
             for each in dataset.columns
         ]
         _print_first_rows(("column", "type", "missing"), list(rows))

@@ -8,8 +8,16 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from normlab.datasets.format import SPLITS, Column, ImageFormat, SplitName
-from normlab.datasets.labels import Labels, check_class_count, in_natural_order, split_labels, split_targets
+from normlab.datasets.format import SPLITS, Column, ImageFormat, Reading, SplitName
+from normlab.datasets.labels import (
+    Labels,
+    are_too_many_classes,
+    check_class_count,
+    quantity_warnings,
+    split_labels,
+    split_targets,
+)
+from normlab.datasets.names import in_natural_order, some_of
 from normlab.datasets.options import DatasetOptions
 from normlab.datasets.writer import Samples, rows_in_a_chunk
 from normlab.errors import Invalid
@@ -51,14 +59,24 @@ class Pair:
     y: StoredArray
 
 
+@dataclass(frozen=True)
+class Arrays:
+    """Those of an upload, by their splits."""
+
+    xs: dict[SplitName, StoredArray]
+    ys: dict[SplitName, StoredArray]
+    warnings: list[str]
+
+
 def read_pairs(pairs: Mapping[SplitName, Pair], options: DatasetOptions) -> Samples:
     """Rows of numbers make a table, and anything with more axes makes images."""
     xs = [pair.x for pair in pairs.values()]
     for x in xs:
         _check_samples(x, like=xs[0])
-    read = _read_targets if options.task == "regression" else _read_labels
-    labels = read(pairs, options.seed)
-    return _as_table(xs, labels) if len(xs[0].shape) == 2 else _as_images(xs, labels, options)
+    warnings: list[str] = []
+    labels = _read_labels(pairs, options, warnings)
+    samples = _as_table(xs, labels) if len(xs[0].shape) == 2 else _as_images(xs, labels, options)
+    return samples.with_warnings(warnings)
 
 
 def _check_samples(x: StoredArray, like: StoredArray) -> None:
@@ -74,37 +92,47 @@ def _check_samples(x: StoredArray, like: StoredArray) -> None:
         )
 
 
-def _read_targets(pairs: Mapping[SplitName, Pair], seed: int) -> Labels:
-    ys = [np.array(pair.y.mapped(), np.float32).reshape(pair.x.shape[0]) for pair in pairs.values()]
+def _read_labels(pairs: Mapping[SplitName, Pair], options: DatasetOptions, warnings: list[str]) -> Labels:
+    ys = [label_of_each_row(pair.y, pair.x) for pair in pairs.values()]
     given = np.repeat([SPLITS.index(split) for split in pairs], [len(y) for y in ys]).astype(np.int8)
-    return split_targets(np.concatenate(ys), given, seed)
+    y = np.concatenate(ys)
+    values, inverse = np.unique(y, return_inverse=True)
+    are_numbers, are_whole = y.dtype.kind != "U", y.dtype.kind == "i"
+    is_quantity = are_numbers and (not are_whole or are_too_many_classes(len(values), len(y)))
+    if options.task == "regression" or (options.task is None and is_quantity):
+        if not are_numbers:
+            raise Invalid.at(
+                "task", f"Regression predicts a number, and the labels are {some_of(values.tolist(), 3)}."
+            )
+        return split_targets(y.astype(np.float32), given, options.seed)
 
-
-def _read_labels(pairs: Mapping[SplitName, Pair], seed: int) -> Labels:
-    ys = [_label_of_each_row(pair) for pair in pairs.values()]
-    values, inverse = np.unique(np.concatenate(ys), return_inverse=True)
-    check_class_count(len(values), len(inverse), "file")
+    check_class_count(len(values), len(y), "file")
+    if are_numbers and options.task is None:
+        warnings.extend(quantity_warnings(y))
     names = [str(value) for value in values.tolist()]
     index = {name: position for position, name in enumerate(in_natural_order(names))}
-    given = np.repeat([SPLITS.index(split) for split in pairs], [len(y) for y in ys]).astype(np.int8)
-    return split_labels(list(index), np.array([index[name] for name in names])[inverse], given, seed)
+    return split_labels(list(index), np.array([index[name] for name in names])[inverse], given, options.seed)
 
 
-def _label_of_each_row(pair: Pair) -> NDArray[Any]:
-    name, y = pair.y.name, pair.y.mapped()
-    if len(y) != pair.x.shape[0]:
-        raise Invalid.at("file", f"{pair.x.name} has {pair.x.shape[0]:,} rows, but {name} has {len(y):,}.")
+def label_of_each_row(labels: StoredArray, x: StoredArray) -> NDArray[Any]:
+    """Text, or int64 if all are whole numbers, or else floats."""
+    name, y = labels.name, labels.mapped()
+    if len(y) != x.shape[0]:
+        raise Invalid.at("file", f"{x.name} has {x.shape[0]:,} rows, but {name} has {len(y):,}.")
     if y.size == len(y):
         y = y.reshape(-1)
     elif y.ndim == 2 and y.dtype.kind in "buif" and ((y != 0).sum(1) == 1).all() and (y.max(1) == 1).all():
         return np.asarray(y.argmax(axis=1))
     else:
-        raise Invalid.at("file", f"{name} has the shape {y.shape}. Give one class, or one-hot, for each row.")
+        raise Invalid.at(
+            "file", f"{name} has the shape {y.shape}. Give one number, one class, or one-hot, for each row."
+        )
     if y.dtype.kind in "SU":
         return np.strings.decode(y, "utf-8", "replace") if y.dtype.kind == "S" else np.array(y)
-    if y.dtype.kind not in "buif" or not ((np.abs(y * 1.0) < 2**53) & (y == np.floor(y))).all():
-        raise Invalid.at("file", f"{name} must hold classes: whole numbers or text, with none missing.")
-    return y.astype(np.int64)
+    if y.dtype.kind not in "buif" or not (np.abs(y.astype(np.float64)) <= np.finfo(np.float32).max).all():
+        raise Invalid.at("file", f"{name} must hold text, or numbers within float32, with none missing.")
+    are_whole = ((np.abs(y.astype(np.float64)) < 2**53) & (y == np.floor(y))).all()
+    return y.astype(np.int64) if are_whole else np.array(y)
 
 
 def _as_table(xs: list[StoredArray], labels: Labels) -> Samples:
@@ -114,17 +142,19 @@ def _as_table(xs: list[StoredArray], labels: Labels) -> Samples:
         Column(name=f"column{position}", type="number", missing=count)
         for position, count in enumerate(np.asarray(missing).tolist(), start=1)
     ]
-    return Samples(labels, xs[0].shape[1:], dtype, _finite(xs, dtype, allow_nan=True), columns=columns)
+    chunks = _finite(xs, dtype, allow_nan=True)
+    return Samples(labels, xs[0].shape[1:], dtype, chunks, columns=columns)
 
 
 def _as_images(xs: list[StoredArray], labels: Labels, options: DatasetOptions) -> Samples:
     are_bytes = all(x.dtype in (np.uint8, np.bool) for x in xs)
     dtype = np.dtype(np.uint8 if are_bytes else np.float32)
-    stored = xs[0].shape[1:]
+    stored, reading = xs[0].shape[1:], Reading()
     if len(stored) == 2:
         stored, axes = (1, *stored), (0, 1, 2)
     else:
-        axes = (0, 1, 2) if (options.channels or _find_channels(xs[0])) == "first" else (2, 0, 1)
+        reading = Reading(channels=options.channels or _find_channels(xs[0]))
+        axes = (0, 1, 2) if reading.channels == "first" else (2, 0, 1)
     channels, height, width = (stored[axis] for axis in axes)
     chunks = (
         chunk.reshape(-1, *stored).transpose(0, *(axis + 1 for axis in axes))
@@ -132,7 +162,7 @@ def _as_images(xs: list[StoredArray], labels: Labels, options: DatasetOptions) -
     )
     modes: dict[int, Literal["L", "RGB"]] = {1: "L", 3: "RGB"}
     image = ImageFormat(size=(height, width), mode=modes.get(channels) if are_bytes else None, resize=None)
-    return Samples(labels, (channels, height, width), dtype, chunks, image=image)
+    return Samples(labels, (channels, height, width), dtype, chunks, image=image, reading=reading)
 
 
 def _find_channels(x: StoredArray) -> Literal["first", "last"]:

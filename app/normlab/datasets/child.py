@@ -38,7 +38,7 @@ def prepare_in_child(job: Job) -> None:
             stdout=subprocess.PIPE,
             check=False,
         )
-    if child.returncode == -signal.SIGKILL:
+    if child.returncode in (-signal.SIGKILL, -signal.SIGABRT):  # Rust aborts when it cannot allocate.
         raise TooLarge("The process that read the file was killed, most likely for lack of memory.")
     child.check_returncode()
     outcome = Outcome.model_validate_json(child.stdout)
@@ -51,8 +51,11 @@ def prepare_in_child(job: Job) -> None:
 
 
 def _run(job: Job) -> Outcome:
+    from PIL import Image
+
     from normlab.datasets.prepare import prepare_file
 
+    Image.MAX_IMAGE_PIXELS = None  # `max_image_pixels` alone decides.
     try:
         prepare_file(job.source, job.folder, job.options, job.limits)
     except Invalid as error:

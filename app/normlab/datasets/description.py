@@ -19,11 +19,11 @@ class Dataset(Contents):
 class Sample(Description):
     label: str
     cells: list[float | str | None] | None = None
-    """For a table: a number, a category or null for each of the dataset's `columns`."""
+    """For a table: a number, a category, a date or null for each of the dataset's `columns`."""
     image: str | None = Field(default=None, examples=["data:image/png;base64,iVBORw0KGgo…"])
     """For images: a small PNG, as a data URL."""
 
 
 class Preview(Description):
     items: list[Sample]
-    """A few samples of the train split, taken from each class in turn."""
+    """A few samples of the train split, taken from each class in turn, or from low targets to high."""

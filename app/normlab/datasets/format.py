@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +15,10 @@ from normlab.spec import DataFacts
 SplitName = Literal["train", "val", "test"]
 SPLITS: tuple[SplitName, ...] = ("train", "val", "test")
 TaskName = Literal["classification", "regression"]
+Delimiter = Literal["comma", "semicolon", "tab", "pipe", "space"]
+DecimalMark = Literal["point", "comma"]
+DateOrder = Literal["day-first", "month-first"]
+Fit = Literal["stretch", "crop", "pad"]
 MANIFEST_FILE = "manifest.json"
 
 # Mapped pages count as resident memory once touched, so past this size a batch is read instead.
@@ -31,20 +36,62 @@ class Column(Description):
     """The values seen in the train split. A cell is its index here, or NaN if missing or unseen."""
     missing: int = 0
     """How many rows have no value."""
+    unit: str = ""
+    """What was written beside each number, such as $ or kg."""
+    time: Literal["date", "clock"] | None = None
+    """For numbers made of times: a date is the days since `origin`, and a time of day is in hours."""
+    origin: date | None = None
+    """For dates: the earliest. Counting from there keeps the minutes within float32's precision."""
 
     @property
     def width(self) -> int:
         """The features that this column becomes after one-hot encoding."""
         return 1 if self.categories is None else len(self.categories)
 
+    @property
+    def meaning(self) -> str:
+        """What the model's number stands for, in a few words."""
+        if self.categories is not None:
+            return "1 category" if self.width == 1 else f"{self.width:,} categories"
+        if self.time:
+            return f"days since {self.origin}" if self.time == "date" else "time, in hours"
+        return f"number, in {self.unit}" if self.unit else "number"
+
 
 class ImageFormat(Description):
     size: tuple[int, int]
     """Height and width."""
-    mode: Literal["L", "RGB"] | None
-    """Pillow's mode; null for arrays that are neither grey nor RGB bytes."""
+    mode: Literal["L", "RGB", "F"] | None
+    """Pillow's mode, where F is grey beyond 8 bits; null for arrays that are neither grey nor RGB bytes."""
     resize: Literal["bilinear"] | None
-    """The filter that stretches an image file to `size`; null where the data came as arrays."""
+    """The filter that brings an image file to `size`; null where the data came as arrays."""
+    fit: Fit = "stretch"
+    """What happens to an image file of another shape."""
+    depth: Literal[8, 16, 32] = 8
+    """Of image files: pixels run to 255, to 65,535, or are whatever numbers the files hold."""
+    background: int | None = None
+    """The grey, from 0 to 255, behind transparent pixels. If null, transparency is disregarded."""
+
+
+class Reading(Description):
+    """How the upload was written, beyond what its columns say. New data is read the same way."""
+
+    names: list[str] = []
+    """Every column of the file in order, the label and the ignored ones included."""
+    has_header: bool = False
+    verbatim: list[str] = []
+    """The columns in which NA and the like are values."""
+    dash_is_zero: list[str] = []
+    """The columns in an accounting format."""
+    label_unit: str = ""
+    missing: list[str] = []
+    decimal: DecimalMark = "point"
+    date_orders: dict[str, DateOrder] = {}
+    """For each column with dates such as 01/02/2024."""
+    encoding: str | None = None
+    delimiter: Delimiter | None = None
+    sheet: str | None = None
+    channels: Literal["first", "last"] | None = None
 
 
 class Scaling(Description):
@@ -100,8 +147,9 @@ class Contents(Description):
 
 class Manifest(Contents):
     format_version: Literal[1, 2] = 2
-    """1 is that of release 0.1.0, which knew only classification."""
+    """1 is that of release 0.1.0, which knew only classification, and stored no `reading`."""
     scaling: Scaling
+    reading: Reading = Reading()
 
     def facts(self) -> DataFacts:
         features = (sum(column.width for column in self.columns),) if self.kind == "table" else self.shape

@@ -1,14 +1,14 @@
 """IDX, the format of MNIST and its relatives: a file of images and one of labels for each split."""
 
 import re
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from normlab.datasets.archive import Archive
-from normlab.datasets.arrays import Pair, StoredArray, read_pairs
-from normlab.datasets.format import SPLITS, SplitName
-from normlab.datasets.labels import SPLIT_SPELLINGS, some_of
+from normlab.datasets.archive import Files
+from normlab.datasets.arrays import Arrays, Pair, StoredArray, read_pairs
+from normlab.datasets.format import SPLITS
+from normlab.datasets.names import left_out, some_of, split_named_by
 from normlab.datasets.options import DatasetOptions
 from normlab.datasets.writer import Samples
 from normlab.errors import Invalid
@@ -21,39 +21,45 @@ def is_idx_name(name: str) -> bool:
     return re.search(r"[-._]idx\d?(-\w+)?( \(\d+\))?(\.gz)?$", name.lower()) is not None
 
 
-def read_idx(archive: Archive, options: DatasetOptions) -> Samples:
-    # torchvision keeps each file both packed and unpacked.
-    names = {name.removesuffix(".gz"): name for name in archive.names if is_idx_name(name)}
-    arrays = [_open_array(archive, name) for name in names.values()]
+def read_idx(files: Files, options: DatasetOptions) -> Samples:
+    arrays = find_arrays(files)
     pairs = {}
     for split in SPLITS:
-        found = [array for array in arrays if _split_of(array.name) == split]
-        match sorted(found, key=lambda array: len(array.shape)):
-            case [y, x] if len(y.shape) == 1 < len(x.shape):
-                pairs[split] = Pair(x, y)
-            case [] if split != "train":
-                pass
-            case _:
-                raise Invalid.at(
-                    "file",
-                    f"The {split} split needs one IDX file of images and one of labels, and has "
-                    f"{some_of([array.name for array in found]) or 'none'}.",
-                )
-    return read_pairs(pairs, options)
+        x, y = arrays.xs.get(split), arrays.ys.get(split)
+        if x and y:
+            pairs[split] = Pair(x, y)
+        elif x or y or split == "train":
+            raise _unpaired(split, [array for array in (x, y) if array])
+    return read_pairs(pairs, options).with_warnings(arrays.warnings)
 
 
-def _split_of(name: str) -> SplitName:
-    words = re.split(r"[-._]", name.lower())
-    return next((SPLIT_SPELLINGS[word] for word in words if word in SPLIT_SPELLINGS), "train")
+def find_arrays(files: Files) -> Arrays:
+    # torchvision keeps each file both packed and unpacked.
+    names = {name.removesuffix(".gz"): name for name in files.names if is_idx_name(name)}
+    found = Arrays({}, {}, left_out("files", [name for name in files.names if not is_idx_name(name)]))
+    for name in names.values():
+        array = open_array(files.path(name), PurePosixPath(name).name)
+        split, by_split = (
+            split_named_by(array.name) or "train",
+            found.ys if len(array.shape) == 1 else found.xs,
+        )
+        if split in by_split:
+            raise _unpaired(split, [by_split[split], array])
+        by_split[split] = array
+    return found
 
 
-def _open_array(archive: Archive, entry: str) -> StoredArray:
-    path = archive.extract(entry)
+def _unpaired(split: str, arrays: list[StoredArray]) -> Invalid:
+    found = some_of([array.name for array in arrays]) or "none"
+    return Invalid.at(
+        "file", f"The {split} split needs one IDX file of images and one of labels, and has {found}."
+    )
+
+
+def open_array(path: Path, name: str) -> StoredArray:
     with path.open("rb") as file:
         magic = file.read(4)
         if len(magic) < 4 or magic[:3] not in MAGICS:
-            raise Invalid.at("file", f"{entry!r} does not begin as an IDX file does.")
+            raise Invalid.at("file", f"{name!r} does not begin as an IDX file does.")
         shape = tuple(int.from_bytes(file.read(4)) for _ in range(magic[3]))
-        return StoredArray(
-            PurePosixPath(entry).name, path, file.tell(), shape, np.dtype(TYPE_CODES[magic[2]])
-        )
+        return StoredArray(name, path, file.tell(), shape, np.dtype(TYPE_CODES[magic[2]]))

@@ -1,28 +1,20 @@
-"""Turns labels into classes, and deals the rows into train, val and test."""
+"""Makes classes or targets of labels, and deals the rows into train, val and test."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from normlab.datasets.format import SPLITS, SplitName
+from normlab.datasets.format import SPLITS
+from normlab.datasets.names import in_natural_order, some_of, spelling_key
 from normlab.errors import Invalid
 
 TRAIN, VAL, TEST = range(3)
 HELD_OUT_SHARE = 0.15
-SPLIT_SPELLINGS: dict[str, SplitName] = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-    "t10k": "test",
-}
+NO_CLASS = -1
+FEW_CLASSES = 20
 
 
 @dataclass(frozen=True)
@@ -36,23 +28,39 @@ class Labels:
     split: NDArray[np.int8]
 
 
-def in_natural_order(names: Iterable[str]) -> list[str]:
-    """Sorted as people would: 2 before 10, img2 before img10, and letter case last."""
-
-    def key(name: str) -> tuple[float, str]:
-        number = float(name) if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name) else np.inf
-        return number, re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), name.casefold())
-
-    return sorted(sorted(names), key=key)
+def are_too_many_classes(classes: int, rows: int) -> bool:
+    return classes > max(FEW_CLASSES, rows // 2)
 
 
 def check_class_count(classes: int, rows: int, place: str) -> None:
-    if classes > max(20, rows // 2):
+    if are_too_many_classes(classes, rows):
         raise Invalid.at(
             place,
             f"The {rows:,} labels have {classes:,} different values, so they are identifiers or "
-            "measurements. The task is classification: a label must be one of a few classes.",
+            "measurements, not classes. Choose another label or, for numbers, set `task` to regression.",
         )
+
+
+def usual_spellings(counts: Mapping[str, int]) -> dict[str, str]:
+    """The class of each spelling: yes, YES and "yes." are one, spelled the commonest way without a dot."""
+    usual: dict[str, str] = {}
+    for spelling in sorted(counts, key=lambda spelling: (spelling.endswith("."), -counts[spelling])):
+        usual.setdefault(spelling_key(spelling), spelling)
+    return {spelling: usual[spelling_key(spelling)] for spelling in counts}
+
+
+def quantity_warnings(numbers: NDArray[Any]) -> list[str]:
+    """For labels that are numbers, and became classes because nobody named the task."""
+    values, counts = np.unique(numbers, return_counts=True)
+    are_whole = bool((values == np.floor(values)).all())
+    # Classes are often numbered from 0 or 1 without a gap, and then each has several rows.
+    are_numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1 and counts.min() > 2
+    if len(values) <= (10 if are_whole else 2) or (are_whole and are_numbered):
+        return []
+    return [
+        f"The label's {len(values):,} values, from {values[0]:g} to {values[-1]:g}, were taken as classes, "
+        "but they look like a quantity. To predict it as a number, set `task` to regression."
+    ]
 
 
 def split_labels(
@@ -123,9 +131,3 @@ def class_warnings(labels: Labels) -> list[str]:
     if unscored := in_natural_order({*absent_from(VAL), *absent_from(TEST)}):
         warnings.append(f"Scores say little of the classes that val or test lacks: {some_of(unscored)}.")
     return warnings
-
-
-def some_of(names: Sequence[str], most: int = 8) -> str:
-    """Names for a message, which stays short however many and long they are."""
-    shown = ", ".join(repr(name if len(name) <= 60 else name[:59] + "…") for name in names[:most])
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

@@ -1,14 +1,14 @@
 """NumPy's .npz: `x` and `y`, or a pair for each split. Nothing is ever unpickled."""
 
 import re
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from numpy.lib import format as npy
 
-from normlab.datasets.archive import Archive
-from normlab.datasets.arrays import Pair, StoredArray, read_pairs
+from normlab.datasets.archive import Files
+from normlab.datasets.arrays import Arrays, Pair, StoredArray, read_pairs
 from normlab.datasets.format import SPLITS, SplitName
-from normlab.datasets.labels import SPLIT_SPELLINGS, some_of
+from normlab.datasets.names import SPLIT_SPELLINGS, some_of
 from normlab.datasets.options import DatasetOptions
 from normlab.datasets.writer import Samples
 from normlab.errors import Invalid
@@ -17,33 +17,45 @@ ROLES = {"x": "x", "images": "x", "y": "y", "labels": "y"}
 EXPECTED = "Name the arrays x and y, or x_train and y_train with optional _val and _test pairs."
 
 
-def read_npz(archive: Archive, options: DatasetOptions) -> Samples:
-    arrays: dict[tuple[SplitName, str], StoredArray] = {}
-    unused = []
-    for entry in archive.names:
-        name = PurePosixPath(entry).stem
-        if not entry.endswith(".npy") or not (key := _split_and_role(name)):
-            unused.append(name)
-        elif key in arrays:
-            raise Invalid.at("file", f"{arrays[key].name} and {name} mean the same. {EXPECTED}")
-        else:
-            arrays[key] = _open_array(archive, entry, name)
+def holds_samples(files: Files) -> bool:
+    """Whether an array is named as samples are. A mean.npy beside images is not."""
+    return any((key := _split_and_role(name)) and key[1] == "x" for name in files.names)
 
+
+def read_npz(files: Files, options: DatasetOptions) -> Samples:
+    arrays = find_arrays(files)
     pairs = {}
     for split in SPLITS:
-        x, y = arrays.get((split, "x")), arrays.get((split, "y"))
+        x, y = arrays.xs.get(split), arrays.ys.get(split)
         if x and y:
             pairs[split] = Pair(x, y)
         elif x or y or split == "train":
-            found = some_of([PurePosixPath(entry).stem for entry in archive.names])
+            found = some_of([PurePosixPath(entry).stem for entry in files.names])
             raise Invalid.at("file", f"There is no pair of arrays for {split} among {found}. {EXPECTED}")
-    samples = read_pairs(pairs, options)
-    return samples.with_warning(f"These arrays were not used: {some_of(unused)}.") if unused else samples
+    return read_pairs(pairs, options).with_warnings(arrays.warnings)
 
 
-def _split_and_role(name: str) -> tuple[SplitName, str] | None:
+def find_arrays(files: Files) -> Arrays:
+    found: dict[str, dict[SplitName, StoredArray]] = {"x": {}, "y": {}}
+    unused = []
+    for entry in files.names:
+        name = entry.removesuffix(".npy")
+        if not (key := _split_and_role(entry)):
+            unused.append(name)
+            continue
+        split, role = key
+        if split in found[role]:
+            raise Invalid.at("file", f"{found[role][split].name} and {name} mean the same. {EXPECTED}")
+        found[role][split] = open_array(files.path(entry), name)
+    return Arrays(
+        found["x"], found["y"], [f"These arrays were not used: {some_of(unused)}."] if unused else []
+    )
+
+
+def _split_and_role(entry: str) -> tuple[SplitName, str] | None:
     """Takes x, X_train, train_x and train_images alike."""
-    match sorted(re.split(r"[_-]", name.strip().lower()), key=lambda word: word not in ROLES):
+    words = re.split(r"[_-]", PurePosixPath(entry).stem.strip().lower()) if entry.endswith(".npy") else []
+    match sorted(words, key=lambda word: word not in ROLES):
         case [role] if role in ROLES:
             return "train", ROLES[role]
         case [role, split] if role in ROLES and split in SPLIT_SPELLINGS:
@@ -51,8 +63,7 @@ def _split_and_role(name: str) -> tuple[SplitName, str] | None:
     return None
 
 
-def _open_array(archive: Archive, entry: str, name: str) -> StoredArray:
-    path = archive.extract(entry)
+def open_array(path: Path, name: str) -> StoredArray:
     with path.open("rb") as file:
         try:
             version = npy.read_magic(file)

@@ -5,36 +5,30 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from normlab.datasets.format import TaskName
+from normlab.datasets.format import DateOrder, DecimalMark, Delimiter, Fit, TaskName
 
 
-class DatasetOptions(BaseModel):
+class ReadingOptions(BaseModel):
+    """How a file is written. New data for a model may give these too, if it differs from the upload."""
+
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
-    label: str | None = None
-    """Tables: the column to predict, by name or by position (1 is the first, -1 the last)."""
-    task: TaskName | None = None
-    """Whether the label is a class or a quantity. Default: classes, unless it has too many values."""
-    ignore: list[str] = []
-    """Tables: columns to leave out."""
-    categorical: list[str] = []
-    """Tables: columns whose cells are categories just as written, even if they look like numbers."""
     missing: list[str] = []
     """Tables: further spellings of a missing value, such as -999."""
     encoding: str | None = None
     """Text tables: the character encoding, such as cp1252 or utf-16, if it is not UTF-8."""
-    delimiter: Literal["comma", "semicolon", "tab", "pipe", "space"] | None = None
+    delimiter: Delimiter | None = None
     """Text tables: what separates the cells."""
-    decimal: Literal["point", "comma"] | None = None
+    decimal: DecimalMark | None = None
     """Text tables: the decimal mark."""
+    date_order: DateOrder | None = None
+    """Tables: whether 01/02/2024 has the day or the month first."""
     header: bool | None = None
-    """Text tables: whether the first row holds the columns' names."""
+    """Text tables and workbooks: whether the first row holds the columns' names."""
+    sheet: str | None = None
+    """Workbooks: the sheet to read, by name or by position from 1. Default: the first with data."""
     channels: Literal["first", "last"] | None = None
     """Arrays: whether images are N×C×H×W or N×H×W×C."""
-    image_size: int | None = Field(default=None, ge=1, le=1024)
-    """Image folders: the side of the square that every image is resized to."""
-    seed: int = Field(default=0, ge=0, lt=2**32)
-    """Picks the rows of the splits that the data does not give."""
 
     @field_validator("encoding")
     @classmethod
@@ -44,3 +38,20 @@ class DatasetOptions(BaseModel):
         except (LookupError, ValueError):
             raise ValueError(f"{encoding!r} is not a text encoding. Try cp1252 or utf-16.") from None
         return encoding
+
+
+class DatasetOptions(ReadingOptions):
+    label: str | None = None
+    """Tables: the column to predict, by name or by position (1 is the first, -1 the last)."""
+    task: TaskName | None = None
+    """Whether the label is a class or a quantity. Default: classes, unless it has too many values."""
+    ignore: list[str] = []
+    """Tables: columns to leave out."""
+    categorical: list[str] = []
+    """Tables: columns whose cells are categories just as written, even if they look like numbers or dates."""
+    image_size: int | None = Field(default=None, ge=1, le=1024)
+    """Image files: the side of the square that every image is resized to."""
+    fit: Fit = "stretch"
+    """Image files of another shape than that: stretch them, crop their middle, or pad them with black."""
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    """Picks the rows of the splits that the data does not give."""

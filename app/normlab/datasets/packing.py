@@ -12,7 +12,7 @@ ALREADY_COMPRESSED = {".avif", ".gif", ".gz", ".jpeg", ".jpg", ".parquet", ".png
 
 def zip_folder(folder: Path, target: Path, on_progress: Callable[[int, int], None]) -> None:
     """`on_progress` gets the bytes packed and their total."""
-    sizes = {name: (folder / name).stat().st_size for name in _files_under(folder, "", frozenset())}
+    sizes = {name: (folder / name).stat().st_size for name in files_under(folder)}
     done, total = 0, sum(sizes.values())
     with zipfile.ZipFile(target, "w", compresslevel=1, strict_timestamps=False) as archive:
         for name, size in sizes.items():
@@ -23,7 +23,7 @@ def zip_folder(folder: Path, target: Path, on_progress: Callable[[int, int], Non
             on_progress(done, total)
 
 
-def _files_under(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str]:
+def files_under(folder: Path, prefix: str = "", ancestors: frozenset[Path] = frozenset()) -> Iterator[str]:
     """Follows links, of which a class's folder is often made."""
     if folder.resolve() in ancestors:
         raise Invalid.at("", f"{folder} links to a folder that contains it.")
@@ -31,6 +31,6 @@ def _files_under(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Itera
         if is_litter(path.name):
             continue
         if path.is_dir():
-            yield from _files_under(path, f"{prefix}{path.name}/", ancestors | {folder.resolve()})
+            yield from files_under(path, f"{prefix}{path.name}/", ancestors | {folder.resolve()})
         else:
             yield prefix + path.name

@@ -4,6 +4,7 @@ import base64
 import io
 import math
 from collections.abc import Sequence
+from datetime import datetime, time, timedelta
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,11 @@ def _cells(x: NDArray[np.float32], columns: Sequence[Column]) -> list[float | st
     def cell(value: np.float32, column: Column) -> float | str | None:
         if math.isnan(value):
             return None
+        if column.origin:
+            moment = datetime.combine(column.origin, time()) + timedelta(
+                minutes=round(float(value) * 24 * 60)
+            )
+            return moment.isoformat(" ", "minutes").removesuffix(" 00:00")
         # By way of text, 39.1 in float32 stays 39.1 and does not become 39.099998474121094.
         return column.categories[int(value)] if column.categories else float(str(value))
 
@@ -52,7 +58,7 @@ def _cells(x: NDArray[np.float32], columns: Sequence[Column]) -> list[float | st
 
 def _data_url(x: NDArray[Any], image_format: ImageFormat) -> str:
     pixels = x.transpose(1, 2, 0) if len(x) == 3 else x.mean(axis=0)
-    if image_format.resize is None:  # Arrays come in any units, so each image gets the full contrast.
+    if image_format.resize is None or image_format.depth > 8:  # In any units, so each gets the full contrast.
         pixels = pixels.astype(np.float64) - pixels.min()
         pixels = np.round(pixels * 255 / (pixels.max() or 1))
     image = Image.fromarray(pixels.astype(np.uint8))

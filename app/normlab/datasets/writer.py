@@ -5,13 +5,15 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
+from normlab.datasets.archive import check_unpacked_size
+from normlab.datasets.degenerate import Inspection
 from normlab.datasets.description import PREVIEW_FILE
 from normlab.datasets.format import (
     MANIFEST_FILE,
@@ -19,6 +21,7 @@ from normlab.datasets.format import (
     Column,
     ImageFormat,
     Manifest,
+    Reading,
     Scaling,
     SplitSizes,
     Target,
@@ -27,8 +30,7 @@ from normlab.datasets.format import (
 )
 from normlab.datasets.labels import TRAIN, Labels, class_warnings
 from normlab.datasets.preview import make_preview
-from normlab.errors import TooLarge
-from normlab.limits import Limits, setting_name
+from normlab.limits import Limits
 
 VALUES_IN_A_CHUNK = 2**19
 
@@ -44,22 +46,15 @@ class Samples:
     image: ImageFormat | None = None
     columns: Sequence[Column] = ()
     label: str | None = None
+    reading: Reading = field(default_factory=Reading)
     warnings: Sequence[str] = ()
 
-    def with_warning(self, warning: str) -> "Samples":
-        return replace(self, warnings=[*self.warnings, warning])
+    def with_warnings(self, warnings: Sequence[str]) -> "Samples":
+        return replace(self, warnings=[*self.warnings, *warnings])
 
 
 def rows_in_a_chunk(sample_shape: Sequence[int]) -> int:
     return max(1, VALUES_IN_A_CHUNK // math.prod(sample_shape))
-
-
-def check_unpacked_size(size: int, limits: Limits) -> None:
-    if size > limits.max_unpacked_bytes:
-        raise TooLarge(
-            f"Unpacked, the dataset takes at least {size:,} bytes, and the limit is "
-            f"{limits.max_unpacked_bytes:,} ({setting_name('max_unpacked_bytes')})."
-        )
 
 
 def write_dataset(samples: Samples, folder: Path, limits: Limits) -> Manifest:
@@ -68,7 +63,8 @@ def write_dataset(samples: Samples, folder: Path, limits: Limits) -> Manifest:
     folder.mkdir(parents=True, exist_ok=True)
     for index, name in enumerate(SPLITS):
         np.save(array_path(folder, name, "y"), labels.y[labels.split == index])
-    scaling = _write_samples(samples, folder)
+    inspection = Inspection(labels, samples.columns)
+    scaling = _write_samples(samples, folder, inspection)
     manifest = Manifest(
         kind="table" if samples.image is None else "image",
         shape=samples.shape,
@@ -81,8 +77,9 @@ def write_dataset(samples: Samples, folder: Path, limits: Limits) -> Manifest:
         columns=list(samples.columns),
         image=samples.image,
         scaling=scaling,
+        reading=samples.reading,
         content_hash=_content_hash(samples, folder),
-        warnings=[*samples.warnings, *class_warnings(labels)],
+        warnings=[*samples.warnings, *class_warnings(labels), *inspection.warnings()],
     )
     (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
     (folder / PREVIEW_FILE).write_text(make_preview(open_dataset(folder)).model_dump_json(), encoding="utf-8")
@@ -98,7 +95,7 @@ def _describe_target(labels: Labels) -> Target:
     return Target(mean=train.mean(), std=train.std() or 1, min=train.min(), max=train.max())
 
 
-def _write_samples(samples: Samples, folder: Path) -> Scaling:
+def _write_samples(samples: Samples, folder: Path, inspection: Inspection) -> Scaling:
     moments = Moments(samples.shape[0])
     written = 0
     with ExitStack() as stack:
@@ -111,6 +108,7 @@ def _write_samples(samples: Samples, folder: Path) -> Scaling:
             for index, file in enumerate(files):
                 file.write(chunk[split == index].tobytes())
             moments.add(chunk[split == TRAIN])
+            inspection.add(chunk)
             written += len(chunk)
     assert written == len(samples.labels.y)
     return moments.scaling([i for i, column in enumerate(samples.columns) if column.type == "category"])

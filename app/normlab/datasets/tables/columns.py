@@ -1,86 +1,179 @@
-"""Describes the columns that a model takes, and warns of those that will mislead it."""
+"""Decides what each column holds, fits what its encoder needs, and warns of what will mislead a model."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from datetime import date
+from itertools import compress
 
 import numpy as np
+from numpy.typing import NDArray
 
-from normlab.datasets.format import Column
-from normlab.datasets.labels import TRAIN, Labels, in_natural_order, some_of
-from normlab.datasets.tables.numbers import NUMBER_FORMS, Survey, find_misfit
-from normlab.datasets.tables.spellings import loosely
-from normlab.datasets.tables.store import Table
+from normlab.datasets.format import Column, DateOrder, DecimalMark, Reading
+from normlab.datasets.labels import TRAIN
+from normlab.datasets.names import in_natural_order, loosely, some_of
+from normlab.datasets.tables.cells import is_symbol, text_of
+from normlab.datasets.tables.dates import OrderEvidence
+from normlab.datasets.tables.encoder import UNREADABLE, ColumnEncoder
+from normlab.datasets.tables.survey import NUMBERS, WORDS, Survey
+from normlab.datasets.tables.table import Table
+from normlab.errors import Invalid
 
 MOST_CATEGORIES = 1000
+MOST_COUNTED = 200_000
 MOST_LEVELS = 10
 FEWEST_ROWS_TO_JUDGE = 10
-
-CATEGORIES = """
-SELECT position, cell, count(*) OVER (PARTITION BY position), sum(count(*)) OVER (PARTITION BY position)
-FROM labelled_cells
-WHERE list_contains($1, position) AND cell IS NOT NULL AND get_bit($2::BIT, rank::INTEGER) = 1
-GROUP BY position, cell
-QUALIFY row_number() OVER (PARTITION BY position ORDER BY count(*) DESC, min(rank)) <= $3
-"""
+SHARE_OF_DATES = 0.9
 
 
-def check_numbers(table: Table, candidates: dict[int, Survey], decimal: str) -> set[int]:
-    """Which of these columns of mostly numbers are read as numbers. It raises on a stray cell."""
-    numeric = set()
-    for position, survey in candidates.items():
-        misfit = find_misfit(table, position, survey, decimal)
-        if misfit is None:
-            numeric.add(position)
-        elif survey.of("text") and _has_few_levels(table, position):
-            word = some_of([survey.of("text")[0].example])
-            table.warnings.append(
-                f"{table.name(position)!r} mixes a few numbers with {word}, "
-                "so it holds categories. If that stands for no value, add it to `missing`."
+class ColumnFitter:
+    """Looks at one column at a time, so memory grows with the rows but not with the columns."""
+
+    def __init__(self, table: Table, split: NDArray[np.int8], reading: Reading, warnings: list[str]) -> None:
+        self._table = table
+        self._in_train = (split == TRAIN).tobytes()
+        self._reading = reading
+        self._warnings = warnings
+
+    def fit(self, survey: Survey, is_text: bool) -> Column | None:
+        """`is_text` if the file declares that it is. None if no row of train has a value."""
+        if survey.name in self._reading.verbatim:
+            return self._categories(survey)
+        if column := self._times(survey):
+            return column
+        if not is_text and survey.is_mostly_numbers and self._holds_numbers(survey):
+            return self._numbers(survey)
+        if survey.of(*NUMBERS) and not survey.of(*WORDS) and not survey.is_mostly_numbers:
+            examples = some_of([cells.example for cells in survey.of(*NUMBERS)], 3)
+            self._warn(
+                f"{survey.name!r} has numbers in several units, such as {examples}, so it holds categories."
             )
+        elif is_text and not survey.strays and self._table.has_more_values_than(2 * MOST_LEVELS, survey.name):
+            self._warn(f"The file declares {survey.name!r} to be text, so its numbers are categories.")
+        return self._categories(survey)
+
+    def _warn(self, warning: str) -> None:
+        self._warnings.append(warning)
+
+    def _holds_numbers(self, survey: Survey) -> bool:
+        """Raises on a stray cell, unless the column makes sense as categories."""
+        misfit = survey.misfit(self._reading.decimal)
+        if misfit is None:
+            return True
+        if not survey.strays:
+            raise misfit
+        stray = some_of([survey.strays[0].example])
+        if self._has_few_levels(survey):
+            advice = " If that stands for no value, add it to `missing`." if survey.of(*WORDS) else ""
+            self._warn(f"{survey.name!r} mixes a few numbers with {stray}, so it holds categories.{advice}")
+        elif self._holds_codes(survey):
+            self._warn(f"{survey.name!r} mixes numbers with text such as {stray}, so it holds categories.")
         else:
             raise misfit
-    return numeric
+        return False
+
+    def _has_few_levels(self, survey: Survey) -> bool:
+        """As in 2, 3, 4 and "5 or more", which lose nothing as categories."""
+        most = MOST_LEVELS if is_symbol(survey.unit) else 3 * MOST_LEVELS
+        return not self._table.has_more_values_than(
+            min(most, survey.count(*NUMBERS, *WORDS) // 3), survey.name
+        )
+
+    def _holds_codes(self, survey: Survey) -> bool:
+        """As tickets do. Text among measurements is one word or a few, while codes keep differing."""
+        share = sum(cells.count for cells in survey.strays) / survey.count(*NUMBERS, *WORDS)
+        are_whole = survey.count("whole") >= 0.9 * survey.count(*NUMBERS)
+        strays: set[str] = set()
+        for cell in filter(survey.is_stray, self._table.cells(survey.name)):
+            strays.add(text_of(cell))
+            if len(strays) > MOST_LEVELS:
+                return are_whole or share >= 0.2
+        return are_whole and share >= 0.05 and sum(bool(re.search("[0-9]", each)) for each in strays) > 1
+
+    def _numbers(self, survey: Survey) -> Column:
+        name = survey.name
+        column = Column(name=name, type="number", unit=survey.unit)
+        if survey.is_accounting and survey.of("dash"):
+            self._warn(
+                f"{name!r} is written as accountants do, so its dashes were read as 0. "
+                "If they stand for no value, add - to `missing`."
+            )
+        values = ColumnEncoder(column, self._reading).whole_column(self._table)
+        for row in np.flatnonzero(values == UNREADABLE)[:1]:
+            raise Invalid.at(
+                "file", f"The number in {self._table.place(row)} of {some_of([name])} is past float32."
+            )
+        present = values[~np.isnan(values)]
+        if survey.count("whole") == len(present) and _are_row_numbers(name, present):
+            self._warn(_identifier_warning(name))
+        return column.model_copy(update={"missing": len(values) - len(present)})
+
+    def _times(self, survey: Survey) -> Column | None:
+        name, filled = survey.name, survey.count(*NUMBERS, *WORDS)
+        if not filled or max(survey.count("date"), survey.count("clock")) < SHARE_OF_DATES * filled:
+            return None
+        column = Column(name=name, type="number", time="clock")
+        if survey.count("date") > survey.count("clock"):
+            column = Column(name=name, type="number", time="date", origin=date.min)
+        values = ColumnEncoder(column, self._reading).whole_column(self._table)
+        unreadable = np.flatnonzero(values == UNREADABLE)
+        if len(unreadable) > (1 - SHARE_OF_DATES) * filled + 1e-9:
+            self._warn(
+                f"{name!r} looks like dates or times, but many are impossible, so it holds categories."
+            )
+            return None
+        if len(unreadable):
+            self._warn(
+                f"In {name!r}, {len(unreadable):,} of the cells cannot be read as dates or times, "
+                f"and count as missing. The first is in {self._table.place(unreadable[0])}."
+            )
+        present = values[np.isfinite(values)]
+        origin = column.origin and date.fromordinal(max(1, int(present.min()) + 1))
+        return column.model_copy(update={"origin": origin, "missing": len(values) - len(present)})
+
+    def _categories(self, survey: Survey) -> Column | None:
+        counts = _count(compress(map(text_of, self._table.cells(survey.name)), self._in_train))
+        if not counts:
+            return None
+        kept = in_natural_order(category for category, _ in counts.most_common(MOST_CATEGORIES))
+        self._warnings.extend(_category_warnings(survey.name, kept, len(counts), counts.total()))
+        return Column(name=survey.name, type="category", categories=kept, missing=survey.count("missing"))
 
 
-def _has_few_levels(table: Table, position: int) -> bool:
-    """As in 2, 3, 4 and "5 or more", which lose nothing as categories."""
-    [(levels, rows)] = table.rows(
-        "SELECT count(DISTINCT cells[$1]), count(cells[$1]) FROM labelled", position
-    )
-    return bool(levels <= min(MOST_LEVELS, rows / 3))
+def usual_date_order(decimal: DecimalMark, delimiter: str | None) -> DateOrder:
+    """Where decimal commas and semicolons are at home, the day comes first."""
+    return "day-first" if decimal == "comma" or delimiter == "semicolon" else "month-first"
 
 
-def describe_columns(
-    table: Table, surveys: dict[int, Survey], numeric: set[int], labels: Labels
-) -> dict[int, Column]:
-    categories = _fit_categories(table, [position for position in surveys if position not in numeric], labels)
-    _warn_of_row_numbers(table, {position: surveys[position] for position in sorted(numeric)})
-    columns = {}
-    for position, survey in surveys.items():
-        name = table.name(position)
-        if position in numeric:
-            columns[position] = Column(name=name, type="number", missing=survey.count("missing", "blank"))
-        elif position in categories:
-            found, missing = categories[position], survey.count("missing")
-            columns[position] = Column(name=name, type="category", categories=found, missing=missing)
-        elif table.names[position - 1] or not survey.is_empty:
-            table.warnings.append(f"{name!r} has no value in the train split, and was left out.")
-    return columns
+def find_date_orders(
+    table: Table, names: Iterable[str], known: dict[str, DateOrder], usual: DateOrder, warnings: list[str]
+) -> dict[str, DateOrder]:
+    """For dates such as 01/02/2024: as the column shows, as is `known`, as others show, or as is `usual`."""
+    evidence = {name: OrderEvidence(table.cells(name)) for name in names}
+    orders = {name: order for name, found in evidence.items() if (order := found.order or known.get(name))}
+    shown = set(orders.values())
+    for name, found in evidence.items():
+        if name in orders or not found.ambiguous:
+            continue
+        if len(shown) == 1:
+            [orders[name]] = shown
+            continue
+        orders[name] = "day-first" if re.match(r"\d+\.", found.ambiguous) else usual
+        other = "month-first" if orders[name] == "day-first" else "day-first"
+        warnings.append(
+            f"In {name!r}, dates such as {found.ambiguous!r} are ambiguous: the day or the month "
+            f"could come first. They were read {orders[name]}. If that is wrong, set `date_order` to {other}."
+        )
+    return orders
 
 
-def _fit_categories(table: Table, positions: list[int], labels: Labels) -> dict[int, list[str]]:
-    if not positions:
-        return {}
-    in_train = np.where(labels.split == TRAIN, b"1", b"0").tobytes().decode()
-    found = defaultdict(list)
-    counts = {}
-    for position, cell, distinct, rows in table.rows(CATEGORIES, positions, in_train, MOST_CATEGORIES):
-        found[position].append(cell)
-        counts[position] = distinct, rows
-    categories = {position: in_natural_order(found[position]) for position in sorted(found)}
-    for position, kept in categories.items():
-        table.warnings.extend(_category_warnings(table.name(position), kept, *counts[position]))
-    return categories
+def _count(cells: Iterator[str]) -> Counter[str]:
+    """Past MOST_COUNTED different values, new ones are no longer taken in: none of them is frequent."""
+    counts: Counter[str] = Counter()
+    for cell in cells:
+        if cell and (cell in counts or len(counts) < MOST_COUNTED):
+            counts[cell] += 1
+    return counts
 
 
 def _category_warnings(name: str, kept: list[str], distinct: int, rows: int) -> list[str]:
@@ -97,22 +190,11 @@ def _category_warnings(name: str, kept: list[str], distinct: int, rows: int) -> 
     return warnings
 
 
-def _warn_of_row_numbers(table: Table, surveys: dict[int, Survey]) -> None:
+def _are_row_numbers(name: str, values: NDArray[np.float64]) -> bool:
     """Whole numbers that never repeat identify rows, if they are packed densely or named so."""
-    whole = [
-        position
-        for position, survey in surveys.items()
-        if survey.count("whole") == survey.count(*NUMBER_FORMS) >= FEWEST_ROWS_TO_JUDGE
-    ]
-    query = """
-        SELECT position, (max(number(cell)) - min(number(cell))) / count(cell) FROM labelled_cells
-        WHERE list_contains($1, position)
-        GROUP BY position HAVING count(DISTINCT cell) = count(cell) ORDER BY 1
-    """
-    for position, spacing in table.rows(query, whole) if whole else []:
-        name = table.name(position)
-        if spacing < 1.5 or re.search(r"(?i:(^|[\W_])id)$|[a-z]I[dD]$", name):
-            table.warnings.append(_identifier_warning(name))
+    if len(values) < FEWEST_ROWS_TO_JUDGE or len(np.unique(values)) < len(values):
+        return False
+    return bool(np.ptp(values) / len(values) < 1.5 or re.search(r"(?i:(^|[\W_])id)$|[a-z]I[dD]$", name))
 
 
 def _identifier_warning(name: str) -> str:

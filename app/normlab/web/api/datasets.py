@@ -18,7 +18,7 @@ router = APIRouter(prefix="/datasets", tags=["Datasets"])
 
 class Upload(DatasetOptions):
     file: UploadFile
-    """A table (CSV, TSV, Parquet), an .npz, or a zip of image folders or of IDX files."""
+    """A table (CSV, TSV, Excel, Parquet, JSON, ARFF), an .npz, or a zip of images, tables or IDX files."""
     name: str
     """What specs will call it."""
 
@@ -30,7 +30,7 @@ def add_dataset(
     request: Request,
     response: Response,
 ) -> Dataset:
-    """Answers once the dataset is ready to train on, with the rows, columns and classes it understood."""
+    """Answers once the dataset is ready to train on, with the rows, columns and labels it understood."""
     options = DatasetOptions(**upload.model_dump(exclude={"file", "name"}))
     dataset = datasets.add(service, upload.name, upload.file.file, options)
     response.headers["Location"] = request.app.url_path_for("get_dataset", name=quote(dataset.name))
@@ -50,7 +50,7 @@ def get_dataset(name: str, session: Reading) -> Dataset:
 
 @router.get("/{name}/preview", responses=problems(NotFound))
 def preview_dataset(name: str, session: Reading, service: CurrentService) -> Preview:
-    """A few images or rows from each class, as training sees them."""
+    """A few images or rows, from each class or across the targets, as training sees them."""
     return datasets.read_preview(service.storage, datasets.find(session, name))
 
 
