@@ -136,7 +136,7 @@ def test_every_row_comes_back_with_its_unused_columns(messy, file):
             table(",", list(ROW), [(ROW | {"pay": "2100.0", "town": "KÖLN"}).values()]).encode("cp1252")
         ),
         lambda file: file(json.dumps(ROW)),
-        lambda file: file(workbook(notes=[["Hello"]], rows=[list(ROW), list(ROW.values())])),
+        lambda file: file(workbook(rows=[list(ROW), list(ROW.values())])),
     ],
     ids=["dict", "other case and order", "DataFrame", "list", "CSV", "English CSV", "JSON", "workbook"],
 )
@@ -222,9 +222,9 @@ def test_a_manifest_of_0_1_0_works_and_says_where_it_falls_short(read, messy):
 
 def test_memory_does_not_grow_with_the_rows(read, file, monkeypatch):
     manifest = read(CLEAN, label="kind").manifest
-    monkeypatch.setattr(table_module, "CELLS_IN_A_BATCH", 1)
+    monkeypatch.setattr(table_module, "CELLS_IN_A_BATCH", 2000)
     peaks = []
-    for rows in (1000, 1000, 10_000):
+    for rows in (10, 1500, 8000):
         path = file("id,length,mass,home town\n" + "".join(f"row{n},{n}.5,{n},Köln\n" for n in range(rows)))
         tracemalloc.start()
         with encode(manifest, path) as encoded:

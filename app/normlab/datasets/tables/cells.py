@@ -164,7 +164,7 @@ class Lookup:
         for key in (str, spelling_key, self._value):
             keys = [key(name) for name in names]
             counts = Counter(keys)
-            unique = {
+            unique: dict[Hashable, int] = {
                 each: index for index, each in enumerate(keys) if each is not None and counts[each] == 1
             }
             if unique:

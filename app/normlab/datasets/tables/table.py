@@ -59,7 +59,9 @@ class RawTable:
         place = f"{self.row_word} {{}}" + (f" ({file})" if file else "")
         while batch := list(itertools.islice(rows, size)):
             columns = list(zip(*(row.cells for row in batch), strict=True))
-            chosen = {name: columns[position] for name, position in positions.items()}
+            chosen: dict[str, Sequence[Cell]] = {
+                name: columns[position] for name, position in positions.items()
+            }
             yield Batch(chosen, [row.line for row in batch], [split] * len(batch), place)
 
 
@@ -93,7 +95,7 @@ class Table:
     def extend(self, batches: Iterable[Batch]) -> None:
         with self._path.open("ab") as file:
 
-            def write(values: Sequence[Any]) -> Extent:
+            def write(values: Any) -> Extent:
                 return file.tell(), file.write(marshal.dumps(values))
 
             for batch in batches:

@@ -50,7 +50,8 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
 def read_delimited(path: Path, options: ReadingOptions, expected: Expected) -> RawTable:
     lines = list(_first_lines(read_lines(path, options.encoding)))
     quote = _find_quote(lines)
-    delimiter = options.delimiter or max(DELIMITERS, key=lambda name: _fitness(lines, name, quote, expected))
+    candidates: list[str] = [options.delimiter] if options.delimiter else list(DELIMITERS)
+    delimiter = max(candidates, key=lambda name: _fitness(lines, name, quote, expected))
     sample = list(_split_rows(lines, delimiter, quote))
     rows = _split_rows(read_lines(path, options.encoding), delimiter, quote, strict=True)
     return lay_out(sample, rows, options.header, expected, delimiter=delimiter)
