@@ -1,0 +1,351 @@
+"""`normlab.track`, and the run that it returns."""
+
+import atexit
+import operator
+import os
+import sys
+import traceback
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self, SupportsFloat
+
+import safetensors.torch
+import torch
+from pydantic import TypeAdapter, ValidationError
+from torch import Tensor, nn
+
+from normlab.client.connection import Connection
+from normlab.client.spool import Header, Spool, spool_root
+from normlab.diagnosis import Finding
+from normlab.errors import Invalid
+from normlab.events import LARGEST_STEP, Noticed, TrackingRequest
+from normlab.labels import Name
+from normlab.probes.norms import find_norms, unwrap
+from normlab.tracking.history import History
+from normlab.tracking.host_copies import HostCopies
+from normlab.tracking.outbox import Outbox, logger
+from normlab.tracking.requests import describe_ending, describe_start, make_request
+from normlab.tracking.watcher import Watcher
+
+TIMEOUT_SECONDS = 120
+
+_SERIES_NAME: TypeAdapter[str] = TypeAdapter(Name)
+_LIBRARIES = (str(Path(__file__).parent.parent), str(Path(torch.__file__).parent))
+
+
+class TrackingWarning(UserWarning):
+    """Something that tracking noticed. A finding's text begins with its code."""
+
+
+def track(
+    model: nn.Module,
+    name: str | None = None,
+    *,
+    parameters: Any = None,
+    seed: int | None = None,
+    total_steps: int | None = None,
+    rank_by: str | None = None,
+    higher_is_better: bool | None = None,
+    run_name: str | None = None,
+    tags: str | Sequence[str] = (),
+    notes: str = "",
+    url: str | None = None,
+    token: str | None = None,
+    offline: bool | None = None,
+    spool_dir: str | os.PathLike[str] | None = None,
+) -> "TrackedRun":
+    """Starts a run that you train yourself. Use it in a `with` block, or call its `finish`.
+
+    name: of its experiment, which all runs with this name share. By default the model's class.
+    parameters: a mapping, dataclass or argparse namespace. Runs with equal ones are seeds of one variant.
+    seed: only recorded. By default the parameter `seed`, or 0.
+    total_steps: for the progress bar, and to space the records of the layers evenly.
+    rank_by: the series whose best value is the run's score. By default a validation series, chosen by name.
+    higher_is_better: of `rank_by`. By default true, unless its name says that it is a loss or an error.
+    url, token: by default NORMLAB_URL and NORMLAB_TOKEN.
+    offline: only write to the spool, for `normlab sync` to send. By default NORMLAB_OFFLINE.
+    spool_dir: where records wait. By default NORMLAB_SPOOL_DIR, or ~/.normlab/spool.
+    """
+    if not isinstance(model, nn.Module):
+        raise Invalid.at("model", f"must be a torch.nn.Module, not {type(model).__name__}")
+    model = unwrap(model)
+    request = make_request(
+        name=type(model).__name__ if name is None else name,
+        parameters=parameters,
+        seed=seed,
+        total_steps=total_steps,
+        rank_by=rank_by,
+        higher_is_better=higher_is_better,
+        run_name=run_name,
+        tags=[tags] if isinstance(tags, str) else tags,
+        notes=notes,
+    )
+    if offline is None:
+        offline = os.environ.get("NORMLAB_OFFLINE", "").strip().lower() not in ("", "0", "false", "no", "off")
+    # Keys sort by time, so `normlab sync` sends runs in the order in which they began.
+    folder = spool_root(spool_dir) / f"{request.started_at:%Y%m%d-%H%M%S}-{uuid.uuid4().hex}"
+    connect = None if offline else partial(Connection, url, token, TIMEOUT_SECONDS)
+    return TrackedRun(model, request, folder, connect)
+
+
+class TrackedRun:
+    """On any rank but the first, `log`, `save` and `finish` do nothing."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        request: TrackingRequest,
+        folder: Path,
+        connect: Callable[[], Connection] | None,
+    ) -> None:
+        self.findings: list[Finding] = []
+        """What it has noticed in training so far."""
+        self._model, self._folder, self._connect = model, folder, connect
+        self._header = Header(request=request)
+        self._service_url: str | None = None
+        self._logged_step = 0
+        self._steps_since_log = 0
+        self._last_steps: dict[str, int] = {}
+        self._warned = 0
+        self._copies = HostCopies()
+        self._is_reporting = _rank() == 0
+        self._is_running = self._is_watching = False
+        if not self._is_reporting:
+            return
+
+        self._outbox = self._open_outbox()
+        self._outbox.add_event(partial(describe_start, next(model.parameters(), torch.empty(0)).device))
+        norms = find_norms(model)
+        self._history = History(norms, self._copies, self._outbox, request.total_steps, self._notice)
+        self._watcher = Watcher(model, norms, self._after_optimizer_step, self._notice)
+        self._is_running = self._is_watching = True
+        self._earlier_error = getattr(sys, "last_value", None)
+        atexit.register(self._finish_at_exit)
+        self._watch(self._record, 0)
+
+    @property
+    def id(self) -> int | None:
+        """None until the service has been reached, and on any rank but the first."""
+        return self._outbox.spool.header.run_id if self._is_reporting else None
+
+    @property
+    def url(self) -> str | None:
+        """Of its page on the dashboard."""
+        return None if self.id is None else f"{self._service_url}/runs/{self.id}"
+
+    @property
+    def step(self) -> int:
+        """The highest step that was logged, plus the optimizer's steps since."""
+        return self._logged_step + self._steps_since_log
+
+    def log(self, values: Mapping[str, SupportsFloat | Tensor], step: int | None = None) -> None:
+        """Adds a point to each series. A second value at the same step replaces the first.
+
+        Pass tensors as they are: `.item()` would wait for the GPU, and this does not.
+        Without `step`, it is the run's `step`, or the next at which none of these series has a point.
+        """
+        if not self._is_reporting:
+            return
+        if not isinstance(values, Mapping):
+            raise Invalid.at("values", 'must map names to numbers, as in run.log({"loss": loss}, step=1)')
+        points = [(self._checked_name(name), _checked_value(name, value)) for name, value in values.items()]
+        if step is None:
+            step = max([self.step, *(self._last_steps[name] + 1 for name, _ in points)])
+        step = _checked_step(step)
+
+        with self._reporting() as outbox:
+            for name, value in points:
+                self._last_steps[name] = step
+                if isinstance(value, Tensor):
+                    self._copies.request(value, partial(_add_point, outbox, name, step))
+                else:
+                    outbox.add_point(name, step, value)
+            outbox.reach(step)
+        if step >= self._logged_step:
+            self._logged_step, self._steps_since_log = step, 0
+        self._watch(self._after_log, self.step)
+
+    def save(self, ref: Literal["last", "best"] = "last") -> None:
+        """Stores the model's state dict as this checkpoint, in place of the one before.
+
+        It waits for the disk, as `torch.save` does, and never for the service.
+        """
+        if ref not in ("last", "best"):
+            raise Invalid.at("ref", 'must be "last" or "best". It names a checkpoint, and is not a path.')
+        if not self._is_reporting:
+            return
+        # Copies, because safetensors refuses tied weights and channels-last ones.
+        tensors = {
+            name: value.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for name, value in self._model.state_dict().items()
+            if isinstance(value, Tensor)
+        }
+        with self._reporting() as outbox:
+            outbox.spool.add_weights(ref, self._settled_step(), partial(safetensors.torch.save_file, tensors))
+
+    def finish(self, error: BaseException | None = None) -> None:
+        """Ends the run: as failed with `error`, or as cancelled if that is a KeyboardInterrupt."""
+        if not self._is_running:
+            return
+        self._is_running = False
+        atexit.unregister(self._finish_at_exit)
+        self._watcher.stop()
+        step = self._settled_step()
+        try:
+            self._watch(self._conclude, step)
+        finally:
+            self._is_watching = False
+            self._outbox.reach(step)
+            self._outbox.add_event(partial(describe_ending, error, datetime.now(UTC)))
+            self._close_outbox()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self.finish(error)
+
+    def __repr__(self) -> str:
+        return f"TrackedRun(id={self.id}, name={self._header.request.name!r}, url={self.url!r})"
+
+    def _finish_at_exit(self) -> None:
+        uncaught = getattr(sys, "last_value", None)
+        is_interactive = hasattr(sys, "ps1")  # There an error ends a statement, not the run.
+        self.finish(None if is_interactive or uncaught is self._earlier_error else uncaught)
+
+    def _settled_step(self) -> int:
+        """A loop that logs before its optimizer steps seems to be one step further than it is."""
+        return self._logged_step if self._logged_step and self._steps_since_log == 1 else self.step
+
+    def _checked_name(self, name: str) -> str:
+        if name not in self._last_steps:
+            try:
+                name = _SERIES_NAME.validate_python(name)
+            except ValidationError as error:
+                raise Invalid.at(f"The name {name!r:.60}", error.errors()[0]["msg"]) from None
+            self._last_steps.setdefault(name, -1)
+        return name
+
+    def _open_outbox(self) -> Outbox:
+        connection = self._connect() if self._connect else None
+        self._service_url = connection and connection.url
+        outbox = Outbox(Spool(self._folder, self._header), connection, self._header.request.total_steps)
+        if outage := outbox.open():
+            _warn(f"{outage} Training goes on, and its records wait in {self._folder}.")
+        return outbox
+
+    def _close_outbox(self) -> None:
+        if not self._outbox.close():
+            logger.warning(
+                "normlab: this run's records wait on disk. Send them with: normlab sync %s", self._folder
+            )
+        self._header = self._outbox.spool.header
+
+    @contextmanager
+    def _reporting(self) -> Iterator[Outbox]:
+        """After the run has ended, as for a test score, each call opens an outbox and waits for it."""
+        if self._is_running:
+            yield self._outbox
+            self._copies.collect()
+            return
+        self._outbox = self._open_outbox()
+        try:
+            yield self._outbox
+            self._copies.collect(wait=True)
+        finally:
+            self._close_outbox()
+
+    def _watch(self, look: Callable[[int], None], step: int) -> None:
+        """Looks at the model, which may be of any kind. If that fails, training must not."""
+        if not self._is_watching or (
+            torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        ):
+            return
+        try:
+            look(step)
+            self._copies.collect()
+        except Exception as error:
+            self._is_watching = False
+            self._watcher.stop()
+            _warn(f"The model's layers are no longer watched, after {type(error).__name__}: {error}")
+        while self._warned < len(self.findings):
+            finding, self._warned = self.findings[self._warned], self._warned + 1
+            _warn(f"{finding.code}: {finding.message}")
+
+    def _after_optimizer_step(self) -> None:
+        self._steps_since_log += 1
+        self._watch(self._judge_step, self.step)
+
+    def _judge_step(self, step: int) -> None:
+        self._watcher.has_new_calls()
+        self._history.check_finite(step)
+        self._watcher.judge_calls(step)
+        self._watcher.judge_step(step)
+
+    def _after_log(self, step: int) -> None:
+        if self._watcher.has_new_calls():
+            self._history.check_finite(step)
+        self._watcher.judge_calls(step)
+        self._history.record_if_due(step)
+
+    def _record(self, step: int) -> None:
+        self._history.check_finite(step)
+        self._history.record(step)
+
+    def _conclude(self, step: int) -> None:
+        self._watcher.judge_calls(step)
+        self._watcher.judge_passes(step)
+        self._record(step)
+        self._copies.collect(wait=True)
+
+    def _notice(self, finding: Finding) -> None:
+        if all(finding.code != earlier.code for earlier in self.findings):
+            self.findings.append(finding)
+            self._outbox.add_event(partial(Noticed, finding=finding))
+
+
+def _rank() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    # torchrun sets both before the script makes its process group.
+    return int(os.environ.get("RANK", 0)) if "WORLD_SIZE" in os.environ else 0
+
+
+def _checked_step(step: int) -> int:
+    try:
+        if 0 <= (whole := operator.index(step)) <= LARGEST_STEP:
+            return whole
+    except TypeError:
+        pass
+    raise Invalid.at("step", f"must be a whole number from 0 on, not {step!r}")
+
+
+def _checked_value(name: str, value: SupportsFloat | Tensor) -> float | Tensor:
+    if isinstance(value, Tensor):
+        if value.numel() != 1:
+            raise Invalid.at(
+                name, f"must be one number, not a tensor of shape {tuple(value.shape)}. Log its mean."
+            )
+        return value.detach()
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError):
+        raise Invalid.at(name, f"must be one number, not {value!r:.60}") from None
+
+
+def _add_point(outbox: Outbox, name: str, step: int, value: Tensor) -> None:
+    outbox.add_point(name, step, float(value))
+
+
+def _warn(message: str) -> None:
+    """At the line of the user's own code that led here."""
+    frames = enumerate(traceback.walk_stack(sys._getframe()), start=1)
+    level = next(
+        (level for level, (frame, _) in frames if not frame.f_code.co_filename.startswith(_LIBRARIES)), 1
+    )
+    warnings.warn(message, TrackingWarning, stacklevel=level)

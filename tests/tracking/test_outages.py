@@ -1,0 +1,112 @@
+"""Nothing is lost or doubled, whatever happens to the service or to the training process."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from normlab import Client
+from normlab.tracking import TrackingWarning, outbox, track
+from tests.support.live import LiveService
+from tests.support.programs import free_port
+from tests.support.waiting import eventually
+from tests.tracking.conftest import Loop, Net
+
+
+def test_a_kill_of_the_service_half_way_loses_no_point(tmp_path, spools):
+    with LiveService(tmp_path, workers=0) as service, Client(service.url) as client:
+        loop = Loop()
+        with track(loop.model, url=service.url, offline=False) as run:
+            losses = loop.train(run, 30)
+            eventually(lambda: client.run(run.id).step == 30, "the first points")
+            losses += loop.train(run, 20)
+            service.kill()
+            losses += loop.train(run, 50)
+            run.save()
+            service.start()
+            losses += loop.train(run, 20)
+
+        series = client.metrics(run.id)["train/loss"]
+        assert (series.steps, series.values) == (list(range(1, 121)), [loss.item() for loss in losses])
+        assert (client.run(run.id).status, client.checkpoints(run.id)[0].step) == ("succeeded", 100)
+    assert list(spools.iterdir()) == []
+
+
+def test_a_service_that_never_answers_holds_up_no_step(client, name, normlab, monkeypatch):
+    monkeypatch.setattr(outbox, "START_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(outbox, "END_PATIENCE_SECONDS", 0.1)
+    loop = Loop()
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        with pytest.warns(TrackingWarning, match="broke off"):
+            run = track(loop.model, name, url=f"127.0.0.1:{silent.getsockname()[1]}")
+        loop.train(run, 50)
+        run.finish()
+
+    normlab("sync")
+    assert client.runs(limit=1)[0].step == 50
+
+
+def test_sync_sends_a_run_that_was_offline_throughout(client, name, normlab, spools):
+    loop = Loop()
+    with pytest.warns(TrackingWarning, match="Cannot reach"):
+        run = track(loop.model, name, url=f"127.0.0.1:{free_port()}")
+    with run:
+        loop.train(run, 10)
+        run.save()
+        losses = loop.train(run, 10)
+        run.save()
+        assert "still going" in normlab("sync").out
+    assert run.id is None
+    assert len(list(spools.glob("*/*.weights"))) == 1
+    with max(spools.glob("*/*.jsonl")).open("ab") as segment:
+        segment.write(b'{"kind":"progress","st')
+
+    assert "(succeeded)" in normlab("sync").out
+
+    (stored,) = client.runs(limit=1)
+    assert (stored.experiment_name, client.checkpoints(stored.id)[0].step) == (name, 20)
+    assert stored.started_at < stored.finished_at < stored.created_at
+    assert client.metrics(stored.id)["train/loss"].values[10:] == [loss.item() for loss in losses]
+    assert "Nothing is waiting" in normlab("sync").out
+
+
+def test_what_is_past_a_limit_stays_on_disk_and_the_run_still_ends(client, name, normlab, spools):
+    with track(Net(), name) as run:
+        run.log({str(index): 1 for index in range(21)})
+
+    assert client.run(run.id).status == "succeeded"
+    assert "NORMLAB_MAX_SERIES_PER_RUN" in normlab("sync", status=1).err
+    assert b'"20"' in b"".join(path.read_bytes() for path in spools.glob("*/*.jsonl"))
+
+
+def test_a_deleted_run_is_not_brought_back(client, name, normlab, monkeypatch):
+    monkeypatch.setattr(outbox, "END_PATIENCE_SECONDS", 0.1)
+    with track(Net(), name) as run:
+        client.delete_run(run.id)
+
+    assert "deleted" in normlab("sync", status=1).err
+    assert client.experiments(search=name) == []
+
+
+SCRIPT = """
+import os, sys, time, torch, normlab.tracking
+run = normlab.tracking.track(torch.nn.BatchNorm1d(2), sys.argv[1], offline=sys.argv[2] == "killed")
+run.log({"a": 1}, step=3)
+if sys.argv[2] == "killed":
+    while not any(b'"a"' in path.read_bytes() for path in run._folder.glob("*.jsonl")):
+        time.sleep(0.1)
+    os.kill(os.getpid(), 9)
+1 / 0
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ending", "message"), [("killed", "was killed"), ("raises", "ZeroDivisionError")])
+def test_a_script_that_never_finishes_its_run(client, name, normlab, ending, message):
+    subprocess.run([sys.executable, "-c", SCRIPT, name, ending], capture_output=True, timeout=120)
+    normlab("sync")
+
+    (stored,) = client.runs(limit=1)
+    assert (stored.experiment_name, stored.status, stored.step) == (name, "failed", 3)
+    assert message in stored.error.message
