@@ -1,9 +1,10 @@
-"""All that needs a GPU, within eight minutes: the self-check, the tests marked `gpu`, and the benchmark.
+"""All that needs a GPU, within ten minutes: the self-check, the tests marked `gpu`, a run, and the benchmark.
 
     python -m benchmarks.gpu_check
     python -m benchmarks.gpu_check --rehearse    # the same steps without a GPU
 
 It runs from a bare checkout, with no network. It needs torch, numpy, numba, cuda-core, pytest and hypothesis.
+The run goes through a real `normlab serve`, and is left out without normlab's dependencies and psutil.
 """
 
 import argparse
@@ -11,7 +12,10 @@ import itertools
 import os
 import subprocess
 import sys
+import tempfile
 import time
+import tomllib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,8 +25,9 @@ ROOT = Path(__file__).parents[1]
 KERNELS = ROOT / "kernels"
 TESTS = ROOT / "tests" / "kernels"
 
-TOTAL_SECONDS = 8 * 60
+TOTAL_SECONDS = 570
 TEST_SECONDS = 4 * 60
+SERVICE_SECONDS = 2 * 60
 # The benchmark starts no case this close to the end: torch.compile may need as long for one.
 LAST_CASE_SECONDS = 60
 
@@ -47,18 +52,44 @@ def prepare(rehearse: bool) -> bool:
     return check.passed or rehearse
 
 
-def run_module(*arguments: str, seconds: float) -> bool:
+def run_module(*arguments: str, seconds: float, folders: Sequence[Path] = (KERNELS,)) -> bool:
     """In a process of its own, since a kernel's fault spoils its process's CUDA context for good."""
-    path = os.pathsep.join(filter(None, [str(KERNELS), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
     try:
         result = subprocess.run(
-            [sys.executable, "-m", *arguments], cwd=ROOT, env=environment, timeout=seconds
+            [sys.executable, "-m", *arguments], cwd=ROOT, env=_environment(folders), timeout=seconds
         )
     except subprocess.TimeoutExpired:
         print(f"\n{arguments[0]} was stopped after {seconds:.0f} s", flush=True)
         return False
     return result.returncode == 0
+
+
+def _environment(folders: Sequence[Path]) -> dict[str, str]:
+    path = os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
+
+
+def train_through_service(rehearse: bool) -> bool | None:
+    """None where the service cannot be imported. It runs from the checkout, installed or not."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+    with tempfile.TemporaryDirectory() as scratch:
+        # A run records normlab's version, which it reads from the metadata of an installation.
+        metadata = Path(scratch, "normlab.dist-info", "METADATA")
+        metadata.parent.mkdir()
+        metadata.write_text(f"Name: normlab\nVersion: {project['project']['version']}\n")
+        folders = [Path(scratch), *((ROOT / package).parent for package in packages)]
+        imports = [
+            sys.executable,
+            "-c",
+            "import normlab.web.serve, normlab_workers.supervisor, psutil, sklearn",
+        ]
+        imported = subprocess.run(imports, env=_environment(folders), capture_output=True, text=True)
+        if imported.returncode:
+            print(f"\nNo run through the service: {imported.stderr.splitlines()[-1]}\n", flush=True)
+            return None
+        arguments = ("benchmarks.gpu_training", f"--seconds={SERVICE_SECONDS}", *["--rehearse"] * rehearse)
+        return run_module(*arguments, seconds=SERVICE_SECONDS + LAST_CASE_SECONDS, folders=folders)
 
 
 def main() -> None:
@@ -71,7 +102,7 @@ def main() -> None:
     if not (rehearse or torch.cuda.is_available()):
         parser.error("torch sees no CUDA device; --rehearse runs without one")
 
-    passed = {"self-check": prepare(rehearse)}
+    passed: dict[str, bool | None] = {"self-check": prepare(rehearse)}
     # The cut keeps out the service's fixtures, and with them its dependencies.
     tests = (
         "pytest",
@@ -84,6 +115,7 @@ def main() -> None:
         "--maxfail=20",
     )
     passed["tests"] = run_module(*tests, seconds=min(TEST_SECONDS, deadline - time.monotonic()))
+    passed["training"] = train_through_service(rehearse)
     left = deadline - time.monotonic()
     benchmark = (
         "benchmarks.cuda_kernels",
@@ -92,9 +124,10 @@ def main() -> None:
     )
     passed["benchmark"] = run_module(*benchmark, seconds=left)
 
-    if failed := [name for name, ok in passed.items() if not ok]:
+    if failed := [name for name, ok in passed.items() if ok is False]:
         sys.exit(f"\nFailed: {', '.join(failed)}")
-    print("\nThe rehearsal is complete. Nothing ran on a GPU." if rehearse else "\nAll passed.")
+    ran = ", ".join(name for name, ok in passed.items() if ok)
+    print("\nThe rehearsal is complete. Nothing ran on a GPU." if rehearse else f"\nPassed: {ran}")
 
 
 if __name__ == "__main__":
