@@ -20,9 +20,10 @@ from normlab.service.store.tables import Run
 from normlab.settings import Settings
 from normlab_workers.supervisor.capacity import Share
 from tests.support.live import NORMLAB, LiveService
-from tests.support.recovery import STEPS, sturdy_spec, wait_until_saved
+from tests.support.recovery import sturdy_spec, wait_until_saved
 from tests.support.s3 import Outage, s3_bucket
 from tests.support.servers import PgBouncer, TlsRedis
+from tests.support.specs import ENDLESS
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -100,7 +101,7 @@ def test_a_run_waits_while_s3_answers_500(tmp_path, monkeypatch):
         for name, value in environment.items():
             monkeypatch.setenv(name, value)
         with LiveService(tmp_path, storage_url=url) as service:
-            (run_id,) = service.submit(sturdy_spec())
+            (run_id,) = service.submit(sturdy_spec(ENDLESS))
             wait_until_saved(service, run_id, times=1)
             outage.status = 500
             eventually(
@@ -108,8 +109,9 @@ def test_a_run_waits_while_s3_answers_500(tmp_path, monkeypatch):
             )
             assert service.api.get(f"/runs/{run_id}/checkpoints/last/model.json").status_code == 503
             outage.status = None
-            run = service.wait_for(run_id)
-    assert (run["step"], run["interruptions"]) == (STEPS, [])
+            assert wait_until_saved(service, run_id)["interruptions"] == []
+            service.post(f"/runs/{run_id}/cancel")
+            service.wait_for(run_id, "cancelled")
 
 
 @pytest.mark.parametrize(
