@@ -34,7 +34,7 @@ def main() -> None:
     images = torch.tensor(digits.images, dtype=torch.float32)[order, None].to(device)
     labels = torch.tensor(digits.target)[order].to(device)
 
-    # For a model that already has PyTorch's batch norms: convert(model, statistics_group_size=0).
+    # For a model that already has PyTorch's batch norms: convert(model, statistics_group_size=0, fuse=True).
     model = nn.Sequential(
         nn.Conv2d(1, 16, 3, bias=False),
         BatchNorm2d(16, activation="relu", statistics_group_size=0),
