@@ -1,8 +1,17 @@
-"""What a score is called, which way is better, and how it is shown."""
+"""What a score is called, which way is better, how it is shown, and which scores each task has."""
 
 import math
+from collections.abc import Sequence
+from typing import Literal
 
 from normlab.records import Record
+
+MetricName = Literal[
+    "loss", "accuracy", "balanced_accuracy", "f1", "auc", "average_precision", "rmse", "mae", "r2"
+]
+
+# Classes are lopsided where the commonest has more than this many times the rows of the rarest.
+LOPSIDED_RATIO = 3
 
 
 class Metric(Record, frozen=True):
@@ -10,25 +19,79 @@ class Metric(Record, frozen=True):
     label: str
     """The name as a sentence has it, such as "balanced accuracy"."""
     higher_is_better: bool = True
-    lowest: float = -math.inf
-    highest: float = math.inf
+    lowest: float | None = None
+    """Null where it has no bound."""
+    highest: float | None = None
     percent: bool = False
     """Whether it is a fraction that people read as a percentage."""
+
+    @property
+    def title(self) -> str:
+        """The label as a heading has it."""
+        return self.label[:1].upper() + self.label[1:]
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        lowest, highest = self.lowest, self.highest
+        return -math.inf if lowest is None else lowest, math.inf if highest is None else highest
 
     def gain(self, before: float, after: float) -> float:
         """Positive where `after` is the better."""
         return after - before if self.higher_is_better else before - after
 
-    def clip(self, value: float) -> float:
-        return min(max(value, self.lowest), self.highest)
+    def sort_key(self, value: float | None) -> float:
+        """Sorts the best first, and last what is missing or not a number."""
+        if value is None or math.isnan(value):
+            return math.inf
+        return -value if self.higher_is_better else value
 
-    def show(self, value: float, decimals: int = 2) -> str:
-        return f"{value:.{decimals}%}" if self.percent else f"{value:,.{decimals + 2}g}"
+    def clip(self, value: float) -> float:
+        lowest, highest = self.bounds
+        return min(max(value, lowest), highest)
+
+    def show(self, value: float | None, decimals: int = 2) -> str:
+        """A percentage with so many decimals, or a number with as many digits as that would have."""
+        if value is None:
+            return "–"
+        if self.percent:
+            return f"{value:.{decimals}%}"
+        digits = decimals + 2
+        return f"{value:,.0f}" if 10 ** (digits - 1) - 1 < abs(value) < 1e12 else f"{value:#.{digits}g}"
 
     def show_difference(self, difference: float, decimals: int = 2) -> str:
         return f"{100 * difference:.{decimals}f} points" if self.percent else self.show(difference, decimals)
 
+    def show_spread(self, spread: float, decimals: int = 2) -> str:
+        """What follows a score and "±"."""
+        return self.show(spread, decimals).removesuffix("%")
 
-ACCURACY = Metric(name="accuracy", label="accuracy", lowest=0, highest=1, percent=True)
+
 LOSS = Metric(name="loss", label="loss", higher_is_better=False, lowest=0)
+ACCURACY = Metric(name="accuracy", label="accuracy", lowest=0, highest=1, percent=True)
+BALANCED_ACCURACY = Metric(
+    name="balanced_accuracy", label="balanced accuracy", lowest=0, highest=1, percent=True
+)
+F1 = Metric(name="f1", label="F1", lowest=0, highest=1)
+AUC = Metric(name="auc", label="AUC", lowest=0, highest=1)
+AVERAGE_PRECISION = Metric(name="average_precision", label="average precision", lowest=0, highest=1)
 RMSE = Metric(name="rmse", label="RMSE", higher_is_better=False, lowest=0)
+MAE = Metric(name="mae", label="MAE", higher_is_better=False, lowest=0)
+R2 = Metric(name="r2", label="R²", highest=1)
+
+TASK_METRICS = {
+    "classification": (ACCURACY, BALANCED_ACCURACY, F1, AUC, AVERAGE_PRECISION, LOSS),
+    "regression": (RMSE, MAE, R2, LOSS),
+}
+"""The first of each is the task's default, and the one that is followed over the training batches."""
+METRICS = {metric.name: metric for metrics in TASK_METRICS.values() for metric in metrics}
+
+
+def is_lopsided(class_counts: Sequence[int]) -> bool:
+    return bool(class_counts) and max(class_counts) > LOPSIDED_RATIO * min(class_counts)
+
+
+def positive_class(class_counts: Sequence[int]) -> int | None:
+    """Which of two classes F1 and average precision are about: the rare one, if any, or else the second."""
+    if len(class_counts) != 2:
+        return None
+    return class_counts.index(min(class_counts)) if is_lopsided(class_counts) else 1

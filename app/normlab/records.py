@@ -1,8 +1,8 @@
 """What is known about a run. The worker, the store and the API share these shapes."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Backend = Literal["cuda", "cpu", "reference"]
 CheckpointRef = Literal["best", "last", "recalibrated"]
@@ -35,21 +35,102 @@ class LayerStatistics(Record):
     """One row of each series: a value for each channel, or a few that sum the layer up."""
 
 
-class Scores(Record):
+class SplitScores(Record):
+    """Every score that applies, by its name. Empty where the split was not scored."""
+
+    val: dict[str, float] = Field(default_factory=dict)
+    test: dict[str, float] = Field(default_factory=dict)
+
+
+class Scores(SplitScores):
     """What one checkpoint's weights score. Accuracies are fractions; null means not measured."""
 
     val_accuracy: float | None = None
     val_loss: float | None = None
     test_accuracy: float | None = None
 
+    @model_validator(mode="after")
+    def _fill_both_forms(self) -> Self:
+        """Release 0.1.0 stored these three fields alone, and its programs read them."""
+        for field in ("val_loss", "val_accuracy", "test_accuracy"):
+            split, _, name = field.partition("_")
+            if (value := getattr(self, split).get(name, getattr(self, field))) is not None:
+                getattr(self, split)[name] = value
+                setattr(self, field, value)
+        return self
+
 
 class Results(Record):
     best_step: int
-    val_accuracy: float
+    val_accuracy: float | None
+    """Null for regression."""
     val_loss: float
-    test_accuracy: float
+    test_accuracy: float | None
     samples_per_second: float
     """Over the training steps, with their data loading and logging."""
+    scores: SplitScores = Field(default_factory=SplitScores)
+    """Of the best checkpoint."""
+    baseline: SplitScores = Field(default_factory=SplitScores)
+    """Of always predicting the train split's commonest class, or its mean. Empty for runs of 0.1.0."""
+
+    @model_validator(mode="after")
+    def _fill_scores(self) -> Self:
+        """Release 0.1.0 stored none."""
+        if not self.scores.val:
+            old = Scores(
+                val_accuracy=self.val_accuracy, val_loss=self.val_loss, test_accuracy=self.test_accuracy
+            )
+            self.scores = SplitScores(val=old.val, test=old.test)
+        return self
+
+
+class ClassScores(Record):
+    name: str
+    samples: int
+    precision: float | None
+    """Null if the class was never predicted."""
+    recall: float | None
+    """Null if it has no samples."""
+    f1: float | None
+
+
+class ClassCurves(Record):
+    """One class against the rest. The lists have a value for each of up to 200 falling thresholds."""
+
+    name: str
+    auc: float
+    average_precision: float
+    recall: list[float]
+    false_positive_rate: list[float]
+    precision: list[float]
+
+
+class Mistake(Record):
+    index: int
+    """Its place in the test split, from 0."""
+    true: str | float
+    predicted: str | float
+    probability: float | None = None
+    """Of the predicted class."""
+    image: str | None = None
+    """A thumbnail, as a data URL."""
+    cells: dict[str, float | str | None] = Field(default_factory=dict)
+    """A table's row, up to its first 30 columns."""
+
+
+class Evaluation(Record):
+    """Where the best checkpoint goes wrong on the test split. What does not apply to the task is empty."""
+
+    classes: list[ClassScores] = Field(default_factory=list)
+    positive_class: str | None = None
+    """Of two classes, the one that F1 and average precision are about."""
+    curves: list[ClassCurves] = Field(default_factory=list)
+    """Of the positive class, or of the six classes with the lowest average precision."""
+    true: list[float] = Field(default_factory=list)
+    """With `predicted`, up to 1,000 samples of a regression. The worst are among them."""
+    predicted: list[float] = Field(default_factory=list)
+    worst: list[Mistake] = Field(default_factory=list)
+    """The 12 samples with the highest loss, among those predicted wrongly."""
 
 
 class ConfusionMatrix(Record):

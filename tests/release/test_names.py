@@ -9,7 +9,10 @@ from tests.release.names import api_names, public_names
 # Fields of an answer that a release never left null, each with the newer kind of run that has no such value.
 # test_stored_data checks that they keep their values for every run that the release could submit.
 NULL_FOR_NEWER_RUNS = {
-    "0.1.0": {},
+    "0.1.0": {
+        "Results.val_accuracy": "regression",
+        "Results.test_accuracy": "regression",
+    },
 }
 
 

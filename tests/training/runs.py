@@ -109,7 +109,7 @@ def assert_same_run(actual, expected):
     assert isinstance(actual.outcome, protocol.Succeeded), actual.log
     speed = {"results": {"samples_per_second"}}
     assert actual.outcome.model_dump_json(exclude=speed) == expected.outcome.model_dump_json(exclude=speed)
-    for name in ("train/loss", "train/accuracy", "lr", "val/loss", "val/accuracy"):
+    for name in {name for event in expected.of(protocol.Progress) for name in event.series}:
         assert actual.points(name) == expected.points(name), name
     statistics = [
         [e.model_dump_json() for e in run.of(protocol.StatisticsRecorded)] for run in (actual, expected)

@@ -8,8 +8,7 @@ from normlab.datasets.format import Split, open_dataset
 from normlab.spec import Spec, Training
 from normlab_workers.runtime.devices import CPU
 from normlab_workers.training.data import samples
-from normlab_workers.training.data.augmentation import Augmentation
-from normlab_workers.training.data.batches import Batches
+from normlab_workers.training.data.batches import Augmentation, Batches
 from normlab_workers.training.data.samples import DeviceSplit
 from normlab_workers.training.ranks.group import Ranks, SeveralRanks
 
@@ -31,8 +30,8 @@ def test_ranks_share_out_each_batch_and_an_epoch_visits_each_row_once(rows, size
         whole = batches.at(step, Ranks())
         parts = [batches.at(step, SeveralRanks(rank, ranks)) for rank in range(ranks)]
         assert torch.equal(torch.cat([part.inputs for part in parts]), whole.inputs)
-        assert len(parts[0].labels) - len(parts[-1].labels) in (0, 1)
-        visited += whole.labels.tolist()
+        assert len(parts[0].targets) - len(parts[-1].targets) in (0, 1)
+        visited += whole.targets.tolist()
     assert len(set(visited)) == len(visited) == (rows // size * size if drop_last else rows)
     assert visited == batches.order_at(2 * steps)[: len(visited)].tolist()
     assert shuffle or visited == sorted(visited)

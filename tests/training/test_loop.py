@@ -78,7 +78,7 @@ def adamw(network):
 )
 def test_training_matches_a_plain_pytorch_loop_in_float64(command, digits, options, make_optimizer):
     train = command({"training": {"steps": STEPS, "shuffle": False, **options}})
-    initial = Trainer(train, Channel(print), Ranks()).learner.model.state_dict()
+    initial = Trainer(train, Channel(print), Ranks()).model.state_dict()
     network, data = stock_network(initial), open_dataset(digits).train
     optimizer, schedule = make_optimizer(network)
     losses, accuracies, rates = [], [], []

@@ -73,7 +73,7 @@ def test_every_norm_runs_in_onnx_runtime(digits):
     on_vector = [layer for norm in NORMS for layer in ({"type": "linear", "features": 12}, norm)]
     on_image = [layer for norm in NORMS for layer in (STEM, norm)]
     _, network = build(digits, layers=[*on_image, "global_avg_pool", *on_vector, "linear"])
-    session = onnxruntime.InferenceSession(Exporter(copy.deepcopy(network), (1, 8, 8)).onnx())
+    session = onnxruntime.InferenceSession(Exporter(copy.deepcopy(network), (1, 8, 8)).onnx("logits"))
     for batch in map(images, (1, 5)):
         (logits,) = session.run(["logits"], {"input": batch.numpy()})
         np.testing.assert_allclose(logits, network.eval()(batch).detach(), rtol=1e-3, atol=1e-4)

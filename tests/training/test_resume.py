@@ -2,7 +2,7 @@ import pytest
 
 from normlab_workers import protocol
 from normlab_workers.models.files import write_tensors
-from normlab_workers.training import evaluation, validation
+from normlab_workers.training.setup import Setup
 from normlab_workers.training.state import STATE_FILE
 from tests.training.runs import CONVNET, assert_same_run, run_here, statistics_at, stop_when
 
@@ -60,14 +60,14 @@ def test_a_crashed_run_goes_on_from_a_periodic_save(command):
 
 
 def test_a_stop_cuts_a_validation_short_and_the_resumed_run_repeats_it(command, undisturbed, monkeypatch):
-    channels = []
+    channels, evaluate = [], Setup.evaluate
 
     def evaluate_and_stop(*arguments):
         channels[0].stop = protocol.Stop(resumable=True)
-        return evaluation.evaluate(*arguments)
+        return evaluate(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(validation, "evaluate", evaluate_and_stop)
+        patch.setattr(Setup, "evaluate", evaluate_and_stop)
         run = run_here(command(EVERYTHING), lambda event, channel: channels.append(channel))
     assert run.of(protocol.StateSaved)[-1].step == undisturbed.steps("val/loss")[0]
     assert not run.points("val/loss")
@@ -95,8 +95,8 @@ def test_a_cancelled_run_keeps_its_weights_and_saves_no_state(command):
 
 
 def test_a_state_from_a_newer_version_is_refused(command, tmp_path):
-    write_tensors(tmp_path / STATE_FILE, {}, {}, version=2)
+    write_tensors(tmp_path / STATE_FILE, {}, {}, version=99)
     outcome = run_here(command(resume=tmp_path)).outcome
     assert outcome.code == "internal"
-    assert "format version 2" in outcome.message
+    assert "format version 99" in outcome.message
     assert "Upgrade normlab" in outcome.message

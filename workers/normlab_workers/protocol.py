@@ -15,6 +15,7 @@ from normlab.records import (
     ConfusionMatrix,
     DeviceReport,
     ErrorCode,
+    Evaluation,
     Results,
     Scores,
 )
@@ -72,7 +73,8 @@ class StateSaved(Message):
 class Succeeded(Message):
     kind: Literal["succeeded"] = "succeeded"
     results: Results
-    confusion_matrix: ConfusionMatrix
+    confusion_matrix: ConfusionMatrix | None
+    evaluation: Evaluation
     measurements: Measurements
 
 

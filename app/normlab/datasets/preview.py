@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from normlab.datasets.description import Preview, Sample
-from normlab.datasets.format import Column, ImageFormat, PreparedDataset
+from normlab.datasets.format import Column, ImageFormat, Manifest, PreparedDataset, Split
 
 SAMPLES = 30
 THUMBNAIL = (96, 96)
@@ -20,15 +20,16 @@ THUMBNAIL = (96, 96)
 
 def make_preview(dataset: PreparedDataset) -> Preview:
     manifest, train = dataset.manifest, dataset.train
-    items = []
-    for row in _rows_from_each_class(train.y) if manifest.classes else _rows_from_low_to_high(train.y):
-        label = manifest.classes[train.y[row]] if manifest.classes else f"{train.y[row]:.7g}"
-        [x] = train.take(np.array([row]))
-        if manifest.image:
-            items.append(Sample(label=label, image=_data_url(x, manifest.image)))
-        else:
-            items.append(Sample(label=label, cells=_cells(x, manifest.columns)))
-    return Preview(items=items)
+    rows = _rows_from_each_class(train.y) if manifest.classes else _rows_from_low_to_high(train.y)
+    return Preview(items=[show_sample(manifest, train, row) for row in rows])
+
+
+def show_sample(manifest: Manifest, split: Split, row: int) -> Sample:
+    label = manifest.classes[split.y[row]] if manifest.classes else f"{split.y[row]:.7g}"
+    [x] = split.take(np.array([row]))
+    if manifest.image:
+        return Sample(label=label, image=_data_url(x, manifest.image))
+    return Sample(label=label, cells=_cells(x, manifest.columns))
 
 
 def _rows_from_each_class(y: NDArray[np.int64]) -> list[int]:

@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from normlab.errors import Fault
+from normlab.metrics import ACCURACY, is_lopsided
+from normlab.spec.labels import shorten
 from normlab.spec.model import Spec
 from normlab.spec.network_plan import NORM_PLACE, DataFacts, NetworkPlan
 from normlab.spec.norms import BatchNorm, OnlineBatchNorm, complement
-from normlab.spec.training import total_steps
+from normlab.spec.training import deciding_metric, total_steps
 
 _DECAY_LIKE = 0.5
 _STALE_SHARE = 0.05
@@ -32,6 +34,21 @@ def run_warnings(spec: Spec, network: NetworkPlan, facts: DataFacts) -> Iterator
                 yield from _momentum_warnings(place, layer.momentum, steps, "step")
     if follows_batches:
         yield from _last_batch_warnings(spec, facts, steps)
+    if deciding_metric(spec.training, facts.task) == ACCURACY and is_lopsided(facts.class_counts):
+        yield _lopsided_warning(spec, facts)
+
+
+def _lopsided_warning(spec: Spec, facts: DataFacts) -> Fault:
+    counts = facts.class_counts
+    rarest = shorten(facts.class_names[counts.index(min(counts))])
+    share = min(counts) / sum(counts)
+    weights = "" if spec.training.class_weights else ", and consider training.class_weights: balanced"
+    return Fault(
+        place="training.metric",
+        message=f"the classes are lopsided: '{rarest}' is {100 * share:.2g}% of the rows, so a model that "
+        f"never predicts it can still reach {1 - share:.1%} accuracy; use balanced_accuracy, f1, auc or "
+        f"average_precision{weights}",
+    )
 
 
 def _momentum_warnings(place: str, momentum: float, updates: int, unit: str) -> Iterator[Fault]:

@@ -5,12 +5,13 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import JsonValue
 
 from normlab.errors import Fault, Invalid, NotFound
 from normlab.limits import Limits, setting_name
+from normlab.metrics import Metric
 from normlab.spec.advice import run_warnings, uneven_steps_warning
 from normlab.spec.checks import find_faults
 from normlab.spec.document import Document, clean_document
@@ -19,7 +20,7 @@ from normlab.spec.labels import label_point, label_value, shorten
 from normlab.spec.model import Network, Spec
 from normlab.spec.network_plan import DataFacts, NetworkPlan, plan_network
 from normlab.spec.patch import apply_patch
-from normlab.spec.training import total_steps
+from normlab.spec.training import deciding_metric, total_steps
 
 Point = dict[str, JsonValue]
 
@@ -34,6 +35,7 @@ class RunPlan:
     parameters: Point
     total_steps: int
     network: NetworkPlan
+    metric: Metric
 
 
 @dataclass(frozen=True)
@@ -63,14 +65,16 @@ def plan_experiment(
             warnings.add(advice, point)
     if found := faults.merged():
         raise Invalid(found)
+    if len(metrics := sorted({run.metric.name for run in planned})) > 1:
+        message = f"one metric ranks all runs, and these have {' and '.join(metrics)}; submit a spec for each"
+        raise Invalid.at("sweep", message)
     uneven = uneven_steps_warning([(run.spec, run.total_steps) for run in planned])
     runs = [_seeded(run, seed) for run in planned for seed in spec.seeds]
     return ExperimentPlan(spec, runs, warnings.merged() + ([uneven] if uneven else []))
 
 
 def _seeded(run: RunPlan, seed: int) -> RunPlan:
-    spec = run.spec.model_copy(update={"seeds": [seed]})
-    return RunPlan(spec, seed, run.parameters, run.total_steps, run.network)
+    return replace(run, spec=run.spec.model_copy(update={"seeds": [seed]}), seed=seed)
 
 
 def _points(spec: Spec, limits: Limits) -> list[Point]:
@@ -118,7 +122,11 @@ class _PointPlanner:
         if faults := list(find_faults(spec, network, facts)):
             raise Invalid(faults)
         parameters = {path: _as_understood(path, point, spec) for path in point}
-        run = RunPlan(spec, spec.seeds[0], parameters, total_steps(spec.training, facts.train_rows), network)
+        steps, metric = (
+            total_steps(spec.training, facts.train_rows),
+            deciding_metric(spec.training, facts.task),
+        )
+        run = RunPlan(spec, spec.seeds[0], parameters, steps, network, metric)
         return run, list(run_warnings(spec, network, facts))
 
     def _facts(self, name: str) -> DataFacts:

@@ -68,7 +68,7 @@ class Linear(BaseLayer):
 
     type: Literal["linear"] = "linear"
     features: Count | None = None
-    """Output features. The default is the number of classes."""
+    """Output features. The default is the number of classes, or 1 for regression."""
     bias: bool = True
     """Whether to add a learned bias."""
 

@@ -13,7 +13,7 @@ from normlab.spec.training import Training
 
 
 class Network(SpecModel):
-    """Give `layers` or a `preset`. The output is one logit for each class."""
+    """Give `layers` or a `preset`. The output is one logit for each class, or one value for regression."""
 
     norm: Annotated[AnyNorm, Field(discriminator="type"), typed("batch_norm")] = BatchNorm()
     """What every `norm` slot becomes; `{type: none}` removes them."""

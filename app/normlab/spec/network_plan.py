@@ -33,6 +33,11 @@ class DataFacts:
     class_counts: tuple[int, ...] = ()
     """The rows of each class, over all splits."""
 
+    @property
+    def outputs(self) -> int:
+        """The width of a network's output: a logit for each class, or the one quantity."""
+        return 1 if self.task == "regression" else self.classes
+
 
 @dataclass(frozen=True, slots=True)
 class PlannedLayer:
@@ -105,7 +110,7 @@ class NetworkPlan:
 
 def plan_network(network: Network, facts: DataFacts, limits: Limits | None = None) -> NetworkPlan:
     """Raises `Invalid` for a network that does not fit the data, or is past `limits` where they are given."""
-    planner = _Planner(network, facts.classes, limits)
+    planner = _Planner(network, facts.outputs, limits)
     if network.preset is None:
         layers = planner.sequence(network.layers or [], facts.features, "", "network.layers")
     elif network.preset.type != "mlp" and len(facts.features) == 1:
@@ -114,7 +119,7 @@ def plan_network(network: Network, facts: DataFacts, limits: Limits | None = Non
         expanded = network.preset.expand(facts.features, bias=not network.norm.has_bias)
         layers = planner.sequence(expanded, facts.features, "", _PRESET)
     plan = NetworkPlan(layers, *_totals(layers))
-    _check_whole(plan, facts.classes, limits)
+    _check_whole(plan, facts, limits)
     return plan
 
 
@@ -122,14 +127,15 @@ def _totals(layers: list[PlannedLayer]) -> tuple[int, int]:
     return sum(each.parameter_count for each in layers), sum(each.multiply_adds for each in layers)
 
 
-def _check_whole(plan: NetworkPlan, classes: int, limits: Limits | None) -> None:
+def _check_whole(plan: NetworkPlan, facts: DataFacts, limits: Limits | None) -> None:
     last = plan.layers[-1]
-    if last.output_shape != (classes,):
+    if last.output_shape != (facts.outputs,):
         ending = "{type: linear}" if len(last.output_shape) == 1 else "flatten and {type: linear}"
+        wanted = "one target" if facts.task == "regression" else f"{facts.classes} classes"
         raise Invalid.at(
             last.place,
-            f"the network's output has shape {show_shape(last.output_shape)}, and the data has {classes} "
-            f"classes; end with {ending}",
+            f"the network's output has shape {show_shape(last.output_shape)}, and the data has {wanted}; "
+            f"end with {ending}",
         )
     if not plan.parameter_count:
         raise Invalid.at("network", "has no parameters to train; end with {type: linear}")
@@ -142,9 +148,9 @@ def _check_whole(plan: NetworkPlan, classes: int, limits: Limits | None) -> None
 
 
 class _Planner:
-    def __init__(self, network: Network, classes: int, limits: Limits | None) -> None:
+    def __init__(self, network: Network, outputs: int, limits: Limits | None) -> None:
         self._norm = network.norm
-        self._classes = classes
+        self._outputs = outputs
         self._limits = limits
         self._count = 0
 
@@ -178,7 +184,7 @@ class _Planner:
         if isinstance(layer, NormSlot):
             return _fit(self._norm, shape, name, NORM_PLACE if place == _PRESET else place, NORM_PLACE)
         if isinstance(layer, Linear) and layer.features is None:
-            layer = layer.model_copy(update={"features": self._classes})
+            layer = layer.model_copy(update={"features": self._outputs})
         return _fit(layer, shape, name, place, place)
 
     def _residual(self, block: Residual, shape: Shape, name: str, place: str) -> PlannedLayer:

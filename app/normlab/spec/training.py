@@ -1,9 +1,11 @@
-"""How a network is trained, and how many steps that takes."""
+"""How a network is trained and judged, and how many steps that takes."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
 
+from normlab.metrics import METRICS, TASK_METRICS, Metric, MetricName
 from normlab.spec.base import (
     AnyCase,
     Count,
@@ -14,6 +16,7 @@ from normlab.spec.base import (
     Positive,
     ProperFraction,
     SpecModel,
+    fold,
     typed,
 )
 
@@ -77,16 +80,16 @@ class RandomHorizontalFlip(SpecModel):
 
 
 class EarlyStopping(SpecModel):
-    """Ends the run once validation accuracy has stopped improving."""
+    """Ends the run once `training.metric` has stopped improving on the validation split."""
 
     patience: Count = 5
     """The validations in a row without an improvement that end the run."""
-    min_delta: Fraction = 0.0
-    """An improvement is a gain of more than this."""
+    min_delta: NonNegative = 0.0
+    """An improvement is a gain of more than this, in the metric's units. Accuracies are fractions."""
 
 
 class Training(SpecModel):
-    """The task is classification, with a cross-entropy loss."""
+    """The loss follows the dataset's task: cross-entropy for classes, and squared error for a quantity."""
 
     epochs: Count | None = 5
     """Passes over the train split. Give this or `steps`."""
@@ -104,6 +107,12 @@ class Training(SpecModel):
     """Scale the gradient down wherever its L2 norm is above this."""
     label_smoothing: Fraction = 0.0
     """As in `torch.nn.CrossEntropyLoss`."""
+    class_weights: Annotated[Literal["balanced"] | dict[str, NonNegative], AnyCase] | None = None
+    """How much each class counts in the training loss. `balanced` gives all the same total. In a mapping
+    from names to weights, the classes left out have 1."""
+    metric: Annotated[MetricName, AnyCase] | None = None
+    """The [score](scores.md) that decides the best checkpoint, early stopping and rankings. The default is
+    `accuracy`, or `rmse` for regression."""
     random_crop: RandomCrop | None = None
     """For images only."""
     random_horizontal_flip: RandomHorizontalFlip | None = None
@@ -117,6 +126,15 @@ class Training(SpecModel):
     precision: Annotated[Literal["float32", "bfloat16"], AnyCase] = "float32"
     """`bfloat16` trains under autocast. Weights and statistics stay in float32."""
 
+    @field_validator("class_weights", mode="wrap")
+    @classmethod
+    def _check_class_weights(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        """One message, where each member of the union would give its own."""
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError("must be balanced, or give classes weights of 0 or more, as {yes: 10}") from None
+
     @model_validator(mode="after")
     def _settle_length(self) -> Self:
         if self.steps is not None and "epochs" not in self.model_fields_set:
@@ -129,6 +147,23 @@ class Training(SpecModel):
     def peak_lr(self) -> float:
         base = self.optimizer.base_batch_size
         return self.optimizer.lr * (self.batch_size / base if base else 1)
+
+
+def deciding_metric(training: Training, task: str) -> Metric:
+    return METRICS[training.metric] if training.metric else TASK_METRICS[task][0]
+
+
+def class_weights(training: Training, names: Sequence[str], counts: Sequence[int]) -> list[float] | None:
+    """Scaled so that the mean row has weight 1, which leaves the learning rate its meaning."""
+    if training.class_weights is None:
+        return None
+    if training.class_weights == "balanced":
+        weights = [1 / max(count, 1) for count in counts]
+    else:
+        given = {fold(name): weight for name, weight in training.class_weights.items()}
+        weights = [given.get(fold(name), 1.0) for name in names]
+    mean = sum(weight * count for weight, count in zip(weights, counts, strict=True)) / sum(counts)
+    return [weight / (mean or 1) for weight in weights]
 
 
 def steps_per_epoch(training: Training, train_rows: int) -> int:

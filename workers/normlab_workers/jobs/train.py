@@ -41,7 +41,8 @@ class _Attempt:
         self._command, self._channel, self._reference = command, channel, reference
         self._ranks = Ranks() if size == 1 else SeveralRanks(0, size)
         self._trainer = Trainer(command, channel, self._ranks)
-        self._publisher = Publisher(command, self._trainer.dataset.manifest, channel) if publish else None
+        manifest = self._trainer.setup.dataset.manifest
+        self._publisher = Publisher(command, manifest, channel) if publish else None
 
     def run(self) -> Outcome:
         self._announce()
@@ -65,14 +66,14 @@ class _Attempt:
         return nullcontext()
 
     def _announce(self) -> None:
-        trainer, command = self._trainer, self._command
+        trainer, setup, command = self._trainer, self._trainer.setup, self._command
         device = ",".join(dict.fromkeys(map(str, rank_devices(command))))
-        backend = "reference" if self._reference else check_device(trainer.device).backend
-        own_layers = uses_own_kernels(trainer.learner.model)
+        backend = "reference" if self._reference else check_device(setup.device).backend
+        own_layers = uses_own_kernels(trainer.model)
         self._channel.send(Started(device=device, backend=backend if own_layers else None, versions=VERSIONS))
         self._channel.log(
-            f"Training {trainer.plan.parameter_count:,} parameters on {len(trainer.dataset.train):,} samples "
-            f"of {command.spec.dataset}, for {trainer.total_steps:,} steps "
+            f"Training {setup.plan.parameter_count:,} parameters on {len(setup.dataset.train):,} samples "
+            f"of {command.spec.dataset}, for {setup.total_steps:,} steps "
             f"at batch size {command.spec.training.batch_size}."
         )
         self._channel.log(
@@ -88,7 +89,9 @@ class _Attempt:
             self._channel.log(f"Going on from step {trainer.step:,}.")
 
     def _succeed(self) -> Succeeded:
-        outcome, checkpoints = conclude(self._trainer, self._channel)
+        trainer = self._trainer
+        assert trainer.final is not None
+        outcome, checkpoints = conclude(trainer.setup, trainer.model, trainer.final, self._channel)
         if self._publisher is not None:
             self._publisher.export(checkpoints)
         return outcome
@@ -104,7 +107,7 @@ class _Attempt:
     def _diverge(self, divergence: Diverged) -> Failed:
         assert self._trainer.final is not None
         self._save(self._trainer.final.checkpoints)
-        failure = explain_divergence(self._trainer, divergence)
+        failure = explain_divergence(self._trainer.setup, self._trainer.model, divergence)
         self._channel.log(failure.message)
         return failure
 

@@ -55,11 +55,11 @@ class Exporter:
     def archive(self) -> bytes:
         return self._write_pt2()
 
-    def onnx(self) -> bytes:
+    def onnx(self, output_name: str) -> bytes:
         logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It warns that torchvision is missing.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             exported = torch.onnx.export(
-                self._program, input_names=["input"], output_names=["logits"], verbose=False
+                self._program, input_names=["input"], output_names=[output_name], verbose=False
             )
         assert exported is not None
         for node in exported.model.graph.all_nodes():

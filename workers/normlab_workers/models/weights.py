@@ -45,6 +45,8 @@ def write_description(path: Path, manifest: Manifest) -> None:
         "format_version": DESCRIPTION_VERSION,
         "torch_version": torch.__version__,  # A model.pt2 is not promised to load in every other.
         "input_shape": manifest.shape,
+        "task": manifest.task,
+        "label": manifest.label,
         "classes": manifest.classes,
         "columns": [column.model_dump(include={"name", "categories"}) for column in manifest.columns],
         "image": manifest.image and manifest.image.model_dump(),
@@ -56,8 +58,8 @@ def write_description(path: Path, manifest: Manifest) -> None:
 def load_checkpoint(path: str | PathLike[str]) -> nn.Module:
     """Rebuilds the network in a model.safetensors, on the CPU and in train mode.
 
-    It takes a batch in the data's own units and returns logits. Raises ValueError if normlab did not
-    write the file, or a newer version did.
+    It takes a batch in the data's own units and returns logits or, for regression, a column of predictions.
+    Raises ValueError if normlab did not write the file, or a newer version did.
     """
     weights, metadata = read_tensors(Path(path), WEIGHTS_VERSION)
     if not {"spec", "dataset"} <= metadata.keys():

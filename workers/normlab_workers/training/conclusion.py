@@ -1,59 +1,72 @@
-"""After the last step, on the first rank alone: the examination, the test score and the results."""
+"""After the last step, on the first rank alone: the test scores, the examination and the results."""
 
 import copy
 from dataclasses import replace
 
 from torch import nn
 
-from normlab.records import CheckpointRef, ConfusionMatrix, Results, Scores
+from normlab.datasets.preview import show_sample
+from normlab.records import CheckpointRef, Results, Scores, SplitScores
 from normlab_workers.models.weights import Checkpoint, copy_weights
 from normlab_workers.protocol import Failed, Succeeded
 from normlab_workers.runtime.channel import Channel
 from normlab_workers.runtime.failures import Diverged
 from normlab_workers.training.data.samples import DeviceSplit, InterruptibleSplit
-from normlab_workers.training.evaluation import Evaluation, evaluate
 from normlab_workers.training.probes import Examination, examine, examine_divergence
 from normlab_workers.training.ranks.group import Ranks
-from normlab_workers.training.trainer import Trainer
+from normlab_workers.training.setup import ScoredSplit, Setup
+from normlab_workers.training.state import Snapshot
+
+# Of a mistaken sample's row. A table may have thousands.
+MOST_CELLS = 30
 
 
-def conclude(trainer: Trainer, channel: Channel) -> tuple[Succeeded, dict[CheckpointRef, Checkpoint]]:
-    assert trainer.final is not None
-    best, last = trainer.final.checkpoints["best"], trainer.final.checkpoints["last"]
-    test_split = DeviceSplit(trainer.dataset.test, trainer.device)
+def conclude(
+    setup: Setup, model: nn.Module, final: Snapshot, channel: Channel
+) -> tuple[Succeeded, dict[CheckpointRef, Checkpoint]]:
+    """`model` is left as it is, since a stop from here on still saves the run's state."""
+    best, last = final.checkpoints["best"], final.checkpoints["last"]
+    test_split = DeviceSplit(setup.dataset.test, setup.device)
 
-    def score(model: nn.Module, split: DeviceSplit) -> Evaluation:
-        return evaluate(model, split, trainer.validation.batch_size, Ranks(), channel.check_stop)
+    def evaluate(scored: nn.Module, split: DeviceSplit) -> ScoredSplit:
+        return setup.evaluate(scored, split, Ranks(), channel.check_stop)
 
-    test = score(_model_at(trainer, best), test_split)
-    best = replace(best, scores=best.scores.model_copy(update={"test_accuracy": test.accuracy}))
+    test = evaluate(_copy_with(model, best), test_split)
+    best = replace(best, scores=Scores(val=best.scores.val, test=test.scores))
     checkpoints: dict[CheckpointRef, Checkpoint] = {"best": best, "last": last}
-    examination = _examine(trainer, _model_at(trainer, last), channel)
+    examination = _examine(setup, _copy_with(model, last), last.step, channel)
     if (recalibrated := examination.recalibrated) is not None:
-        val, retest = score(recalibrated, trainer.validation.split), score(recalibrated, test_split)
-        scores = Scores(val_accuracy=val.accuracy, val_loss=val.loss, test_accuracy=retest.accuracy)
+        scores = Scores(
+            val=evaluate(recalibrated, setup.val).scores, test=evaluate(recalibrated, test_split).scores
+        )
         checkpoints["recalibrated"] = Checkpoint(last.step, copy_weights(recalibrated), scores)
 
     results = Results(
         best_step=best.step,
-        samples_per_second=trainer.batches.samples_up_to(trainer.step) / trainer.training_seconds,
-        **best.scores.model_dump(),
+        samples_per_second=setup.batches.samples_up_to(last.step) / final.state.position.training_seconds,
+        scores=SplitScores(val=best.scores.val, test=best.scores.test),
+        baseline=SplitScores(val=setup.val_baseline, test=setup.task.baseline(test.targets)),
+        **best.scores.model_dump(exclude={"val", "test"}),
     )
-    channel.log(
-        f"The best checkpoint, at step {best.step:,}, scores {results.val_accuracy:.2%} on val and "
-        f"{results.test_accuracy:.2%} on test. Trained at {results.samples_per_second:,.0f} samples a second."
+    channel.log(_describe(setup, results))
+    evaluation, confusion = setup.task.inspect(test.outputs, test.targets)
+    manifest = setup.dataset.manifest
+    for mistake in evaluation.worst:
+        sample = show_sample(manifest, setup.dataset.test, mistake.index)
+        cells = zip(manifest.columns[:MOST_CELLS], sample.cells or (), strict=False)
+        mistake.image, mistake.cells = sample.image, {column.name: cell for column, cell in cells}
+    outcome = Succeeded(
+        results=results,
+        confusion_matrix=confusion,
+        evaluation=evaluation,
+        measurements=examination.measurements,
     )
-    classes = trainer.dataset.manifest.classes
-    confusion = ConfusionMatrix(classes=classes, counts=test.confusion(len(classes)))
-    outcome = Succeeded(results=results, confusion_matrix=confusion, measurements=examination.measurements)
     return outcome, checkpoints
 
 
-def explain_divergence(trainer: Trainer, divergence: Diverged) -> Failed:
-    inputs = trainer.batches.at(divergence.step, Ranks()).inputs
-    measurements = examine_divergence(
-        trainer.learner.model, trainer.spec, trainer.plan, inputs, divergence.step
-    )
+def explain_divergence(setup: Setup, model: nn.Module, divergence: Diverged) -> Failed:
+    inputs = setup.batches.at(divergence.step, Ranks()).inputs
+    measurements = examine_divergence(model, setup.spec, setup.plan, inputs, divergence.step)
     layer = measurements.divergence and measurements.divergence.layer
     where = f", first in layer {layer}" if layer else ""
     return Failed(
@@ -63,15 +76,26 @@ def explain_divergence(trainer: Trainer, divergence: Diverged) -> Failed:
     )
 
 
-def _model_at(trainer: Trainer, checkpoint: Checkpoint) -> nn.Module:
-    """A copy, since a stop from here on still saves the trainer's own state."""
-    model = copy.deepcopy(trainer.learner.model)
+def _copy_with(model: nn.Module, checkpoint: Checkpoint) -> nn.Module:
+    model = copy.deepcopy(model)
     model.load_state_dict(checkpoint.weights)
     return model
 
 
-def _examine(trainer: Trainer, model: nn.Module, channel: Channel) -> Examination:
-    train = InterruptibleSplit(trainer.batches.split, channel.check_stop)
-    val = InterruptibleSplit(trainer.validation.split, channel.check_stop)
-    order = trainer.batches.order_at(trainer.step)
-    return examine(model, trainer.spec, trainer.plan, train, val, order, trainer.step)
+def _examine(setup: Setup, model: nn.Module, step: int, channel: Channel) -> Examination:
+    train = InterruptibleSplit(setup.batches.split, channel.check_stop)
+    val = InterruptibleSplit(setup.val, channel.check_stop)
+    return examine(model, setup.spec, setup.plan, train, val, setup.batches.order_at(step), step)
+
+
+def _describe(setup: Setup, results: Results) -> str:
+    metric = setup.task.metric
+    val, test, baseline = (
+        metric.show(scores.get(metric.name))
+        for scores in (results.scores.val, results.scores.test, results.baseline.test)
+    )
+    return (
+        f"The best checkpoint, at step {results.best_step:,}, scores {val} {metric.label} on val and {test} "
+        f"on test, where the baseline scores {baseline}. "
+        f"Trained at {results.samples_per_second:,.0f} samples a second."
+    )

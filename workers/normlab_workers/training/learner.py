@@ -6,27 +6,24 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from normlab.datasets.format import Manifest
-from normlab.spec import NetworkPlan, Spec
 from normlab_workers.models.files import Tensors
 from normlab_workers.models.network import build_network
 from normlab_workers.runtime.precision import training_precision
 from normlab_workers.training.data.batches import Batch
 from normlab_workers.training.optimizers import Optimizer
 from normlab_workers.training.ranks.group import Ranks
+from normlab_workers.training.setup import Setup
 
 
 class Learner:
-    def __init__(
-        self, spec: Spec, plan: NetworkPlan, manifest: Manifest, device: torch.device, ranks: Ranks
-    ) -> None:
-        self._training, self._device, self._ranks = spec.training, device, ranks
+    def __init__(self, setup: Setup, ranks: Ranks) -> None:
+        spec, plan, manifest, device = setup.spec, setup.plan, setup.dataset.manifest, setup.device
+        self._training, self._task, self._device, self._ranks = spec.training, setup.task, device, ranks
         (seed,) = spec.seeds
         torch.default_generator.manual_seed(seed)
         self.model = build_network(plan, manifest, device)
-        self._parameters = list(self.model.parameters())
+        self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self._optimizer = Optimizer(self.model, plan, spec.training.optimizer)
         # Every rank starts from the same weights, and then draws its own dropout masks.
         self._generator = _default_generator(device)
@@ -36,23 +33,21 @@ class Learner:
         self._halted = None if reads_each_loss(device) else torch.zeros((), device=device)
 
     def differentiate(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
-        """This rank's logits, and the loss over all ranks: a tensor where reading it would stall a GPU."""
+        """This rank's outputs, and the loss over all ranks: a tensor where reading it would stall a GPU."""
         if not self.model.training:
             self.model.train()
         for parameter in self._parameters:
             parameter.grad = None
         with training_precision(self._device):
             with self._autocast:
-                logits = self.model(batch.inputs)
-                loss = functional.cross_entropy(
-                    logits, batch.labels, label_smoothing=self._training.label_smoothing
-                )
-            loss = self._ranks.backward(loss, len(batch.labels) / batch.samples, self._parameters)
+                outputs = self.model(batch.inputs)
+                loss = self._task.training_loss(outputs, batch.targets)
+            loss = self._ranks.backward(loss, len(batch.targets) / batch.samples, self._parameters)
         if self._halted is None:
-            return logits, loss.item()
+            return outputs, loss.item()
         # The host learns of a divergence some steps late. The weights wait for it as they were.
         self._halted.masked_fill_(~loss.isfinite(), 1)
-        return logits, loss
+        return outputs, loss
 
     def update(self, lr: float) -> None:
         if (limit := self._training.clip_grad_norm) is not None:
@@ -78,8 +73,7 @@ class Learner:
         saved = {**sections["parameters"], **own}
         for key, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
             tensor.copy_(saved[key])
-        for key, tensor in self._optimizer.state().items():
-            tensor.copy_(sections["optimizer"][key])
+        self._optimizer.load_state(sections.get("optimizer", {}))
 
 
 _RANDOM_STATE = "random state"

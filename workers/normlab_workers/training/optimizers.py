@@ -1,16 +1,17 @@
-"""SGD, AdamW and the learning rate, on PyTorch's fused kernels.
+"""SGD, AdamW and the learning rate.
 
-These call the operators beneath `torch.optim`'s classes. The classes import the compiler, which takes over
-a second, and their bookkeeping is a fifth of a small network's step.
+The updates are `torch.optim`'s fused ones, in their functional form. Its classes import the compiler, which
+would delay the first step of every new process.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
 from normlab.spec import NetworkPlan, Training
 from normlab.spec.training import SGD, AdamW
@@ -28,80 +29,85 @@ def learning_rate(training: Training, step: int, total_steps: int) -> float:
 
 
 @dataclass(frozen=True)
-class _Group:
-    """Parameters that share a weight decay."""
-
-    parameters: list[Tensor]
-    state: dict[str, list[Tensor]]
-    update: Callable[..., None]
+class _Slot:
+    parameter: Tensor
+    state: dict[str, Tensor]
 
 
 class Optimizer:
+    """Leaves alone a parameter that is frozen or has no gradient, as `torch.optim`'s classes do."""
+
     def __init__(self, model: nn.Module, plan: NetworkPlan, options: SGD | AdamW) -> None:
+        self._options = options
+        self._by_decay: dict[float, list[_Slot]] = {}
         of_norms = set() if options.norm_weight_decay is None else norm_parameters(model, plan)
-        by_decay: dict[float, list[Tensor]] = {}
         for parameter in model.parameters():
-            decay = options.norm_weight_decay if parameter in of_norms else options.weight_decay
-            by_decay.setdefault(decay or 0.0, []).append(parameter)
-        self._groups = [
-            _sgd(parameters, decay, options)
-            if isinstance(options, SGD)
-            else _adamw(parameters, decay, options)
-            for decay, parameters in by_decay.items()
-        ]
+            if parameter.requires_grad:
+                decay = options.norm_weight_decay if parameter in of_norms else options.weight_decay
+                slot = _Slot(parameter, _initial_state(parameter, options))
+                self._by_decay.setdefault(decay or 0.0, []).append(slot)
 
     @torch.no_grad()
     def step(self, lr: float, skip: Tensor | None = None) -> None:
         """Changes nothing where `skip`, a scalar on the device, is 1."""
-        for group in self._groups:
-            gradients = [parameter.grad for parameter in group.parameters]
-            group.update(group.parameters, gradients, lr=lr, found_inf=skip, maximize=False)
+        for decay, slots in self._by_decay.items():
+            self._update([slot for slot in slots if slot.parameter.grad is not None], lr, decay, skip)
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors: copy into them to restore a state."""
         return {
-            f"{number}.{name}.{index}": tensor
-            for number, group in enumerate(self._groups)
-            for name, tensors in group.state.items()
-            for index, tensor in enumerate(tensors)
+            f"{group}.{name}.{index}": tensor
+            for group, slots in enumerate(self._by_decay.values())
+            for index, slot in enumerate(slots)
+            for name, tensor in slot.state.items()
         }
 
+    def load_state(self, saved: Mapping[str, Tensor]) -> None:
+        for key, tensor in self.state().items():
+            tensor.copy_(saved[key])
 
-def _sgd(parameters: list[Tensor], decay: float, options: SGD) -> _Group:
-    buffers = _zeros_like(parameters) if options.momentum else []
-    update = partial(
-        torch._fused_sgd_,
-        momentum_buffer_list=buffers,
-        momentum=options.momentum,
-        nesterov=options.nesterov,
-        dampening=0.0,
-        weight_decay=decay,
-        is_first_step=False,  # Without dampening, buffers of zeros give the same first step.
-    )
-    return _Group(parameters, {"momentum": buffers}, update)
+    def _update(self, slots: list[_Slot], lr: float, decay: float, skip: Tensor | None) -> None:
+        options, parameters = self._options, [slot.parameter for slot in slots]
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if isinstance(options, SGD):
+            sgd(
+                parameters,
+                gradients,
+                [slot.state.get("momentum") for slot in slots],
+                fused=True,
+                found_inf=skip,
+                lr=lr,
+                weight_decay=decay,
+                momentum=options.momentum,
+                nesterov=options.nesterov,
+                dampening=0.0,
+                maximize=False,
+            )
+        else:
+            adamw(
+                parameters,
+                gradients,
+                exp_avgs=[slot.state["exp_avg"] for slot in slots],
+                exp_avg_sqs=[slot.state["exp_avg_sq"] for slot in slots],
+                state_steps=[slot.state["step"] for slot in slots],
+                max_exp_avg_sqs=[],
+                fused=True,
+                found_inf=skip,
+                lr=lr,
+                weight_decay=decay,
+                beta1=options.betas[0],
+                beta2=options.betas[1],
+                eps=options.eps,
+                amsgrad=False,
+                maximize=False,
+            )
 
 
-def _adamw(parameters: list[Tensor], decay: float, options: AdamW) -> _Group:
-    means, squares, step = _zeros_like(parameters), _zeros_like(parameters), parameters[0].new_zeros(())
-    fused = partial(
-        torch._fused_adamw_,
-        exp_avgs=means,
-        exp_avg_sqs=squares,
-        state_steps=[step] * len(parameters),
-        max_exp_avg_sqs=[],
-        amsgrad=False,
-        beta1=options.betas[0],
-        beta2=options.betas[1],
-        eps=options.eps,
-        weight_decay=decay,
-    )
-
-    def update(*tensors: list[Tensor], found_inf: Tensor | None, **settings: float) -> None:
-        step.add_(1 if found_inf is None else 1 - found_inf)
-        fused(*tensors, found_inf=found_inf, **settings)
-
-    return _Group(parameters, {"exp_avg": means, "exp_avg_sq": squares, "step": [step]}, update)
-
-
-def _zeros_like(parameters: list[Tensor]) -> list[Tensor]:
-    return [torch.zeros_like(parameter) for parameter in parameters]
+def _initial_state(parameter: Tensor, options: SGD | AdamW) -> dict[str, Tensor]:
+    if isinstance(options, SGD):
+        # Without dampening, a buffer of zeros gives the same first step as none.
+        return {"momentum": torch.zeros_like(parameter)} if options.momentum else {}
+    return {
+        "exp_avg": torch.zeros_like(parameter),
+        "exp_avg_sq": torch.zeros_like(parameter),
+        "step": parameter.new_zeros(()),
+    }

@@ -63,7 +63,8 @@ class Publisher:
                 exporter.load(checkpoint.weights)
                 (folder / "model.pt2").write_bytes(exporter.archive())
                 if spec.checkpoints.onnx:
-                    (folder / "model.onnx").write_bytes(exporter.onnx())
+                    output = "prediction" if self._manifest.task == "regression" else "logits"
+                    (folder / "model.onnx").write_bytes(exporter.onnx(output))
         written = CheckpointWritten(refs=refs, step=checkpoint.step, scores=checkpoint.scores, folder=folder)
         self._channel.send(written)
         self._published.update(dict.fromkeys(refs, checkpoint.step))

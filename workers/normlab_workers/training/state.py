@@ -1,14 +1,17 @@
 """All that a run needs to go on to the same bits. The data's order follows from the seed and the step."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from normlab.records import Record, Scores
+from normlab.records import CheckpointRef, Record, Scores
 from normlab_workers.models.files import Tensors, read_tensors, write_tensors
+from normlab_workers.models.weights import Checkpoint
 from normlab_workers.runtime.failures import CannotTrain
 
 STATE_FILE = "state.safetensors"
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 
 class ValidationHistory(Record):
@@ -16,7 +19,7 @@ class ValidationHistory(Record):
     latest: Scores = Scores()
     best_step: int = 0
     best: Scores = Scores()
-    accuracy_to_beat: float = -1.0
+    score_to_beat: float | None = None
     since_improvement: int = 0
     """Validations in a row that early stopping counts as no progress."""
 
@@ -32,6 +35,12 @@ class State:
     position: Position
     sections: dict[str, Tensors]
     """The tensors of each part of the run, by its name."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    state: State
+    checkpoints: dict[CheckpointRef, Checkpoint]
 
 
 def write_state(folder: Path, state: State) -> None:
@@ -50,4 +59,17 @@ def read_state(folder: Path) -> State:
     for name, tensor in tensors.items():
         section, _, key = name.partition("/")
         sections.setdefault(section, {})[key] = tensor
-    return State(Position.model_validate_json(metadata["position"]), sections)
+    position = json.loads(metadata["position"])
+    if metadata["format_version"] == "1":
+        _upgrade_version_1(position, sections)
+    return State(Position.model_validate(position), sections)
+
+
+def _upgrade_version_1(position: dict[str, Any], sections: dict[str, Tensors]) -> None:
+    """It knew only accuracy, and AdamW counted its steps once for each group of parameters."""
+    position["validation"]["score_to_beat"] = position["validation"].pop("accuracy_to_beat")
+    sections["train_score"] = sections.pop("accuracy")
+    optimizer = sections.get("optimizer", {})
+    for group, name, index in [key.split(".") for key in optimizer]:
+        if name == "exp_avg":
+            optimizer[f"{group}.step.{index}"] = optimizer[f"{group}.step.0"]

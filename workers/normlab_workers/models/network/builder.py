@@ -12,18 +12,20 @@ from normlab.datasets.format import Manifest
 from normlab.spec import NetworkPlan, PlannedLayer
 from normlab.spec.norms import BaseNorm
 from normlab_workers.models.network.fusion import FusingNorm, fuse
-from normlab_workers.models.network.inputs import ImageInput, TableInput
+from normlab_workers.models.network.inputs import ImageInput, TableInput, TargetOutput
 from normlab_workers.models.network.layers import build_layer
 from normlab_workers.models.network.modules import ResidualBlock
 from normlab_workers.runtime.devices import CPU
 
-INPUT_KEY = "_input"  # No layer's name starts with an underscore.
+INPUT_KEY, OUTPUT_KEY = "_input", "_output"  # No layer's name starts with an underscore.
 
 
 def build_network(plan: NetworkPlan, manifest: Manifest, device: torch.device = CPU) -> nn.Module:
     """A module from a batch in the data's own units to logits. It draws from the CPU's generator."""
     scaling = TableInput(manifest) if manifest.kind == "table" else ImageInput(manifest)
     network = nn.Sequential(OrderedDict({INPUT_KEY: scaling, **build_layers(plan.layers)}))
+    if manifest.target is not None:
+        network.add_module(OUTPUT_KEY, TargetOutput(manifest.target))
     fuse(network)
     layout = _layout(network, device)
     for module in network.modules():

@@ -1,11 +1,11 @@
-"""The first module of every network, which takes a batch in the data's own units."""
+"""The modules that let a network take a batch, and predict a quantity, in the data's own units."""
 
 import math
 
 import torch
 from torch import Tensor, nn
 
-from normlab.datasets.format import Manifest
+from normlab.datasets.format import Manifest, Target
 
 
 class ImageInput(nn.Module):
@@ -50,3 +50,18 @@ class TableInput(nn.Module):
             return scaled
         one_hot = (rows.index_select(1, self.column) == self.category).to(scaled.dtype)
         return torch.where(self.category.isnan(), scaled.index_select(1, self.column), one_hot)
+
+
+class TargetOutput(nn.Module):
+    """The layers before it predict the target in standard deviations from its mean."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor([target.mean]))
+        self.register_buffer("std", torch.tensor([target.std]))
+
+    def forward(self, scaled: Tensor) -> Tensor:
+        return scaled * self.std + self.mean

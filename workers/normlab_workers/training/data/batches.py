@@ -6,18 +6,53 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from normlab.spec import Spec, steps_per_epoch
-from normlab_workers.training.data.augmentation import Augmentation
+from normlab.spec import Spec, Training, steps_per_epoch
 from normlab_workers.training.data.samples import DeviceSplit
 from normlab_workers.training.ranks.group import Ranks
 
 
 class Batch(NamedTuple):
     inputs: Tensor
-    labels: Tensor
+    targets: Tensor
     samples: int
     """Over all ranks. The tensors hold one rank's part."""
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """An epoch's random crops and flips, one for each place in its order, whatever the batches and ranks."""
+
+    padding: int
+    corners: Tensor | None
+    flips: Tensor | None
+
+    @classmethod
+    def draw(
+        cls, training: Training, samples: int, random: np.random.Generator, device: torch.device
+    ) -> "Augmentation":
+        crop, flip = training.random_crop, training.random_horizontal_flip
+        padding = crop.padding if crop else 0
+        corners = (
+            torch.tensor(random.integers(2 * padding + 1, size=(2, samples)), device=device) if crop else None
+        )
+        flips = torch.tensor(random.random((samples, 1, 1, 1)) < flip.p, device=device) if flip else None
+        return cls(padding, corners, flips)
+
+    def apply(self, images: Tensor, places: slice) -> Tensor:
+        if self.corners is not None:
+            images = _crop(images, self.padding, *self.corners[:, places])
+        if self.flips is not None:
+            images = torch.where(self.flips[places], images.flip(3), images)
+        return images
+
+
+def _crop(images: Tensor, padding: int, tops: Tensor, lefts: Tensor) -> Tensor:
+    """Pads with 0 in the data's own units, as torchvision does."""
+    samples, _, height, width = images.shape
+    every_crop = functional.pad(images, [padding] * 4).unfold(2, height, 1).unfold(3, width, 1)
+    return every_crop[torch.arange(samples, device=images.device), :, tops, lefts]
 
 
 @dataclass(frozen=True)
@@ -44,8 +79,8 @@ class Batches:
         samples = min(self._training.batch_size, self._samples_per_epoch - start)
         own = ranks.shard(samples)
         places = slice(start + own.start, start + own.stop)
-        inputs, labels = self.split.take(epoch.order[places])
-        return Batch(epoch.augmentation.apply(inputs, places), labels, samples)
+        inputs, targets = self.split.take(epoch.order[places])
+        return Batch(epoch.augmentation.apply(inputs, places), targets, samples)
 
     def order_at(self, step: int) -> Tensor:
         """All rows, in the order of the epoch that this step belongs to."""

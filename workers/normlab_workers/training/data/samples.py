@@ -20,17 +20,19 @@ class DeviceSplit:
     def __init__(self, split: Split, device: torch.device) -> None:
         self._split = split
         self.device = device
+        self.targets = torch.from_numpy(split.y)
+        """All of them, on the CPU."""
         self._resident = _upload(split, device) if _fits(split, device) else None
 
     def __len__(self) -> int:
         return len(self._split)
 
     def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Inputs in the data's own units and type, and labels."""
+        """Inputs in the data's own units and type, and targets."""
         if self._resident is not None:
             rows = rows.to(self.device, non_blocking=True)
-            inputs, labels = self._resident
-            return inputs[rows], labels[rows]
+            inputs, targets = self._resident
+            return inputs[rows], targets[rows]
         indices = rows.numpy()
         return (
             torch.from_numpy(self._split.take(indices)).to(self.device, non_blocking=True),

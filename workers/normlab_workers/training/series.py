@@ -1,4 +1,4 @@
-"""Metrics wait here, on the device, until they are sent together."""
+"""The points of a run's curves wait here, on the device, until they are sent together."""
 
 import math
 from bisect import bisect_right
@@ -12,11 +12,12 @@ from normlab_workers.protocol import Progress
 from normlab_workers.runtime.channel import Channel
 from normlab_workers.runtime.failures import Diverged
 from normlab_workers.training.ranks.group import Ranks
+from normlab_workers.training.tasks import Task
 
 TRAIN_LOSS = "train/loss"
 
 
-class MetricLog:
+class SeriesLog:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._points: dict[str, dict[int, Tensor | float]] = defaultdict(dict)
@@ -38,38 +39,40 @@ class MetricLog:
             raise diverged
 
 
-class TrainAccuracy:
-    """The accuracy over the training batches since it was last read. A step costs one operator."""
+class TrainScore:
+    """The task's `batch_metric` over the batches since it was last read. A step costs one operator."""
 
-    def __init__(self) -> None:
+    def __init__(self, task: Task, ranks: Ranks) -> None:
+        self.name = f"train/{task.batch_metric.name}"
+        self._task, self._ranks = task, ranks
         self._predictions: list[Tensor] = []
-        self._labels: list[Tensor] = []
-        self._correct: Tensor | int = 0
+        self._targets: list[Tensor] = []
+        self._tally: Tensor | float = 0.0
         self._seen = 0
 
-    def add(self, logits: Tensor, labels: Tensor, samples: int) -> None:
+    def add(self, outputs: Tensor, targets: Tensor, samples: int) -> None:
         """`samples` counts the batch over all ranks."""
-        self._predictions.append(logits.argmax(1))
-        self._labels.append(labels)
+        self._predictions.append(self._task.predict(outputs))
+        self._targets.append(targets)
         self._seen += samples
 
-    def read(self, ranks: Ranks) -> Tensor:
-        accuracy = torch.as_tensor(self._count(ranks), dtype=torch.float64) / self._seen
-        self._correct = self._seen = 0
-        return accuracy
+    def read(self) -> Tensor:
+        score = self._task.batch_score(torch.as_tensor(self._total(), dtype=torch.float64) / self._seen)
+        self._tally, self._seen = 0.0, 0
+        return score
 
-    def state(self, ranks: Ranks) -> dict[str, Tensor]:
-        return {"counts": torch.tensor([int(self._count(ranks)), self._seen])}
+    def state(self) -> dict[str, Tensor]:
+        return {"counts": torch.tensor([float(self._total()), self._seen], dtype=torch.float64)}
 
     def load_state(self, state: dict[str, Tensor]) -> None:
-        self._correct, self._seen = state["counts"].tolist()
+        self._tally, self._seen = float(state["counts"][0]), int(state["counts"][1])
 
-    def _count(self, ranks: Ranks) -> Tensor | int:
-        if self._labels:
-            correct = (torch.cat(self._predictions) == torch.cat(self._labels)).sum()
-            self._correct = self._correct + ranks.total(correct)
-            self._predictions, self._labels = [], []
-        return self._correct
+    def _total(self) -> Tensor | float:
+        if self._targets:
+            tally = self._task.tally(torch.cat(self._predictions), torch.cat(self._targets))
+            self._tally = self._tally + self._ranks.total(tally)
+            self._predictions, self._targets = [], []
+        return self._tally
 
 
 def _read(points: dict[int, Tensor | float]) -> Series:

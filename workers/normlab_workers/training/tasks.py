@@ -1,0 +1,186 @@
+"""What a network's outputs mean: the loss that trains them, and the scores that judge them."""
+
+import math
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from normlab.datasets.format import PreparedDataset
+from normlab.metrics import TASK_METRICS, Metric, positive_class
+from normlab.records import ConfusionMatrix, Evaluation, Mistake
+from normlab.scoring import ClassPredictions, class_scores, regression_scores
+from normlab.spec import Training
+from normlab.spec.training import class_weights, deciding_metric
+
+MOST_CURVES = 6
+MOST_POINTS = 1000
+MOST_MISTAKES = 12
+
+
+class Task(ABC):
+    baseline_output: Tensor
+    """The row of outputs of a model that ignores its input: the train split's class shares, or its mean."""
+
+    def __init__(self, dataset: PreparedDataset, training: Training) -> None:
+        self.metric = deciding_metric(training, dataset.manifest.task)
+        """The one that decides which weights are the best."""
+        self.batch_metric = TASK_METRICS[dataset.manifest.task][0]
+        """The one that is followed over the training batches."""
+
+    @abstractmethod
+    def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The mean over a batch."""
+
+    @abstractmethod
+    def summed_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """What the score `loss` is the mean of. It has no label smoothing and no class weights."""
+
+    @abstractmethod
+    def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+        """All that are defined, from a split's outputs and targets on the CPU."""
+
+    def score(self, outputs: Tensor, targets: Tensor, metric: Metric | None = None) -> float:
+        """The deciding metric, or another. NaN where these targets leave it undefined."""
+        return self.scores(outputs, targets).get((metric or self.metric).name, math.nan)
+
+    def baseline(self, targets: Tensor) -> dict[str, float]:
+        return self.scores(self.baseline_output.expand(len(targets), -1), targets)
+
+    @abstractmethod
+    def predict(self, outputs: Tensor) -> Tensor:
+        """A class or a quantity for each sample."""
+
+    @abstractmethod
+    def tally(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        """A sum over samples of whole numbers, so that tallies add up to the same bits in any grouping."""
+
+    @abstractmethod
+    def batch_score(self, mean_tally: Tensor) -> Tensor:
+        """The `batch_metric` of samples with this tally each."""
+
+    @abstractmethod
+    def inspect(self, outputs: Tensor, targets: Tensor) -> tuple[Evaluation, ConfusionMatrix | None]:
+        """Where a split's predictions go wrong."""
+
+
+def task_for(dataset: PreparedDataset, training: Training, device: torch.device) -> Task:
+    if dataset.manifest.task == "regression":
+        return Regression(dataset, training)
+    return Classification(dataset, training, device)
+
+
+class Classification(Task):
+    """The outputs are a logit for each class."""
+
+    def __init__(self, dataset: PreparedDataset, training: Training, device: torch.device) -> None:
+        super().__init__(dataset, training)
+        self._names = dataset.manifest.classes
+        self._positive = positive_class(dataset.manifest.facts().class_counts)
+        self._smoothing = training.label_smoothing
+        counts = np.bincount(dataset.train.y, minlength=len(self._names))
+        weights = class_weights(training, self._names, counts.tolist())
+        self._weights = None if weights is None else torch.tensor(weights, device=device)
+        # Half a row for a class that the train split lacks keeps the baseline's loss finite.
+        self.baseline_output = torch.from_numpy(np.log(counts.clip(min=0.5) / counts.sum()))
+
+    def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if self._weights is None:
+            return functional.cross_entropy(outputs, targets, label_smoothing=self._smoothing)
+        # PyTorch's weighted mean divides by the batch's weights, which cancels them in a small batch.
+        losses = functional.cross_entropy(outputs, targets, label_smoothing=self._smoothing, reduction="none")
+        return (losses * self._weights[targets]).mean()
+
+    def summed_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return functional.cross_entropy(outputs, targets, reduction="sum")
+
+    def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+        return ClassPredictions(outputs.numpy(), targets.numpy(), self._positive).scores()
+
+    def predict(self, outputs: Tensor) -> Tensor:
+        return outputs.argmax(1)
+
+    def tally(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        return (predictions == targets).sum(dtype=torch.float64)
+
+    def batch_score(self, mean_tally: Tensor) -> Tensor:
+        return mean_tally
+
+    def inspect(self, outputs: Tensor, targets: Tensor) -> tuple[Evaluation, ConfusionMatrix]:
+        names, seen = self._names, ClassPredictions(outputs.numpy(), targets.numpy(), self._positive)
+        wrong = np.flatnonzero(seen.predicted != seen.labels)
+        worst = wrong[np.argsort(seen.log_probabilities(seen.labels)[wrong], kind="stable")[:MOST_MISTAKES]]
+        confidence = np.exp(seen.log_probabilities(seen.predicted))
+        confusion = ConfusionMatrix(classes=names, counts=seen.confusion())
+        evaluation = Evaluation(
+            classes=class_scores(names, confusion.counts),
+            positive_class=None if self._positive is None else names[self._positive],
+            curves=seen.curves(names, MOST_CURVES),
+            worst=[
+                Mistake(
+                    index=index,
+                    true=names[seen.labels[index]],
+                    predicted=names[seen.predicted[index]],
+                    probability=confidence[index],
+                )
+                for index in worst.tolist()
+            ],
+        )
+        return evaluation, confusion
+
+
+class Regression(Task):
+    """The one output is the quantity, in the data's units. The loss is taken in standard deviations."""
+
+    TALLY_UNIT = 2.0**-30
+    """Of a squared error, as a share of the target's variance."""
+
+    def __init__(self, dataset: PreparedDataset, training: Training) -> None:
+        super().__init__(dataset, training)
+        target = dataset.manifest.target
+        assert target is not None
+        self._std = target.std
+        self.baseline_output = torch.tensor([target.mean], dtype=torch.float64)
+
+    def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self._squared_errors(outputs.squeeze(1), targets).mean()
+
+    def summed_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self._squared_errors(outputs.squeeze(1), targets).sum()
+
+    def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+        return regression_scores(self.predict(outputs).numpy(), targets.numpy(), self._std)
+
+    def predict(self, outputs: Tensor) -> Tensor:
+        return outputs.detach().squeeze(1)
+
+    def tally(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        return (self._squared_errors(predictions, targets).double() / self.TALLY_UNIT).round().sum()
+
+    def batch_score(self, mean_tally: Tensor) -> Tensor:
+        return (mean_tally * self.TALLY_UNIT).sqrt() * self._std
+
+    def inspect(self, outputs: Tensor, targets: Tensor) -> tuple[Evaluation, None]:
+        predictions = self.predict(outputs)
+        worst = (predictions - targets).abs().argsort(descending=True, stable=True)[:MOST_MISTAKES]
+        spread = torch.arange(0, len(targets), math.ceil(len(targets) / (MOST_POINTS - MOST_MISTAKES)))
+        shown = torch.cat([worst, spread]).unique()
+        evaluation = Evaluation(
+            true=[_decimal(value) for value in targets[shown]],
+            predicted=[_decimal(value) for value in predictions[shown]],
+            worst=[
+                Mistake(index=index, true=_decimal(targets[index]), predicted=_decimal(predictions[index]))
+                for index in worst.tolist()
+            ],
+        )
+        return evaluation, None
+
+    def _squared_errors(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        return ((predictions - targets) / self._std).square()
+
+
+def _decimal(value: Tensor) -> float:
+    """By way of text, 39.1 in float32 stays 39.1 and does not become 39.099998474121094."""
+    return float(str(value.numpy()))
