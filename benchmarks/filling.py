@@ -42,9 +42,14 @@ def fill(data_dir: Path, runs: int, points: int) -> None:
             score = random.random()
             run.status, run.step = "succeeded", points
             run.started_at = run.finished_at = run.created_at
-            run.val_accuracy = run.test_accuracy = score
-            run.results = Results(
-                best_step=points, val_accuracy=score, val_loss=1, test_accuracy=score, samples_per_second=1
+            run.keep_results(
+                Results(
+                    best_step=points,
+                    val_accuracy=score,
+                    val_loss=1,
+                    test_accuracy=score,
+                    samples_per_second=1,
+                )
             )
         for run_id in range(1, 1 + largest * POINTS_OF_SWEEP):
             for name in ("val/accuracy", "val/loss", "train/accuracy", "lr"):

@@ -1,4 +1,4 @@
-"""Plans specs against two made-up datasets."""
+"""Plans specs against made-up datasets."""
 
 import pytest
 
@@ -10,6 +10,15 @@ DATASETS = {
     "digits": DataFacts(shape=(1, 8, 8), features=(1, 8, 8), classes=10, train_rows=1257),
     "cifar": DataFacts(shape=(3, 32, 32), features=(3, 32, 32), classes=10, train_rows=50_000),
     "table": DataFacts(shape=(4,), features=(6,), classes=3, train_rows=100),
+    "prices": DataFacts(shape=(4,), features=(6,), classes=0, train_rows=100, task="regression"),
+    "frauds": DataFacts(
+        shape=(4,),
+        features=(6,),
+        classes=2,
+        train_rows=700,
+        class_names=("Fraud", "OK"),
+        class_counts=(35, 965),
+    ),
 }
 
 

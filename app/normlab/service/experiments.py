@@ -117,6 +117,7 @@ def _new_run(planned: RunPlan, dataset_hash: str) -> Run:
         dataset=spec.dataset,
         dataset_hash=dataset_hash,
         total_steps=planned.total_steps,
+        metric=planned.metric,
         priority=spec.priority,
         wanted_device=spec.resources.device,
         ranks=spec.resources.ranks,
@@ -135,7 +136,8 @@ def _submitted_earlier(service: Service, refused: Experiment) -> int:
         earlier = session.scalar(same_key) if refused.idempotency_key is not None else None
     if earlier is None:
         raise Conflict("The dataset was deleted while this experiment was being submitted.")
-    if earlier.spec != refused.spec:
+    # As models, since a spec that an older version stored lacks the newer fields.
+    if Spec.model_validate(earlier.spec) != Spec.model_validate(refused.spec):
         message = f"This key was used for experiment {earlier.id}, whose spec differs. Send a new key."
         raise Invalid.at("Idempotency-Key", message)
     return earlier.id

@@ -6,7 +6,7 @@ from sqlalchemy.orm import Session
 
 from normlab.diagnosis import Measurements
 from normlab.events import Logged, Progress, Started, StatisticsRecorded
-from normlab.records import CheckpointRef, ConfusionMatrix, Results, RunError, Scores, StoredFile
+from normlab.records import CheckpointRef, ConfusionMatrix, Evaluation, Results, RunError, Scores, StoredFile
 from normlab.service.describe import diagnosis_of
 from normlab.service.queue import transitions
 from normlab.service.store import logs, metrics, statistics
@@ -47,10 +47,15 @@ def keep_checkpoint(
 
 
 def succeed(
-    session: Session, run: Run, results: Results, matrix: ConfusionMatrix, measurements: Measurements
+    session: Session,
+    run: Run,
+    results: Results,
+    matrix: ConfusionMatrix | None,
+    evaluation: Evaluation,
+    measurements: Measurements,
 ) -> None:
-    run.results, run.confusion_matrix = results, matrix
-    run.val_accuracy, run.test_accuracy = results.val_accuracy, results.test_accuracy
+    run.keep_results(results)
+    run.confusion_matrix, run.evaluation = matrix, evaluation
     _keep_measurements(run, measurements)
     transitions.succeed(session, run)
 

@@ -79,7 +79,14 @@ class Journal:
 
     def succeed(self, outcome: protocol.Succeeded) -> Run:
         def change(session: Session, run: Run) -> Run:
-            ingest.succeed(session, run, outcome.results, outcome.confusion_matrix, outcome.measurements)
+            ingest.succeed(
+                session,
+                run,
+                outcome.results,
+                outcome.confusion_matrix,
+                outcome.evaluation,
+                outcome.measurements,
+            )
             return run
 
         return self.write(change)

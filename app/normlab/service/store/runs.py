@@ -16,6 +16,8 @@ SORT_KEYS = {
     "priority": SortKey(Run.priority, int),
     "val_accuracy": SortKey(Run.val_accuracy, float),
     "test_accuracy": SortKey(Run.test_accuracy, float),
+    "val_rank": SortKey(Run.val_sort_key, float),
+    "test_rank": SortKey(Run.test_sort_key, float),
 }
 
 

@@ -1,5 +1,6 @@
 """The schema. A change here needs a migration; a test holds the two together."""
 
+import math
 from datetime import datetime
 from typing import Any, ClassVar, get_args
 
@@ -7,12 +8,13 @@ from sqlalchemy import JSON, BigInteger, CheckConstraint, Double, ForeignKey, In
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from normlab.diagnosis import Diagnosis, Finding, Health, Measurements
-from normlab.metrics import Metric
+from normlab.metrics import ACCURACY, Metric
 from normlab.records import (
     Backend,
     CheckpointRef,
     ConfusionMatrix,
     DeviceReport,
+    Evaluation,
     InterruptionCause,
     Results,
     RunError,
@@ -168,6 +170,9 @@ class Run(Table):
     kind: Mapped[RunKind] = mapped_column(Text, default="trained", server_default="trained")
     name: Mapped[str | None]
     score: Mapped[float | None]
+    # The scores again, negated where higher is better, so that one order puts the best first.
+    val_sort_key: Mapped[float | None] = mapped_column(index=True, deferred=True)
+    test_sort_key: Mapped[float | None] = mapped_column(index=True, deferred=True)
     metric: Mapped[Metric | None] = mapped_column(Serialized(Metric))
     notes: Mapped[str] = mapped_column(default="", server_default="")
 
@@ -180,6 +185,7 @@ class Run(Table):
         Serialized(ConfusionMatrix), deferred=True
     )
     measurements: Mapped[Measurements | None] = mapped_column(Serialized(Measurements), deferred=True)
+    evaluation: Mapped[Evaluation | None] = mapped_column(Serialized(Evaluation), deferred=True)
 
     experiment: Mapped[Experiment] = relationship(back_populates="runs")
     interruptions: Mapped[list["Interruption"]] = relationship(
@@ -195,6 +201,31 @@ class Run(Table):
     @tags.setter
     def tags(self, tags: list[str]) -> None:
         self.tag_rows = [RunTag(tag=tag) for tag in tags]
+
+    @property
+    def test_score(self) -> float | None:
+        if self.results and self.metric:
+            return _if_finite(self.results.scores.test.get(self.metric.name))
+        return self.test_accuracy if self.metric == ACCURACY else None
+
+    def rank_by(self, metric: Metric, score: float | None) -> None:
+        """`score` is the validation split's. A score that is not a finite number ranks as none."""
+        self.metric, self.score = metric, _if_finite(score)
+        self.val_sort_key = _if_finite(metric.sort_key(self.score))
+        self.test_sort_key = _if_finite(metric.sort_key(self.test_score))
+
+    def keep_results(self, results: Results) -> None:
+        assert self.metric is not None
+        self.results, self.val_accuracy, self.test_accuracy = (
+            results,
+            results.val_accuracy,
+            results.test_accuracy,
+        )
+        self.rank_by(self.metric, results.scores.val[self.metric.name])
+
+
+def _if_finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
 
 
 Index("ix_runs_queue", Run.status, Run.priority.desc(), Run.id)

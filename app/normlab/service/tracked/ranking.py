@@ -34,6 +34,8 @@ def update_score(session: Session, run: Run, tracking: Tracking, events: Sequenc
     if tested in logged:
         last = float(metrics.read_values(session, run.id, tested)[-1])
         run.test_accuracy = last if 0 <= last <= 1 else None
+    if run.metric:
+        run.rank_by(run.metric, run.score)
 
 
 def default_series(names: Iterable[str]) -> str | None:
