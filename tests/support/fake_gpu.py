@@ -237,7 +237,7 @@ def _has_mask(indices):
 
 def _stand_ins(functions, backend, free_bytes):
     run_backward, export = torch.autograd._engine_run_backward, torch.export.export
-    start_autocast = torch.autocast.__init__
+    start_autocast, group = torch.autocast.__init__, torch._C._group_tensors_by_device_and_dtype
 
     def run_backward_on_gpu(*args, **kwargs):
         with functions:  # PyTorch lifts a mode while it handles a call, but `backward` calls Python again.
@@ -251,7 +251,12 @@ def _stand_ins(functions, backend, free_bytes):
     def start_autocast_on_cpu(self, device_type, *args, **kwargs):
         start_autocast(self, "cpu", *args, **kwargs)
 
+    def group_by_marked_device(lists, with_indices):
+        device = GPU if on_gpu(lists[0][0]) else CPU
+        return {(device, dtype): each for (_, dtype), each in group(lists, with_indices).items()}
+
     return {
+        "torch._C._group_tensors_by_device_and_dtype": group_by_marked_device,
         "torch.autograd._engine_run_backward": run_backward_on_gpu,
         "torch.export.export": export_on_host,
         "torch.autocast.__init__": start_autocast_on_cpu,

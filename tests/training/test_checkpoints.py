@@ -106,6 +106,8 @@ def test_model_json_describes_the_input(run, table_run):
         "format_version": 1,
         "torch_version": torch.__version__,
         "input_shape": [1, 8, 8],
+        "task": "classification",
+        "label": None,
         "classes": list("0123456789"),
         "columns": [],
         "image": {"size": [8, 8], "mode": "L", "resize": None},

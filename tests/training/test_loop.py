@@ -110,7 +110,7 @@ def test_a_run_reports_everything_in_order(command, digits):
     results, confusion = run.outcome.results, run.outcome.confusion_matrix
 
     assert run.events[0] == protocol.Started(
-        device="cpu", backend="cpu", versions={"normlab": version("normlab"), "torch": torch.__version__}
+        device="cpu", backend="cpu", versions={"normlab": version("normlab"), "torch": version("torch")}
     )
     assert run.of(protocol.Progress)[0].step == 1
     assert run.steps("train/loss") == list(range(1, 6 * epoch + 1))
