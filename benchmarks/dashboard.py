@@ -16,7 +16,7 @@ from benchmarks.filling import POINTS_OF_SWEEP, fill
 from tests.dashboard.browser import chromium
 from tests.support.live import LiveService
 
-PAGES = ["/", "/runs?order_by=-val_accuracy", "/experiments/1", "/runs/1", "/compare?run=1&run=2&run=3"]
+PAGES = ["/", "/runs?order_by=val_rank", "/experiments/1", "/runs/1", "/compare?run=1&run=2&run=3"]
 
 # Milliseconds from the start of the navigation: until the controls act, and until every chart has its points.
 WAIT_UNTIL_DRAWN = """async () => {

@@ -96,7 +96,8 @@ class Run(FromRow):
     metric: Metric | None = None
     """What `score` measures."""
     score: float | None = None
-    """What ranks a tracked run: the best value so far of one of its series."""
+    """What ranks it: its best checkpoint's validation score, or the best so far of a tracked run's series."""
+    test_score: float | None = None
     health: Health | None
     """The worst finding of its diagnosis."""
     error: RunError | None
@@ -146,7 +147,12 @@ class ExperimentOverview(Record):
     """The fraction of its steps that need no more training."""
     datasets: list[str]
     best_run_id: int | None
+    """The one with the best validation score."""
+    metric: Metric | None = None
+    """What its runs rank by."""
+    best_score: float | None = None
     best_val_accuracy: float | None
+    """The highest among its runs, whichever metric ranks them. Null for regression."""
     health: Health | None
     """The worst among its diagnosed runs."""
     origin_run_id: int | None
@@ -155,6 +161,8 @@ class ExperimentOverview(Record):
 
     def to_row(self) -> Row:
         row = flatten(self.model_dump(include=set(ExperimentOverview.model_fields)))
+        row = {name: cell for name, cell in row.items() if not name.startswith("metric.")}
+        row["metric"] = self.metric.name if self.metric else None
         return row | {"tags": ", ".join(self.tags), "datasets": ", ".join(self.datasets)}
 
     def __repr_args__(self) -> Iterator[tuple[str, Any]]:
@@ -241,6 +249,8 @@ class Checkpoint(FromRow):
     step: int
     scores: Scores
     files: list[StoredFile]
+    recommended: bool = False
+    """The one to take: `best`, unless the run has a problem that a better-scoring checkpoint repairs."""
 
 
 class Worker(FromRow):

@@ -1,7 +1,7 @@
 """What a score is called, which way is better, how it is shown, and which scores each task has."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 from normlab.records import Record
@@ -34,6 +34,10 @@ class Metric(Record, frozen=True):
     def bounds(self) -> tuple[float, float]:
         lowest, highest = self.lowest, self.highest
         return -math.inf if lowest is None else lowest, math.inf if highest is None else highest
+
+    def on(self, split: str) -> str:
+        """Such as "validation AUC". A tracked run's own metric is a series, whose name has its split."""
+        return f"{split} {self.label}" if self in METRICS.values() else self.label
 
     def gain(self, before: float, after: float) -> float:
         """Positive where `after` is the better."""
@@ -84,6 +88,11 @@ TASK_METRICS = {
 }
 """The first of each is the task's default, and the one that is followed over the training batches."""
 METRICS = {metric.name: metric for metrics in TASK_METRICS.values() for metric in metrics}
+
+
+def metrics_in(scores: Collection[str]) -> list[Metric]:
+    """Those with these names, the loss last."""
+    return sorted((each for each in METRICS.values() if each.name in scores), key=lambda each: each == LOSS)
 
 
 def is_lopsided(class_counts: Sequence[int]) -> bool:

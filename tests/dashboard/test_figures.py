@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,11 +15,12 @@ from normlab.spec import Spec, read_document
 from normlab.spec.base import models_in, tag_of
 from normlab.spec.norms import AnyNorm
 from normlab.summary import summarize
-from normlab.web.pages.confusion import MOST_CLASSES, most_confused
+from normlab.web.pages.evaluation import MOST_CLASSES, most_confused
 from normlab.web.pages.mean_curves import mean_line, window_means
 from normlab.web.pages.spec_text import differences, to_yaml, without_defaults
 from normlab.web.pages.styles import NEUTRAL, NORMS, norm_style
 from normlab.web.pages.sweep import MOST_LINES, Sweep
+from tests.support.outcomes import scored_run
 from tests.support.specs import tiny_spec
 
 BATCH, NORM, RATE = "training.batch_size", "network.norm", "training.optimizer.lr"
@@ -30,13 +30,7 @@ def sweep_of(paths, accuracy=lambda point: 0.5, offsets=(0.0,)):
     """With a seed for each offset from the point's accuracy."""
     points = [dict(zip(paths, values, strict=True)) for values in itertools.product(*paths.values())]
     runs = [
-        SimpleNamespace(
-            id=index,
-            status="succeeded",
-            parameters=point,
-            val_accuracy=accuracy(point) + offset,
-            test_accuracy=0.0,
-        )
+        scored_run(index, point, accuracy(point) + offset, 0.0)
         for index, (point, offset) in enumerate(itertools.product(points, offsets))
     ]
     return Sweep(summarize(runs), "batch_norm")
@@ -51,7 +45,7 @@ def test_accuracy_is_drawn_against_numbers_in_their_order_with_a_line_for_each_n
     paths = {BATCH: [128, 2, 16], NORM: [{"type": "layer_norm"}, "batch_norm"]}
     sweep = sweep_of(paths, lambda point: point[BATCH] / 200, offsets=(-0.005, 0.0, 0.005))
     assert sweep.axes == [BATCH]
-    chart = sweep.accuracy_chart(BATCH)
+    chart = sweep.score_chart(BATCH)
     assert chart.log_x
     assert [(line.name, line.style) for line in chart.lines] == [
         (norm, norm_style(norm)) for norm in ("layer_norm", "batch_norm")
@@ -64,7 +58,7 @@ def test_accuracy_is_drawn_against_numbers_in_their_order_with_a_line_for_each_n
 
 def test_variants_of_one_norm_share_its_colour_and_differ_in_their_dashes():
     variants = [{"type": "group_norm", "groups": groups} for groups in (2, 4)]
-    first, second = sweep_of({NORM: variants, BATCH: [2, 4]}).accuracy_chart(BATCH).lines
+    first, second = sweep_of({NORM: variants, BATCH: [2, 4]}).score_chart(BATCH).lines
     assert first.style.colour == second.style.colour == norm_style("group_norm").colour
     assert first.style.dash != second.style.dash
 
@@ -86,14 +80,14 @@ def test_any_sweep_has_the_axes_that_make_sense(paths, axes):
     sweep = sweep_of(paths)
     assert sweep.axes == axes
     for axis in axes:
-        chart = sweep.accuracy_chart(axis)
+        chart = sweep.score_chart(axis)
         assert sum(len(line.x) for line in chart.lines) == len(sweep.summary.items)
         assert not chart.log_x
 
 
 def test_a_crowded_chart_keeps_its_best_lines():
     sweep = sweep_of({RATE: list(range(20)), BATCH: list(range(1, 30))}, lambda point: point[RATE] / 20)
-    assert [line.name for line in sweep.accuracy_chart(BATCH).lines] == [
+    assert [line.name for line in sweep.score_chart(BATCH).lines] == [
         f"lr={rate}" for rate in range(20 - MOST_LINES, 20)
     ]
 

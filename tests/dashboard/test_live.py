@@ -132,4 +132,4 @@ def test_search_and_sorting_go_into_the_address(page, service, sweep):
     expect(page.locator("th[aria-sort=descending]")).to_have_text("Best validation")
     page.reload()
     expect(search).to_have_value("%{Y}")
-    assert page.url == f"{service.url}/?search=%25%7BY%7D&order_by=-best_val_accuracy"
+    assert page.url == f"{service.url}/?search=%25%7BY%7D&order_by=val_rank"

@@ -52,6 +52,19 @@ def test_every_run_has_its_page_its_log_and_a_spec_that_is_still_valid(opened):
             assert opened.get(f"/runs/{run['id']}/diagnosis")["health"]
 
 
+def test_every_run_that_succeeded_has_its_scores_and_its_rank(opened):
+    runs = opened.get("/runs", status="succeeded", order_by="val_rank")["items"]
+    scores = [run["score"] for run in runs]
+
+    assert scores == sorted(scores, reverse=True)
+    for run in runs:
+        name, results = run["metric"]["name"], run["results"]
+        assert (run["score"], run["test_score"]) == tuple(
+            results["scores"][split][name] for split in ("val", "test")
+        )
+        assert len(opened.get(f"/runs/{run['id']}/evaluation")["classes"]) == 2
+
+
 def test_every_checkpoint_downloads_and_its_two_formats_agree(opened, tmp_path):
     compared = 0
     for run in opened.get("/runs", status="succeeded")["items"]:

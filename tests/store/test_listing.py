@@ -1,7 +1,10 @@
+import math
+
 import pytest
 from sqlalchemy import update
 
 from normlab.errors import Invalid
+from normlab.metrics import RMSE
 from normlab.service import experiments
 from normlab.service.queue import transitions
 from normlab.service.store import logs
@@ -9,6 +12,7 @@ from normlab.service.store.experiments import list_experiments
 from normlab.service.store.paging import PageRequest
 from normlab.service.store.runs import list_runs
 from normlab.service.store.tables import Run
+from tests.support.outcomes import results_with
 from tests.support.stores import change, claim, queue_runs
 
 
@@ -58,9 +62,9 @@ def test_experiments_are_searched_filtered_and_sorted_by_their_runs(store):
     queue_runs(store, name="gamma 1000")
     claim(store)
     change(store, third, transitions.cancel)
-    set_values(store, first, val_accuracy=0.5, health="healthy", step=10)
-    set_values(store, second, val_accuracy=0.7, health="warning")
-    set_values(store, third, val_accuracy=0.6, health="healthy")
+    set_values(store, first, val_accuracy=0.5, score=0.5, health="healthy", step=10)
+    set_values(store, second, val_accuracy=0.7, score=0.7, health="warning")
+    set_values(store, third, val_accuracy=0.6, score=0.6, health="healthy")
 
     def names(order_by="id", **filters):
         return [item.name for item in every_page(store, list_experiments, order_by, **filters)]
@@ -80,6 +84,23 @@ def test_experiments_are_searched_filtered_and_sorted_by_their_runs(store):
         "warning",
         0.25,
     )
+
+
+def test_a_rank_puts_the_best_first_whichever_way_the_metric_points(store):
+    for name, scores in (("worse", [3.0, math.nan, 2.0]), ("better", [1.0])):
+        for run_id, score in zip(queue_runs(store, len(scores), name=name), scores, strict=True):
+            with store.database.writing() as session:
+                run = session.get(Run, run_id)
+                run.metric = RMSE
+                run.keep_results(results_with(RMSE, score, 10 - score))
+
+    assert [run.id for run in every_page(store, list_runs, "val_rank")] == [4, 3, 1, 2]
+    assert [run.id for run in every_page(store, list_runs, "test_rank")] == [1, 3, 4, 2]
+    listed = every_page(store, list_experiments, "val_rank")
+    assert [(each.name, each.best_run_id, each.best_score) for each in listed] == [
+        ("better", 4, 1),
+        ("worse", 3, 2),
+    ]
 
 
 def test_ids_are_never_reused(store):

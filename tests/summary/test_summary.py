@@ -1,26 +1,25 @@
 import csv
 import io
 import itertools
-from types import SimpleNamespace
 
 import pytest
 from scipy import stats
 
 from normlab.cli.reports import print_summary
+from normlab.metrics import ACCURACY, RMSE
 from normlab.summary import summarize, to_csv
+from tests.support.outcomes import scored_run
 from tests.support.specs import tiny_spec
 
 
-def summary_of(*points, path="training.batch_size"):
-    """Each point is a swept value and its runs: a validation accuracy, or a status."""
+def summary_of(*points, path="training.batch_size", metric=ACCURACY):
+    """Each point is a swept value and its runs: a validation score, or a status."""
     ids = itertools.count(1)
 
     def run(value, outcome):
         status, val = (outcome, None) if isinstance(outcome, str) else ("succeeded", outcome)
         test = val and 1 - val
-        return SimpleNamespace(
-            id=next(ids), status=status, parameters={path: value}, val_accuracy=val, test_accuracy=test
-        )
+        return scored_run(next(ids), {path: value}, val, test, status=status, metric=metric)
 
     return summarize([run(value, outcome) for value, outcomes in points for outcome in outcomes])
 
@@ -40,6 +39,21 @@ def test_the_printed_interval_stays_within_what_an_accuracy_can_be(capsys):
     printed = capsys.readouterr().out
     assert " 0.00%–8.97%" in printed
     assert "91.03%–100.00%" in printed
+
+
+def test_where_lower_is_better_the_lowest_leads_by_a_positive_margin():
+    summary = summary_of((2, [5100.0, 5300]), (8, [3000.0, 3100, 3200]), (16, ["failed"]), metric=RMSE)
+    welch = stats.ttest_ind([5100, 5300], [3000, 3100, 3200], equal_var=False).confidence_interval()
+
+    assert (summary.ranking, summary.lead.difference, summary.lead.within_noise) == ([1, 0], 2100, False)
+    assert summary.lead.ci95 == pytest.approx(tuple(welch))
+    assert "batch_size=8 leads with 3,100 validation RMSE, 2,100 below batch_size=2" in summary.verdict
+    assert summary.items[1].val_accuracy.mean is None
+    assert next(csv.DictReader(io.StringIO(to_csv(summary))))["val_rmse_mean"] == "5200.0"
+
+
+def test_tiny_scores_do_not_tie():
+    assert [item.rank for item in summary_of((2, [2e-14]), (8, [1e-14]), metric=RMSE).items] == [2, 1]
 
 
 def test_one_seed_has_no_spread_and_cannot_settle_a_lead():

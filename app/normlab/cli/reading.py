@@ -7,7 +7,6 @@ import typer
 
 from normlab.cli.remote import AsJson, RunId, Url, connect
 from normlab.cli.terminal import (
-    percent,
     print_csv,
     print_json,
     print_table,
@@ -40,6 +39,8 @@ def experiments(
     url: Url = None,
 ) -> None:
     """List experiments, the newest first."""
+    from normlab.cli.reports import show_score
+
     found = _first(
         limit, connect(url).experiments(search=search, status=status or (), tag=tag or (), limit=limit + 1)
     )
@@ -52,7 +53,7 @@ def experiments(
             each.name,
             each.status,
             sum(each.run_counts.values()),
-            percent(each.best_val_accuracy),
+            show_score(each.best_score, each.metric),
             each.health,
             ", ".join(each.tags),
         )
@@ -68,7 +69,11 @@ def runs(
     dataset: Annotated[str | None, typer.Option(help="Only those on this dataset.")] = None,
     tag: Tags = None,
     order_by: Annotated[
-        str, typer.Option(help="id, priority, val_accuracy or test_accuracy; a leading - descends.")
+        str,
+        typer.Option(
+            help="id, priority, val_accuracy or test_accuracy; a leading - descends. "
+            "val_rank and test_rank put the best first, by each run's metric."
+        ),
     ] = "-id",
     limit: Annotated[
         int | None,
@@ -135,6 +140,20 @@ def summary(
 
 
 @app.command()
+def scores(run_id: RunId, as_json: AsJson = False, url: Url = None) -> None:
+    """Show a run's scores beside the baseline's, and each class's precision and recall."""
+    from normlab.cli.reports import print_scores
+
+    client = connect(url)
+    evaluation, run = client.evaluation(run_id), client.run(run_id)
+    assert run.results is not None, "only a run with results has an evaluation"
+    if as_json:
+        print_json(run.results)
+    else:
+        print_scores(run.results, run.metric, evaluation)
+
+
+@app.command()
 def diagnose(run_id: RunId, as_json: AsJson = False, url: Url = None) -> None:
     """Explain why a run is worse in eval mode, and what to do."""
     from normlab.cli.reports import print_diagnosis
@@ -164,10 +183,16 @@ def download(
 ) -> None:
     """Save a checkpoint's files, each checked against its SHA-256."""
     folder = output or Path(f"run-{run_id}-{ref}")
+    client = connect(url)
     with transfer_bar(f"Run {run_id}, {ref}") as on_progress:
-        saved = connect(url).download(run_id, folder, ref=ref, files=files or (), on_progress=on_progress)
+        saved = client.download(run_id, folder, ref=ref, files=files or (), on_progress=on_progress)
     for path in saved:
         say(str(path))
+    for each in client.checkpoints(run_id) if ref == "best" else ():
+        if each.recommended and each.ref != ref:
+            warn(
+                f"run {run_id} has a problem, and a better checkpoint: add --ref {each.ref}"
+            )
 
 
 @app.command()

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from normlab.answers import Run, Validation
 from normlab.cli.terminal import NOTHING, percent, print_table, say, warn
 from normlab.diagnosis import Diagnosis
+from normlab.metrics import ACCURACY, F1, Metric, metrics_in
+from normlab.records import Evaluation, Results
 from normlab.spec import label_point
 from normlab.spec.base import show_shape
 from normlab.summary import Estimate, Summary
@@ -14,6 +16,13 @@ from normlab.summary.estimates import possible_interval
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def show_score(score: float | None, metric: Metric | None) -> str:
+    """In a list, where a bare percentage is an accuracy."""
+    if score is None or metric is None:
+        return NOTHING
+    return metric.show(score) + ("" if metric == ACCURACY else f" {metric.label}")
 
 
 def print_validation(validation: Validation) -> None:
@@ -50,10 +59,8 @@ def _run_row(run: Run) -> tuple[object, ...]:
         f"{run.experiment_id} {run.experiment_name}",
         f"failed: {run.error.code}" if run.error else run.status,
         f"{run.step}/{run.total_steps}" if run.total_steps else run.step,
-        run.metric.show(run.score)
-        if run.metric and run.score is not None
-        else percent(run.results.val_accuracy if run.results else None),
-        percent(run.results.test_accuracy if run.results else None),
+        show_score(run.score, run.metric),
+        show_score(run.test_score, run.metric),
         run.health,
         run.seed,
         label_point(run.parameters),
@@ -64,18 +71,39 @@ def describe_ending(run: Run) -> str:
     point = label_point(run.parameters | {"seed": run.seed})
     if run.error:
         return f"Run {run.id} ({point}) failed, {run.error.code}: {run.error.message}"
-    if run.results is None:
+    if run.results is None or run.metric is None:
         return f"Run {run.id} ({point}) was {run.status}."
-    val, test = percent(run.results.val_accuracy), percent(run.results.test_accuracy)
-    advice = (
-        f" Its statistics need a look: normlab diagnose {run.id}"
-        if run.health in ("warning", "error")
-        else ""
-    )
-    return f"Run {run.id} ({point}) succeeded with {val} validation and {test} test accuracy.{advice}"
+    metric = run.metric
+    val, test = metric.show(run.score), metric.show(run.test_score)
+    ending = f"Run {run.id} ({point}) succeeded with {val} validation and {test} test {metric.label}"
+    if (baseline := run.results.baseline.test.get(metric.name)) is not None:
+        ending += f" (baseline {metric.show(baseline)})"
+    is_sick = run.health in ("warning", "error")
+    return f"{ending}." + (f" It needs a look: normlab diagnose {run.id}" if is_sick else "")
+
+
+def print_scores(results: Results, deciding: Metric | None, evaluation: Evaluation) -> None:
+    columns = (results.scores.val, results.baseline.val, results.scores.test, results.baseline.test)
+    rows = [
+        (metric.name + " *" * (metric == deciding), *(metric.show(each.get(metric.name)) for each in columns))
+        for metric in metrics_in(results.scores.val)
+    ]
+    print_table(("score", "val", "baseline", "test", "baseline"), rows)
+    guess = "commonest class" if evaluation.classes else "mean"
+    say(f"\n* chose the checkpoint, of step {results.best_step:,}. The baseline always predicts the {guess}.")
+    if evaluation.positive_class is not None:
+        say(f"f1 and average_precision are those of the class {evaluation.positive_class}.")
+    if evaluation.classes:
+        say()
+        by_class = [
+            (each.name, each.samples, percent(each.precision), percent(each.recall), F1.show(each.f1))
+            for each in evaluation.classes
+        ]
+        print_table(("class", "test samples", "precision", "recall", "f1"), by_class)
 
 
 def print_summary(summary: Summary) -> None:
+    metric = summary.metric
     header = (
         *summary.items[0].labels,
         "succeeded",
@@ -83,6 +111,7 @@ def print_summary(summary: Summary) -> None:
         "val ± std",
         "95% interval",
         "test ± std",
+        "test baseline",
         "rank",
     )
     rows = [
@@ -90,9 +119,10 @@ def print_summary(summary: Summary) -> None:
             *item.labels.values(),
             f"{item.succeeded}/{item.runs}",
             item.failed,
-            _spread(item.val_accuracy),
-            "–".join(map(percent, possible_interval(item.val_accuracy) or (None,))),
-            _spread(item.test_accuracy),
+            _spread(item.val_score, metric),
+            "–".join(map(metric.show, possible_interval(item.val_score, metric) or (None,))),
+            _spread(item.test_score, metric),
+            metric.show(item.test_baseline),
             item.rank,
         )
         for item in summary.items
@@ -101,8 +131,10 @@ def print_summary(summary: Summary) -> None:
     say(f"\n{summary.verdict}")
 
 
-def _spread(estimate: Estimate) -> str:
-    return percent(estimate.mean) + ("" if estimate.std is None else f" ± {estimate.std * 100:.2f}")
+def _spread(estimate: Estimate, metric: Metric) -> str:
+    return metric.show(estimate.mean) + (
+        "" if estimate.std is None else f" ± {metric.show_spread(estimate.std)}"
+    )
 
 
 def print_diagnosis(run_id: int, diagnosis: Diagnosis) -> None:

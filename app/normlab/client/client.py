@@ -31,7 +31,7 @@ from normlab.datasets.description import Dataset
 from normlab.diagnosis import Diagnosis
 from normlab.errors import NotFound, Unavailable
 from normlab.listings import Listing, SeriesByName, SeriesByRun
-from normlab.records import FINISHED, ConfusionMatrix
+from normlab.records import FINISHED, ConfusionMatrix, Evaluation
 from normlab.spec import Spec
 from normlab.summary import Summary
 
@@ -132,7 +132,7 @@ class Client:
         )
 
     def summary(self, experiment_id: int) -> Summary:
-        """Each sweep point's accuracies over its seeds, and which point leads."""
+        """Each sweep point's scores over its seeds, and which point leads."""
         return self._get(Summary, f"/experiments/{experiment_id}/summary")
 
     def update_experiment(
@@ -171,7 +171,7 @@ class Client:
         order_by: str = "-id",
         limit: int | None = None,
     ) -> Listing[Run]:
-        """The newest first, or for instance the best first with `order_by="-val_accuracy"`."""
+        """The newest first, or for instance the best first with `order_by="val_rank"`."""
         filters = {"experiment": experiment, "status": status, "dataset": dataset, "tag": tag}
         return self._list(Page[Run], "/runs", limit, order_by=order_by, **filters)
 
@@ -239,7 +239,11 @@ class Client:
 
     def confusion_matrix(self, run_id: int) -> ConfusionMatrix:
         """The best checkpoint's predictions on the test split."""
-        return self._get(ConfusionMatrix, f"/runs/{run_id}/confusion-matrix")
+        return self._get(ConfusionMatrix, Evaluation, f"/runs/{run_id}/confusion-matrix")
+
+    def evaluation(self, run_id: int) -> Evaluation:
+        """Where the best checkpoint goes wrong on the test split: by class, by threshold and by sample."""
+        return self._get(Evaluation, f"/runs/{run_id}/evaluation")
 
     def logs(self, run_id: int) -> str:
         """The training log."""

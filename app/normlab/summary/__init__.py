@@ -2,6 +2,16 @@
 
 from normlab.summary.estimates import Estimate
 from normlab.summary.spreadsheet import to_csv
-from normlab.summary.sweep import Lead, RunOutcome, Summary, SummaryItem, summarize
+from normlab.summary.sweep import Lead, RunOutcome, Summary, SummaryItem, best_run, ranking_metric, summarize
 
-__all__ = ["Estimate", "Lead", "RunOutcome", "Summary", "SummaryItem", "summarize", "to_csv"]
+__all__ = [
+    "Estimate",
+    "Lead",
+    "RunOutcome",
+    "Summary",
+    "SummaryItem",
+    "best_run",
+    "ranking_metric",
+    "summarize",
+    "to_csv",
+]

@@ -11,7 +11,6 @@ from normlab.summary.estimates import Estimate
 from normlab.summary.sweep import Summary
 
 _COUNTS = ("rank", "runs", "succeeded", "failed", "cancelled", "unfinished")
-_SCORES = ("val_accuracy", "test_accuracy")
 _FIGURES = ("mean", "std", "ci95_low", "ci95_high")
 
 
@@ -20,12 +19,13 @@ def to_csv(summary: Summary) -> str:
     paths = list(summary.items[0].parameters) if summary.items else []
     text = io.StringIO()
     writer = csv.writer(text)
-    figures = [f"{score}_{figure}" for score in _SCORES for figure in _FIGURES]
+    name = summary.metric.name
+    figures = [f"{split}_{name}_{figure}" for split in ("val", "test") for figure in _FIGURES]
     writer.writerow([*map(_cell, paths), *_COUNTS, *figures])
     for item in summary.items:
         point = [_cell(item.parameters[path]) for path in paths]
         counts = [getattr(item, count) for count in _COUNTS]
-        writer.writerow([*point, *counts, *_figures(item.val_accuracy), *_figures(item.test_accuracy)])
+        writer.writerow([*point, *counts, *_figures(item.val_score), *_figures(item.test_score)])
     return text.getvalue()
 
 

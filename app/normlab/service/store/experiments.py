@@ -13,6 +13,7 @@ from normlab.errors import NotFound
 from normlab.records import FINISHED, Status
 from normlab.service.store.paging import PageRequest, SortKey, read_page
 from normlab.service.store.tables import Experiment, ExperimentTag, Run, RunTag
+from normlab.summary import best_run, ranking_metric
 
 # An experiment has the first of these that any of its runs has.
 STATUS_PRECEDENCE: tuple[Status, ...] = ("running", "queued", "paused", "failed", "cancelled", "succeeded")
@@ -23,8 +24,8 @@ def overview_of(experiment: Experiment) -> ExperimentOverview:
     runs = experiment.runs
     counts = Counter(run.status for run in runs)
     healths = {run.health for run in runs}
-    scored = [run for run in runs if run.val_accuracy is not None]
-    best = max(scored, key=lambda run: run.val_accuracy or 0.0, default=None)
+    metric = ranking_metric(runs)
+    best = best_run(runs, metric)
     return ExperimentOverview(
         id=experiment.id,
         name=experiment.name,
@@ -36,7 +37,11 @@ def overview_of(experiment: Experiment) -> ExperimentOverview:
         progress=_progress(runs),
         datasets=sorted({run.dataset for run in runs if run.dataset}),
         best_run_id=best.id if best else None,
-        best_val_accuracy=best.val_accuracy if best else None,
+        metric=metric,
+        best_score=best.score if best else None,
+        best_val_accuracy=max(
+            (run.val_accuracy for run in runs if run.val_accuracy is not None), default=None
+        ),
         health=next((health for health in HEALTH_PRECEDENCE if health in healths), None),
         origin_run_id=experiment.origin_run_id,
         created_at=experiment.created_at,
@@ -65,6 +70,7 @@ SORT_KEYS = {
     "id": SortKey(Experiment.id, int),
     "name": SortKey(func.lower(Experiment.name, type_=Experiment.name.type), str),
     "best_val_accuracy": SortKey(_over_runs(func.max(Run.val_accuracy)), float),
+    "val_rank": SortKey(_over_runs(func.min(Run.val_sort_key)), float),
 }
 
 
@@ -99,7 +105,14 @@ def list_experiments(
         ),
         selectinload(Experiment.tag_rows),
         selectinload(Experiment.runs).load_only(
-            Run.status, Run.step, Run.total_steps, Run.dataset, Run.val_accuracy, Run.health
+            Run.status,
+            Run.step,
+            Run.total_steps,
+            Run.dataset,
+            Run.val_accuracy,
+            Run.metric,
+            Run.score,
+            Run.health,
         ),
     )
     for tag in tags:

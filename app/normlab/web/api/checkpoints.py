@@ -9,6 +9,7 @@ from fastapi.responses import StreamingResponse
 from normlab.answers import Checkpoint, Page
 from normlab.errors import Conflict, NotFound
 from normlab.records import StoredFile
+from normlab.service.scores import recommended_first
 from normlab.service.store import checkpoints as stored
 from normlab.service.store.files import Storage
 from normlab.web.dependencies import CurrentService, FoundRun, Reading
@@ -21,7 +22,11 @@ BINARY = "application/octet-stream"
 
 @router.get("")
 def list_checkpoints(run: FoundRun, session: Reading) -> Page[Checkpoint]:
-    return Page(items=[Checkpoint.model_validate(row) for row in stored.list_checkpoints(session, run.id)])
+    rows = stored.list_checkpoints(session, run.id)
+    items = [Checkpoint.model_validate(row) for row in rows]
+    for item in items:
+        item.recommended = item.ref == recommended_first(run, rows)[0].ref
+    return Page(items=items)
 
 
 @router.head("/{ref}/{file}", include_in_schema=False)

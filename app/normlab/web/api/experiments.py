@@ -29,7 +29,9 @@ from normlab.web.problems import problems
 
 router = APIRouter(prefix="/experiments", tags=["Experiments"])
 
-Order = Literal["id", "-id", "name", "-name", "best_val_accuracy", "-best_val_accuracy"]
+Order = Literal[
+    "id", "-id", "name", "-name", "best_val_accuracy", "-best_val_accuracy", "val_rank", "-val_rank"
+]
 
 
 @router.post("", status_code=201, responses=problems(Conflict, TooLarge), openapi_extra=SPEC_BODY)

@@ -9,9 +9,10 @@ from pydantic import Field
 from normlab.answers import Curves, LayerHistory, Metrics, Network, Page, RecordedLayer
 from normlab.diagnosis import Diagnosis
 from normlab.errors import Conflict, Invalid, NotFound, TooLarge
-from normlab.records import ConfusionMatrix
+from normlab.records import ConfusionMatrix, Evaluation
 from normlab.service.describe import diagnosis_of
 from normlab.service.experiments import data_facts
+from normlab.service.scores import evaluation_of
 from normlab.service.store import logs, metrics, statistics, tables
 from normlab.service.store.columns import LARGEST_INTEGER
 from normlab.service.store.experiments import find_experiment
@@ -63,7 +64,7 @@ def get_curves(
 def get_metrics(
     run: FoundRun, session: Reading, name: SeriesNames = None, max_points: MaxPoints = 1000
 ) -> Metrics:
-    """`train/loss`, `train/accuracy`, `val/loss`, `val/accuracy` and `lr`, or what a tracked run logged.
+    """`train/loss`, `val/loss`, `lr` and scores such as `val/accuracy`, or what a tracked run logged.
 
     A longer series is thinned to each stretch's lowest and highest point, so that a spike survives.
     """
@@ -101,9 +102,23 @@ def get_confusion_matrix(run: FoundRun) -> ConfusionMatrix:
     """The best checkpoint's predictions on the test split."""
     if run.kind == "tracked":
         raise _tracked(run, "test split")
+    if run.confusion_matrix is None and run.results:
+        raise Conflict(
+            f"Run {run.id} is a regression, which has no classes. Its `evaluation` has its errors."
+        )
     if run.confusion_matrix is None:
         raise _not_measured(run, "The test split is scored when a run succeeds")
     return run.confusion_matrix
+
+
+@router.get("/evaluation", responses=problems(Conflict))
+def get_evaluation(run: FoundRun) -> Evaluation:
+    """Where the best checkpoint goes wrong on the test split: by class, by threshold and by sample."""
+    if run.kind == "tracked":
+        raise _tracked(run, "test split")
+    if (evaluation := evaluation_of(run)) is None:
+        raise _not_measured(run, "The test split is scored when a run succeeds")
+    return evaluation
 
 
 @router.get("/network", responses=problems(Conflict))

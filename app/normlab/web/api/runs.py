@@ -41,7 +41,18 @@ router = APIRouter(prefix="/runs", tags=["Runs"], responses=problems(NotFound))
 CSV_PAGE_SIZE = 1000
 
 Order = Literal[
-    "id", "-id", "priority", "-priority", "val_accuracy", "-val_accuracy", "test_accuracy", "-test_accuracy"
+    "id",
+    "-id",
+    "priority",
+    "-priority",
+    "val_accuracy",
+    "-val_accuracy",
+    "test_accuracy",
+    "-test_accuracy",
+    "val_rank",
+    "-val_rank",
+    "test_rank",
+    "-test_rank",
 ]
 
 
@@ -55,7 +66,12 @@ def list_runs(
     dataset: str | None = None,
     health: Health | None = None,
     tag: TagFilter = None,
-    order_by: Annotated[Order, Query(description="Runs without the value come last.")] = "-id",
+    order_by: Annotated[
+        Order,
+        Query(
+            description="A rank puts the best first, by each run's metric. Runs without the value come last."
+        ),
+    ] = "-id",
     limit: Limit = 100,
     page_token: PageToken = None,
     form: Annotated[

@@ -23,7 +23,7 @@ def get_summary(
     session: Reading,
     form: Annotated[Literal["json", "csv"], Query(alias="format")] = "json",
 ) -> Summary | Response:
-    """Each sweep point's accuracies over its seeds, their ranking, and whether the lead is only noise."""
+    """Each sweep point's scores over its seeds, their ranking, and whether the lead is only noise."""
     summary = summarize(find_experiment(session, experiment_id).runs)
     if form == "json":
         return summary

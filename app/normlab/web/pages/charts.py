@@ -2,19 +2,26 @@
 
 from pydantic import Field
 
+from normlab.metrics import LOSS, METRICS, TASK_METRICS, Metric
 from normlab.records import Record
 from normlab.web.pages.styles import Style
 
 METRIC_TITLES: dict[str, str] = {
-    "val/accuracy": "Validation accuracy",
-    "val/loss": "Validation loss",
-    "train/accuracy": "Training accuracy",
-    "train/loss": "Training loss",
+    f"{split}/{name}": f"{title} {metric.label}"
+    for split, title in (("val", "Validation"), ("train", "Training"))
+    for name, metric in METRICS.items()
 }
 
 
-def is_accuracy(metric: str) -> bool:
-    return metric.endswith("/accuracy")
+def trained_series(metric: Metric, task: str) -> list[str]:
+    """The scores that a worker logs for a run with this deciding metric, the most telling first."""
+    default = TASK_METRICS[task][0]
+    validated = dict.fromkeys(f"val/{each.name}" for each in (metric, default, LOSS))
+    return [*validated, f"train/{default.name}", "train/loss"]
+
+
+def metric_of(series: str) -> Metric | None:
+    return METRICS.get(series.rpartition("/")[2])
 
 
 def is_training(metric: str) -> bool:
@@ -30,11 +37,14 @@ class Line(Record):
     """With `high`, a band around the line."""
     high: list[float] = Field(default_factory=list)
     faint: bool = False
+    dots: bool = False
+    """Whether to draw the points alone."""
 
 
 def is_fraction(metric: str, lines: list[Line]) -> bool:
     """A tracked run may log its accuracy from 0 to 100."""
-    return is_accuracy(metric) and not any(value > 1 for line in lines for value in line.y)
+    known = metric_of(metric)
+    return bool(known and known.percent) and not any(value > 1 for line in lines for value in line.y)
 
 
 class LineChart(Record):
@@ -42,6 +52,9 @@ class LineChart(Record):
     """A zoom lasts for as long as the title stays the same."""
     lines: list[Line]
     x_title: str = "step"
+    y_title: str = ""
+    x_is_step: bool = True
+    """If not, x is a quantity like y, and the pointer picks the nearest point."""
     ticks: list[tuple[float, str]] | None = None
     """Places and their labels. Without them the axis counts steps from 0."""
     log_x: bool = False

@@ -10,10 +10,12 @@ from sqlalchemy.orm import Session, joinedload
 
 from normlab.errors import Invalid
 from normlab.frames import flatten
+from normlab.metrics import Metric
 from normlab.service.store import metrics
 from normlab.service.store.columns import LARGEST_INTEGER
 from normlab.service.store.tables import Experiment, Run
 from normlab.spec import Spec, label_value
+from normlab.summary import best_run, ranking_metric
 from normlab.web.dependencies import Reading
 from normlab.web.pages.charts import METRIC_TITLES, Line, LineChart, is_fraction, is_training
 from normlab.web.pages.lists import PAGE_SIZE
@@ -32,11 +34,22 @@ RunIds = Annotated[list[Annotated[int, Field(ge=0, le=LARGEST_INTEGER)]] | None,
 
 
 @dataclass(frozen=True)
+class ScoreRow:
+    title: str
+    metric: Metric
+    values: list[float | None]
+    baselines: list[float | None]
+    best: float | None
+
+
+@dataclass(frozen=True)
 class ComparePage:
     runs: list[Run]
     styles: list[Style]
     unknown_ids: list[int]
     best: Run | None
+    """None where the runs rank by different metrics."""
+    scores: list[ScoreRow]
     differences: list[tuple[str, list[str]]]
     charts: list[LineChart]
 
@@ -52,16 +65,38 @@ def show_comparison(request: Request, session: Reading, run_ids: RunIds = None) 
     found = {run.id: run for run in session.scalars(query)}
     runs = [found[run_id] for run_id in wanted if run_id in found]
     styles = told_apart(run_style(run.id) for run in runs)
-    scored = [run for run in runs if run.val_accuracy is not None]
+    metric = ranking_metric(runs)
     page = ComparePage(
         runs=runs,
         styles=styles,
         unknown_ids=[run_id for run_id in wanted if run_id not in found],
-        best=max(scored, key=lambda run: run.val_accuracy or 0.0, default=None),
+        best=best_run(runs, metric) if all(run.metric in (metric, None) for run in runs) else None,
+        scores=_scores(runs),
         differences=_differences(runs),
         charts=_overlaid_curves(session, runs, styles),
     )
     return render(request, "compare.html", page)
+
+
+def _scores(runs: list[Run]) -> list[ScoreRow]:
+    """Each metric that ranks any of the runs, for all runs that have it."""
+    rows = []
+    for metric in dict.fromkeys(run.metric for run in runs if run.metric):
+        for split, title in (("val", "validation"), ("test", "test")):
+            pairs = [_score_and_baseline(run, split, metric) for run in runs]
+            values = [value for value, _ in pairs]
+            best = min(values, key=metric.sort_key) if split == "val" else None
+            if split == "val" or any(value is not None for value in values):
+                rows.append(ScoreRow(metric.on(title), metric, values, [each for _, each in pairs], best))
+    return rows
+
+
+def _score_and_baseline(run: Run, split: str, metric: Metric) -> tuple[float | None, float | None]:
+    if results := run.results:
+        return getattr(results.scores, split).get(metric.name), getattr(results.baseline, split).get(
+            metric.name
+        )
+    return (run.score if split == "val" else run.test_score) if run.metric == metric else None, None
 
 
 def _differences(runs: list[Run]) -> list[tuple[str, list[str]]]:

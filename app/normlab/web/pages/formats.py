@@ -8,11 +8,29 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
+from normlab.metrics import Metric
+
 MISSING = "–"
 
 
 def percent(fraction: float | None, digits: int = 1) -> str:
     return MISSING if fraction is None else f"{fraction:.{digits}%}"
+
+
+def score(value: float | None, metric: Metric | None) -> str:
+    return metric.show(value, 1 if metric.percent else 2) if metric else MISSING
+
+
+def quantity(value: float | None) -> str:
+    """A number from the user's data."""
+    if value is None:
+        return MISSING
+    return f"{value:,.0f}" if 1e5 <= abs(value) < 1e12 else f"{value:,.5g}"
+
+
+def capitalized(text: str) -> str:
+    """Unlike Jinja's `capitalize`, it leaves "AUC" as it is."""
+    return text[:1].upper() + text[1:]
 
 
 def number(value: float | None) -> str:

@@ -13,8 +13,16 @@ from normlab.service.experiments import data_facts
 from normlab.service.store.metrics import POINT, Points
 from normlab.service.store.tables import MetricBlock, Run
 from normlab.service.tracked.ranking import default_series
-from normlab.summary import SummaryItem
-from normlab.web.pages.charts import METRIC_TITLES, Line, LineChart, is_accuracy, is_fraction, is_training
+from normlab.summary import SummaryItem, ranking_metric
+from normlab.web.pages.charts import (
+    METRIC_TITLES,
+    Line,
+    LineChart,
+    is_fraction,
+    is_training,
+    metric_of,
+    trained_series,
+)
 from normlab.web.pages.series import logged_series
 from normlab.web.pages.styles import Style
 from normlab.web.pages.sweep import MOST_LINES, Sweep, best_groups
@@ -45,7 +53,15 @@ def telling_metric(session: Session, runs: Sequence[Run]) -> str:
     epochs = min(
         run.total_steps * run.spec["training"]["batch_size"] / rows[run.dataset or ""] for run in runs
     )
-    return "val/accuracy" if epochs >= FEWEST_EPOCHS_FOR_A_CURVE else "train/accuracy"
+    names = series_of(session, runs)
+    return names[0] if epochs >= FEWEST_EPOCHS_FOR_A_CURVE else next(filter(is_training, names))
+
+
+def series_of(session: Session, runs: Sequence[Run]) -> list[str]:
+    """Those that an experiment's page offers."""
+    if runs[0].dataset is None:
+        return logged_series(runs)
+    return trained_series(ranking_metric(runs), data_facts(session, runs[0].dataset).task)
 
 
 def mean_curves(session: Session, sweep: Sweep, metric: str) -> MeanCurves:
@@ -79,7 +95,8 @@ def mean_line(name: str, style: Style, seeds: Sequence[Points], metric: str) -> 
         mean = np.bincount(at, points["value"]) / counts
         std = np.sqrt(np.bincount(at, (points["value"] - mean[at]) ** 2) / np.maximum(counts - 1, 1))
         lowest = -np.inf if (mean < 0).any() else 0
-        highest = 1 if is_accuracy(metric) and not (mean > 1).any() else np.inf
+        known = metric_of(metric)
+        highest = known.bounds[1] if known and not (mean > known.bounds[1]).any() else np.inf
         low, high = np.clip([mean - std, mean + std], lowest, highest).tolist()
     return Line(name=name, style=style, x=steps.tolist(), y=mean.tolist(), low=low, high=high)
 

@@ -7,6 +7,7 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
 from jinja2.runtime import Context
 
+from normlab.metrics import metrics_in
 from normlab.spec import label_point, label_value
 from normlab.web.pages import formats, spec_text, styles
 from normlab.web.pages.assets import PLOTLY_ADDRESS, STYLE_SHEETS
@@ -59,14 +60,18 @@ _templates.globals |= {
 }
 _templates.filters |= {
     "ago": formats.ago,
+    "capitalized": formats.capitalized,
     "counted": formats.counted,
     "duration": formats.duration,
     "highlighted": formats.highlighted,
     "number": formats.number,
     "percent": formats.percent,
+    "quantity": formats.quantity,
+    "score": formats.score,
     "words": formats.words,
     "label_point": label_point,
     "label_value": label_value,
+    "metrics_in": metrics_in,
     "norm_style": styles.norm_style,
     "run_style": styles.run_style,
     "yaml": spec_text.to_yaml,

@@ -10,14 +10,16 @@ from sqlalchemy.orm import Session
 
 from normlab import answers
 from normlab.diagnosis import Diagnosis
+from normlab.metrics import LOSS, TASK_METRICS
 from normlab.service.describe import describe_run, diagnosis_of
 from normlab.service.experiments import data_facts
+from normlab.service.scores import evaluation_of, recommended_first
 from normlab.service.store.checkpoints import list_checkpoints
 from normlab.service.store.tables import Checkpoint, LogLine, Run
 from normlab.spec import NetworkPlan, Shape, Spec, plan_network
 from normlab.web.dependencies import FoundRun, Reading
-from normlab.web.pages.charts import Line, LineChart
-from normlab.web.pages.confusion import Confusion, most_confused
+from normlab.web.pages.charts import METRIC_TITLES, Line, LineChart
+from normlab.web.pages.evaluation import Confusion, EvaluationView, evaluation_view, most_confused
 from normlab.web.pages.layers import LayerView, layer_view
 from normlab.web.pages.rendering import render
 from normlab.web.pages.series import MOST_CHARTS, tracked_curves
@@ -38,10 +40,12 @@ class RunPage:
     curves_left_out: int
     layers: LayerView | None
     checkpoints: Sequence[Checkpoint]
+    """The recommended one first."""
     input_shape: Shape
     network: NetworkPlan | None
     """Unknown of a tracked run."""
     confusion: Confusion | None
+    evaluation: EvaluationView | None
     log: Sequence[LogLine]
 
     def files(self, ref: str) -> list[str]:
@@ -59,8 +63,12 @@ def show_run(
 ) -> Response:
     facts = data_facts(session, run.dataset) if run.dataset else None
     log_loss = loss == "log"
-    curves = _curves(run, log_loss=log_loss) if facts else tracked_curves(run, series, log_loss=log_loss)
-    diagnosis = diagnosis_of(run)
+    curves = (
+        _curves(run, facts.task, log_loss=log_loss)
+        if facts
+        else tracked_curves(run, series, log_loss=log_loss)
+    )
+    diagnosis, evaluation = diagnosis_of(run), evaluation_of(run)
     blamed = next((finding.layer for finding in diagnosis.findings), None) if diagnosis else None
     page = RunPage(
         run=describe_run(session, run),
@@ -70,16 +78,17 @@ def show_run(
         curves=curves[:MOST_CHARTS],
         curves_left_out=len(curves[MOST_CHARTS:]),
         layers=layer_view(session, run, layer or blamed),
-        checkpoints=list_checkpoints(session, run.id),
+        checkpoints=recommended_first(run, list_checkpoints(session, run.id)),
         input_shape=facts.shape if facts else (),
         network=plan_network(Spec.model_validate(run.spec).network, facts) if facts else None,
         confusion=most_confused(run.confusion_matrix) if run.confusion_matrix else None,
+        evaluation=evaluation_view(evaluation, run_style(run.id)) if evaluation else None,
         log=_end_of_log(session, run.id),
     )
     return render(request, "run.html", page)
 
 
-def _curves(run: Run, *, log_loss: bool) -> list[LineChart]:
+def _curves(run: Run, task: str, *, log_loss: bool) -> list[LineChart]:
     """Without their points: those come over the event stream, under the lines' names."""
     style = run_style(run.id)
 
@@ -90,9 +99,13 @@ def _curves(run: Run, *, log_loss: bool) -> list[LineChart]:
         ]
 
     loss_title = "Loss, log scale" if log_loss else "Loss"
+    default = TASK_METRICS[task][0]
+    metric = default if run.metric is None or run.metric == LOSS else run.metric
+    lines = both_splits(metric.name) if metric == default else [Line(name=f"val/{metric.name}", style=style)]
+    title = metric.title if metric == default else METRIC_TITLES[f"val/{metric.name}"]
     return [
         LineChart(title=loss_title, lines=both_splits("loss"), log_y=log_loss),
-        LineChart(title="Accuracy", lines=both_splits("accuracy"), percent=True),
+        LineChart(title=title, lines=lines, percent=metric.percent),
         LineChart(title="Learning rate", lines=[Line(name="lr", style=style)], y_include=[0]),
     ]
 

@@ -1,15 +1,18 @@
-"""How a sweep is laid out: which path gives the colours, the ranking's bars, and accuracy against a path."""
+"""How a sweep is laid out: which path gives the colours, the ranking's bars, and the score against a path."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from pydantic import JsonValue
 
+from normlab.metrics import Metric
 from normlab.spec import label_point, label_value
 from normlab.summary import Estimate, Summary, SummaryItem
 from normlab.summary.estimates import possible_interval
 from normlab.web.pages.charts import Line, LineChart
+from normlab.web.pages.formats import capitalized
 from normlab.web.pages.styles import NORMS, Style, norm_style, numbered_style, told_apart
 
 MOST_LINES = 12
@@ -39,7 +42,7 @@ class Sweep:
 
     @property
     def axes(self) -> list[str]:
-        """The paths that accuracy can be drawn against."""
+        """The paths that the score can be drawn against."""
         others = [path for path in self.paths if path != self.colour_path]
         return sorted(others, key=self._is_numeric, reverse=True) or list(
             filter(self._is_numeric, self.paths)
@@ -60,7 +63,7 @@ class Sweep:
     def standings(self) -> list[Standing]:
         """The best first, and the points without a score last."""
         ranked = [self.summary.items[index] for index in self.summary.ranking]
-        spans = [_span(item.val_accuracy) for item in ranked]
+        spans = [_span(item.val_score, self.summary.metric) for item in ranked]
         end = max((high for _, _, high in spans), default=0.0)
         width = end - min((low for low, _, _ in spans), default=0.0) or 1.0
         scored = [
@@ -71,9 +74,9 @@ class Sweep:
             Standing(item, self.style(item), []) for item in self.summary.items if item.rank is None
         ]
 
-    def accuracy_chart(self, axis: str) -> LineChart:
-        """Mean validation accuracy against `axis`, with a line for each combination of the other paths."""
-        values = self._values(axis)
+    def score_chart(self, axis: str) -> LineChart:
+        """The mean validation score against `axis`, with a line for each combination of the other paths."""
+        metric, values = self.summary.metric, self._values(axis)
         numbers = {label: value for label, value in values.items() if isinstance(value, int | float)}
         numeric = self._is_numeric(axis)
         places = numbers if numeric else {label: index for index, label in enumerate(values)}
@@ -82,16 +85,19 @@ class Sweep:
         groups = best_groups(groups, MOST_LINES)
         styles = told_apart(self.style(items[0]) for items in groups.values())
         lowest, highest = min(places.values()), max(places.values())
+        field = axis.rpartition(".")[2].replace("_", " ")
         return LineChart(
-            title=f"Validation accuracy against {axis.rpartition('.')[2].replace('_', ' ')}",
+            title=f"{capitalized(metric.on('validation'))} against {field}",
             lines=[
-                _accuracy_line(name or "mean", style, {places[item.labels[axis]]: item for item in items})
+                _score_line(
+                    name or "mean", style, metric, {places[item.labels[axis]]: item for item in items}
+                )
                 for (name, items), style in zip(groups.items(), styles, strict=True)
             ],
             x_title=axis,
             ticks=[(place, label) for label, place in places.items()],
             log_x=numeric and lowest > 0 and highest >= LOG_AXIS_RATIO * lowest,
-            percent=True,
+            percent=metric.percent,
         )
 
     def grouped_without(self, path: str, items: Iterable[SummaryItem]) -> dict[str, list[SummaryItem]]:
@@ -117,7 +123,7 @@ class Sweep:
 
 def best_groups(groups: Mapping[str, list[SummaryItem]], count: int) -> dict[str, list[SummaryItem]]:
     """Those with the best points, in the order that they had."""
-    best = sorted(groups, key=lambda name: -max(item.val_accuracy.mean or 0 for item in groups[name]))[:count]
+    best = sorted(groups, key=lambda name: min(item.rank or math.inf for item in groups[name]))[:count]
     return {name: items for name, items in groups.items() if name in best}
 
 
@@ -137,18 +143,18 @@ def _style(value: JsonValue, index: int) -> Style:
     return norm_style(norm_type) if norm_type else numbered_style(index)
 
 
-def _span(accuracy: Estimate) -> tuple[float, float, float]:
-    mean = accuracy.mean or 0.0
-    low, high = possible_interval(accuracy) or (mean, mean)
+def _span(score: Estimate, metric: Metric) -> tuple[float, float, float]:
+    mean = score.mean or 0.0
+    low, high = possible_interval(score, metric) or (mean, mean)
     return low, mean, high
 
 
-def _accuracy_line(name: str, style: Style, points: Mapping[float, SummaryItem]) -> Line:
+def _score_line(name: str, style: Style, metric: Metric, points: Mapping[float, SummaryItem]) -> Line:
     line = Line(name=name, style=style, x=sorted(points))
     for place in line.x:
-        accuracy = points[place].val_accuracy
-        mean, std = accuracy.mean or 0.0, accuracy.std or 0.0
+        score = points[place].val_score
+        mean, std = score.mean or 0.0, score.std or 0.0
         line.y.append(mean)
-        line.low.append(max(mean - std, 0.0))
-        line.high.append(min(mean + std, 1.0))
+        line.low.append(metric.clip(mean - std))
+        line.high.append(metric.clip(mean + std))
     return line

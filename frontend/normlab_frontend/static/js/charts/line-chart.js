@@ -1,27 +1,29 @@
-// <line-chart>: draws a `LineChart` of normlab.pages.charts.
+// <line-chart>: draws a `LineChart` of normlab.web.pages.charts.
 
 import { Chart } from "./chart.js";
 import { asText, axis, colour } from "./plotly.js";
 
 const BAND_OPACITY = 0.14;
+const DOT_OPACITY = 0.5;
 const FEW_POINTS = 12;
 
 export class LineChart extends Chart {
   plot(figure) {
     const bands = figure.lines.flatMap(band);
     const lines = figure.lines.map((line) => trace(line, figure));
-    const layout = { xaxis: xAxis(figure), yaxis: yAxis(figure), hovermode: "x unified", hoverdistance: -1 };
+    const hovermode = figure.x_is_step ? "x unified" : "closest";
+    const layout = { xaxis: xAxis(figure), yaxis: yAxis(figure), hovermode, hoverdistance: -1 };
     return { traces: [...bands, ...lines], layout };
   }
 }
 
-function trace({ name, style, x, y, faint }, { ticks }) {
-  const color = colour(style.colour, faint ? 0.75 : 1);
+function trace({ name, style, x, y, faint, dots }, { ticks, x_is_step }) {
+  const color = colour(style.colour, dots ? DOT_OPACITY : faint ? 0.75 : 1);
   return {
     name: asText(name),
     x,
     y: y.map(finiteOrGap),
-    mode: x.length <= FEW_POINTS ? "lines+markers" : "lines",
+    mode: dots ? "markers" : x_is_step && x.length <= FEW_POINTS ? "lines+markers" : "lines",
     line: { color, width: faint ? 1 : 2, dash: style.dash },
     marker: { color, size: ticks ? 8 : 6, symbol: style.marker },
   };
@@ -37,15 +39,16 @@ function band({ style, x, low, high }) {
   ];
 }
 
-function xAxis({ x_title, log_x, ticks }) {
+function xAxis({ x_title, log_x, ticks, x_is_step }) {
+  if (!x_is_step) return axis(x_title, { hoverformat: ".4~g", showline: true });
   const marks = ticks
     ? { tickvals: ticks.map(([at]) => at), ticktext: ticks.map(([, label]) => asText(label)) }
     : { hoverformat: ",d", autorangeoptions: { include: [0] } };
   return axis(x_title, { type: log_x ? "log" : "linear", showgrid: false, showline: true, ...marks });
 }
 
-function yAxis({ percent, log_y, y_include }) {
-  return axis("", {
+function yAxis({ percent, log_y, y_include, y_title }) {
+  return axis(y_title, {
     type: log_y ? "log" : "linear",
     hoverformat: percent ? ".1%" : ".4~g",
     ...(log_y && { tickformat: "~g" }),
