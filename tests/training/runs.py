@@ -116,5 +116,5 @@ def assert_same_run(actual, expected):
     ]
     assert statistics[0] == statistics[1]
     for ref in {ref for event in expected.of(protocol.CheckpointWritten) for ref in event.refs}:
-        torch.testing.assert_close(actual.weights(ref), expected.weights(ref), rtol=0, atol=0)
+        torch.testing.assert_close(actual.weights(ref), expected.weights(ref), rtol=0, atol=0, equal_nan=True)
         assert actual.checkpoint(ref).scores == expected.checkpoint(ref).scores

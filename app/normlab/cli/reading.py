@@ -190,9 +190,7 @@ def download(
         say(str(path))
     for each in client.checkpoints(run_id) if ref == "best" else ():
         if each.recommended and each.ref != ref:
-            warn(
-                f"run {run_id} has a problem, and a better checkpoint: add --ref {each.ref}"
-            )
+            warn(f"run {run_id} has a problem, and a better checkpoint: add --ref {each.ref}")
 
 
 @app.command()

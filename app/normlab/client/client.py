@@ -239,7 +239,7 @@ class Client:
 
     def confusion_matrix(self, run_id: int) -> ConfusionMatrix:
         """The best checkpoint's predictions on the test split."""
-        return self._get(ConfusionMatrix, Evaluation, f"/runs/{run_id}/confusion-matrix")
+        return self._get(ConfusionMatrix, f"/runs/{run_id}/confusion-matrix")
 
     def evaluation(self, run_id: int) -> Evaluation:
         """Where the best checkpoint goes wrong on the test split: by class, by threshold and by sample."""
