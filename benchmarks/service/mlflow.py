@@ -24,7 +24,11 @@ def server(program: Path, folder: Path) -> Server:
     port = free_port()
     stores = ["--backend-store-uri", f"sqlite:///{folder}/mlflow.sqlite", "--artifacts-destination", folder]
     command = [program, "server", "--host", "127.0.0.1", "--port", port, "--workers", 1, *stores]
-    return Server(command, port, "/health", os.environ | _LEAN)
+    return Server(command, port, "/health", environment())
+
+
+def environment() -> dict[str, str]:
+    return os.environ | _LEAN
 
 
 def help_command(program: Path) -> list[str]:
