@@ -34,8 +34,10 @@ class Tabular:
         """No cell is one that a spreadsheet would run as a formula."""
         rows, text = self.to_rows(), io.StringIO()
         columns = _columns(rows)
-        lines = [columns, *([row.get(column) for column in columns] for row in rows)] if rows else []
-        csv.writer(text).writerows(map(csv_cell, line) for line in lines)
+        writer = csv.writer(text)
+        if rows:
+            writer.writerow(map(csv_cell, columns))
+        writer.writerows([csv_cell(row.get(column)) for column in columns] for row in rows)
         return text.getvalue()
 
     def _repr_html_(self) -> str:

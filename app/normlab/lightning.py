@@ -47,7 +47,7 @@ class NormlabCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         steps = trainer.estimated_stepping_batches
-        defaults = {
+        defaults: dict[str, Any] = {
             "parameters": dict(module.hparams),
             "total_steps": steps if 0 < steps < math.inf else None,
         }

@@ -233,7 +233,7 @@ class TrackedRun:
 
     def _open_outbox(self) -> Outbox:
         connection = self._connect() if self._connect else None
-        self._service_url = connection and connection.url
+        self._service_url = connection.url if connection else None
         outbox = Outbox(Spool(self._folder, self._header), connection, self._header.request.total_steps)
         if outage := outbox.open():
             _warn(f"{outage} Training goes on, and its records wait in {self._folder}.")
