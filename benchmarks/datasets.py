@@ -1,19 +1,21 @@
-"""Size on disk and peak resident memory of a dataset of 28×28 images, as it grows tenfold.
+"""Peak resident memory of a dataset of 28×28 images and of a CSV table, as each grows tenfold.
 
-The peer loads the same file with NumPy. Run: python -m benchmarks.datasets [IMAGES ...]
+The peers load the same files with NumPy and pandas. Run: python -m benchmarks.datasets [IMAGES ROWS]
 """
 
 import multiprocessing
 import re
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from normlab.datasets.format import open_dataset
+from normlab.datasets.format import open_dataset, read_manifest
+from normlab.datasets.new_data import encode
 from normlab.datasets.prepare import prepare_file
 
 SIDE = 28
@@ -33,19 +35,37 @@ def load_with_numpy(folder: Path) -> None:
     np.load(folder / "images.npz")["x"]
 
 
-def _peak_after(job: Callable[[Path], None], folder: Path) -> float:
+def prepare_table(folder: Path) -> None:
+    prepare_file(folder / "table.csv", folder / "prepared")
+
+
+def encode_table(folder: Path) -> None:
+    with encode(read_manifest(folder / "prepared"), folder / "table.csv") as encoded:
+        for _ in encoded:
+            pass
+
+
+def load_with_pandas(folder: Path) -> None:
+    import pandas as pd
+
+    pd.read_csv(folder / "table.csv", parse_dates=["day"])
+
+
+def _cost(job: Callable[[Path], None], folder: Path) -> tuple[float, float]:
+    start = time.process_time()
     job(folder)
     # Unlike getrusage, this mark does not start at the parent's.
     [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kibibytes) * 1024 / 1e6
+    return int(kibibytes) * 1024 / 1e6, time.process_time() - start
 
 
-def peak_megabytes(job: Callable[[Path], None], folder: Path) -> float:
+def cost(job: Callable[[Path], None], folder: Path) -> tuple[float, float]:
+    """Peak megabytes and CPU seconds."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
-        return fresh_process.submit(_peak_after, job, folder).result()
+        return fresh_process.submit(_cost, job, folder).result()
 
 
-def main(counts: list[int]) -> None:
+def measure_images(counts: list[int]) -> None:
     print("| Images | Raw | On disk | Peak, preparing | Peak, reading an epoch | Peak, `np.load` |")
     print("| ---: " * 6 + "|")
     for count in counts:
@@ -55,11 +75,36 @@ def main(counts: list[int]) -> None:
             np.savez(
                 folder / "images.npz", x=np.broadcast_to(image, (count, SIDE, SIDE)), y=np.arange(count) % 10
             )
-            peaks = [peak_megabytes(job, folder) for job in (prepare, read_an_epoch, load_with_numpy)]
+            peaks = [cost(job, folder)[0] for job in (prepare, read_an_epoch, load_with_numpy)]
             on_disk = sum(path.stat().st_size for path in (folder / "prepared").iterdir())
         cells = " | ".join(f"{size:.0f} MB" for size in (count * SIDE**2 / 1e6, on_disk / 1e6, *peaks))
         print(f"| {count:,} | {cells} |", flush=True)
 
 
+def write_table(path: Path, rows: int) -> None:
+    random = np.random.default_rng(0)
+    with path.open("w") as file:
+        file.write("length,mass,count,price,day,town,label\n")
+        for _ in range(rows):
+            length, mass, share = random.random(3).tolist()
+            n = int(share * 1e6)
+            numbers = f"{length:.6f},{mass:.3f},{n},${n % 5000}.99"
+            file.write(f"{numbers},2024-{1 + n % 12:02}-{1 + n % 23:02},town{n % 50},{int(length > mass)}\n")
+
+
+def measure_tables(counts: list[int]) -> None:
+    print("| Rows | File | Preparing | Encoding as new data | `pandas.read_csv` |")
+    print("| ---: " * 5 + "|")
+    for count in counts:
+        with tempfile.TemporaryDirectory() as name:
+            write_table(path := Path(name, "table.csv"), count)
+            costs = [cost(job, Path(name)) for job in (prepare_table, encode_table, load_with_pandas)]
+            cells = " | ".join(f"{megabytes:.0f} MB, {seconds:.1f} s" for megabytes, seconds in costs)
+            print(f"| {count:,} | {path.stat().st_size / 1e6:.0f} MB | {cells} |", flush=True)
+
+
 if __name__ == "__main__":
-    main([int(count) for count in sys.argv[1:]] or [60_000, 600_000])
+    images, rows = map(int, sys.argv[1:] or (600_000, 1_000_000))
+    measure_images([images // 10, images])
+    print()
+    measure_tables([rows // 10, rows])

@@ -177,6 +177,12 @@ def test_an_impossible_date_is_missing_and_named(read):
     )
 
 
+def test_dates_among_many_words_are_categories_with_a_warning(read):
+    column, _, warnings = first_column(read, ["2024-01-01", "2024-01-02", "never"])
+    assert (column.type, "too many other cells" in warnings) == ("category", True)
+    assert first_column(read, ["2024-01-01", "2024-01-02", "never"], missing=["never"])[0].time == "date"
+
+
 def test_labels_that_differ_in_a_dot_are_one_class(read):
     manifest = read(with_column([">50K.", ">50K.", ">50K", "<=50K"] * 5), label="extra").manifest
     assert manifest.class_counts == {"<=50K": 5, ">50K": 15}

@@ -1,5 +1,7 @@
 """Transparency, depth, orientation and fit."""
 
+import struct
+
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
@@ -63,6 +65,20 @@ def test_deep_images_keep_their_values(read, pixels, format):
 def test_sixteen_bit_colour_keeps_both_bytes(read):
     content = png((7, 5), bits=16, colour_type=2, lines=[row.astype(">u2").tobytes() for row in TWELVE_BITS])
     np.testing.assert_array_equal(read(upload(content)).test.x[0], TWELVE_BITS.transpose(2, 0, 1))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [png((1, 1), bits=16, colour_type=4, lines=[b"\1\2\xff\xff"]), b"P6 1 1 65535 \1\2\3\4\5\6"],
+)
+def test_depth_that_cannot_be_kept_is_named(read, content):
+    assert "only the top 8 can be read" in read(upload(content)).manifest.warnings[0]
+
+
+def test_sixteen_bit_planes_are_refused(refusal):
+    tags = {256: 1, 257: 1, 258: 16, 259: 1, 262: 2, 273: 0, 277: 3, 278: 1, 279: 6, 284: 2}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    assert "in a plane of its own" in refusal(upload(b"II*\0\x08\0\0\0\x0a\0" + entries + bytes(4)))
 
 
 def test_bytes_among_sixteen_bits_are_scaled_up(read):

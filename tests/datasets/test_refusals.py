@@ -58,6 +58,7 @@ def test_a_link(refusal):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0", "a Git LFS pointer"),
         (zipped({"word/document.xml": b""}), "a Word or PowerPoint document"),
         (b'{"size": {"0": 1}, "label": {"0": "a"}}', "This is one object"),
+        (b'// exported today\n[{"size": 1}]', "JSON under a line that is not JSON"),
         (b"[[1, 2], [3, 4]]", "JSON must be records"),
         (b'{"size": 1, "label": "a"}\n{"size": ', "The table cannot be read"),
         (b"PAR1 and no more", "The table cannot be read"),

@@ -29,6 +29,9 @@ UNSUPPORTED = {
         rb"(?i:(\xef\xbb\xbf)?\s*(<(\?xml|!--)[^>]*>\s*)*<(!doctype html|html|head|body|table|meta)[\s>])"
     ),
     "an XML document": rb"(\xef\xbb\xbf)?\s*<\?xml",
+    "JSON under a line that is not JSON, which must be removed": (
+        rb'(\xef\xbb\xbf)?((```|//|#)[^\n]*\n)+\s*(\[\s*)?\{\s*"'
+    ),
     "a PDF document": rb"\s*%PDF-",
     "a Git LFS pointer, not the file that it stands for": rb"version https://git-lfs",
     "a pickle, which is never loaded": rb"\x80[\x02-\x05]",

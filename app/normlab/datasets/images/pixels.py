@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from normlab.datasets.archive import Files, check_limit
 from normlab.datasets.format import ImageFormat
@@ -20,6 +20,7 @@ FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 SUFFIXES = tuple(suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS)
 BYTE_TO_16_BITS = 257
 SIXTEEN_BIT_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
+AS_ARRAYS = "Pillow cannot read such a TIFF: save the images as arrays in an .npz."
 
 Depth = Literal[8, 16, 32]
 
@@ -37,9 +38,16 @@ def open_image(files: Files, name: str) -> Iterator[Image.Image]:
                 image = Image.open(stream, formats=FORMATS)
             finding = f"{name!r} must be shrunk first: it has {{}} pixels"
             check_limit(image.width * image.height, "max_image_pixels", files.scratch.limits, finding)
+            if _has_deep_planes(image):
+                raise Invalid.at(
+                    "file", f"{name!r} keeps each 16-bit colour in a plane of its own. {AS_ARRAYS}"
+                )
             yield image
     except UnidentifiedImageError:
-        raise Invalid.at("file", f"{name!r} is not an image, or is damaged. Remove or replace it.") from None
+        advice = "Remove or replace it."
+        if name.lower().endswith((".tif", ".tiff")):
+            advice += f" Or it has 64-bit floats, floats in colour, or more than four channels. {AS_ARRAYS}"
+        raise Invalid.at("file", f"{name!r} is not an image, or is damaged. {advice}") from None
     except Image.DecompressionBombError:
         raise TooLarge(f"{name!r} has too many pixels to be read, and must be shrunk first.") from None
     except (OSError, ValueError, SyntaxError) as error:
@@ -59,6 +67,14 @@ def depth_of(image: Image.Image) -> Depth:
     if image.mode == "I" and image.format == "PPM":
         return 16
     return 32 if image.mode in ("I", "F") else 8
+
+
+def loses_depth(image: Image.Image) -> bool:
+    """The 16-bit kinds of which Pillow gives only 8 bits: grey PNG with alpha, CMYK, and colour PPM."""
+    arguments = image.tile[0].args if isinstance(image, ImageFile.ImageFile) and image.tile else None
+    if image.format == "PPM" and isinstance(arguments, tuple):
+        return image.mode == "RGB" and arguments[-1] > 255
+    return ";16" in _raw_mode(arguments) and image.format != "BMP" and depth_of(image) == 8
 
 
 def dtype_of(target: ImageFormat) -> np.dtype[Any]:
@@ -123,6 +139,13 @@ def _fit(image: Image.Image, target: ImageFormat) -> Image.Image:
 
 def _sixteen_bit_colour(image: Image.Image) -> bool:
     return any(SIXTEEN_BIT_COLOUR.fullmatch(_raw_mode(tile.args)) for tile in getattr(image, "tile", [])[:1])
+
+
+def _has_deep_planes(image: Image.Image) -> bool:
+    """Pillow reads these as noise."""
+    tags = getattr(image, "tag_v2", {})
+    is_planar = tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1
+    return is_planar and 16 in tags.get(ExifTags.Base.BitsPerSample, ())
 
 
 def _raw_mode(arguments: object) -> str:

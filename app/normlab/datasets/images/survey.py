@@ -10,7 +10,7 @@ from PIL import Image
 
 from normlab.datasets.archive import Files
 from normlab.datasets.format import ImageFormat
-from normlab.datasets.images.pixels import Depth, depth_of, open_image, upright_size
+from normlab.datasets.images.pixels import Depth, depth_of, loses_depth, open_image, upright_size
 from normlab.datasets.names import some_of
 from normlab.datasets.options import DatasetOptions
 from normlab.errors import Invalid
@@ -28,10 +28,12 @@ def choose_format(
     sizes: Counter[tuple[int, int]] = Counter()
     example_of_depth: dict[Depth, str] = {}
     contrasts = np.full(len(BACKGROUNDS), 255.0)
-    is_grey, transparent, animated = True, 0, []
+    is_grey, transparent, animated, flattened = True, 0, [], []
     for name in names:
         with open_image(files, name) as image:
             example_of_depth.setdefault(depth := depth_of(image), name)
+            if loses_depth(image):
+                flattened.append(name)
             is_grey &= Image.getmodebase(image.mode) == "L"
             sizes[upright_size(image)] += 1
             if image.format != "MPO" and getattr(image, "is_animated", False):
@@ -50,6 +52,11 @@ def choose_format(
     if animated:
         warnings.append(
             f"These images have several frames, and only the first was read: {some_of(animated)}."
+        )
+    if flattened:
+        warnings.append(
+            f"These images have 16 bits in a form of which only the top 8 can be read: {some_of(flattened)}. "
+            "Save them as PNG or TIFF without alpha."
         )
     depth = _choose_depth(example_of_depth, warnings)
     mode: Literal["L", "RGB", "F"] = "RGB" if not is_grey else "L" if depth == 8 else "F"

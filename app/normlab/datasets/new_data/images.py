@@ -95,6 +95,7 @@ def _encode(
 
     def pixels(source: Source, name: str) -> NDArray[Any]:
         if isinstance(source, Image.Image):
+            source.load()
             troubles.update(_troubles(source, target))
             return to_pixels(source, target, name)
         with open_image(files, source) as image:

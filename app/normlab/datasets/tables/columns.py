@@ -110,7 +110,7 @@ class ColumnFitter:
 
     def _times(self, survey: Survey) -> Column | None:
         name, filled = survey.name, survey.count(*NUMBERS, *WORDS)
-        if not filled or max(survey.count("date"), survey.count("clock")) < SHARE_OF_DATES * filled:
+        if 2 * max(survey.count("date"), survey.count("clock")) <= filled:
             return None
         column = Column(name=name, type="number", time="clock")
         if survey.count("date") > survey.count("clock"):
@@ -119,7 +119,8 @@ class ColumnFitter:
         unreadable = np.flatnonzero(values == UNREADABLE)
         if len(unreadable) > (1 - SHARE_OF_DATES) * filled + 1e-9:
             self._warn(
-                f"{name!r} looks like dates or times, but many are impossible, so it holds categories."
+                f"{name!r} has dates or times, but too many other cells, so it holds categories. The first "
+                f"is in {self._table.place(unreadable[0])}. If it stands for no value, add it to `missing`."
             )
             return None
         if len(unreadable):
