@@ -1,17 +1,19 @@
-"""A training-experiment service for normalization layers."""
+"""Find the normalization that suits your data, and why a model fails in eval mode."""
 
-from typing import TYPE_CHECKING
+import importlib
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from normlab.checkup import Report, diagnose, recalibrate
     from normlab.client import Client
 
-__all__ = ["Client"]
+__all__ = ["Client", "Report", "diagnose", "recalibrate"]
+
+_HOMES = {"Client": "client", "Report": "checkup", "diagnose": "checkup", "recalibrate": "checkup"}
 
 
-def __getattr__(name: str) -> "type[Client]":
-    # Late, so that `normlab --help` and the workers do not pay for it.
-    if name == "Client":
-        from normlab.client import Client
-
-        return Client
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+def __getattr__(name: str) -> Any:
+    # Late, so that `normlab --help` and the service pay for neither the client nor torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Backend = Literal["cuda", "cpu", "reference"]
-CheckpointRef = Literal["best", "last", "recalibrated"]
+CheckpointRef = Literal["best", "last", "recalibrated", "adapted"]
 RunKind = Literal["trained", "tracked"]
 Status = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
 StopRequest = Literal["pause", "cancel"]

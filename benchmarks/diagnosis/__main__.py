@@ -1,7 +1,9 @@
-"""python -m benchmarks.diagnosis {tuning,held-out,overhead}
+"""python -m benchmarks.diagnosis {tuning,held-out,overhead} [--loops]
 
 Each run is trained once, and its measurements are kept in the scratch folder. So after a change to the rules
 only new patches are trained; after a change to the probes or to training, empty the folder.
+
+With --loops, the models are trained in plain PyTorch loops, and given to `normlab.diagnose`.
 """
 
 import argparse
@@ -23,6 +25,7 @@ def main() -> None:
     parser.add_argument(
         "--fashion-mnist", type=Path, default=DEBIAN_FOLDER, help="the folder of its IDX files"
     )
+    parser.add_argument("--loops", action="store_true", help="plain loops in place of the service's runs")
     parser.add_argument("--no-reruns", action="store_true", help="do not train the patched specs")
     parser.add_argument("--seconds", type=float, default=60, help="the length of each run for overhead")
     arguments = parser.parse_args()
@@ -31,8 +34,16 @@ def main() -> None:
             f"{arguments.fashion_mnist} is no folder: install dataset-fashion-mnist, or name another"
         )
     lab, rerun = Lab(arguments.scratch, arguments.fashion_mnist), not arguments.no_reruns
-    if arguments.part == "overhead":
-        from benchmarks.diagnosis.overhead import overhead  # The only part that always needs torch.
+    if arguments.loops and arguments.part == "overhead":
+        from benchmarks.diagnosis.loops.overhead import forward_passes
+
+        lines = forward_passes()
+    elif arguments.loops:
+        from benchmarks.diagnosis.loops.judging import Bench
+
+        lines = Bench(arguments.scratch, arguments.fashion_mnist).report(arguments.part)
+    elif arguments.part == "overhead":
+        from benchmarks.diagnosis.overhead import overhead
 
         lines = overhead(lab, arguments.seconds)
     else:

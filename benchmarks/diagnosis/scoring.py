@@ -80,9 +80,9 @@ def report(verdicts: list[Verdict], rerun: bool) -> Iterator[str]:
     for fault, group in [*by_fault.items(), ("**All**", verdicts)]:
         yield f"| {fault} | {len(group)} | {' | '.join(_columns(group, rerun))} |"
     yield ""
-    yield f"Healthy runs with a warning: {_share(bool(each.healthy.alarms) for each in verdicts)}"
+    yield f"Healthy runs with a warning: {share(bool(each.healthy.alarms) for each in verdicts)}"
     mild = [each for each in verdicts if not each.is_sick]
-    yield f"Planted but not sick, with a warning: {_share(bool(each.planted.alarms) for each in mild)}"
+    yield f"Planted but not sick, with a warning: {share(bool(each.planted.alarms) for each in mild)}"
     typical_loss = median(each.lost for each in verdicts if each.is_sick)
     yield f"Median loss of a sick run: {100 * typical_loss:.0f} points"
     yield ""
@@ -94,13 +94,13 @@ def _columns(verdicts: list[Verdict], rerun: bool) -> list[str]:
     shares = [each.recovered for each in verdicts if each.is_curable and rerun]
     return [
         str(len(sick)),
-        _share(each.is_named for each in sick),
-        _share(share >= 0.8 for share in shares),
+        share(each.is_named for each in sick),
+        share(share >= 0.8 for share in shares),
         f"{sum(shares) / len(shares):.0%}" if shares else "–",
     ]
 
 
-def _share(outcomes: Iterable[bool]) -> str:
+def share(outcomes: Iterable[bool]) -> str:
     counted = list(outcomes)
     return f"{sum(counted)} of {len(counted)} ({sum(counted) / len(counted):.0%})" if counted else "–"
 

@@ -71,6 +71,7 @@ SICK = {
         "dead_channels",
         ["training.optimizer.weight_decay"],
     ),
+    "no learning rate": (document({"training.optimizer.lr": 0}), "did_not_learn", ["training.optimizer.lr"]),
     "a huge learning rate": (document({"training.optimizer.lr": 1e6}), "diverged", ["training.optimizer.lr"]),
 }
 
@@ -102,7 +103,7 @@ def test_a_fault_is_named_and_its_patch_cures_it(lab, planted, code, paths):
     finding = sick.findings[0]
     assert finding.code == code
     assert alarms(sick) in ([code], [code, "diverged"])
-    assert f"ayer {finding.layer}" in finding.message
+    assert f"ayer {finding.layer}" in finding.message or code == "did_not_learn"
     assert all(sorted(each.fix) == paths for each in sick.findings if each.severity != "info")
 
     cured = diagnosed(lab, apply_patch(lab.spec(planted).model_dump(mode="json"), finding.fix))
@@ -115,6 +116,27 @@ def test_shifted_validation_data_is_named_and_has_no_patch(lab):
     assert alarms(diagnosis) == ["validation_shift"]
     assert (diagnosis.findings[0].layer, diagnosis.findings[0].fix) == ("2", None)
     assert diagnosis.accuracy.batch > diagnosis.accuracy.precise + 0.2
+
+
+def test_a_norm_without_running_statistics_depends_on_its_batch(lab):
+    planted = document({"network.norm.track_running_stats": False})
+    (finding,) = diagnosed(lab, planted).findings
+    assert (finding.code, finding.severity, finding.layer) == ("batch_dependent", "error", "2")
+    assert finding.evidence["accuracy_cost"] > 0.7
+    assert diagnosed(lab, apply_patch(planted, finding.fix)).health == "healthy"
+
+
+def test_the_patch_removes_every_dropout_before_a_norm(lab):
+    mild = {"type": "dropout", "p": 0.05}
+    (finding,) = diagnosed(lab, document(layers=[*DROPOUT[:-1], HIDDEN, mild, "norm", "linear"])).findings
+    assert finding.fix == {"network.layers.2.p": 0, "network.layers.6.p": 0}
+
+
+def test_the_diagnosis_follows_the_runs_metric_and_keeps_the_accuracies(lab):
+    by_accuracy = diagnosed(lab, document({"network.norm": SLOW}))
+    by_loss = diagnosed(lab, document({"network.norm": SLOW, "training.metric": "loss"}))
+    assert (alarms(by_loss), by_loss.accuracy) == (["stale_statistics"], by_accuracy.accuracy)
+    assert by_loss.findings[0].evidence["cost"] == by_loss.scores.running - by_loss.scores.precise > 0
 
 
 def test_two_faults_are_both_named(lab):

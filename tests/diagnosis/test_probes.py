@@ -2,6 +2,7 @@
 
 import copy
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,16 +10,22 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from normlab.datasets.format import open_dataset
-from normlab.diagnosis import Measurements
+from normlab.diagnosis import Measurements, diagnose
+from normlab.probes.edits import load_statistics
 from normlab.probes.moments import ChannelMoments
+from normlab.probes.order import dispersion
 from normlab.probes.recorder import Recorder
-from normlab.spec import plan_network
+from normlab.probes.splits import shuffled
 from normlab_workers import protocol
 from normlab_workers.models.network import build_network
-from normlab_workers.training.data.samples import DeviceSplit
-from normlab_workers.training.examination import planned_norms
-from normlab_workers.training.probes import examine, examine_divergence, sampling
+from normlab_workers.training.examination import (
+    affordable_samples,
+    examine,
+    examine_divergence,
+    planned_norms,
+    windows,
+)
+from normlab_workers.training.setup import Setup
 from tests.diagnosis.specs import FUSED, HIDDEN, MLP, document
 from tests.training.runs import run_here
 
@@ -38,11 +45,10 @@ class Bench:
 
     def __init__(self, lab, patch=None, layers=FUSED):
         self.spec = lab.spec(document(patch, layers))
-        dataset = open_dataset(lab.command(self.spec).dataset_folder)
-        self.train, self.val = (DeviceSplit(s, torch.device("cpu")) for s in (dataset.train, dataset.val))
-        self.plan = plan_network(self.spec.network, dataset.manifest.facts())
+        self.setup = Setup(lab.command(self.spec), torch.device("cpu"))
+        self.train, self.val, self.plan = self.setup.batches.split, self.setup.val, self.setup.plan
         torch.manual_seed(0)
-        self.model = build_network(self.plan, dataset.manifest)
+        self.model = build_network(self.plan, self.setup.dataset.manifest)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.05, momentum=0.9)
 
     def batch(self, step):
@@ -62,9 +68,12 @@ class Bench:
         return self
 
     def examine(self):
-        return examine(
-            self.model, self.spec, self.plan, self.train, self.val, torch.arange(len(self.train)), 40
-        )
+        """The measurements, and the model with precise statistics."""
+        result = examine(self.setup, self.model, 40, lambda: None)
+        recalibrated = copy.deepcopy(self.model).eval()
+        with torch.no_grad():
+            load_statistics(result.statistics.get("precise", {}), recalibrated)
+        return SimpleNamespace(measurements=result.measurements, recalibrated=recalibrated)
 
 
 def everything(split):
@@ -103,7 +112,7 @@ def test_measuring_changes_no_weight_buffer_or_random_state(lab, norm, precision
         recorder.snapshot()
         if step == 1:
             bench.examine()
-            examine_divergence(bench.model, bench.spec, bench.plan, bench.batch(0)[0], step)
+            examine_divergence(bench.setup, bench.model, bench.batch(0)[0], step)
 
     torch.testing.assert_close(bench.model.state_dict(), untouched.model.state_dict(), rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), expected_random_state)
@@ -141,28 +150,41 @@ def test_the_three_accuracies_match_plain_loops(lab, patch, together):
     trained = Bench(lab, {"network.norm.type": bench.spec.network.norm.type}, MLP).trained(10)
     bench.model.load_state_dict(trained.model.state_dict())
     result = bench.examine()
-    inputs, labels = bench.val.take(sampling.shuffled(len(bench.val)))
+    inputs, labels = bench.val.take(shuffled(len(bench.val)))
     in_train_mode = trained.model
     running = score(copy.deepcopy(in_train_mode).eval(), inputs, labels)
     batches = zip(inputs.split(together), labels.split(together), strict=True)
 
-    accuracy = result.measurements.accuracy
+    accuracy = diagnose(bench.spec, result.measurements).accuracy
     assert accuracy.running == pytest.approx(running)
     assert accuracy.precise == pytest.approx(score(result.recalibrated, inputs, labels))
     assert accuracy.batch == pytest.approx(np.mean([score(in_train_mode, *batch) for batch in batches]))
+
+
+def refs_of(lab, patch):
+    run = run_here(lab.command(lab.spec(document({"training.steps": 40} | patch))))
+    return {ref for event in run.of(protocol.CheckpointWritten) for ref in event.refs}
+
+
+def test_only_shifted_validation_data_gets_an_adapted_checkpoint(lab):
+    run = run_here(lab.command(lab.spec(document({"dataset": "digits-washed"}))))
+    adapted, last = (run.checkpoint(ref).scores.val_accuracy for ref in ("adapted", "last"))
+    assert adapted > max(0.9, last + 0.2)
+    assert refs_of(lab, {}) == {"best", "last", "recalibrated"}
 
 
 def test_frozen_layers_keep_their_statistics(lab):
     mixed = ["flatten", HIDDEN, {"type": "batch_norm", "frozen": True}, "relu", HIDDEN, "norm", "linear"]
     recalibrated = Bench(lab, layers=mixed).trained(5).examine().recalibrated
     assert recalibrated.get_submodule("2").running_var.tolist() == [1] * 32
-    assert Bench(lab, {"network.norm.frozen": True}).examine().recalibrated is None
+    assert refs_of(lab, {"network.norm.frozen": True}) == {"best", "last"}
 
 
 def test_without_running_statistics_there_is_one_accuracy(lab):
-    result = Bench(lab, {"network.norm": "layer_norm"}).trained(20).examine()
-    accuracy = result.measurements.accuracy
-    assert (accuracy.precise, accuracy.batch, result.recalibrated) == (None, None, None)
+    bench = Bench(lab, {"network.norm": "layer_norm"}).trained(20)
+    accuracy = diagnose(bench.spec, bench.examine().measurements).accuracy
+    assert (accuracy.precise, accuracy.batch) == (None, None)
+    assert refs_of(lab, {"network.norm": "layer_norm"}) == {"best", "last"}
     assert accuracy.running > 0.3
 
 
@@ -184,24 +206,24 @@ def test_moments_do_not_depend_on_how_the_samples_are_cut(sizes, positions, offs
 
 def test_dispersion_is_one_for_shuffled_data_and_large_for_sorted():
     means = torch.randn(200, 32, 20, generator=torch.Generator().manual_seed(0))
-    assert sampling.dispersion(means) == pytest.approx(1, abs=0.1)
+    assert dispersion(means) == pytest.approx(1, abs=0.1)
     by_source = means + torch.arange(200).remainder(2).view(-1, 1, 1)
-    assert sampling.dispersion(by_source) == pytest.approx(1 + 32 * 0.25, rel=0.1)
-    assert sampling.dispersion(torch.ones(5, 4, 3)) == 1
+    assert dispersion(by_source) == pytest.approx(1 + 32 * 0.25, rel=0.1)
+    assert dispersion(torch.ones(5, 4, 3)) == 1
 
 
 @settings(derandomize=True)
 @given(rows=st.integers(1, 5000), batch_size=st.integers(1, 300), limit=st.integers(128, 3000))
 def test_windows_are_distinct_runs_of_rows_within_the_limit(rows, batch_size, limit):
-    windows = sampling.windows(torch.arange(rows), batch_size, limit)
-    assert 0.9 * min(rows, limit) <= len(windows.unique()) == windows.numel() <= limit
-    assert (windows.diff() == 1).all()
+    runs = windows(torch.arange(rows), batch_size, limit)
+    assert 0.9 * min(rows, limit) <= len(runs.unique()) == runs.numel() <= limit
+    assert (runs.diff() == 1).all()
 
 
 def test_the_examination_takes_a_bounded_share_of_a_run():
-    assert sampling.affordable_samples(samples_trained=80_000, multiply_adds=40_000_000) == 1000
-    assert sampling.affordable_samples(samples_trained=10**9, multiply_adds=1000) == 10_000
-    assert sampling.affordable_samples(samples_trained=100, multiply_adds=1000) == 2048
+    assert affordable_samples(samples_trained=80_000, multiply_adds=40_000_000) == 1000
+    assert affordable_samples(samples_trained=10**9, multiply_adds=1000) == 10_000
+    assert affordable_samples(samples_trained=100, multiply_adds=1000) == 2048
 
 
 @pytest.mark.parametrize("total", [1, 7, 50, 51, 99, 12_345])
@@ -257,7 +279,7 @@ def test_l2_layers_record_their_input_norms_and_scales(lab, norm, p, dimensions,
 def test_a_divergence_is_traced_to_its_first_layer(lab, value, weights_finite):
     bench = Bench(lab)
     torch.nn.init.constant_(bench.model.get_submodule("4.body.0").weight, value)
-    measured = examine_divergence(bench.model, bench.spec, bench.plan, bench.batch(0)[0], step=7)
+    measured = examine_divergence(bench.setup, bench.model, bench.batch(0)[0], step=7)
     stored = Measurements.model_validate_json(measured.model_dump_json())
     assert stored.divergence.model_dump() == {
         "step": 7,

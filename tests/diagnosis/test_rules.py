@@ -6,9 +6,12 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
-from normlab.diagnosis import Accuracies, Measurements, diagnose, signals
-from normlab.diagnosis.measurements import Averaging, Divergence, LayerMeasurements, Order
+from normlab.diagnosis import Measurements, diagnose, signals
+from normlab.diagnosis.costs import Cost
+from normlab.diagnosis.measurements import Averaging, Divergence, LayerMeasurements, Order, Score
+from normlab.metrics import RMSE
 from normlab.spec import apply_patch
 from tests.diagnosis.specs import document
 
@@ -40,8 +43,10 @@ def layer(averaging=None, **changes):
 
 
 def measured(*layers, running=0.9, precise=0.9, batch=0.9, **changes):
+    """As release 0.1.0 stored them."""
     healthy = {
-        "accuracy": Accuracies(running=running, precise=precise, batch=batch),
+        "format_version": 1,
+        "accuracy": {"running": running, "precise": precise, "batch": batch},
         "adapted_accuracy": precise,
         "train_accuracy": precise,
         "steps": 300,
@@ -93,6 +98,20 @@ def test_severity_follows_the_cost(findings, running, severity):
 def test_a_few_validation_samples_are_luck(findings):
     (finding,) = findings(measured(layer(running_mean=[0.5] * 4), running=0.8, val_samples=20))
     assert finding.severity == "info"
+
+
+@pytest.mark.parametrize("parts", [2, 3, 4, 8, 20])
+def test_what_chance_explains_is_students_interval_for_paired_parts(parts):
+    before, after = ([math.sin(seed * part) + 5 for part in range(parts)] for seed in (1, 2))
+
+    def score(values):
+        others = [(sum(values) - value) / (parts - 1) for value in values]
+        return Score(value=sum(values) / parts, replicates=others)
+
+    scores = {"running": score(before), "precise": score(after)}
+    cost = Cost(Measurements(metric=RMSE, scores=scores), "running", "precise")
+    low, high = stats.ttest_rel(before, after).confidence_interval()
+    assert (cost.gain, cost.chance) == pytest.approx(((low + high) / 2, (high - low) / 2), rel=0.02)
 
 
 def test_one_odd_channel_is_no_alarm(findings):

@@ -175,7 +175,7 @@ def logs(run_id: RunId, url: Url = None) -> None:
 def download(
     run_id: RunId,
     files: Annotated[list[str] | None, typer.Argument(help="Such as model.pt2. The default is all.")] = None,
-    ref: Annotated[str, typer.Option(help="best, last, recalibrated or a step.")] = "best",
+    ref: Annotated[str, typer.Option(help="best, last, recalibrated, adapted or a step.")] = "best",
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The folder to save in. The default is run-RUN-REF.")
     ] = None,

@@ -138,21 +138,18 @@ def _spread(estimate: Estimate, metric: Metric) -> str:
 
 
 def print_diagnosis(run_id: int, diagnosis: Diagnosis) -> None:
-    accuracy = diagnosis.accuracy
-    rows = [
-        ("running (eval mode)", percent(accuracy.running)),
-        ("precise (estimated afresh)", percent(accuracy.precise)),
-        ("batch (train mode)", percent(accuracy.batch)),
-    ]
-    if measured := [row for row in rows if row[1] != NOTHING]:
-        print_table(("statistics", "validation accuracy"), measured)
-        say()
     for finding in diagnosis.findings:
         say(f"{finding.severity}: {finding.code}" + (f" at layer {finding.layer}" if finding.layer else ""))
         say(f"  {finding.message}")
         if finding.fix:
             say(f"  Fix: {json.dumps(finding.fix)}")
         say()
+    metric = diagnosis.scores.metric
+    if rows := [(label, metric.show(value)) for _, label, value in diagnosis.scores.labelled()]:
+        print_table(("final weights, normalized with", metric.label), rows)
+        say()
+    if diagnosis.summary:
+        say(diagnosis.summary)
     if diagnosis.health == "healthy":
         say(f"Run {run_id} is healthy.")
     elif any(finding.fix for finding in diagnosis.findings):

@@ -264,7 +264,7 @@ class Client:
     ) -> list[Path]:
         """Save a checkpoint's `files`, or all of them, each checked against its SHA-256.
 
-        `ref` is "best", "last", "recalibrated" or a step.
+        `ref` is "best", "last", "recalibrated", "adapted" or a step.
         """
         checkpoint = self._find_checkpoint(run_id, str(ref))
         stored = {file.name: file for file in checkpoint.files}

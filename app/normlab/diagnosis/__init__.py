@@ -1,7 +1,7 @@
-"""Why a run is worse in eval mode, and what to do: pure functions over its stored measurements."""
+"""Why a model is worse in eval mode, and what to do: pure functions over its measurements."""
 
-from normlab.diagnosis.findings import Diagnosis, Finding, Health
+from normlab.diagnosis.findings import Diagnosis, Finding, Health, TrialScores
 from normlab.diagnosis.measurements import Accuracies, Measurements
-from normlab.diagnosis.rules import diagnose
+from normlab.diagnosis.spec_advice import diagnose
 
-__all__ = ["Accuracies", "Diagnosis", "Finding", "Health", "Measurements", "diagnose"]
+__all__ = ["Accuracies", "Diagnosis", "Finding", "Health", "Measurements", "TrialScores", "diagnose"]

@@ -1,12 +1,14 @@
-"""Batches whose statistics do not stand for the data: they are too small, or not drawn at random."""
+"""Batches whose statistics do not stand for the data: they are too small, not drawn at random, or padded."""
 
-from normlab.diagnosis import fixes, signals
-from normlab.diagnosis.costs import Cost
-from normlab.diagnosis.findings import Finding, Patch
+import math
+
+from normlab.diagnosis import signals
+from normlab.diagnosis.costs import NOTABLE, Cost, cost_of
+from normlab.diagnosis.findings import Severity
 from normlab.diagnosis.measurements import Measurements
-from normlab.spec import Spec
+from normlab.diagnosis.remedies import Cause, Remedy
 
-_DISPERSION_ALARM = 3.0
+DISPERSION_ALARM = 3.0
 _FAILED_TO_LEARN = 0.6
 
 _JITTER_OF_NOTE = 0.3
@@ -14,97 +16,140 @@ _JITTER_ALARM = 0.4
 _GRAVE_JITTER = 0.6
 _COST_OF_NOTE = 0.03
 # An image's many positions steady a tiny batch, but not enough where the network then fails to fit its data.
-_TINY_BATCH = 4
+TINY_BATCH = 4
 _TINY_BATCH_JITTER = 0.15
 
-_SOUND_BATCH_SIZE = 32
-# A run of this many steps has not lost much by taking fewer, larger ones.
-_AMPLE_STEPS = 2000
+_PADDING_MEAN_ALARM = 0.25
+_PADDING_VARIANCE_ALARM = 0.3
 
 
-def batches_not_shuffled(spec: Spec, measured: Measurements) -> Finding | None:
+def batches_not_shuffled(measured: Measurements) -> Cause | None:
     order = measured.order
-    if order is None or not max(order.class_dispersion, order.dispersion) > _DISPERSION_ALARM:
+    if order is None or not max(order.class_dispersion, order.dispersion) > DISPERSION_ALARM:
         return None
     layer = measured.layers[0].layer
-    if order.class_dispersion > _DISPERSION_ALARM:
+    if order.class_dispersion > DISPERSION_ALARM:
         cause, differing, dispersion = "by class", "their mix of classes", order.class_dispersion
     else:
         cause, differing, dispersion = "perhaps by source", "their mean", order.dispersion
-    return Finding(
-        code="batches_not_shuffled",
-        severity="error" if (measured.train_accuracy or 0) < _FAILED_TO_LEARN else "warning",
-        layer=layer,
-        message=(
-            f"The training data arrives sorted, {cause}: runs of {order.window} consecutive samples vary in "
-            f"{differing} at least {int(dispersion):,} times as much as random ones would. Layer {layer} "
-            "removes what a batch has in common, which here is what the network should learn, and its "
-            "running statistics describe only the last few batches. "
-            f"The model scores {measured.accuracy.running:.1%}. The damage is in the weights, so only a "
-            "rerun shows what it cost. Shuffle the training data."
-        ),
-        evidence=order.model_dump(),
-        fix=None if spec.training.shuffle else {"training.shuffle": True},
+    severity, outcome, is_curable = _outcome_of_order(measured)
+    return Cause(
+        "batches_not_shuffled",
+        severity,
+        layer,
+        f"The training data arrives sorted, {cause}: runs of {order.window} consecutive samples vary in "
+        f"{differing} at least {int(dispersion):,} times as much as random ones would. Layer {layer} "
+        "removes what a batch has in common, which here is what the network should learn, and its "
+        f"running statistics describe only the last few batches. {outcome}",
+        order.model_dump(),
+        [Remedy("shuffle")],
+        cure="one_kind" if is_curable else "precise",
     )
 
 
-def batch_too_small(spec: Spec, measured: Measurements) -> Finding | None:
-    batch, precise = measured.accuracy.batch, measured.accuracy.precise
-    if batch is None or precise is None or not measured.layers:
+def _outcome_of_order(measured: Measurements) -> tuple[Severity, str, bool]:
+    """How grave it is, why, and whether the statistics of one kind of batch cure it."""
+    one_kind = cost_of(measured, "precise", "one_kind")
+    if one_kind and one_kind.exceeds(NOTABLE):
+        cost = Cost(measured, "running", "one_kind")
+        outcome = cost.sentence("with the statistics of just the kind of batch that suits this data")
+        return (
+            cost.severity if cost.exceeds(NOTABLE) else "info",
+            f"The batches are of two kinds. {outcome}",
+            True,
+        )
+
+    failed = (signals.train_accuracy(measured) or 0) < _FAILED_TO_LEARN
+    in_the_weights = "The damage is in the weights, so only training again shows what it cost."
+    reading = cost_of(measured, "train", "train_batch")
+    if reading and reading.exceeds(NOTABLE):
+        scores = reading.sentence("in its own training batches", "with the true statistics")
+        return reading.severity, f"The network has learnt to read its batch. {scores} {in_the_weights}", False
+    if reading and (signals.fits_training_data(measured) or not failed):
+        scores = f"The model scores {measured.show('train')} on its training data with the true statistics"
+        return (
+            "info",
+            f"{scores}, and no better in these batches, so the order seems to have done no harm.",
+            False,
+        )
+    scores = f"The model scores {measured.show('running')}."
+    return "error" if failed else "warning", f"{scores} {in_the_weights}", False
+
+
+def relies_on_own_statistics(measured: Measurements) -> Cause | None:
+    """Trained on one sample at a time, a batch norm has been an instance norm."""
+    cost = cost_of(measured, "precise", "per_sample")
+    tiny = [layer for layer in measured.layers if (layer.batch_size or math.inf) <= TINY_BATCH]
+    if not (tiny and cost and cost.exceeds(NOTABLE)):
+        return None
+    # Each sample's own statistics hide a shift of the validation data too.
+    beyond_shift = cost_of(measured, "adapted", "per_sample")
+    if beyond_shift and not beyond_shift.exceeds(NOTABLE):
+        return None
+    layer, whole = max(tiny, key=signals.batch_jitter), Cost(measured, "running", "per_sample")
+    return Cause(
+        "batch_too_small",
+        whole.severity if whole.exceeds(NOTABLE) else "info",
+        layer.layer,
+        f"Layer {layer.layer} took its statistics from batches of only {layer.batch_size}, so the network "
+        "has learnt to rely on each sample being normalized by itself. No fixed statistics can do that. "
+        f"{whole.sentence('when each sample is normalized by itself')}",
+        {"batch_size": layer.batch_size or 0, "jitter": signals.batch_jitter(layer), **whole.evidence},
+        [Remedy("normalize_each_sample", tiny)],
+        cure="per_sample",
+    )
+
+
+def batch_too_small(measured: Measurements) -> Cause | None:
+    cost = cost_of(measured, "batch", "precise")
+    if cost is None or not measured.layers:
         return None
     layer = max(measured.layers, key=signals.batch_jitter)
-    jitter, cost = signals.batch_jitter(layer), Cost(batch, precise, measured.val_samples)
+    jitter = signals.batch_jitter(layer)
     if layer.batch_size is None:
         return None
-    tiny = layer.batch_size <= _TINY_BATCH and jitter > _TINY_BATCH_JITTER
+    tiny = layer.batch_size <= TINY_BATCH and jitter > _TINY_BATCH_JITTER
     if not (tiny or jitter > _JITTER_OF_NOTE):
         return None
-    matters = (
-        jitter > _GRAVE_JITTER
-        or (jitter > _JITTER_ALARM and cost.exceeds(_COST_OF_NOTE))
-        or (tiny and not signals.fits_training_data(measured))
-    )
-    advice, fix = _larger_batches(spec, measured)
-    return Finding(
-        code="batch_too_small",
-        severity=("error" if jitter > _GRAVE_JITTER else "warning") if matters else "info",
-        layer=layer.layer,
-        message=(
-            f"Layer {layer.layer} takes its statistics from batches of only {layer.batch_size}. Their mean "
-            f"is typically {jitter:.2f} standard deviations from the true one, so what the network sees of "
-            f"a sample depends on the luck of its batch. The model scores {batch:.1%} in such batches, as it "
-            f"was trained, and {precise:.1%} with the true statistics. The noise has gone into the weights, "
-            f"so recalibrating does not undo it. {advice} Where batches must stay small, use "
-            "online_batch_norm, group_norm or layer_norm, which need no batch."
-        ),
-        evidence={
+    is_costly = cost.exceeds(_COST_OF_NOTE)
+    # A hard task is not fitted either, and a batch of one brings no luck.
+    is_hampered = not signals.fits_training_data(measured) and (measured.was_watched or is_costly)
+    is_grave = jitter > _GRAVE_JITTER and (measured.was_watched or layer.batch_size > 1)
+    matters = is_grave or (jitter > _JITTER_ALARM and is_costly) or (tiny and is_hampered)
+    return Cause(
+        "batch_too_small",
+        ("error" if is_grave else "warning") if matters else "info",
+        layer.layer,
+        f"Layer {layer.layer} takes its statistics from batches of only {layer.batch_size}. Their mean "
+        f"is typically {jitter:.2f} standard deviations from the true one, so what the network sees of "
+        f"a sample depends on the luck of its batch. The model scores {measured.show('batch')} in such "
+        f"batches, as it was trained, and {measured.show('precise')} with the true statistics. The noise "
+        "has gone into the weights, so recalibrating does not undo it.",
+        {
             "batch_size": layer.batch_size,
             "values_per_channel": layer.batch_size * layer.positions,
             "jitter": jitter,
-            "train_mode_cost": cost.accuracy,
+            "train_mode_cost": cost.gain,
         },
-        fix=fix or None,
+        [Remedy("enlarge_batches", measured.layers)],
+        cure="precise",
     )
 
 
-def _larger_batches(spec: Spec, measured: Measurements) -> tuple[str, Patch]:
-    training, ranks = spec.training, spec.resources.ranks
-    split = [
-        layer
-        for layer in measured.layers
-        if layer.batch_size is not None and layer.batch_size < min(training.batch_size, _SOUND_BATCH_SIZE)
-    ]
-    fix = fixes.on_layers([layer for layer in split if layer.ghost_batches], "ghost_batch_size", None)
-    remedies = ["do without ghost batches"] if fix else []
-    if split and ranks > 1:
-        fix |= fixes.on_layers(split, "statistics_group_size", 0)
-        remedies.append("share the statistics between ranks")
-    wanted = min(-(-_SOUND_BATCH_SIZE // ranks), measured.train_rows // ranks) * ranks
-    if wanted > training.batch_size:
-        fix["training.batch_size"] = wanted
-        remedies.append(f"raise the batch size to {wanted}")
-        # The same epochs in larger batches are fewer steps, which a short run cannot spare.
-        needed = min(measured.steps, _AMPLE_STEPS)
-        if training.epochs is not None and training.epochs * (measured.train_rows // wanted) < needed:
-            fix["training.steps"] = needed
-    return f"To normalize more samples together, {' and '.join(remedies) or 'add more data'}.", fix
+def padding_in_statistics(measured: Measurements) -> Cause | None:
+    padding = measured.padding
+    if padding is None:
+        return None
+    is_far = padding.mean_gap > _PADDING_MEAN_ALARM or padding.variance_gap > _PADDING_VARIANCE_ALARM
+    return Cause(
+        "padding_in_statistics",
+        "warning" if is_far else "info",
+        padding.layer,
+        f"{padding.share:.0%} of the positions in the training batches are padding, and layer "
+        f"{padding.layer} counts them in its statistics. They move its mean by {padding.mean_gap:.2f} "
+        f"standard deviations and its variance by a factor of {math.exp(padding.variance_gap):,.1f}, by "
+        "more or less from batch to batch. The network was trained around that, so only training again "
+        "shows what it cost.",
+        padding.model_dump(exclude={"layer"}),
+        [Remedy("mask_padding")],
+    )

@@ -1,10 +1,12 @@
 """The shape of a diagnosis."""
 
+import math
 from typing import Literal
 
 from pydantic import JsonValue, computed_field
 
 from normlab.diagnosis.measurements import Accuracies
+from normlab.metrics import ACCURACY, Metric
 from normlab.records import Record
 
 Code = Literal[
@@ -21,6 +23,7 @@ Code = Literal[
     "random_in_eval",
     "batch_dependent",
     "padding_in_statistics",
+    "did_not_learn",
     # These show only while a model trains.
     "frozen_but_updating",
     "updated_without_training",
@@ -45,8 +48,51 @@ class Finding(Record):
     """A patch to rerun with; null where no change to the spec helps."""
 
 
+class TrialScores(Record):
+    """The model on the validation data, by the statistics that normalize. Null: not measured."""
+
+    metric: Metric = ACCURACY
+    running: float | None = None
+    """With the running statistics: what eval mode scores."""
+    precise: float | None = None
+    """With statistics estimated afresh from the training data."""
+    batch: float | None = None
+    """With each batch's own statistics, as in train mode."""
+    adapted: float | None = None
+    """With statistics estimated from the validation data itself."""
+    train: float | None = None
+    """On the training data instead, with precise statistics."""
+    samples: int = 0
+    """How many validation samples were scored."""
+
+    def labelled(self) -> list[tuple[str, str, float]]:
+        """The name, description and value of each score that was measured."""
+        values = ((name, label, getattr(self, name)) for name, label in _LABELS.items())
+        return [(name, label, value) for name, label, value in values if value is not None]
+
+    def share(self, value: float) -> float:
+        """The length of a score's bar, from 0 to 1."""
+        if not math.isfinite(value):
+            return 0
+        if self.metric.highest == 1:
+            return max(value, 0)
+        return abs(value) / (max(abs(each) for *_, each in self.labelled() if math.isfinite(each)) or 1)
+
+
+_LABELS = {
+    "running": "Running statistics (eval mode)",
+    "precise": "Statistics measured afresh",
+    "batch": "Each batch's own (train mode)",
+    "adapted": "The validation data's own",
+}
+
+
 class Diagnosis(Record):
     accuracy: Accuracies
+    """Of a classifier, whichever metric `scores` has."""
+    scores: TrialScores = TrialScores()
+    summary: str = ""
+    """What was measured and, where nothing is wrong with the statistics, what the scores do show."""
     findings: list[Finding]
     """The root cause comes first."""
 

@@ -1,10 +1,38 @@
-"""What the training process measures at the end of a run. The rules judge by these alone."""
+"""What the probes measure of a model. The rules judge by these alone."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from normlab.metrics import ACCURACY, Metric
 from normlab.records import Record
+
+Trial = Literal[
+    # On the validation data, normalizing with:
+    "running",  # the running statistics, which is eval mode
+    "precise",  # statistics estimated afresh from the training data
+    "batch",  # each batch's own, as in train mode
+    "adapted",  # statistics estimated from the validation data itself
+    "culprits",  # precise statistics in a few layers, and the running ones elsewhere
+    "per_call",  # precise statistics for each call of a shared layer
+    "per_sample",  # each sample's own
+    "one_kind",  # precise statistics of one of the two kinds of training batch
+    # On the validation data, in eval mode:
+    "alone",  # one sample at a time
+    "without_dropout",  # with every dropout call switched off
+    "baseline",  # the commonest class or the mean, in place of the model
+    # On the training data, normalizing with:
+    "train",  # precise statistics
+    "train_batch",  # each batch's own, in the order that training takes them
+]
+
+
+class Score(Record):
+    value: float
+    replicates: list[float] = Field(default_factory=list)
+    """The value with each part of the samples left out in turn, from which its standard error follows."""
+    accuracy: float | None = None
+    """Of a classifier, whichever metric gave the value."""
 
 
 class Accuracies(Record):
@@ -35,9 +63,9 @@ class LayerMeasurements(Record):
     layer: str
     """The prefix of the layer's keys in a checkpoint."""
     place: str
-    """Where the spec holds its settings, as a dotted path."""
+    """Where its settings are: a dotted path into the spec, or else the module's name."""
     dropouts: list[str]
-    """The places of the dropout rates that act between the previous normalization and this one."""
+    """The places of the dropouts that act between the previous normalization and this one."""
     eps: float
     frozen: bool
     averaging: Averaging
@@ -61,6 +89,10 @@ class LayerMeasurements(Record):
     """How far one sample's mean lies from the true mean, in standard deviations of the channel."""
     variance_spread: float
     """How far one sample's mean square deviation lies from the true variance, relative to it."""
+    calls: int = 1
+    """How often one forward pass runs the layer."""
+    call_gap: float = 0
+    """How far the statistics of single calls lie from those of all calls together."""
 
 
 class Order(Record):
@@ -78,28 +110,83 @@ class Order(Record):
 
 
 class Divergence(Record):
-    step: int
-    """The first step whose loss was not finite."""
+    step: int | None = None
+    """The first step whose loss was not finite; null if training was not watched."""
     layer: str | None = None
     """The first layer whose output was not finite; null if only the loss was not."""
     weights_finite: bool = True
     """False if that layer's weights were already broken, by the gradient of the step before."""
 
 
+class Instability(Record):
+    """An output in eval mode that changed, although its sample did not."""
+
+    module: str
+    """The innermost one that gave another output for the same input. Empty for the model itself."""
+    places: list[str] = Field(default_factory=list)
+    """Of the norms that use their batch's statistics in eval mode."""
+    stays_in_train_mode: bool = False
+    """Whether `eval()` fails to reach that module."""
+
+
+class Padding(Record):
+    share: float
+    """Of all positions in the training batches."""
+    layer: str
+    mean_gap: float
+    variance_gap: float
+    """Between that layer's statistics with the padded positions and without them."""
+
+
 class Measurements(Record):
-    format_version: Literal[1] = 1
-    accuracy: Accuracies = Accuracies()
-    adapted_accuracy: float | None = None
-    """On the validation data, with statistics estimated from that data itself."""
-    train_accuracy: float | None = None
-    """On the training data, with precise statistics."""
+    format_version: Literal[2] = 2
+    metric: Metric = ACCURACY
+    scores: dict[Trial, Score] = Field(default_factory=dict)
+    """A trial that could show nothing new is left out."""
     steps: int = 0
+    """How long the model was trained; 0 if training was not watched."""
     last_batch_size: int | None = None
     """Set if the run ended on the short batch at the end of an epoch."""
     train_rows: int = 0
+    val_rows: int = 0
+    """The sizes of the splits; 0 where they are not known."""
     train_samples: int = 0
     val_samples: int = 0
     """How many samples were measured. A short run on much data takes only a part."""
+    scored_on: Literal["validation", "training"] = "validation"
+    """Without validation data, the training samples take its place."""
+    is_like_for_like: bool = True
+    """False where the two sets of samples may differ by how they were drawn, as with augmentation."""
     layers: list[LayerMeasurements] = Field(default_factory=list)
+    unused_layers: list[str] = Field(default_factory=list)
+    """Those with running statistics that eval mode never ran."""
+    culprits: list[str] = Field(default_factory=list)
+    """The layers of the `culprits` trial, the worst first."""
+    loss_ratio: float | None = None
+    """The loss on some training data, over that of the best constant answer."""
     order: Order | None = None
     divergence: Divergence | None = None
+    randomness: Instability | None = None
+    batch_dependence: Instability | None = None
+    padding: Padding | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, stored: Any) -> Any:
+        """Version 1 held only accuracies, each in a field of its own."""
+        if not isinstance(stored, dict) or stored.get("format_version") != 1:
+            return stored
+        values = {name: stored[f"{name}_accuracy"] for name in ("adapted", "train")} | stored["accuracy"]
+        scores = {name: Score(value=each, accuracy=each) for name, each in values.items() if each is not None}
+        return stored | {"format_version": 2, "scores": scores}
+
+    @property
+    def was_watched(self) -> bool:
+        """If not, the model may be pretrained, and the loader may not be the one that trained it."""
+        return self.steps > 0
+
+    def value(self, trial: Trial) -> float | None:
+        return self.scores[trial].value if trial in self.scores else None
+
+    def show(self, trial: Trial) -> str:
+        return self.metric.show(self.scores[trial].value, 1)

@@ -3,168 +3,159 @@
 import math
 from typing import NamedTuple
 
-from normlab.diagnosis import fixes, signals
-from normlab.diagnosis.costs import Cost
-from normlab.diagnosis.findings import Code, Finding, Patch
+from normlab.diagnosis import signals
+from normlab.diagnosis.costs import NOTABLE, Cost, cost_of
+from normlab.diagnosis.findings import Code
 from normlab.diagnosis.measurements import LayerMeasurements, Measurements
-from normlab.spec import Spec
+from normlab.diagnosis.remedies import HIGHEST_MOMENTUM, Cause, Remedy, is_hasty
 
-_MEAN_ALARM = 0.4
-_VARIANCE_ALARM = 0.3
 _INITIAL_SHARE_ALARM = 0.5
-# Off by a factor of two: worth a warning even where the accuracy happens to survive it.
+# Off by a factor of two: worth a warning, unless the scores rule a cost out.
 _GROSS_VARIANCE_GAP = 0.7
-_COST_WITH_ALARM = 0.015
-_COST_WITHOUT_ALARM = 0.05
+# Where it is not known what chance explains, and the statistics look sound.
+_UNMISTAKABLE_COST = 0.05
 # A gap of up to this many times what chance gives is put down to chance.
 _WITHIN_CHANCE = 2.0
 _INFLATED = 1.2
 _FEW_SAMPLES = 40
-_TINY_BATCH = 8
-_KERAS_LIKE = 0.9
+_SHORT_BATCH = 8
 
 
-class _Cause(NamedTuple):
+class _Reason(NamedTuple):
     code: Code
     explanation: str
-    advice: str
-    fix: Patch
+    remedy: Remedy
 
 
-def wrong_running_statistics(spec: Spec, measured: Measurements) -> Finding | None:
-    running, precise = measured.accuracy.running, measured.accuracy.precise
+def wrong_running_statistics(measured: Measurements) -> Cause | None:
+    cost = cost_of(measured, "running", "precise")
     learning = [layer for layer in measured.layers if not layer.frozen]
-    if running is None or precise is None or not learning:
+    if cost is None or not learning:
         return None
-    layer = max(learning, key=_alarm_level)
-    gap, cost = signals.running_gap(layer), Cost(running, precise, measured.val_samples)
-    alarmed = _alarm_level(layer) > 1 or _rests_on_few_samples(layer, measured)
-    matters = cost.exceeds(_COST_WITH_ALARM if alarmed else _COST_WITHOUT_ALARM) or (
-        gap.variance > _GROSS_VARIANCE_GAP and cost.accuracy > -_COST_WITH_ALARM
+    layer = max(learning, key=signals.alarm_level)
+    gap = signals.running_gap(layer)
+    alarmed = signals.alarm_level(layer) > 1 or _rests_on_few_samples(layer, measured)
+    matters = cost.exceeds(NOTABLE if alarmed or cost.chance is not None else _UNMISTAKABLE_COST) or (
+        gap.variance > _GROSS_VARIANCE_GAP and cost.may_reach(NOTABLE)
     )
     if not (alarmed or matters):
         return None
-    cause = _cause(spec, measured, layer, learning)
-    recalibrate = " The recalibrated checkpoint has the true statistics." if cost.accuracy > 0 else ""
-    return Finding(
-        code=cause.code,
-        severity=cost.severity if matters else "info",
-        layer=layer.layer,
-        message=(
-            f"Eval mode normalizes with running statistics, and those of layer {layer.layer} are off: "
-            f"the mean by {gap.mean:.2f} standard deviations, and the variance by a factor of "
-            f"{math.exp(gap.variance):,.1f}. {cause.explanation} {cost.sentence('with the true statistics')} "
-            f"{cause.advice}{recalibrate}"
-        ),
-        evidence={
+    reason = _reason(measured, [layer, *(other for other in learning if other is not layer)])
+    return Cause(
+        reason.code,
+        cost.severity if matters else "info",
+        layer.layer,
+        f"Eval mode normalizes with running statistics, and those of layer {layer.layer} are off: "
+        f"the mean by {gap.mean:.2f} standard deviations, and the variance by a factor of "
+        f"{math.exp(gap.variance):,.1f}. {reason.explanation} {cost.sentence('with the true statistics')}"
+        f"{_whereabouts(cost)}",
+        {
             "mean_gap": gap.mean,
             "variance_gap": gap.variance,
             "initial_share": signals.initial_share(layer),
             "momentum": layer.averaging.momentum,
             "updates": layer.averaging.updates,
-            "accuracy_cost": cost.accuracy,
+            **cost.evidence,
         },
-        fix=cause.fix or None,
+        [reason.remedy, *([Remedy("recalibrate")] if cost.gain > 0 else [])],
+        cure="precise",
     )
 
 
-def _alarm_level(layer: LayerMeasurements) -> float:
-    gap = signals.running_gap(layer)
-    return max(gap.mean / _MEAN_ALARM, gap.variance / _VARIANCE_ALARM)
+def has_own_cause(cause: Cause) -> bool:
+    """Whether the layer's averaging would go wrong even with the best of batches."""
+    share, momentum = cause.evidence.get("initial_share", 0), cause.evidence.get("momentum", 0)
+    return share > _INITIAL_SHARE_ALARM or momentum > HIGHEST_MOMENTUM
 
 
 def _rests_on_few_samples(layer: LayerMeasurements, measured: Measurements) -> bool:
     return signals.samples_remembered(layer, measured.last_batch_size) < _FEW_SAMPLES
 
 
-def has_own_cause(finding: Finding) -> bool:
-    """Whether the layer's averaging would go wrong even with the best of batches."""
-    share, momentum = finding.evidence.get("initial_share", 0), finding.evidence.get("momentum", 0)
-    return share > _INITIAL_SHARE_ALARM or momentum > fixes.HIGHEST_MOMENTUM
+def _whereabouts(cost: Cost) -> str:
+    measured = cost.measured
+    if not measured.culprits or not 0 < cost.gain < math.inf:
+        return ""
+    names, share = ", ".join(measured.culprits), Cost(measured, "running", "culprits").gain / cost.gain
+    if share < 0.5:
+        return (
+            f" The loss is spread over the network: the {len(measured.culprits)} worst layers explain little."
+        )
+    which = f"layer {names} alone" if len(measured.culprits) == 1 else f"just the layers {names}"
+    return f" Mending {which}, of {len(measured.layers)}, wins back {min(share, 1):.0%} of that."
 
 
-def _cause(
-    spec: Spec, measured: Measurements, layer: LayerMeasurements, learning: list[LayerMeasurements]
-) -> _Cause:
+def _reason(measured: Measurements, layers: list[LayerMeasurements]) -> _Reason:
+    """Why the first of these layers is off."""
+    layer, last = layers[0], measured.last_batch_size
     if signals.initial_share(layer) > _INITIAL_SHARE_ALARM:
-        return _never_arrived(measured, layer, learning)
-    if fixes.is_hasty(layer):
-        return _short_memory(layer, learning)
-    last = measured.last_batch_size
+        return _never_arrived(layers)
+    if is_hasty(layer):
+        return _short_memory(layers)
     chance = signals.chance_gap(layer, signals.samples_remembered(layer, last))
     by_chance = signals.running_gap(layer).total <= _WITHIN_CHANCE * chance.total
-    if layer.dropouts and signals.variance_ratio(layer) > _INFLATED and not by_chance:
-        return _dropout(layer, learning)
+    if not by_chance and _is_inflated_by_dropout(layer):
+        return _dropout(layers)
     # Its gradient jolts the weights too, so the gap may well be more than chance explains.
-    if last and last <= min(_TINY_BATCH, layer.averaging.samples_per_update // 2):
+    if last and last <= min(_SHORT_BATCH, layer.averaging.samples_per_update // 2):
         return _short_last_batch(last, layer)
-    return _short_memory(layer, learning) if by_chance else _lagging(spec, layer, learning)
+    return _short_memory(layers) if by_chance else _lagging(measured, layers)
 
 
-def _never_arrived(
-    measured: Measurements, layer: LayerMeasurements, learning: list[LayerMeasurements]
-) -> _Cause:
-    averaging = layer.averaging
-    fix = fixes.faster_averaging(learning) or fixes.more_steps(measured.steps)
-    return _Cause(
+def _is_inflated_by_dropout(layer: LayerMeasurements) -> bool:
+    return bool(layer.dropouts) and signals.variance_ratio(layer) > _INFLATED
+
+
+def _never_arrived(layers: list[LayerMeasurements]) -> _Reason:
+    averaging = layers[0].averaging
+    if not averaging.updates:
+        explanation = (
+            "They have never been updated, as happens when weights are averaged or copied without the "
+            "buffers, or when a model trains in eval mode."
+        )
+        return _Reason("stale_statistics", explanation, Remedy("catch_up", layers))
+    return _Reason(
         "stale_statistics",
         f"Each update moves them only {100 * averaging.momentum:.3g}% of the way to the data, so after "
-        f"{averaging.updates:,} updates {signals.initial_share(layer):.0%} of the running variance is still "
-        "its starting value.",
-        "Raise the layer's momentum, or train for longer.",
-        fix,
+        f"{averaging.updates:,} updates {signals.initial_share(layers[0]):.0%} of the running variance is "
+        "still its starting value.",
+        Remedy("raise_momentum", layers),
     )
 
 
-def _short_memory(layer: LayerMeasurements, learning: list[LayerMeasurements]) -> _Cause:
-    momentum = layer.averaging.momentum
-    advice = "Lower the layer's momentum, so that they average over more samples."
-    if _KERAS_LIKE <= momentum < 1:
-        advice += (
-            f" Did {momentum:g} come from Keras? There it weights the old value, which is called decay here, "
-            f"and means a momentum of {1 - momentum:.3g}."
-        )
-    return _Cause(
+def _short_memory(layers: list[LayerMeasurements]) -> _Reason:
+    return _Reason(
         "noisy_statistics",
-        f"With momentum {momentum:g} they remember only about the last "
-        f"{signals.samples_remembered(layer):,.0f} samples, and take on whatever was unusual about those.",
-        advice,
-        fixes.slower_averaging(learning),
+        f"With momentum {layers[0].averaging.momentum:g} they remember only about the last "
+        f"{signals.samples_remembered(layers[0]):,.0f} samples, and take on what was unusual about those.",
+        Remedy("lower_momentum", layers),
     )
 
 
-def _short_last_batch(size: int, layer: LayerMeasurements) -> _Cause:
-    return _Cause(
+def _short_last_batch(size: int, layer: LayerMeasurements) -> _Reason:
+    return _Reason(
         "noisy_statistics",
         f"Each epoch ends on a batch of only {size}, which counts as much as a full one of "
         f"{layer.averaging.samples_per_update} and throws them off just before validation.",
-        "Leave that batch out with drop_last: true.",
-        {"training.drop_last": True},
+        Remedy("drop_last_batch"),
     )
 
 
-def _dropout(layer: LayerMeasurements, learning: list[LayerMeasurements]) -> _Cause:
-    affected = [other for other in learning if signals.variance_ratio(other) > _INFLATED]
-    return _Cause(
+def _dropout(layers: list[LayerMeasurements]) -> _Reason:
+    return _Reason(
         "stale_statistics",
         "Dropout comes before this layer. It adds variance in training, which the running variance learns, "
         "and it is switched off in eval mode.",
-        "Move the dropout after the last normalization layer, or remove it.",
-        {place: 0.0 for other in affected for place in other.dropouts},
+        Remedy("remove_dropout", [layer for layer in layers if layer.dropouts]),
     )
 
 
-def _lagging(spec: Spec, layer: LayerMeasurements, learning: list[LayerMeasurements]) -> _Cause:
-    fix = fixes.faster_averaging(learning)
-    remedies = ["raise the layer's momentum"] if fix else []
-    if spec.training.schedule == "constant":
-        fix["training.schedule"] = "cosine"
-        remedies.append("let the learning rate fall to 0 with the cosine schedule")
-    cropped = " They also describe randomly cropped images, which eval mode never sees."
-    return _Cause(
-        "stale_statistics",
-        f"With momentum {layer.averaging.momentum:.3g} they are an average over earlier versions of the "
-        f"network, and the weights have moved on since.{cropped if spec.training.random_crop else ''}",
-        f"To let them catch up, {' and '.join(remedies) or 'train for longer or at a lower learning rate'}.",
-        fix,
+def _lagging(measured: Measurements, layers: list[LayerMeasurements]) -> _Reason:
+    explanation = (
+        f"With momentum {layers[0].averaging.momentum:.3g} they are an average over earlier versions of the "
+        "network, and the weights have moved on since."
+        if measured.was_watched
+        else "They describe other weights or other data: those before a brief fine-tuning, those of the "
+        "network that this one was averaged or copied from, or weights that were still moving fast."
     )
+    return _Reason("stale_statistics", explanation, Remedy("catch_up", layers))

@@ -11,6 +11,8 @@ from typing import NamedTuple
 from normlab.diagnosis.measurements import LayerMeasurements, Measurements
 
 _GOOD_FIT = 0.95
+_MEAN_ALARM = 0.4
+_VARIANCE_ALARM = 0.3
 _NO_VARIANCE = 1e-8
 _NO_WEIGHT = 0.05
 # A normalized value hardly ever lies further out than this.
@@ -33,17 +35,36 @@ class Gap(NamedTuple):
 
 def fits_training_data(measured: Measurements) -> bool:
     """If so, whatever hampers its training has done the network little harm."""
-    return measured.train_accuracy is not None and measured.train_accuracy >= _GOOD_FIT
+    return (train_accuracy(measured) or 0) >= _GOOD_FIT
+
+
+def train_accuracy(measured: Measurements) -> float | None:
+    """Or, for a model that has none, another score whose best is 1."""
+    train = measured.scores.get("train")
+    if train is None or train.accuracy is not None:
+        return train and train.accuracy
+    return train.value if measured.metric.highest == 1 else None
+
+
+def alarm_level(layer: LayerMeasurements) -> float:
+    """Above 1, the running statistics are further off than a healthy layer's."""
+    gap = running_gap(layer)
+    return max(gap.mean / _MEAN_ALARM, gap.variance / _VARIANCE_ALARM)
+
+
+def broken_channels(layer: LayerMeasurements) -> int:
+    pairs = zip(layer.running_mean, layer.running_var, strict=True)
+    return sum(not (math.isfinite(mean) and 0 <= variance < math.inf) for mean, variance in pairs)
 
 
 def running_gap(layer: LayerMeasurements) -> Gap:
-    return _gap(layer, layer.running_mean, layer.running_var)
+    return gap_to(layer, layer.running_mean, layer.running_var)
 
 
 def validation_gap(layer: LayerMeasurements) -> Gap:
     if layer.val_mean is None or layer.val_var is None:
         return Gap(0, 0)
-    return _gap(layer, layer.val_mean, layer.val_var)
+    return gap_to(layer, layer.val_mean, layer.val_var)
 
 
 def chance_gap(layer: LayerMeasurements, samples: float) -> Gap:
@@ -114,8 +135,8 @@ def shut_channels(layer: LayerMeasurements) -> set[int]:
     return {channel for channel, (weight, bias) in pairs if bias + _REACH * abs(weight) < 0}
 
 
-def _gap(layer: LayerMeasurements, mean: Sequence[float], variance: Sequence[float]) -> Gap:
-    live = [c for c in _live(layer) if math.isfinite(mean[c]) and math.isfinite(variance[c])]
+def gap_to(layer: LayerMeasurements, mean: Sequence[float], variance: Sequence[float]) -> Gap:
+    live = [c for c in _live(layer) if math.isfinite(mean[c]) and 0 <= variance[c] < math.inf]
     if not live:
         return Gap(0, 0)
     # The layer adds eps too, so a difference far below it changes nothing.

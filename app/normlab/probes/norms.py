@@ -32,6 +32,11 @@ class Norm:
     input_shape: tuple[int, ...] | None = None
     """Of one sample, where that is known without running the model."""
 
+    @classmethod
+    def at(cls, model: nn.Module, name: str) -> "Norm":
+        module = model.get_submodule(name)
+        return cls(name, module, _type_of(module) or "")
+
     @property
     def channels(self) -> int:
         if self.input_shape is not None:
@@ -60,6 +65,17 @@ class Norm:
         assert mean is not None
         assert variance is not None
         return mean.detach().view(-1), variance.detach().view(-1)
+
+    def normalized_together(self, batch_size: int, ranks: int) -> int | None:
+        """How many samples of a training batch share their statistics; null if the layer needs no batch."""
+        if self.type != "batch_norm":
+            return 1 if self.type == "instance_norm" else None
+        shared_by = getattr(
+            self.module, "statistics_group_size", int(not isinstance(self.module, nn.SyncBatchNorm))
+        )
+        return getattr(self.module, "ghost_batch_size", None) or max(
+            batch_size * (shared_by or ranks) // ranks, 1
+        )
 
     def tensor(self, name: str) -> Tensor | None:
         value = getattr(self.module, name, None)

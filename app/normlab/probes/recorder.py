@@ -7,9 +7,10 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor, nn
 
+from normlab.probes.edits import use_batch_statistics
 from normlab.probes.moments import sample_moments
 from normlab.probes.norms import Norm
-from normlab.probes.shadows import shadow_of, use_batch_statistics, watching_inputs
+from normlab.probes.shadows import shadow_of, watching_inputs
 from normlab.records import LayerStatistics
 from normlab_kernels import BatchNorm1d, BatchNorm2d, L2Norm, NormalizeScale, OnlineBatchNorm
 from normlab_kernels.functional import channel_moments
@@ -45,7 +46,9 @@ class Recorder:
             shadow, own = shadow_of(model), {norm.name: norm for norm in self._norms}
             norms = [norm.within(shadow) for norm in self._norms]
             with watching_inputs(norms, lambda norm, x: self._observe(own[norm.name], x)):
-                use_batch_statistics(norms, {})
+                use_batch_statistics(
+                    dict.fromkeys(norm.name for norm in norms if not norm.is_always_frozen), shadow
+                )
                 shadow(inputs)
         return self.snapshot()
 

@@ -1,13 +1,17 @@
 """Copies of a model to experiment on, and hooks that watch or change what its norms are given."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import random
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from normlab.probes.norms import Norm
@@ -73,7 +77,7 @@ class _InputHook:
 
 
 @contextmanager
-def watching_inputs(norms: Iterable[Norm], observe: Callable[[Norm, Tensor], None]) -> Iterator[None]:
+def watching_inputs(norms: Iterable[Norm], observe: Callable[[Norm, Tensor], object]) -> Iterator[None]:
     """Shows each layer's input to `observe` before the layer runs, with its channels in dimension 1."""
 
     def show(norm: Norm, _: nn.Module, x: Tensor) -> None:
@@ -87,40 +91,34 @@ def watching_inputs(norms: Iterable[Norm], observe: Callable[[Norm, Tensor], Non
         yield
 
 
-def use_batch_statistics(norms: Iterable[Norm], batch_sizes: Mapping[str, int | None]) -> None:
-    """Makes a shadow's layers normalize as in training, but on this rank alone and with dropout still off.
-
-    Each takes its samples in groups of the size named for it, or else all that it is given.
-    """
-    for norm in norms:
-        if norm.type == "online_batch_norm":
-            norm.module.train()
-        elif norm.has_running_statistics and not norm.is_always_frozen:
-            mean, variance = norm.statistics
-            mean.zero_()
-            variance.fill_(1)
-            on_input(norm.module, partial(with_own_statistics, batch_sizes.get(norm.name)))
+def device_of(model: nn.Module) -> torch.device:
+    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
 
 
-def with_own_statistics(size: int | None, module: nn.Module, x: Tensor) -> Tensor:
-    """The input that makes a layer in eval mode normalize each `size` samples of `x` by themselves."""
-    dim = Norm("", module, "").channel_dim(x)
-    values = x.movedim(dim, 1).float()
-    groups = values.unflatten(0, (-1, size if size and len(x) % size == 0 else len(x)))
-    pooled = (1, *range(3, groups.dim()))
-    centred = groups - groups.mean(pooled, keepdim=True)
-    variance = centred.square().mean(pooled, keepdim=True)
-    if getattr(module, "bessel", None) == "both":
-        count = groups.numel() // variance.numel()
-        variance *= count / max(count - 1, 1)
-    return as_if_normalized(module, centred, variance).flatten(0, 1).movedim(1, dim).to(x.dtype)
+@contextmanager
+def private_randomness(device: torch.device) -> Iterator[None]:
+    """What the block draws is drawn again after it, from PyTorch's, NumPy's and Python's generators."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
-def as_if_normalized(module: nn.Module, centred: Tensor, variance: Tensor) -> Tensor:
-    """Undoes in advance what the running statistics will do, for (groups, samples, channels, ...).
+class WithoutDropout(TorchFunctionMode):
+    """Switches off every call of dropout, also those that no module's mode reaches."""
 
-    So a layer of any class uses other statistics, and still applies its own scale, shift and activation.
-    """
-    norm = Norm("", module, "")
-    mean, running_var = (each.view(-1, *[1] * (centred.dim() - 3)).float() for each in norm.statistics)
-    return torch.addcmul(mean, centred, ((running_var + norm.eps) / (variance + norm.eps)).sqrt())
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if "dropout" in name and args:
+            return args[0]
+        if name == "scaled_dot_product_attention":
+            # Its fifth argument is dropout_p.
+            args, kwargs = (
+                ((*args[:4], 0.0, *args[5:]), kwargs) if args[4:] else (args, kwargs | {"dropout_p": 0.0})
+            )
+        return func(*args, **kwargs)

@@ -20,7 +20,9 @@ def recommended_first(run: Run, checkpoints: Sequence[Checkpoint]) -> list[Check
     metric, is_sick = run.metric or LOSS, run.health in ("warning", "error")
 
     def order(checkpoint: Checkpoint) -> tuple[float, bool]:
-        score = checkpoint.scores.val.get(metric.name) if is_sick else None
+        # `adapted` has seen the validation data, and is the user's to choose.
+        competes = is_sick and checkpoint.ref != "adapted"
+        score = checkpoint.scores.val.get(metric.name) if competes else None
         return metric.sort_key(score), checkpoint.ref != "best"
 
     return sorted(checkpoints, key=order)

@@ -3,16 +3,20 @@
 import copy
 from dataclasses import replace
 
+import torch
 from torch import nn
 
 from normlab.datasets.preview import show_sample
+from normlab.diagnosis.spec_advice import offers_adapted_checkpoint
+from normlab.probes.edits import Statistics, load_statistics
+from normlab.probes.examination import Examination
 from normlab.records import CheckpointRef, Results, Scores, SplitScores
 from normlab_workers.models.weights import Checkpoint, copy_weights
 from normlab_workers.protocol import Failed, Succeeded
 from normlab_workers.runtime.channel import Channel
 from normlab_workers.runtime.failures import Diverged
-from normlab_workers.training.data.samples import DeviceSplit, InterruptibleSplit
-from normlab_workers.training.probes import Examination, examine, examine_divergence
+from normlab_workers.training.data.samples import DeviceSplit
+from normlab_workers.training.examination import examine, examine_divergence
 from normlab_workers.training.ranks.group import Ranks
 from normlab_workers.training.setup import ScoredSplit, Setup
 from normlab_workers.training.state import Snapshot
@@ -34,12 +38,12 @@ def conclude(
     test = evaluate(_copy_with(model, best), test_split)
     best = replace(best, scores=Scores(val=best.scores.val, test=test.scores))
     checkpoints: dict[CheckpointRef, Checkpoint] = {"best": best, "last": last}
-    examination = _examine(setup, _copy_with(model, last), last.step, channel)
-    if (recalibrated := examination.recalibrated) is not None:
-        scores = Scores(
-            val=evaluate(recalibrated, setup.val).scores, test=evaluate(recalibrated, test_split).scores
-        )
-        checkpoints["recalibrated"] = Checkpoint(last.step, copy_weights(recalibrated), scores)
+    examination = examine(setup, _copy_with(model, last), last.step, channel.check_stop)
+    for ref, statistics in _other_statistics(examination).items():
+        with torch.no_grad():
+            load_statistics(statistics, changed := _copy_with(model, last))
+        scores = Scores(val=evaluate(changed, setup.val).scores, test=evaluate(changed, test_split).scores)
+        checkpoints[ref] = Checkpoint(last.step, copy_weights(changed), scores)
 
     results = Results(
         best_step=best.step,
@@ -66,7 +70,7 @@ def conclude(
 
 def explain_divergence(setup: Setup, model: nn.Module, divergence: Diverged) -> Failed:
     inputs = setup.batches.at(divergence.step, Ranks()).inputs
-    measurements = examine_divergence(model, setup.spec, setup.plan, inputs, divergence.step)
+    measurements = examine_divergence(setup, model, inputs, divergence.step)
     layer = measurements.divergence and measurements.divergence.layer
     where = f", first in layer {layer}" if layer else ""
     return Failed(
@@ -82,10 +86,14 @@ def _copy_with(model: nn.Module, checkpoint: Checkpoint) -> nn.Module:
     return model
 
 
-def _examine(setup: Setup, model: nn.Module, step: int, channel: Channel) -> Examination:
-    train = InterruptibleSplit(setup.batches.split, channel.check_stop)
-    val = InterruptibleSplit(setup.val, channel.check_stop)
-    return examine(model, setup.spec, setup.plan, train, val, setup.batches.order_at(step), step)
+def _other_statistics(examination: Examination) -> dict[CheckpointRef, Statistics]:
+    """Those that are worth a checkpoint with the last weights."""
+    measured, statistics = examination.measurements, examination.statistics
+    if all(layer.frozen for layer in measured.layers):
+        return {}
+    if offers_adapted_checkpoint(measured):
+        return {"recalibrated": statistics["precise"], "adapted": statistics["adapted"]}
+    return {"recalibrated": statistics["precise"]}
 
 
 def _describe(setup: Setup, results: Results) -> str:

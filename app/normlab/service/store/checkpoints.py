@@ -31,10 +31,10 @@ def list_checkpoints(session: Session, run_id: int) -> Sequence[Checkpoint]:
 
 
 def find_checkpoint(session: Session, run_id: int, ref: str) -> Checkpoint:
-    """By name or by step. A step means the weights as trained, so `recalibrated` goes by name alone."""
+    """By name or by step. A step means the weights as trained, so the others go by name alone."""
     checkpoints = list_checkpoints(session, run_id)
     for checkpoint in checkpoints:
-        if ref == checkpoint.ref or (ref == str(checkpoint.step) and checkpoint.ref != "recalibrated"):
+        if ref == checkpoint.ref or (ref == str(checkpoint.step) and checkpoint.ref in ("best", "last")):
             return checkpoint
     known = ", ".join(f"{checkpoint.ref} (step {checkpoint.step})" for checkpoint in checkpoints)
     raise NotFound(f"Run {run_id} has no checkpoint {ref!r}. It has: {known or 'none so far'}.")

@@ -37,7 +37,9 @@ def list_checkpoints(run: FoundRun, session: Reading) -> Page[Checkpoint]:
 )
 def download_checkpoint_file(
     run: FoundRun,
-    ref: Annotated[str, Path(description="`best`, `last`, `recalibrated` or a step.", examples=["best"])],
+    ref: Annotated[
+        str, Path(description="`best`, `last`, `recalibrated`, `adapted` or a step.", examples=["best"])
+    ],
     file: Annotated[str, Path(examples=["model.pt2", "model.safetensors", "model.json", "model.onnx"])],
     request: Request,
     session: Reading,

@@ -1,7 +1,5 @@
 """One split of a dataset, as tensors on a device."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -38,21 +36,6 @@ class DeviceSplit:
             torch.from_numpy(self._split.take(indices)).to(self.device, non_blocking=True),
             torch.from_numpy(self._split.y[indices]).to(self.device, non_blocking=True),
         )
-
-
-@dataclass(frozen=True)
-class InterruptibleSplit:
-    """Lets a request to stop reach code that knows only of samples."""
-
-    split: DeviceSplit
-    check_stop: Callable[[], None]
-
-    def __len__(self) -> int:
-        return len(self.split)
-
-    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        self.check_stop()
-        return self.split.take(rows)
 
 
 def _fits(split: Split, device: torch.device) -> bool:
