@@ -271,4 +271,6 @@ def _stand_ins(functions, backend, free_bytes):
         "torch.cuda.get_rng_state": lambda device=None: torch.get_rng_state(),
         "torch.cuda.set_rng_state": lambda state, device=None: torch.set_rng_state(state),
         "normlab_kernels.cuda.backend._backend_of": lambda index: backend,
+        # The layers would take our dispatch mode for a tracer, and hide their work inside custom operators.
+        "normlab_kernels.functional._backend": dispatch.backend_for,
     }

@@ -9,8 +9,9 @@ from normlab_workers.models.network import inputs
 from normlab_workers.process import doctor
 from normlab_workers.runtime.devices import check_device, find_devices
 from normlab_workers.training import learner
+from tests.kernels.cuda.emulator import Emulator
 from tests.kernels.cuda.plans import emulated
-from tests.support.fake_gpu import CPU, GPU, fake_gpu
+from tests.support.fake_gpu import CPU, GPU, fake_gpu, on_gpu
 from tests.training.runs import CONVNET, assert_same_run, make_command, run_here, statistics_at, stop_when
 
 SHORT = {"training": {"steps": 6}}
@@ -62,11 +63,20 @@ def test_a_table_that_does_not_fit_on_the_card_is_streamed(table, tmp_path):
 @pytest.mark.slow
 @pytest.mark.emulated
 def test_the_cuda_kernels_are_given_tensors_on_the_card(command):
+    class Checking(Emulator):
+        def __call__(self, kernel, grid, *arguments):
+            places.extend(on_gpu(each) for each in arguments if isinstance(each, torch.Tensor))
+            super().__call__(kernel, grid, *arguments)
+
+    places = []
     patch = {"network.layers": ["flatten", *CONVNET[5:]], "training": {"steps": 2, "batch_size": 256}}
-    with fake_gpu(backend=emulated()):
+    with fake_gpu(backend=emulated(emulator=Checking())):
+        assert check_device(GPU).backend == "cuda"
+        places.clear()
         run = run_on_gpu(command(patch))
     assert_succeeded(run)
     assert run.of(protocol.Started)[0].backend == "cuda"
+    assert set(places) == {True}
 
 
 def test_a_stopped_run_resumes_to_the_same_bits(command):
