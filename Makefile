@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # The tests share the cores among many processes, so idle threads must sleep rather than spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-images lint
 
 demo: .venv/installed
 	$(BIN)/normlab demo
@@ -15,6 +15,10 @@ test: lint
 test-slow: .venv/installed-dev
 	$(PYTEST) -m slow
 
+# Not a part of CI: it downloads gigabytes. CI=true makes a missing program a failure instead of a skip.
+test-images: .venv/installed-dev
+	CI=true BUILD_ARGS="$(BUILD_ARGS)" $(BIN)/pytest --capture no tests/cluster/built_images.py
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -22,6 +26,8 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 $(BIN)/pip:
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit( \
+		"The pinned packages need Python 3.11 to 3.14. Name another one: make PYTHON=python3.13 $(MAKECMDGOALS)")'
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip

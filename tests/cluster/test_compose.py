@@ -1,46 +1,26 @@
 """docker-compose.yml without a Docker engine: Compose reads it, and its commands run as processes."""
 
-import os
 import re
 import subprocess
 import sys
 from contextlib import ExitStack
-from pathlib import Path
 
 import httpx
 import pytest
-import yaml
 
 from normlab.limits import setting_name
 from normlab.settings import Settings
+from tests.cluster.compose import ROOT, SECRETS, compose_config, on_loopback, read_services
 from tests.support.live import NORMLAB, Command
-from tests.support.programs import find_program, free_port
-from tests.support.servers import Postgres, Redis
+from tests.support.programs import free_port
+from tests.support.servers import Redis
 from tests.support.specs import tiny_spec
 from tests.support.waiting import eventually
-
-ROOT = Path(__file__).parents[2]
-SECRETS = {
-    "NORMLAB_TOKEN": "a-token",
-    "POSTGRES_PASSWORD": Postgres.password,
-    "REDIS_PASSWORD": Redis.password,
-}
-
-
-def compose_config(variables):
-    program = find_program("docker-compose", package="docker-compose")
-    # An empty file stands in for .env, which may hold a developer's own secrets.
-    command = [program, "--env-file", Path(__file__).with_name("__init__.py"), "--profile", "gpu", "config"]
-    return subprocess.run(
-        command, cwd=ROOT, env={"PATH": os.defpath} | variables, capture_output=True, text=True
-    )
 
 
 @pytest.fixture(scope="module")
 def services():
-    config = compose_config(SECRETS)
-    assert config.returncode == 0, config.stderr
-    return yaml.safe_load(config.stdout)["services"]
+    return read_services()
 
 
 @pytest.mark.parametrize("missing", SECRETS)
@@ -73,25 +53,17 @@ def test_the_services_own_commands_and_settings_train_a_run(services, postgres, 
 
     with ExitStack() as stack:
         redis = stack.enter_context(Redis())
-        here = {
-            "postgres:5432/normlab": postgres.create_database().partition("@")[2],
-            "redis:6379": f"127.0.0.1:{redis.port}",
-            "/files": str(tmp_path / "files"),
-            "0.0.0.0": "127.0.0.1",
-            "8000": str(port),
-        }
-
-        def localized(text):
-            return re.sub("|".join(map(re.escape, here)), lambda match: here[match[0]], text)
+        here = postgres.create_database(), redis, port, tmp_path / "files"
+        local = {name: on_loopback(services[name], *here) for name in ("migrate", "api", "worker")}
 
         def command(name):
-            variables = {key: value for key, value in services[name]["environment"].items() if value}
-            settings = {key.removeprefix("NORMLAB_"): localized(value) for key, value in variables.items()}
-            arguments = map(localized, services[name]["command"])
-            return Command(arguments, tmp_path / f"{name}.log", data_dir=tmp_path / name, **settings)
+            settings = {key.removeprefix("NORMLAB_"): value for key, value in local[name].environment.items()}
+            return Command(
+                local[name].arguments, tmp_path / f"{name}.log", data_dir=tmp_path / name, **settings
+            )
 
         def is_healthy(name):
-            _, _, *arguments = map(localized, services[name]["healthcheck"]["test"])
+            _, *arguments = local[name].health_check
             check = subprocess.run(
                 [sys.executable, *arguments], env=command(name).environment, capture_output=True
             )
