@@ -1,32 +1,52 @@
 """The kernels go through the same NVRTC path that a GPU would use."""
 
 import io
-import os
+import pickle
 import re
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import cuda.core
 import pytest
 import torch
+from cuda.core.utils import FileStreamProgramCache
+from cuda.pathfinder import find_nvidia_header_directory
 
 from normlab_kernels.cuda import catalog, compiler
 from normlab_kernels.cuda.compiler import cached_kernel, compile_kernel
 from normlab_kernels.cuda.launch import SOURCE_FOLDER
+from tests.kernels.cuda.emulator.build import CACHE
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_90", "sm_100"]
 MEASURE = catalog.instantiation("measure", torch.float32, 4, interleaved=False)
 ELF = b"\x7fELF"
 
 
+def compiled_with_report(kernel, architecture):
+    """NVRTC is slow, so its answer is kept until the source, the compiler or its options change."""
+    inputs = (
+        compiler._toolchain_and_source(),
+        Path(compiler.__file__).read_text(),
+        find_nvidia_header_directory("cudart"),
+        cuda.core.__version__,
+    )
+    key = repr((*inputs, kernel, architecture))
+    with FileStreamProgramCache(CACHE / "nvrtc") as cache:
+        if (entry := cache.get(key)) is None:
+            report = io.StringIO()
+            binary = compile_kernel(kernel, architecture, report)
+            entry = cache[key] = pickle.dumps((*binary, report.getvalue()))
+    return pickle.loads(entry)
+
+
 def assert_compiles(kernel, architecture):
-    report = io.StringIO()
-    symbol, cubin = compile_kernel(kernel, architecture, report)
+    symbol, cubin, report = compiled_with_report(kernel, architecture)
     assert cubin.startswith(ELF)
     assert symbol in cubin
-    assert "warning" not in report.getvalue()
+    assert "warning" not in report
     if architecture == "sm_90":
-        local_memory = re.findall(r"(\d+) bytes (?:stack frame|spill)", report.getvalue())
-        assert set(local_memory) == {"0"}, f"{kernel.expression} spills: {report.getvalue()}"
+        local_memory = re.findall(r"(\d+) bytes (?:stack frame|spill)", report)
+        assert set(local_memory) == {"0"}, f"{kernel.expression} spills: {report}"
 
 
 def test_the_catalog_lists_every_kernel_in_the_source():
@@ -49,9 +69,11 @@ def test_the_instantiation_that_needs_most_registers_does_not_spill(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_every_instantiation_compiles(architecture):
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda kernel: assert_compiles(kernel, architecture), catalog.all_kernels()))
+@pytest.mark.parametrize("name", sorted({kernel.name for kernel in catalog.all_kernels()}))
+def test_every_instantiation_compiles(name, architecture):
+    for kernel in catalog.all_kernels():
+        if kernel.name == name:
+            assert_compiles(kernel, architecture)
 
 
 class TestDiskCache:

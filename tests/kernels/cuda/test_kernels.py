@@ -128,13 +128,15 @@ def test_the_order_of_threads_and_blocks_changes_no_bit(operation):
 
 @pytest.mark.slow
 @pytest.mark.emulated
-def test_every_instantiation_runs_and_no_other_is_asked_for():
+@pytest.mark.parametrize("dtype", catalog.ELEMENTS, ids=str)
+def test_every_instantiation_runs_and_no_other_is_asked_for(dtype):
     emulator = Emulator()
-    for dtype, channels_last, offset in itertools.product(catalog.ELEMENTS, (False, True), (0, 1)):
+    for channels_last, offset in itertools.product((False, True), (0, 1)):
         inputs = Inputs.random((6, 16, 12, 16), dtype, channels_last, offset)
         for operation, plan in itertools.product(OPERATIONS, PLANNERS):
             assert_matches_reference(operation, emulated(plan, emulator), inputs)
-    assert emulator.launched == set(catalog.all_kernels())
+    templates = {each for each in catalog.all_kernels() if f"<{catalog.ELEMENTS[dtype]}," in each.expression}
+    assert emulator.launched == templates | set(catalog.PER_CHANNEL.values())
 
 
 @pytest.mark.gpu

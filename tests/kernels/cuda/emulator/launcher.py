@@ -1,9 +1,7 @@
 """A launcher that runs kernels on CPU tensors, after the checks that a GPU's driver makes and some more."""
 
 import ctypes
-import functools
 import random
-import re
 import struct
 
 import torch
@@ -36,8 +34,7 @@ class Emulator:
 
     def __call__(self, kernel, grid, *arguments):
         self._check_limits(grid)
-        library = load_kernel(kernel, self.source_folder)
-        parameters = _parameters(library)
+        address, parameters = load_kernel(kernel, self.source_folder)
         if len(arguments) != len(parameters):
             raise KernelFault(f"{kernel.expression} takes {len(parameters)} arguments, not {len(arguments)}")
         for position, (parameter, argument) in enumerate(zip(parameters, arguments, strict=True)):
@@ -51,7 +48,7 @@ class Emulator:
         )
         order = _array(self.block_order(grid.blocks[0] * grid.blocks[1]))
         launch = [
-            ctypes.cast(library.invoke, ctypes.c_void_p).value,
+            address,
             ctypes.addressof(words),
             ctypes.addressof(buffers),
             len(arguments),
@@ -80,11 +77,6 @@ class Emulator:
             and grid.shared_bytes <= self.card.shared_bytes
         ):
             raise KernelFault(f"{self.card.name} cannot launch {grid}")
-
-
-@functools.cache
-def _parameters(library):
-    return re.search(r"Parameter = \{(.*)\}", library.signature().decode())[1].split(", ")
 
 
 def _fits(parameter, argument):

@@ -65,8 +65,7 @@ Region& region_of(const char* address, int64_t size, const char* verb) {
   fault("out of bounds: a %s of %ld bytes lies in no argument, nor in shared memory", verb, size);
 }
 
-void check_read(const char* address, int64_t size) {
-  if (on_own_stack(address)) return;
+[[gnu::noinline]] void check_read(const char* address, int64_t size) {
   Region& region = region_of(address, size, "read");
   if (!region.writable) return;
   region.was_read = true;
@@ -81,8 +80,7 @@ void check_read(const char* address, int64_t size) {
   }
 }
 
-void check_write(const char* address, int64_t size) {
-  if (on_own_stack(address)) return;
+[[gnu::noinline]] void check_write(const char* address, int64_t size) {
   Region& region = region_of(address, size, "write");
   if (!region.writable) fault("writes to %s, which is const", region.name);
   region.was_written = true;
@@ -130,15 +128,17 @@ void stop_watching() {
 
 }  // namespace emulator
 
-#define HOOKS(size)                                                                    \
-  void __tsan_read##size(const char* address) { emulator::check_read(address, size); } \
-  void __tsan_write##size(const char* address) { emulator::check_write(address, size); }
+// Most accesses of unoptimized code go to its own stack, and return at once.
+#define CHECK(kind, size) \
+  if (!emulator::on_own_stack(address)) emulator::check_##kind(address, size)
+#define HOOKS(size)                                                  \
+  void __tsan_read##size(const char* address) { CHECK(read, size); } \
+  void __tsan_write##size(const char* address) { CHECK(write, size); }
 
 extern "C" {
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16) void __tsan_read_range(const char* address, int64_t size) {
-  emulator::check_read(address, size);
-}
-void __tsan_write_range(const char* address, int64_t size) { emulator::check_write(address, size); }
+HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
+void __tsan_read_range(const char* address, int64_t size) { CHECK(read, size); }
+void __tsan_write_range(const char* address, int64_t size) { CHECK(write, size); }
 void __tsan_init() {}
 void __ubsan_handle_type_mismatch_v1(const void*, const char* address) {
   emulator::fault("misaligned access at %p", address);

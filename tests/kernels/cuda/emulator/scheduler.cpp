@@ -1,5 +1,4 @@
 // Runs a grid one block at a time, with each thread a fiber that gives way at barriers and shuffles.
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -28,30 +27,38 @@ struct Launch {
 
 namespace {
 
-constexpr int warp_size = 32, max_threads = 1024, stack_bytes = 64 * 1024;
+constexpr int warp_size = 32, max_threads = 1024, stack_bytes = 64 * 1024 + 192;  // odd, to spread the stacks over the cache
 
 enum class State { unstarted, at_shuffle, at_barrier, finished };
 
+// For __builtin_setjmp, which saves three words where the C library's saves and unwinds much more.
+using Place = void* [5];
+
 struct Fiber {
-  jmp_buf start, resume;
+  Place start, resume;
   State state;
   const void* waiting_at;  // the call that it waits in
   unsigned offered, received;
   int distance;
+  dim3 index;
 };
 
 Fiber fibers[max_threads];
 alignas(16) char stacks[max_threads][stack_bytes];
-jmp_buf scheduler, abandon;
+Place scheduler, abandon;
 const Launch* launch;
 int64_t block;
+dim3 this_block, block_extent, grid_extent;
 char message[256];
 
-// swapcontext makes a system call at each switch, so it only starts the fibers and _longjmp does the rest.
+// The builtin must not be in the function that set the place.
+[[noreturn, gnu::noipa]] void jump(Place place) { __builtin_longjmp(place, 1); }
+
+// swapcontext makes a system call at each switch, so it only starts the fibers and `jump` does the rest.
 void fiber_main() {
-  if (_setjmp(fibers[now.thread].start)) launch->invoke(launch->words);
+  if (__builtin_setjmp(fibers[now.thread].start)) launch->invoke(launch->words);
   fibers[now.thread].state = State::finished;
-  _longjmp(scheduler, 1);
+  jump(scheduler);
 }
 
 void create_fiber(int thread) {
@@ -60,19 +67,19 @@ void create_fiber(int thread) {
   context.uc_stack = {.ss_sp = stacks[thread], .ss_flags = 0, .ss_size = stack_bytes};
   makecontext(&context, fiber_main, 0);
   now.thread = thread;
-  if (!_setjmp(scheduler)) setcontext(&context);
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
 void advance(int thread) {
   Fiber& fiber = fibers[now.thread = thread];
-  if (!_setjmp(scheduler)) _longjmp(fiber.state == State::unstarted ? fiber.start : fiber.resume, 1);
+  if (!__builtin_setjmp(scheduler)) jump(fiber.state == State::unstarted ? fiber.start : fiber.resume);
 }
 
 void wait(State state, const void* call) {
   Fiber& fiber = fibers[now.thread];
   fiber.state = state;
   fiber.waiting_at = call;
-  if (!_setjmp(fiber.resume)) _longjmp(scheduler, 1);
+  if (!__builtin_setjmp(fiber.resume)) jump(scheduler);
 }
 
 // The state of these threads, which must all have stopped at the same place.
@@ -117,13 +124,10 @@ void run_block(int threads, std::minstd_rand& random) {
 
 }  // namespace
 
-dim3 thread_index() {
-  const unsigned thread = now.thread, columns = launch->threads_x;
-  return {thread % columns, thread / columns, 0};
-}
-dim3 block_index() { return {unsigned(block % launch->blocks_x), unsigned(block / launch->blocks_x), 0}; }
-dim3 block_size() { return {unsigned(launch->threads_x), unsigned(launch->threads_y), 1}; }
-dim3 grid_size() { return {unsigned(launch->blocks_x), unsigned(launch->blocks_y), 1}; }
+dim3 thread_index() { return fibers[now.thread].index; }
+dim3 block_index() { return this_block; }
+dim3 block_size() { return block_extent; }
+dim3 grid_size() { return grid_extent; }
 
 void barrier() { wait(State::at_barrier, __builtin_return_address(0)); }
 
@@ -144,7 +148,7 @@ void fault(const char* format, ...) {
   va_start(values, format);
   vsnprintf(message + length, sizeof message - length, format, values);
   va_end(values);
-  _longjmp(abandon, 1);
+  jump(abandon);
 }
 
 // Returns the first fault, or null.
@@ -154,15 +158,20 @@ extern "C" const char* run(const Launch* requested) {
   const int threads = launch->threads_x * launch->threads_y;
   for (; created < threads; ++created) create_fiber(created);
 
+  block_extent = {unsigned(launch->threads_x), unsigned(launch->threads_y), 1};
+  grid_extent = {unsigned(launch->blocks_x), unsigned(launch->blocks_y), 1};
+  for (unsigned i = 0; i < unsigned(threads); ++i) fibers[i].index = {i % block_extent.x, i / block_extent.x, 0};
+
   now = {};
   watch(launch->buffers, launch->argument_count, launch->shared_bytes);
-  if (_setjmp(abandon)) {
+  if (__builtin_setjmp(abandon)) {
     stop_watching();
     return message;
   }
   std::minstd_rand random(launch->seed);
   for (int64_t i = 0; i < launch->block_count; ++i) {
     block = launch->block_order[i];
+    this_block = {unsigned(block % launch->blocks_x), unsigned(block / launch->blocks_x), 0};
     run_block(threads, random);
   }
   if (launch->block_count == launch->blocks_x * launch->blocks_y) check_outputs_are_complete();

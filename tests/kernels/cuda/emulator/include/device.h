@@ -81,6 +81,6 @@ const char* spell(void (*)(Parameter...)) {
 
 }  // namespace emulator
 
-#define EXPORT_KERNEL(...)                                                    \
-  extern "C" const char* signature() { return emulator::spell(__VA_ARGS__); } \
-  extern "C" void invoke(const long* words) { emulator::call(__VA_ARGS__, words); }
+#define EXPORT_KERNEL(number, ...)                                                     \
+  extern "C" const char* signature_##number() { return emulator::spell(__VA_ARGS__); } \
+  extern "C" void invoke_##number(const long* words) { emulator::call(__VA_ARGS__, words); }
