@@ -6,10 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from normlab.checkup import Report, diagnose, recalibrate
     from normlab.client import Client
+    from normlab.tracking import track
 
-__all__ = ["Client", "Report", "diagnose", "recalibrate"]
+__all__ = ["Client", "Report", "diagnose", "recalibrate", "track"]
 
-_HOMES = {"Client": "client", "Report": "checkup", "diagnose": "checkup", "recalibrate": "checkup"}
+_HOMES = {
+    "Client": "client",
+    "Report": "checkup",
+    "diagnose": "checkup",
+    "recalibrate": "checkup",
+    "track": "tracking",
+}
 
 
 def __getattr__(name: str) -> Any:

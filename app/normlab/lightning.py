@@ -2,12 +2,13 @@
 
 import math
 import sys
+import warnings
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from normlab.tracking import TrackedRun, track
+from normlab.tracking import TrackedRun, TrackingWarning, track
 
 # The library has two names, and a trainer takes only callbacks from its own.
 if not TYPE_CHECKING and ("pytorch_lightning" in sys.modules or find_spec("lightning") is None):
@@ -64,9 +65,8 @@ class NormlabCallback(Callback):
             self._log_news(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._log_news(
-            trainer
-        )  # The epoch before is complete only now: the module's own hook ran after ours.
+        # The epoch before is complete only now: the module's own hook ran after ours.
+        self._log_news(trainer)
 
     def on_test_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._log_news(trainer)
@@ -76,11 +76,25 @@ class NormlabCallback(Callback):
         self._log_news(trainer)
         if self._save:
             self.run.save()
+        if self._diagnose is not False and trainer.is_global_zero:
+            self._try_to_diagnose(self.run, trainer)
         self.run.finish()
 
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
         if self.run is not None:
             self.run.finish(exception)
+
+    def _try_to_diagnose(self, run: TrackedRun, trainer: Trainer) -> None:
+        """A module need not have a `forward` that takes its batches, and that must not fail its training."""
+        options = self._diagnose if isinstance(self._diagnose, dict) else {}
+        val_loaders = trainer.val_dataloaders
+        if isinstance(val_loaders, dict | list | tuple):
+            val_loaders = next(iter(val_loaders.values() if isinstance(val_loaders, dict) else val_loaders))
+        try:
+            run.diagnose(trainer.train_dataloader, val_loaders, **options)
+        except Exception as error:
+            advice = "NormlabCallback takes such options as diagnose={...}, or diagnose=False."
+            warnings.warn(f"The model was not diagnosed. {error}\n{advice}", TrackingWarning, stacklevel=1)
 
     def _log_news(self, trainer: Trainer) -> None:
         """Lightning keeps every metric's latest value. Comparing tensors would wait for the GPU."""

@@ -65,6 +65,27 @@ def test_the_table(client, capsys):
     assert capsys.readouterr().out.endswith("Predictions: class_0 class_1 class_2\n")
 
 
+def test_the_sick_model_is_repaired(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    names = runpy.run_path(str(EXAMPLES / "eval_mode.py"))
+
+    assert capsys.readouterr().out.startswith("error: stale_statistics")
+    assert names["right"] / len(names["val_set"]) > 0.95 > names["report"].scores.running + 0.1
+    assert "<svg" in (tmp_path / "report.html").read_text()
+
+
+def test_the_own_loop_fills_the_dashboard(client, monkeypatch, tmp_path):
+    monkeypatch.setenv("NORMLAB_URL", client.url)
+    monkeypatch.setenv("NORMLAB_SPOOL_DIR", str(tmp_path))
+
+    runpy.run_path(str(EXAMPLES / "own_loop.py"))
+
+    experiment = client.experiment(client.experiments(search="own-loop")[0].id)
+    assert [run.health != "healthy" for run in experiment.runs] == [False, False, True, True]
+    assert client.summary(experiment.id).ranking == [0, 1]
+
+
 @pytest.mark.parametrize(("page", "runs"), [("spec.md", 1), ("sweeps.md", 12)])
 def test_the_manuals_specs(idle, page, runs):
     validation = idle.validate(snippet(page, "yaml").encode())

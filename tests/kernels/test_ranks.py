@@ -14,8 +14,6 @@ from tests.kernels.worlds import CASES, WORLDS, step, train
 
 ROOT = Path(__file__).parents[2]
 
-pytestmark = pytest.mark.xdist_group("kernel-ranks")  # they all read one run of the worlds
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

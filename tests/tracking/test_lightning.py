@@ -5,6 +5,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from normlab.lightning import NormlabCallback
+from normlab.tracking import TrackingWarning
 from tests.tracking.conftest import Net
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::normlab.tracking.TrackingWarning")
@@ -64,6 +65,15 @@ def test_one_callback_reports_everything(client, name, accumulate):
     assert series["train_loss_step"].values == module.losses[accumulate - 1 :: accumulate]
     assert run.score == max(series["val_acc"].values)
     assert client.statistics(run.id, "net.body.1").steps[-1] == client.checkpoints(run.id)[0].step == run.step
+    assert client.diagnosis(run.id).scores.running == series["val_acc"].values[-1]
+
+
+def test_a_module_that_cannot_be_diagnosed_still_trains(client, name):
+    callback = NormlabCallback(name, diagnose={"forward": lambda model, batch: model(batch)})
+    with pytest.warns(TrackingWarning, match="not diagnosed"):
+        fit(Classifier(), callback)
+
+    assert client.run(callback.run.id).status == "succeeded"
 
 
 def test_an_exception_fails_the_run(client, name):

@@ -17,7 +17,7 @@ from torch import nn
 from normlab.errors import Invalid, NormlabError, Unauthorized
 from normlab.tracking import TrackingWarning, track
 from tests.support.fake_gpu import fake_gpu
-from tests.tracking.conftest import Loop, Net
+from tests.tracking.conftest import Loop, Net, batch
 
 
 def test_a_loop_becomes_a_run_like_any_other(client, name, spools, tmp_path):
@@ -115,6 +115,31 @@ def test_a_finding_joins_the_diagnosis(client, name):
 
     assert client.diagnosis(run.id).findings == run.findings != []
     assert client.run(run.id).health == "warning"
+
+
+@pytest.mark.filterwarnings("error::normlab.tracking.TrackingWarning")
+def test_a_report_is_stored_and_is_not_taken_for_validation_in_train_mode(client, name):
+    loop, batches = Loop(), [batch() for _ in range(20)]
+    with track(loop.model, name) as run:
+        loop.train(run, 100)
+        loop.model.body[1].running_mean += 10
+        report = run.diagnose(batches[:10], batches[10:])
+        loop.train(run, 5)
+
+    assert [finding.code for finding in report.findings] == ["stale_statistics"]
+    assert client.diagnosis(run.id) == report.diagnosis
+    assert (client.run(run.id).health, client.run(run.id).score) == ("error", report.scores.running)
+    assert client.statistics(run.id, "body.1").true_mean == report.measurements.layers[0].true_mean
+
+
+def test_what_training_showed_comes_first_in_the_report(client, name):
+    loop = Loop()
+    with pytest.warns(TrackingWarning), track(loop.model, name) as run, torch.no_grad():  # noqa: PT031
+        loop.loss(scale=100)
+        report = run.diagnose([batch() for _ in range(10)])
+
+    assert report.findings[0].code == "updated_without_training"
+    assert client.diagnosis(run.id) == report.diagnosis
 
 
 def test_steps_in_any_order_and_after_the_end(client, name):

@@ -71,7 +71,8 @@ def size_of(batch: Any) -> int:
     first = next(vectors, items[0] if items else ())
     if isinstance(first, Mapping):
         return size_of(first)
-    return max(len(first), 1) if isinstance(first, Sized) and getattr(first, "ndim", 1) else 1
+    is_scalar = isinstance(first, Tensor | np.ndarray) and first.ndim == 0
+    return max(len(first), 1) if isinstance(first, Sized) and not is_scalar else 1
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -45,7 +45,8 @@ def render(report: "Report", *, whole_page: bool) -> str:
     blamed = (layer for finding in report.findings for layer in learning if layer.layer == finding.layer)
     shown = next(blamed, worst[0] if worst else None)
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    return jinja2.Template(template, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return environment.from_string(template).render(
         report=report,
         whole_page=whole_page,
         layers=[_row(layer) for layer in learning if layer in worst],

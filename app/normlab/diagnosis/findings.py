@@ -1,7 +1,8 @@
 """The shape of a diagnosis."""
 
 import math
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, Self
 
 from pydantic import JsonValue, computed_field
 
@@ -95,6 +96,12 @@ class Diagnosis(Record):
     """What was measured and, where nothing is wrong with the statistics, what the scores do show."""
     findings: list[Finding]
     """The root cause comes first."""
+
+    def after(self, noticed: Sequence[Finding]) -> Self:
+        """With what was noticed in training first, since that causes what is measured afterwards."""
+        codes = {finding.code for finding in noticed}
+        measured = [finding for finding in self.findings if finding.code not in codes]
+        return self.model_copy(update={"findings": [*noticed, *measured]})
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -16,7 +16,7 @@ _GROSS_VARIANCE_GAP = 0.7
 _UNMISTAKABLE_COST = 0.05
 # A gap of up to this many times what chance gives is put down to chance.
 _WITHIN_CHANCE = 2.0
-_INFLATED = 1.2
+_INFLATED, _DOUBLED = 1.2, 1.8
 _FEW_SAMPLES = 40
 _SHORT_BATCH = 8
 
@@ -38,6 +38,8 @@ def wrong_running_statistics(measured: Measurements) -> Cause | None:
     matters = cost.exceeds(NOTABLE if alarmed or cost.chance is not None else _UNMISTAKABLE_COST) or (
         gap.variance > _GROSS_VARIANCE_GAP and cost.may_reach(NOTABLE)
     )
+    if not matters and (hampered := _hampered_by_dropout(measured, learning, cost)):
+        return hampered
     if not (alarmed or matters):
         return None
     reason = _reason(measured, [layer, *(other for other in learning if other is not layer)])
@@ -58,6 +60,28 @@ def wrong_running_statistics(measured: Measurements) -> Cause | None:
             **cost.evidence,
         },
         [reason.remedy, *([Remedy("recalibrate")] if cost.gain > 0 else [])],
+        cure="precise",
+    )
+
+
+def _hampered_by_dropout(measured: Measurements, layers: list[LayerMeasurements], cost: Cost) -> Cause | None:
+    """Heavy dropout before a norm also hampers learning, which fresh statistics do not undo."""
+    doubled = [layer for layer in layers if layer.dropouts and signals.variance_ratio(layer) > _DOUBLED]
+    if not doubled or signals.train_accuracy(measured) is None or signals.fits_training_data(measured):
+        return None
+    layer = max(doubled, key=signals.variance_ratio)
+    reason = _dropout(layers)
+    return Cause(
+        reason.code,
+        "warning",
+        layer.layer,
+        f"The running variance of layer {layer.layer} is {signals.variance_ratio(layer):,.1f} times the true "
+        f"one. {reason.explanation} The model scores {measured.show('running')} as it is, and "
+        f"{measured.show('precise')} with the true statistics. Even on its training data it reaches only "
+        f"{measured.show('train')}, so the noise has probably hampered its weights too. Only training "
+        "again shows by how much.",
+        {"variance_gap": signals.running_gap(layer).variance, **cost.evidence},
+        [reason.remedy],
         cure="precise",
     )
 

@@ -41,9 +41,9 @@ def fits_training_data(measured: Measurements) -> bool:
 def train_accuracy(measured: Measurements) -> float | None:
     """Or, for a model that has none, another score whose best is 1."""
     train = measured.scores.get("train")
-    if train is None or train.accuracy is not None:
-        return train and train.accuracy
-    return train.value if measured.metric.highest == 1 else None
+    if train is None:
+        return None
+    return train.value if train.accuracy is None and measured.metric.highest == 1 else train.accuracy
 
 
 def alarm_level(layer: LayerMeasurements) -> float:

@@ -81,6 +81,19 @@ class Norm:
         value = getattr(self.module, name, None)
         return value if isinstance(value, Tensor) else None
 
+    def per_channel_tensors(self) -> dict[str, Tensor]:
+        """Its statistics, weight and bias. A weight for each position is averaged over the positions."""
+
+        def per_channel(tensor: Tensor) -> Tensor:
+            if tensor.shape == (self.channels,) and getattr(self.module, "size", None) is None:
+                return tensor
+            if self.input_shape is not None:
+                tensor = tensor.broadcast_to(1, *self.input_shape)
+            return tensor.reshape(max(self.channels, 1), -1).mean(1)
+
+        tensors = {name: self.tensor(name) for name in ("running_mean", "running_var", "weight", "bias")}
+        return {name: per_channel(each) for name, each in tensors.items() if each is not None}
+
     def channel_dim(self, x: Tensor) -> int:
         """Some subclasses take their channels last, and transpose inside."""
         return -1 if x.shape[1] != self.channels == x.shape[-1] else 1

@@ -15,8 +15,7 @@ from normlab.records import LayerStatistics
 from normlab_kernels import BatchNorm1d, BatchNorm2d, L2Norm, NormalizeScale, OnlineBatchNorm
 from normlab_kernels.functional import channel_moments
 
-_RECORDED_STEPS = 50
-_PER_CHANNEL = ("running_mean", "running_var", "weight", "bias")
+RECORDED_STEPS = 50
 _GAPS = ("batch_mean_gap", "batch_variance_gap")
 _INPUT_NORMS = ("input_norm_min", "input_norm_median", "input_norm_max")
 _NOT_WATCHING = nullcontext()
@@ -32,7 +31,7 @@ class Recorder:
 
     def is_due(self, step: int) -> bool:
         """True for the steps, counted from 1, that end a fiftieth of the run."""
-        passed, passed_before = (s * _RECORDED_STEPS // self._total_steps for s in (step, step - 1))
+        passed, passed_before = (s * RECORDED_STEPS // self._total_steps for s in (step, step - 1))
         return passed > passed_before and bool(self._norms)
 
     def watching(self, step: int) -> AbstractContextManager[None]:
@@ -67,8 +66,7 @@ class Recorder:
             self._observed[norm.name] = _gaps(norm, x)
 
     def _row(self, norm: Norm) -> dict[str, list[float]]:
-        tensors = {name: norm.tensor(name) for name in _PER_CHANNEL}
-        row = {name: _per_channel(each, norm).tolist() for name, each in tensors.items() if each is not None}
+        row = {name: each.tolist() for name, each in norm.per_channel_tensors().items()}
         names = _input_series(norm)
         observed = self._observed.pop(norm.name, None)
         values = [math.nan] * len(names) if observed is None else observed.tolist()
@@ -79,15 +77,6 @@ def _input_series(norm: Norm) -> tuple[str, ...]:
     if isinstance(norm.module, L2Norm | NormalizeScale):
         return _INPUT_NORMS
     return _GAPS if norm.has_running_statistics else ()
-
-
-def _per_channel(tensor: Tensor, norm: Norm) -> Tensor:
-    """A weight for each position is averaged over the positions."""
-    if tensor.shape == (norm.channels,) and getattr(norm.module, "size", None) is None:
-        return tensor
-    if norm.input_shape is not None:
-        tensor = tensor.broadcast_to(1, *norm.input_shape)
-    return tensor.reshape(max(norm.channels, 1), -1).mean(1)
 
 
 def _gaps(norm: Norm, x: Tensor) -> Tensor:

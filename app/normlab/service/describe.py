@@ -40,11 +40,7 @@ def diagnosis_of(run: tables.Run) -> Diagnosis | None:
 def _reported_diagnosis(tracking: tables.Tracking) -> Diagnosis | None:
     if not tracking.findings:
         return tracking.diagnosis
-    # What happened in training is the cause of what is measured afterwards, so it comes first.
-    diagnosis = tracking.diagnosis or Diagnosis(accuracy=Accuracies(), findings=[])
-    noticed = {finding.code for finding in tracking.findings}
-    measured = [finding for finding in diagnosis.findings if finding.code not in noticed]
-    return diagnosis.model_copy(update={"findings": [*tracking.findings, *measured]})
+    return (tracking.diagnosis or Diagnosis(accuracy=Accuracies(), findings=[])).after(tracking.findings)
 
 
 def _waiting_for(run: tables.Run, gpu_counts: Sequence[int]) -> str | None:

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from normlab.diagnosis import Finding
 from normlab.events import StatisticsRecorded
 from normlab.probes.norms import Norm
-from normlab.probes.recorder import _PER_CHANNEL, _per_channel
-from normlab.probes.recorder import _RECORDED_STEPS as RECORDED_STEPS
+from normlab.probes.recorder import RECORDED_STEPS
 from normlab.records import LayerStatistics
 from normlab.tracking import findings
 from normlab.tracking.host_copies import HostCopies
@@ -56,7 +55,7 @@ class History:
     @torch.no_grad()
     def record(self, step: int) -> None:
         """The training thread only starts one copy for each device. The lists are made by the outbox's."""
-        layers = [(norm, per_channel_tensors(norm)) for norm in _readable(self._norms) if norm.channels]
+        layers = [(norm, norm.per_channel_tensors()) for norm in _readable(self._norms) if norm.channels]
         rows = [LayerStatistics(layer=n.name, type=n.type, channels=n.channels, series={}) for n, _ in layers]
         parts = [
             ((row, name), tensor)
@@ -119,8 +118,3 @@ def _joined_by_device(parts: Sequence[tuple[Place, Tensor]]) -> Iterator[tuple[l
         by_device[tensor.device].append((place, tensor if tensor.dim() == 1 else tensor.flatten()))
     for group in by_device.values():
         yield [place for place, _ in group], torch.cat([tensor for _, tensor in group]).float()
-
-
-def per_channel_tensors(norm: Norm) -> dict[str, Tensor]:
-    tensors = {name: norm.tensor(name) for name in _PER_CHANNEL}
-    return {name: _per_channel(each, norm) for name, each in tensors.items() if each is not None}

@@ -7,7 +7,7 @@ import sys
 import traceback
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
@@ -19,11 +19,12 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
+from normlab.checkup import Report, diagnose
 from normlab.client.connection import Connection
 from normlab.client.spool import Header, Spool, spool_root
 from normlab.diagnosis import Finding
 from normlab.errors import Invalid
-from normlab.events import LARGEST_STEP, Noticed, TrackingRequest
+from normlab.events import LARGEST_STEP, Diagnosed, Noticed, TrackingRequest
 from normlab.labels import Name
 from normlab.probes.norms import find_norms, unwrap
 from normlab.tracking.history import History
@@ -169,6 +170,20 @@ class TrackedRun:
         if step >= self._logged_step:
             self._logged_step, self._steps_since_log = step, 0
         self._watch(self._after_log, self.step)
+
+    def diagnose(
+        self, train_loader: Iterable[Any], val_loader: Iterable[Any] | None = None, **options: Any
+    ) -> Report:
+        """`normlab.diagnose` on the model, with what training showed. It replaces the run's last report."""
+        report = diagnose(self._model, train_loader, val_loader, **options)
+        if self._is_reporting:
+            with self._reporting() as outbox:
+                outbox.add_event(
+                    partial(Diagnosed, diagnosis=report.diagnosis, measurements=report.measurements)
+                )
+            self._watch(self._conclude, self._settled_step())
+        report.diagnosis = report.diagnosis.after(self.findings)
+        return report
 
     def save(self, ref: Literal["last", "best"] = "last") -> None:
         """Stores the model's state dict as this checkpoint, in place of the one before.

@@ -42,7 +42,8 @@ class LayerWatch:
         self.steps_frozen_but_updating = 0
 
     def __call__(self, module: nn.Module, args: object, output: object) -> None:
-        if not self.is_updating():
+        # The copies that `diagnose` and `recalibrate` run share this hook, and are in eval mode.
+        if not module.training or not self.is_updating():
             return
         if torch.compiler.is_compiling():
             # In a healthy step this does nothing, so the compiled graph is the same with it and without.

@@ -16,11 +16,6 @@ from cuda.pathfinder import find_nvidia_header_directory
 from normlab_kernels.cuda import catalog
 from normlab_kernels.cuda.launch import Grid
 
-pytestmark = [
-    pytest.mark.skipif(torch.version.cuda is not None, reason="this torch loads the real driver"),
-    pytest.mark.xdist_group("driver"),  # they all read one run of the stub
-]
-
 GRID = Grid((2**31 - 1, 7), (8, 64), 200_000)
 SIDE_STREAM = 0xABC000
 LEGACY_STREAM = 1

@@ -1,6 +1,5 @@
 """One split of a dataset, as tensors on a device."""
 
-
 import numpy as np
 import torch
 from torch import Tensor
