@@ -189,7 +189,6 @@ def test_a_doubtful_spec_gets_one_warning(fields, place, words):
         {},
         {"network": layers()},
         {"network": mlp(momentum=None)},
-        {"network": mlp(momentum=0.99, frozen=True)},
         {"network": mlp(type="online_batch_norm"), "training": {"steps": 10}},
         {"network": mlp(type="layer_norm"), "training": {"batch_size": 251, "drop_last": False}},
         {"training": {"drop_last": False}},

@@ -49,6 +49,10 @@ class Column(Description):
         return 1 if self.categories is None else len(self.categories)
 
     @property
+    def feature_names(self) -> list[str]:
+        return [self.name] if self.categories is None else [f"{self.name}={each}" for each in self.categories]
+
+    @property
     def meaning(self) -> str:
         """What the model's number stands for, in a few words."""
         if self.categories is not None:
@@ -161,6 +165,7 @@ class Manifest(Contents):
             task=self.task,
             class_names=tuple(self.classes),
             class_counts=tuple(self.class_counts[name] for name in self.classes),
+            feature_names=tuple(name for column in self.columns for name in column.feature_names),
         )
 
 

@@ -10,6 +10,7 @@ from normlab.spec.labels import shorten
 from normlab.spec.model import Spec
 from normlab.spec.network_plan import NORM_PLACE, DataFacts, NetworkPlan
 from normlab.spec.norms import BatchNorm, OnlineBatchNorm, complement
+from normlab.spec.sources import Source, source_warnings
 from normlab.spec.training import deciding_metric, total_steps
 
 _DECAY_LIKE = 0.5
@@ -18,20 +19,30 @@ _TINY_BATCH = 8
 _UNEVEN_STEPS = 3
 
 
-def run_warnings(spec: Spec, network: NetworkPlan, facts: DataFacts) -> Iterator[Fault]:
-    layers = {planned.options_place: planned.layer for planned in network.walk()}
+def run_warnings(spec: Spec, source: Source, network: NetworkPlan, facts: DataFacts) -> Iterator[Fault]:
+    yield from source_warnings(source, network, facts)
+    layers = {planned.options_place: planned for planned in network.walk()}
     if NORM_PLACE not in layers and spec.network.norm != BatchNorm():
-        yield Fault(place=NORM_PLACE, message="has no effect, since no layer is a slot; add {type: norm}")
+        reason = "this model has no batch norm" if source.model else "no layer is a slot; add {type: norm}"
+        yield Fault(place=NORM_PLACE, message=f"has no effect, since {reason}")
+    trained = source.trained_statistics(network)
     steps = total_steps(spec.training, facts.train_rows)
     follows_batches = False
-    for place, layer in layers.items():
+    for place, planned in layers.items():
+        layer, is_trained = planned.layer, planned.name in trained
         if isinstance(layer, OnlineBatchNorm):
             samples = steps * (spec.training.batch_size // spec.resources.ranks)
-            yield from _momentum_warnings(place, layer.momentum, samples, "sample")
+            yield from _momentum_warnings(place, layer.momentum, samples, "sample", is_trained)
+        elif isinstance(layer, BatchNorm) and layer.frozen and not is_trained:
+            yield Fault(
+                place=f"{place}.frozen",
+                message="would freeze statistics that were never trained, so the layer would normalize "
+                "nothing; start from trained ones with network.pretrained or network.start_from",
+            )
         elif isinstance(layer, BatchNorm) and layer.track_running_stats and not layer.frozen:
             follows_batches = True
             if layer.momentum is not None:
-                yield from _momentum_warnings(place, layer.momentum, steps, "step")
+                yield from _momentum_warnings(place, layer.momentum, steps, "step", is_trained)
     if follows_batches:
         yield from _last_batch_warnings(spec, facts, steps)
     if deciding_metric(spec.training, facts.task) == ACCURACY and is_lopsided(facts.class_counts):
@@ -51,7 +62,9 @@ def _lopsided_warning(spec: Spec, facts: DataFacts) -> Fault:
     )
 
 
-def _momentum_warnings(place: str, momentum: float, updates: int, unit: str) -> Iterator[Fault]:
+def _momentum_warnings(
+    place: str, momentum: float, updates: int, unit: str, is_trained: bool
+) -> Iterator[Fault]:
     if momentum > _DECAY_LIKE:
         cure = f"write decay: {momentum}, which is momentum: {complement(momentum)}"
         yield Fault(
@@ -60,7 +73,7 @@ def _momentum_warnings(place: str, momentum: float, updates: int, unit: str) -> 
             f"last {unit} alone; "
             + (f"if you mean the momentum of Keras or LBANN, {cure}" if momentum < 1 else "use a small one"),
         )
-    elif (share := (1 - momentum) ** updates) > _STALE_SHARE:
+    elif (share := (1 - momentum) ** updates) > _STALE_SHARE and not is_trained:
         enough = -math.expm1(math.log(_STALE_SHARE / 50) / updates)
         cure = (
             f"use momentum: {enough:.2g}, or train for longer" if enough < _DECAY_LIKE else "train for longer"

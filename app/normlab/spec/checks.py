@@ -52,10 +52,10 @@ def _length_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
 
 
 def _augmentation_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
-    crop, flip = spec.training.random_crop, spec.training.random_horizontal_flip
+    crop = spec.training.random_crop
     if len(facts.features) == 1:
-        for name, option in (("random_crop", crop), ("random_horizontal_flip", flip)):
-            if option is not None:
+        for name in ("random_crop", "random_resized_crop", "random_horizontal_flip"):
+            if getattr(spec.training, name) is not None:
                 yield Fault(
                     place=f"training.{name}", message="needs images, and the data is a table; remove it"
                 )

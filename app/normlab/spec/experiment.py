@@ -5,6 +5,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from pydantic import JsonValue
@@ -17,9 +18,10 @@ from normlab.spec.checks import find_faults
 from normlab.spec.document import Document, clean_document
 from normlab.spec.faults import MAX_FAULTS, parse_spec
 from normlab.spec.labels import label_point, label_value, shorten
-from normlab.spec.model import Network, Spec
+from normlab.spec.model import Spec
 from normlab.spec.network_plan import DataFacts, NetworkPlan, plan_network
 from normlab.spec.patch import apply_patch
+from normlab.spec.sources import NO_WEIGHTS, Source, Weights, find_source, source_faults
 from normlab.spec.training import deciding_metric, total_steps
 
 Point = dict[str, JsonValue]
@@ -46,13 +48,16 @@ class ExperimentPlan:
 
 
 def plan_experiment(
-    document: Document, find_dataset: Callable[[str], DataFacts], limits: Limits
+    document: Document,
+    find_dataset: Callable[[str], DataFacts],
+    limits: Limits,
+    weights: Weights = NO_WEIGHTS,
 ) -> ExperimentPlan:
     """Raises `Invalid` unless every run can be trained. `find_dataset` raises `NotFound`."""
     document = clean_document(document, limits)
     spec = parse_spec(document)
     points = _points(spec, limits)
-    planner = _PointPlanner(document, find_dataset, limits)
+    planner = _PointPlanner(document, find_dataset, limits, weights)
     faults, warnings = _Findings(len(points)), _Findings(len(points))
     planned = []
     for point in points:
@@ -70,6 +75,8 @@ def plan_experiment(
         raise Invalid.at("sweep", message)
     uneven = uneven_steps_warning([(run.spec, run.total_steps) for run in planned])
     runs = [_seeded(run, seed) for run in planned for seed in spec.seeds]
+    with suppress(Invalid):  # The sweep may replace a model or a run that does not exist.
+        spec = spec.model_copy(update={"network": find_source(spec.network, weights).network})
     return ExperimentPlan(spec, runs, warnings.merged() + ([uneven] if uneven else []))
 
 
@@ -100,26 +107,31 @@ def _points(spec: Spec, limits: Limits) -> list[Point]:
 class _PointPlanner:
     """Points that share a dataset or a network share the work on it."""
 
-    def __init__(self, document: Document, find_dataset: Callable[[str], DataFacts], limits: Limits) -> None:
+    def __init__(
+        self, document: Document, find_dataset: Callable[[str], DataFacts], limits: Limits, weights: Weights
+    ) -> None:
         self._base = {key: value for key, value in document.items() if key not in ("seeds", "sweep")}
         self._find_dataset = find_dataset
         self._limits = limits
+        self._weights = weights
         self._datasets: dict[str, DataFacts] = {}
-        self._networks: dict[str, Network] = {}
+        self._sources: dict[str, Source] = {}
         self._plans: dict[tuple[str, str], NetworkPlan] = {}
 
     def plan(self, point: Point) -> tuple[RunPlan, list[Fault]]:
         variant = repr([value for path, value in point.items() if path.startswith("network")])
         document = apply_patch(self._base, point)
-        if variant in self._networks:
-            document = {**document, "network": self._networks[variant]}
-        spec = parse_spec(document)
-        self._networks[variant] = spec.network
+        if variant not in self._sources:
+            self._sources[variant] = find_source(parse_spec(document).network, self._weights)
+        source = self._sources[variant]
+        spec = parse_spec({**document, "network": source.network})
         facts = self._facts(spec.dataset)
         if (variant, spec.dataset) not in self._plans:
-            self._plans[variant, spec.dataset] = plan_network(spec.network, facts, self._limits)
+            self._plans[variant, spec.dataset] = plan_network(
+                spec.network, facts, self._limits, source.architecture
+            )
         network = self._plans[variant, spec.dataset]
-        if faults := list(find_faults(spec, network, facts)):
+        if faults := [*source_faults(source, network, facts), *find_faults(spec, network, facts)]:
             raise Invalid(faults)
         parameters = {path: _as_understood(path, point, spec) for path in point}
         steps, metric = (
@@ -127,7 +139,7 @@ class _PointPlanner:
             deciding_metric(spec.training, facts.task),
         )
         run = RunPlan(spec, spec.seeds[0], parameters, steps, network, metric)
-        return run, list(run_warnings(spec, network, facts))
+        return run, list(run_warnings(spec, source, network, facts))
 
     def _facts(self, name: str) -> DataFacts:
         if name not in self._datasets:

@@ -3,29 +3,71 @@
 from collections import Counter
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
-from normlab.spec.base import INT32_MAX, AnyCase, Count, CountOrZero, NoBoolean, Positive, SpecModel, typed
+from normlab.records import CheckpointRef
+from normlab.spec.base import (
+    INT32_MAX,
+    AnyCase,
+    Count,
+    CountOrZero,
+    NoBoolean,
+    Pixels,
+    Positive,
+    SpecModel,
+    typed,
+)
 from normlab.spec.norms import AnyNorm, BatchNorm
 from normlab.spec.presets import MLP, ConvNet, ResNet
 from normlab.spec.residual import Layer
 from normlab.spec.training import Training
 
+BACKBONE = "backbone"
+
+_OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
+
+class StartFrom(SpecModel):
+    """A finished run's checkpoint. If the classes or the task differ, the head starts afresh."""
+
+    run: Count
+    """The run's id."""
+    ref: Annotated[CheckpointRef, AnyCase] = "best"
+    """Which of its checkpoints."""
+
 
 class Network(SpecModel):
-    """Give `layers` or a `preset`. The output is one logit for each class, or one value for regression."""
+    """Give `layers`, a `preset` or a `pretrained` model, or take another run's network with `start_from`.
+
+    The output is one logit for each class, or one value for regression.
+    """
 
     norm: Annotated[AnyNorm, Field(discriminator="type"), typed("batch_norm")] = BatchNorm()
-    """What every `norm` slot becomes; `{type: none}` removes them."""
+    """What every `norm` slot becomes, or every batch norm of a pretrained model. `none` removes them."""
     layers: Annotated[list[Layer], Field(min_length=1)] | None = None
     """The layers, in order."""
     preset: Annotated[MLP | ConvNet | ResNet, Field(discriminator="type"), typed()] | None = None
     """A ready-made network, with `norm` slots."""
+    pretrained: Annotated[str, Field(min_length=1, max_length=200)] | None = None
+    """The name of a [stored model](fine-tuning.md). Its head is replaced to fit the dataset."""
+    image_size: Pixels | None = None
+    """The side to which a pretrained model resizes its input. The default is the model's own."""
+    start_from: StartFrom | None = None
+    """The checkpoint to start from. Without `layers`, `preset` or `pretrained`, every field that is not
+    given here is that run's."""
+    freeze: Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=1000), _OneOrMore] = Field(
+        default=[]
+    )
+    """The parameters that do not train: `backbone` for all but the head, or prefixes of their keys. Running
+    statistics still move, unless the norm is `frozen`."""
 
     @model_validator(mode="after")
     def _check_parts(self) -> Self:
-        if (self.layers is None) == (self.preset is None):
-            raise ValueError("give either layers or a preset, such as preset: {type: mlp}")
+        given = sum(part is not None for part in (self.layers, self.preset, self.pretrained))
+        if given > 1 or not (given or self.start_from):
+            raise ValueError(
+                "give either layers or a preset, such as preset: {type: mlp}, or else a pretrained model"
+            )
         if self.norm.name is not None:
             raise ValueError("norm fills every slot, so it takes no name; name the slots instead")
         return self

@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from normlab.errors import Invalid
 from normlab.limits import Limits, setting_name
+from normlab.spec.architecture import Architecture, BuiltInLayer, TracedLayer, is_under
 from normlab.spec.base import INT32_MAX, Shape, show_shape
 from normlab.spec.layers import Conv, Linear, Misfit
-from normlab.spec.model import Network
-from normlab.spec.norms import BaseNorm, NormSlot
+from normlab.spec.model import BACKBONE, Network
+from normlab.spec.norms import BaseNorm, NoNorm, NormSlot
 from normlab.spec.residual import AnyLayer, Residual
 
 _PRESET = "network.preset"
+_PRETRAINED = "network.pretrained"
 NORM_PLACE = "network.norm"
 
 
@@ -32,6 +34,8 @@ class DataFacts:
     class_names: tuple[str, ...] = ()
     class_counts: tuple[int, ...] = ()
     """The rows of each class, over all splits."""
+    feature_names: tuple[str, ...] = ()
+    """Of a table, after one-hot encoding."""
 
     @property
     def outputs(self) -> int:
@@ -47,7 +51,7 @@ class PlannedLayer:
     """Where the spec asks for it."""
     options_place: str
     """Where the spec sets its options: `network.norm` for a slot."""
-    layer: AnyLayer
+    layer: AnyLayer | BuiltInLayer
     """Never a slot, and a linear layer has its `features`."""
     input_shape: Shape
     output_shape: Shape
@@ -62,6 +66,12 @@ class PlannedLayer:
     def key(self) -> str:
         """Its name within its own `torch.nn.Sequential`."""
         return self.name.rpartition(".")[2]
+
+    @property
+    def is_norm(self) -> bool:
+        if isinstance(self.layer, BuiltInLayer):
+            return self.layer.is_norm
+        return isinstance(self.layer, BaseNorm) and not isinstance(self.layer, NoNorm)
 
     def walk(self) -> Iterator["PlannedLayer"]:
         yield self
@@ -89,6 +99,15 @@ class NetworkPlan:
     parameter_count: int
     multiply_adds: int
     """Of the convolutions and linear layers, for one sample."""
+    head: tuple[str, ...]
+    """The layers whose shapes follow from the number of classes."""
+    architecture: Architecture | None = None
+    image_size: int | None = None
+    """These two are a pretrained network's."""
+
+    def freezes(self, freeze: list[str], key: str) -> bool:
+        """Whether the spec's `freeze` covers the parameter with this key."""
+        return is_under(key, freeze) or (BACKBONE in freeze and not is_under(key, self.head))
 
     def walk(self) -> Iterator[PlannedLayer]:
         """Every layer, nested ones included, in the order of the spec."""
@@ -100,7 +119,7 @@ class NetworkPlan:
             LayerSummary(
                 layer=planned.name,
                 type=planned.layer.type,
-                depth=planned.name.count(".") // 2,
+                depth=0 if self.architecture else planned.name.count(".") // 2,
                 output_shape=list(planned.output_shape),
                 parameter_count=0 if planned.body else planned.parameter_count,
             )
@@ -108,8 +127,24 @@ class NetworkPlan:
         ]
 
 
-def plan_network(network: Network, facts: DataFacts, limits: Limits | None = None) -> NetworkPlan:
-    """Raises `Invalid` for a network that does not fit the data, or is past `limits` where they are given."""
+def plan_network(
+    network: Network, facts: DataFacts, limits: Limits | None = None, architecture: Architecture | None = None
+) -> NetworkPlan:
+    """Raises `Invalid` for a network that does not fit the data, or is past `limits` where they are given.
+
+    `architecture` is that of the model that the network names as `pretrained`.
+    """
+    assert (architecture is None) == (network.pretrained is None)
+    plan = (
+        _plan_pretrained(network, facts, architecture)
+        if architecture
+        else _plan_layers(network, facts, limits)
+    )
+    _check_whole(plan, facts, limits)
+    return plan
+
+
+def _plan_layers(network: Network, facts: DataFacts, limits: Limits | None) -> NetworkPlan:
     planner = _Planner(network, facts.outputs, limits)
     if network.preset is None:
         layers = planner.sequence(network.layers or [], facts.features, "", "network.layers")
@@ -118,9 +153,43 @@ def plan_network(network: Network, facts: DataFacts, limits: Limits | None = Non
     else:
         expanded = network.preset.expand(facts.features, bias=not network.norm.has_bias)
         layers = planner.sequence(expanded, facts.features, "", _PRESET)
-    plan = NetworkPlan(layers, *_totals(layers))
-    _check_whole(plan, facts, limits)
-    return plan
+    return NetworkPlan(layers, *_totals(layers), _head(layers))
+
+
+def _head(layers: list[PlannedLayer]) -> tuple[str, ...]:
+    """The last linear layer or convolution, and what follows it."""
+    start = max((index for index, each in enumerate(layers) if each.multiply_adds), default=0)
+    return tuple(inner.name for planned in layers[start:] for inner in planned.walk())
+
+
+def _plan_pretrained(network: Network, facts: DataFacts, architecture: Architecture) -> NetworkPlan:
+    if len(facts.features) == 1:
+        raise Invalid.at(_PRETRAINED, "needs images, and the data is a table; use preset: {type: mlp}")
+    if (channels := facts.features[0]) not in (1, 3):
+        raise Invalid.at(_PRETRAINED, f"needs grey or RGB images, and these have {channels} channels")
+    size = network.image_size or architecture.image_size
+    if (shapes := architecture.shapes_at(size)) is None:
+        closest = min(architecture.shapes, key=lambda other: (abs(other - size), -other))
+        raise Invalid.at(
+            "network.image_size",
+            f"{architecture.name} cannot take images of {size} pixels; the nearest that fits is {closest}",
+        )
+    layers = [_traced(layer, shapes, network, facts.outputs) for layer in architecture.layers]
+    return NetworkPlan(layers, *_totals(layers), architecture.heads, architecture, size)
+
+
+def _traced(traced: TracedLayer, shapes: list[Shape], network: Network, outputs: int) -> PlannedLayer:
+    shape, output, count = shapes[traced.input], shapes[traced.output], traced.parameter_count
+    match traced.role:
+        case "batch_norm":
+            return _fit(network.norm, shape, traced.name, NORM_PLACE, NORM_PLACE)
+        case "head":
+            output, count = (outputs,), count * outputs
+        case "parameter":
+            count = math.prod(output)
+    layer = BuiltInLayer(type=traced.type, is_norm=traced.role == "other_norm")
+    costs = count, traced.weights_per_output * math.prod(output)
+    return PlannedLayer(traced.name, _PRETRAINED, _PRETRAINED, layer, shape, output, *costs)
 
 
 def _totals(layers: list[PlannedLayer]) -> tuple[int, int]:
@@ -219,7 +288,7 @@ def _shortcut(body: list[PlannedLayer], name: str, place: str) -> list[PlannedLa
             f"the body turns {show_shape(shape)} into {show_shape(output)}, which no 1×1 convolution can "
             "match; keep the default padding and odd kernels in it, and flatten outside it",
         )
-    copies = [_fit(norm.layer, output, f"{name}.1", norm.place, norm.options_place) for norm in norms[-1:]]
+    copies = [replace(norm, name=f"{name}.1") for norm in norms[-1:]]
     return [_fit(projection, shape, f"{name}.0", place, place), *copies]
 
 

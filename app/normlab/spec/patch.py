@@ -7,15 +7,16 @@ from normlab.errors import Invalid
 from normlab.spec.document import Document
 from normlab.spec.labels import label_value, shorten
 
-_PAIRS = [("steps", "epochs"), ("decay", "momentum"), ("layers", "preset")]
-_RIVALS = dict(_PAIRS) | {second: first for first, second in _PAIRS}
+_ALTERNATIVES = [("steps", "epochs"), ("decay", "momentum"), ("layers", "preset", "pretrained")]
+_RIVALS = {key: [other for other in keys if other != key] for keys in _ALTERNATIVES for key in keys}
 _MAX_PARTS = 50
 
 
 def apply_patch(document: Document, patch: Mapping[str, Any]) -> Document:
     """A document with each path set to its value, or unset for null. The original is left as it is.
 
-    Setting one of `steps` and `epochs` unsets the other; so do `decay` and `momentum`, `layers` and `preset`.
+    Setting one of `steps` and `epochs` unsets the other. So it is with `decay` and `momentum`, and with
+    `layers`, `preset` and `pretrained`.
     """
     # Shorter paths first, so that `network.norm` does not undo `network.norm.eps`.
     paths = sorted(patch, key=lambda path: path.count("."))
@@ -37,7 +38,7 @@ def overrides(later: str, earlier: str) -> bool:
     """Whether assigning to `later` undoes an assignment to `earlier`."""
     *parent, last = later.strip().lower().split(".")
     undone = earlier.strip().lower().split(".")[: len(parent) + 1]
-    return undone in ([*parent, last], [*parent, _RIVALS.get(last)])
+    return any(undone == [*parent, key] for key in (last, *_RIVALS.get(last, ())))
 
 
 def _depth_and_index(path: str) -> tuple[int, str]:
@@ -62,13 +63,11 @@ def _assign(node: Any, parts: list[str], value: Any, place: str) -> Any:
     if item is None:
         mapping.pop(part, None)
         # A canonical spec has a null for the rival, which would stand in the way of its default.
-        if part in _RIVALS and mapping.get(_RIVALS[part]) is None:
-            mapping.pop(_RIVALS[part], None)
+        unset = [rival for rival in _RIVALS.get(part, ()) if mapping.get(rival) is None]
     else:
         mapping[part] = item
-        if not rest and part in _RIVALS:
-            mapping.pop(_RIVALS[part], None)
-    return mapping
+        unset = [] if rest else _RIVALS.get(part, [])
+    return {key: kept for key, kept in mapping.items() if key not in unset}
 
 
 def _as_mapping(node: Any, place: str) -> Document:

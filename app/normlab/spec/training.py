@@ -29,6 +29,8 @@ class _Optimizer(SpecModel):
     """The weight decay of normalization layers' parameters; 0 exempts them. The default is `weight_decay`."""
     base_batch_size: Count | None = None
     """The batch size that `lr` is meant for. Any other scales it in proportion (Goyal et al., 2017)."""
+    backbone_lr_factor: NonNegative = 1.0
+    """Multiplies the learning rate of all but the head. 0.1 is usual when fine-tuning."""
 
 
 class SGD(_Optimizer):
@@ -70,6 +72,22 @@ class RandomCrop(SpecModel):
 
     padding: Pixels = 4
     """The pixels added on each side."""
+
+
+class RandomResizedCrop(SpecModel):
+    """torchvision's `RandomResizedCrop`: a random part of each training image, enlarged to the whole."""
+
+    scale: tuple[Annotated[Fraction, Field(gt=0)], Fraction] = (0.08, 1.0)
+    """The least and the greatest share of the image's area."""
+    ratio: tuple[Positive, Positive] = (0.75, 1.3333)
+    """The least and the greatest ratio of its width to its height."""
+
+    @field_validator("scale", "ratio")
+    @classmethod
+    def _check_order(cls, bounds: tuple[float, float]) -> tuple[float, float]:
+        if bounds[0] > bounds[1]:
+            raise ValueError(f"the lower bound comes first: [{bounds[1]:g}, {bounds[0]:g}]")
+        return bounds
 
 
 class RandomHorizontalFlip(SpecModel):
@@ -115,6 +133,8 @@ class Training(SpecModel):
     `accuracy`, or `rmse` for regression."""
     random_crop: RandomCrop | None = None
     """For images only."""
+    random_resized_crop: RandomResizedCrop | None = None
+    """For photographs."""
     random_horizontal_flip: RandomHorizontalFlip | None = None
     """For images only."""
     early_stopping: EarlyStopping | None = None
