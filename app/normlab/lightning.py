@@ -87,6 +87,7 @@ class NormlabCallback(Callback):
     def _try_to_diagnose(self, run: TrackedRun, trainer: Trainer) -> None:
         """A module need not have a `forward` that takes its batches, and that must not fail its training."""
         options = self._diagnose if isinstance(self._diagnose, dict) else {}
+        assert trainer.train_dataloader is not None
         val_loaders = trainer.val_dataloaders
         if isinstance(val_loaders, dict | list | tuple):
             val_loaders = next(iter(val_loaders.values() if isinstance(val_loaders, dict) else val_loaders))

@@ -72,7 +72,10 @@ class Pretrained(nn.Module):
             self.network = timm.create_model(f"hf-hub:{recipe.model}", pretrained=True, num_classes=10)
         else:
             from transformers import AutoModelForImageClassification as Auto
+            from transformers import logging
 
+            logging.set_verbosity_error()
+            logging.disable_progress_bar()
             self.network = Auto.from_pretrained(recipe.model, num_labels=10, ignore_mismatched_sizes=True)
 
     def train(self, mode: bool = True) -> "Pretrained":
