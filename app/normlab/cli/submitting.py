@@ -71,11 +71,15 @@ def _read(spec: Path, changes: list[str] | None) -> bytes:
     if not changes:
         return content
     document, patch = read_document(content, Limits()), read_patch(changes)
-    if isinstance(sweep := document.get("sweep"), dict):
-        document["sweep"] = {path: values for path, values in sweep.items() if path not in patch}
-        for swept, path in itertools.product(document["sweep"], patch):
-            if overrides(swept, path):
+    for key, name in (("sweep", "sweep"), ("tune", "search")):
+        if not isinstance(varied := document.get(key), dict):
+            continue
+        document[key] = {path: values for path, values in varied.items() if path not in patch}
+        for other, path in itertools.product(document[key], patch):
+            if overrides(other, path):
                 raise Invalid.at(
-                    path, f"the sweep over {swept} would undo it; set {swept} too, or edit the sweep"
+                    path, f"the {name} over {other} would undo it; set {other} too, or edit the {name}"
                 )
+    if document.get("tune") == {}:
+        document.pop("trials", None)
     return json.dumps(apply_patch(document, patch)).encode()

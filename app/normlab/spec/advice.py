@@ -1,5 +1,6 @@
 """Warnings: what a spec alone reveals about a run that will train, but probably not as meant."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from normlab.errors import Fault
 from normlab.metrics import ACCURACY, is_lopsided
 from normlab.spec.labels import shorten
+from normlab.spec.layers import Conv, Linear
 from normlab.spec.model import Spec
 from normlab.spec.network_plan import NORM_PLACE, DataFacts, NetworkPlan
-from normlab.spec.norms import BatchNorm, OnlineBatchNorm, complement
+from normlab.spec.norms import BaseNorm, BatchNorm, OnlineBatchNorm, complement
 from normlab.spec.sources import Source, source_warnings
 from normlab.spec.training import deciding_metric, total_steps
 
@@ -43,10 +45,32 @@ def run_warnings(spec: Spec, source: Source, network: NetworkPlan, facts: DataFa
             follows_batches = True
             if layer.momentum is not None:
                 yield from _momentum_warnings(place, layer.momentum, steps, "step", is_trained)
+    yield from _bias_warnings(spec, network)
     if follows_batches:
         yield from _last_batch_warnings(spec, facts, steps)
     if deciding_metric(spec.training, facts.task) == ACCURACY and is_lopsided(facts.class_counts):
         yield _lopsided_warning(spec, facts)
+
+
+def _bias_warnings(spec: Spec, network: NetworkPlan) -> Iterator[Fault]:
+    """The harm builds up from layer to layer, so a single bias passes."""
+    biased = [
+        (before, norm.layer)
+        for before, norm in itertools.pairwise(network.walk())
+        if isinstance(before.layer, Conv | Linear)
+        and before.layer.bias
+        and isinstance(norm.layer, BaseNorm)
+        and norm.layer.suffers_from_bias
+    ]
+    if len(biased) < 2:
+        return
+    before, norm = biased[1]
+    option = "shortcut_bias" if before.name.endswith(".shortcut.0") else "bias"
+    yield Fault(
+        place=f"{before.place}.{option}",
+        message=f"{norm.type} subtracts no mean, so a bias before it can drown the input and keep the "
+        f"network at chance; set {option}: {'auto' if spec.network.preset else 'false'}",
+    )
 
 
 def _lopsided_warning(spec: Spec, facts: DataFacts) -> Fault:

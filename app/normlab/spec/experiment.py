@@ -20,24 +20,29 @@ from normlab.spec.faults import MAX_FAULTS, parse_spec
 from normlab.spec.labels import label_point, label_value, shorten
 from normlab.spec.model import Spec
 from normlab.spec.network_plan import DataFacts, NetworkPlan, plan_network
-from normlab.spec.patch import apply_patch
+from normlab.spec.patch import apply_patch, overrides
 from normlab.spec.sources import NO_WEIGHTS, Source, Weights, find_source, source_faults
 from normlab.spec.training import deciding_metric, total_steps
+from normlab.spec.tuning import DEFAULT_TRIALS, Range
 
 Point = dict[str, JsonValue]
 
 _FAULTS_PER_PLACE = 3
+_EXPANSIONS = ("seeds", "sweep", "tune", "trials")
+"""The keys that say which runs there are, and so are no part of any one of them."""
 
 
 @dataclass(frozen=True)
 class RunPlan:
     spec: Spec
-    """Canonical: defaults filled in, one seed, no sweep."""
+    """Canonical: defaults filled in, one seed, no sweep. Tuned paths have a stand-in until they are tuned."""
     seed: int
     parameters: Point
     total_steps: int
     network: NetworkPlan
     metric: Metric
+    point: int = 0
+    """The index of its sweep point."""
 
 
 @dataclass(frozen=True)
@@ -57,16 +62,17 @@ def plan_experiment(
     document = clean_document(document, limits)
     spec = parse_spec(document)
     points = _points(spec, limits)
+    _check_tuning(spec, len(points), limits)
     planner = _PointPlanner(document, find_dataset, limits, weights)
     faults, warnings = _Findings(len(points)), _Findings(len(points))
     planned = []
-    for point in points:
+    for index, point in enumerate(points):
         try:
-            run, advice = planner.plan(point)
+            run, advice = _plan_tuned(planner, point, spec) if spec.tune else planner.plan(point)
         except Invalid as error:
             faults.add(error.faults, point)
         else:
-            planned.append(run)
+            planned.append(replace(run, point=index))
             warnings.add(advice, point)
     if found := faults.merged():
         raise Invalid(found)
@@ -78,6 +84,22 @@ def plan_experiment(
     with suppress(Invalid):  # The sweep may replace a model or a run that does not exist.
         spec = spec.model_copy(update={"network": find_source(spec.network, weights).network})
     return ExperimentPlan(spec, runs, warnings.merged() + ([uneven] if uneven else []))
+
+
+def document_of_run(document: Document, patch: Point, seed: int) -> Document:
+    """One run of an experiment, as an experiment of its own."""
+    return {**apply_patch(_without_expansions(document), patch), "seeds": [seed]}
+
+
+def value_at(spec: Spec, path: str) -> object:
+    node: object = spec
+    for part in path.split("."):
+        node = node[int(part)] if isinstance(node, list | tuple) else getattr(node, part, None)
+    return node
+
+
+def _without_expansions(document: Document) -> Document:
+    return {key: value for key, value in document.items() if key not in _EXPANSIONS}
 
 
 def _seeded(run: RunPlan, seed: int) -> RunPlan:
@@ -98,10 +120,54 @@ def _points(spec: Spec, limits: Limits) -> list[Point]:
         place = f"sweep.{shorten(path)}"
         if path.partition(".")[0] in ("seed", "seeds", "sweep"):
             raise Invalid.at(place, "cannot be swept; list the seeds under the top-level key seeds")
-        value, repeats = Counter(json.dumps(value, sort_keys=True) for value in values).most_common(1)[0]
-        if repeats > 1:
-            raise Invalid.at(place, f"{shorten(label_value(json.loads(value)))} is listed twice; keep one")
+        if path.partition(".")[0] in _EXPANSIONS:
+            raise Invalid.at(place, "cannot be swept, since every point is tuned alike")
+        _refuse_repeats(place, values)
     return [dict(zip(spec.sweep, values, strict=True)) for values in itertools.product(*spec.sweep.values())]
+
+
+def _refuse_repeats(place: str, values: list[JsonValue]) -> None:
+    value, repeats = Counter(json.dumps(value, sort_keys=True) for value in values).most_common(1)[0]
+    if repeats > 1:
+        raise Invalid.at(place, f"{shorten(label_value(json.loads(value)))} is listed twice; keep one")
+
+
+def _check_tuning(spec: Spec, points: int, limits: Limits) -> None:
+    if not spec.tune:
+        if spec.trials != DEFAULT_TRIALS:
+            raise Invalid.at("trials", "has nothing to try; say what to search under tune, or remove it")
+        return
+    most = limits.max_runs_per_experiment
+    listed = sum(2 if isinstance(values, Range) else len(values) for values in spec.tune.values())
+    for place, count, what in (("trials", spec.trials, "trials"), ("tune", listed, "values to tune")):
+        if points * count > most:
+            limit = setting_name("max_runs_per_experiment")
+            raise Invalid.at(place, f"an experiment may have {most:,} {what} over all its points ({limit})")
+    for path, values in spec.tune.items():
+        place = f"tune.{shorten(path)}"
+        if path.partition(".")[0] not in ("network", "training") or overrides(path, "training.metric"):
+            raise Invalid.at(
+                place, "cannot be tuned; tune a path under network or training, but not the metric"
+            )
+        if swept := next((each for each in spec.sweep if overrides(path, each)), None):
+            raise Invalid.at(place, f"would undo the sweep over {shorten(swept)}; either sweep it or tune it")
+        if isinstance(values, list):
+            _refuse_repeats(place, values)
+
+
+def _plan_tuned(planner: "_PointPlanner", point: Point, spec: Spec) -> tuple[RunPlan, list[Fault]]:
+    """Checks each listed value and both ends of each range. A warning counts if no value avoids it."""
+    candidates: dict[str, list[JsonValue]] = {
+        path: [values.low, values.high] if isinstance(values, Range) else values
+        for path, values in spec.tune.items()
+    }
+    first = {path: values[0] for path, values in candidates.items()}
+    run, advice = planner.plan(point | first)
+    for path, values in candidates.items():
+        for value in values[1:]:
+            places = {fault.place for fault in planner.plan(point | first | {path: value})[1]}
+            advice = [fault for fault in advice if fault.place in places]
+    return replace(run, parameters={path: run.parameters[path] for path in point}), advice
 
 
 class _PointPlanner:
@@ -110,7 +176,7 @@ class _PointPlanner:
     def __init__(
         self, document: Document, find_dataset: Callable[[str], DataFacts], limits: Limits, weights: Weights
     ) -> None:
-        self._base = {key: value for key, value in document.items() if key not in ("seeds", "sweep")}
+        self._base = _without_expansions(document)
         self._find_dataset = find_dataset
         self._limits = limits
         self._weights = weights

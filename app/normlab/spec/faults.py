@@ -10,6 +10,7 @@ from normlab.errors import Fault, Invalid
 from normlab.spec.base import SpecModel, models_in, nearest, tag_of
 from normlab.spec.labels import label_value, shorten
 from normlab.spec.model import Spec
+from normlab.spec.tuning import Range
 
 MAX_FAULTS = 20
 
@@ -27,6 +28,9 @@ _SYNONYMS = {
     "model": "network",
     "dense": "linear",
     "cnn": "convnet",
+    "min": "low",
+    "max": "high",
+    "n_trials": "trials",
 }
 _MAPPING_ERRORS = {"model_type", "model_attributes_type", "dict_type"}
 
@@ -53,6 +57,8 @@ def _without_echoes(errors: list[ErrorDetails]) -> list[ErrorDetails]:
 def _explain(error: ErrorDetails) -> Fault:
     path, owner, choices = _locate(error["loc"])
     kind, given = error["type"], error["input"]
+    if path[:1] == ["tune"] and len(path) > 2:
+        owner = Range
     if kind == "extra_forbidden":
         message = _unknown_key(path[-1], owner)
     elif kind == "union_tag_invalid":

@@ -21,6 +21,7 @@ from normlab.spec.norms import AnyNorm, BatchNorm
 from normlab.spec.presets import MLP, ConvNet, ResNet
 from normlab.spec.residual import Layer
 from normlab.spec.training import Training
+from normlab.spec.tuning import DEFAULT_TRIALS, Dimension
 
 BACKBONE = "backbone"
 
@@ -114,6 +115,11 @@ class Spec(SpecModel):
     """One run is trained for each seed, at each point of the sweep."""
     sweep: dict[str, Annotated[list[JsonValue], Field(min_length=1)]] = Field(default={})
     """Dotted paths into this spec, each with the values to try. Every combination is trained."""
+    tune: dict[str, Dimension] = Field(default={})
+    """Dotted paths, each with a range or a list of values. [Tuning](tuning.md) finds the best for each point
+    of the sweep, and the point's seeds are trained with those."""
+    trials: Count = DEFAULT_TRIALS
+    """How many sets of values `tune` tries at each point."""
 
     @model_validator(mode="before")
     @classmethod

@@ -151,7 +151,7 @@ def _plan_layers(network: Network, facts: DataFacts, limits: Limits | None) -> N
     elif network.preset.type != "mlp" and len(facts.features) == 1:
         raise Invalid.at(_PRESET, f"{network.preset.type} needs images, and the data is a table; use mlp")
     else:
-        expanded = network.preset.expand(facts.features, bias=not network.norm.has_bias)
+        expanded = network.preset.expand(facts.features, network.preset.has_bias_before(network.norm))
         layers = planner.sequence(expanded, facts.features, "", _PRESET)
     return NetworkPlan(layers, *_totals(layers), _head(layers))
 
@@ -260,7 +260,7 @@ class _Planner:
         within = place if place == _PRESET else f"{place}.layers"
         body = self.sequence(block.layers, shape, f"{name}.body.", within)
         output = body[-1].output_shape
-        shortcut = [] if output == shape else _shortcut(body, f"{name}.shortcut", place)
+        shortcut = [] if output == shape else _shortcut(block, body, f"{name}.shortcut", place)
         totals = _totals(body + shortcut)
         return PlannedLayer(name, place, place, block, shape, output, *totals, tuple(body), tuple(shortcut))
 
@@ -277,11 +277,11 @@ def _fit(layer: AnyLayer, shape: Shape, name: str, place: str, options_place: st
     return PlannedLayer(name, place, options_place, layer, shape, output, *costs)
 
 
-def _shortcut(body: list[PlannedLayer], name: str, place: str) -> list[PlannedLayer]:
+def _shortcut(block: Residual, body: list[PlannedLayer], name: str, place: str) -> list[PlannedLayer]:
     shape, output = body[0].input_shape, body[-1].output_shape
     norms = [each for each in body if isinstance(each.layer, BaseNorm) and each.output_shape == output]
     bias = not (norms and isinstance(norms[-1].layer, BaseNorm) and norms[-1].layer.has_bias)
-    projection = _projection(shape, output, bias)
+    projection = _projection(shape, output, bias if block.shortcut_bias is None else block.shortcut_bias)
     if projection is None:
         raise Invalid.at(
             place,

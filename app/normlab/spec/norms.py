@@ -33,6 +33,11 @@ class BaseNorm(BaseLayer):
         """Whether it learns a shift, which makes a bias in the layer before it redundant."""
         return False
 
+    @property
+    def suffers_from_bias(self) -> bool:
+        """Whether a bias in the layer before it can drown the input, since it subtracts no mean."""
+        return False
+
 
 class RunningNorm(BaseNorm):
     """A layer that keeps running statistics."""
@@ -116,6 +121,10 @@ class L2Norm(BaseNorm):
 
     type: Literal["l2_norm"] = "l2_norm"
 
+    @property
+    def suffers_from_bias(self) -> bool:
+        return True
+
 
 class NormalizeScale(BaseNorm):
     """Divides the channels at each position by their p-norm, and multiplies by a learned weight."""
@@ -137,6 +146,10 @@ class NormalizeScale(BaseNorm):
     """Adds l2·w to the weight's gradient."""
     grad_scale: NonNegative = 1.0
     """Multiplies the weight's gradient."""
+
+    @property
+    def suffers_from_bias(self) -> bool:
+        return True
 
     @field_serializer("p", when_used="json")
     def _spell_infinity(self, p: float) -> float | Literal["Infinity"]:

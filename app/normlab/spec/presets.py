@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
 from normlab.spec.base import AnyCase, Count, ProperFraction, Shape, SpecModel
 from normlab.spec.layers import (
@@ -18,14 +18,33 @@ from normlab.spec.layers import (
     Sigmoid,
     Tanh,
 )
-from normlab.spec.norms import NormSlot
+from normlab.spec.norms import BaseNorm, NormSlot
 from normlab.spec.residual import AnyLayer, Residual
 
 _ACTIVATIONS: dict[str, AnyLayer] = {"relu": ReLU(), "gelu": GELU(), "sigmoid": Sigmoid(), "tanh": Tanh()}
 
 
-class _DenseHead(SpecModel):
+class _Preset(SpecModel):
     type: str
+    bias: Annotated[bool | Literal["auto"], AnyCase] | None = None
+    """Whether the layer before each norm has a bias. Unless given, it has one where the norm learns no shift.
+    `auto` also leaves it out before `l2_norm` and `normalize_scale`, which is best for a comparison."""
+
+    @field_validator("bias", mode="wrap")
+    @classmethod
+    def _check_bias(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError("must be true, false or auto") from None
+
+    def has_bias_before(self, norm: BaseNorm) -> bool:
+        if isinstance(self.bias, bool):
+            return self.bias
+        return not (norm.has_bias or (self.bias == "auto" and norm.suffers_from_bias))
+
+
+class _DenseHead(_Preset):
     hidden_channels: list[Count] = Field(default=[128])
     """The width of each hidden linear layer."""
     activation: Annotated[Literal["relu", "gelu", "sigmoid", "tanh"], AnyCase] = "relu"
@@ -75,7 +94,7 @@ class ConvNet(_DenseHead):
         yield from self._head(bias)
 
 
-class ResNet(SpecModel):
+class ResNet(_Preset):
     """He et al.'s network for small images: three stages of basic blocks, with projected shortcuts."""
 
     type: Literal["resnet"] = "resnet"
@@ -97,8 +116,7 @@ class ResNet(SpecModel):
             channels = self.width * 2**stage
             for block in range(self.depth // 6):
                 first = Conv(channels=channels, stride=2 if stage and not block else 1, bias=bias)
-                yield Residual(
-                    layers=[first, NormSlot(), ReLU(), Conv(channels=channels, bias=bias), NormSlot()]
-                )
+                second = Conv(channels=channels, bias=bias)
+                yield Residual(layers=[first, NormSlot(), ReLU(), second, NormSlot()], shortcut_bias=bias)
                 yield ReLU()
         yield from (GlobalAvgPool(), Linear())

@@ -32,6 +32,8 @@ class Residual(BaseLayer):
     type: Literal["residual"] = "residual"
     layers: list["Layer"] = Field(min_length=1)
     """The block's body."""
+    shortcut_bias: bool | None = None
+    """Whether a projected shortcut has a bias. By default it has, unless its norm learns a shift."""
 
 
 AnyLayer = (

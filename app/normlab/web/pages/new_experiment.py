@@ -154,6 +154,8 @@ def _located(faults: list[Fault], content: bytes) -> list[Remark]:
 
 
 def _line(place: str, root: yaml.Node) -> int | None:
-    """A swept value stands under `sweep`, not at the place that it is assigned to."""
-    swept = line_of(f"sweep.{place}", root)
-    return swept if swept != line_of("sweep", root) else line_of(place, root)
+    """A swept or tuned value stands under `sweep` or `tune`, not at the place that it is assigned to."""
+    for key in ("sweep", "tune"):
+        if (line := line_of(f"{key}.{place}", root)) != line_of(key, root):
+            return line
+    return line_of(place, root)

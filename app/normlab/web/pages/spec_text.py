@@ -42,6 +42,8 @@ def without_defaults(part: object) -> Any:
     """A spec or a part of one, as plain data with only what someone had to write."""
     if isinstance(part, list | tuple):
         return [without_defaults(item) for item in part]
+    if isinstance(part, dict):
+        return {key: without_defaults(value) for key, value in part.items()}
     if not isinstance(part, SpecModel):
         return part
     fields = type(part).model_fields

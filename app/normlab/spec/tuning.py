@@ -1,0 +1,52 @@
+"""What `tune` may search: a range of numbers, or a list of values."""
+
+import math
+from typing import Annotated, Self
+
+from pydantic import Field, JsonValue, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+
+from normlab.spec.base import Number, SpecModel
+
+DEFAULT_TRIALS = 8
+
+
+class Range(SpecModel):
+    """The numbers from `low` to `high`. They are whole numbers if the field takes only those."""
+
+    low: Number
+    """The least value to try."""
+    high: Number
+    """The greatest value to try."""
+    log: bool = False
+    """Whether to search on a logarithmic scale, as suits a learning rate."""
+
+    @model_validator(mode="after")
+    def _check_ends(self) -> Self:
+        if self.low >= self.high:
+            raise ValueError(f"low must be less than high, and they are {self.low:g} and {self.high:g}")
+        if self.log and self.low <= 0:
+            raise ValueError("a logarithmic range cannot reach 0; raise low, or list the values to try")
+        return self
+
+    def at(self, position: float) -> float:
+        """The value at this fraction of the way from `low` to `high`."""
+        if self.log:
+            return self.low * math.pow(self.high / self.low, position)
+        return self.low + (self.high - self.low) * position
+
+    def position_of(self, value: float) -> float:
+        if self.log:
+            return math.log(value / self.low) / math.log(self.high / self.low)
+        return (value - self.low) / (self.high - self.low)
+
+
+def _one_message(value: object, _: ValidatorFunctionWrapHandler) -> object:
+    """Each member of the union would give its own."""
+    if isinstance(value, dict | Range):
+        return Range.model_validate(value)
+    if isinstance(value, list) and value:
+        return value
+    raise ValueError("must be a range, such as {low: 1e-4, high: 1, log: true}, or a list of values to try")
+
+
+Dimension = Annotated[Range | Annotated[list[JsonValue], Field(min_length=1)], WrapValidator(_one_message)]
