@@ -3,6 +3,7 @@
 import csv
 import html
 import io
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,8 @@ Row = dict[str, Any]
 MOST_ROWS_SHOWN = 50
 MOST_COLUMNS_SHOWN = 20
 LONGEST_CELL_SHOWN = 80
+# A spreadsheet runs neither a number nor a sign alone, and both are common names of classes.
+HARMLESS = re.compile(r"[+-](([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?)?")
 
 
 class Tabular:
@@ -53,8 +56,9 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> Row:
 
 
 def csv_cell(value: object) -> object:
-    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula else value
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return value if HARMLESS.fullmatch(value) else f"'{value}"
+    return value
 
 
 def html_table(rows: Sequence[Row], caption: str = "") -> str:

@@ -17,7 +17,7 @@ class Limits(BaseModel):
     max_parameters: PositiveInt = 1_000_000_000
     """The parameters of a network."""
     max_upload_bytes: PositiveInt = 4_000_000_000
-    """The size of an uploaded dataset, or of a tracked run's weights."""
+    """The size of an uploaded dataset, of data to predict for, or of a tracked run's weights."""
     max_unpacked_bytes: PositiveInt = 16_000_000_000
     """The size of an uploaded dataset once it is unpacked and decoded."""
     max_archive_entries: PositiveInt = 1_000_000
@@ -34,6 +34,10 @@ class Limits(BaseModel):
     """The points of one series of a tracked run."""
     max_statistics_per_run: PositiveInt = 1_000
     """The steps at which a tracked run records its normalization layers."""
+    max_prediction_cells: PositiveInt = 200_000_000
+    """The cells of one prediction's result: its rows times its columns."""
+    max_queued_predictions: PositiveInt = 1_000
+    """The predictions that wait for a worker."""
 
 
 def setting_name(limit: str) -> str:

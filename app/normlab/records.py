@@ -11,8 +11,11 @@ Status = Literal["queued", "running", "paused", "succeeded", "failed", "cancelle
 StopRequest = Literal["pause", "cancel"]
 InterruptionCause = Literal["pause", "shutdown", "crash", "worker_lost"]
 ErrorCode = Literal["diverged", "out_of_memory", "crashed", "internal"]
+PredictionErrorCode = Literal["invalid", "too_large", "out_of_memory", "crashed", "internal"]
+ResultFormat = Literal["csv", "jsonl"]
 
 FINISHED: tuple[Status, ...] = ("succeeded", "failed", "cancelled")
+WEIGHTS_FILE = "model.safetensors"
 
 
 class Record(BaseModel):
@@ -148,6 +151,37 @@ class StoredFile(BaseModel, frozen=True):
 class RunError(Record):
     code: ErrorCode
     message: str
+
+
+class PredictionError(Record):
+    code: PredictionErrorCode
+    """`invalid` and `too_large` are about the data."""
+    message: str
+
+
+class PredictedRow(Record):
+    carried: dict[str, str]
+    """The start of the first few columns that are carried along."""
+    prediction: str | float | None
+    probabilities: dict[str, float]
+    """Of the five likeliest classes, the likeliest first."""
+
+
+class PredictionSummary(Record):
+    rows: int
+    preview: list[PredictedRow]
+    """The first ten rows."""
+    scored_rows: int
+    """Those that came with a label that the model knows."""
+    scores: dict[str, float]
+    baseline: dict[str, float]
+    """What always predicting the dataset's commonest class, or its mean, scores on the same rows."""
+    unseen: dict[str, int]
+    """For each column, how many cells hold a category that training did not see."""
+    unreadable: dict[str, int]
+    """For each column, how many cells are not the numbers or dates that training saw."""
+    warnings: list[str]
+    """Those counts, and whatever else did not fit, as sentences."""
 
 
 class DeviceReport(Record):

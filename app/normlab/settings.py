@@ -31,6 +31,8 @@ class Settings(BaseSettings, Limits):
     """The CPU cores that a worker shares among its runs. Unset: all that its affinity and CPU quota allow."""
     worker_max_cpu_runs: PositiveInt = 8
     """The most runs that a worker trains at once on the CPU. Each takes a process of its own."""
+    prediction_hours: float = Field(default=24, gt=0, le=87_600)
+    """How long a prediction and its result are kept once it has finished."""
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"
     """How much the API and the workers write to standard error."""
 

@@ -2,14 +2,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from normlab.service.queue.claims import cpu_lane, gpu_lane
+from normlab.service.queue.claims import cpu_runs, gpu_runs
 from tests.support.stores import claim, queue_runs, read
 
 LARGE = [{"type": "flatten"}, {"type": "linear", "features": 20_000}, {"type": "linear"}]
 
 
-def drain(store, lane=None, free=64):
-    return [lease.run_id for lease in iter(lambda: claim(store, lane, free), None)]
+def drain(store, queue=None, free=64):
+    return [lease.job.id for lease in iter(lambda: claim(store, queue, free), None)]
 
 
 def test_racing_workers_claim_each_run_once(store):
@@ -31,16 +31,16 @@ def test_a_run_goes_only_to_a_worker_that_has_its_devices_and_holds_up_no_other(
     four_gpus, one_gpu = queued(device="cuda", ranks=4), queued(device="cuda")
     cpu, either, wide = queued(device="cpu"), queued(device="auto"), queued(device="auto", ranks=4)
 
-    assert drain(store, gpu_lane(cores=8, gpus=2)) == [one_gpu, either]
-    assert drain(store, cpu_lane(cores=8, gpus=2)) == [cpu, wide]
-    assert drain(store, cpu_lane(cores=8, gpus=0)) == []
-    assert drain(store, gpu_lane(cores=8, gpus=4)) == [four_gpus]
+    assert drain(store, gpu_runs(cores=8, gpus=2)) == [one_gpu, either]
+    assert drain(store, cpu_runs(cores=8, gpus=2)) == [cpu, wide]
+    assert drain(store, cpu_runs(cores=8, gpus=0)) == []
+    assert drain(store, gpu_runs(cores=8, gpus=4)) == [four_gpus]
 
 
 def test_small_runs_do_not_overtake_one_that_needs_every_core(store):
     (large,), (small,) = queue_runs(store, layers=LARGE), queue_runs(store)
     assert claim(store, free=1) is None
-    assert [claim(store, free=2).run_id, claim(store, free=1).run_id] == [large, small]
+    assert [claim(store, free=2).job.id, claim(store, free=1).job.id] == [large, small]
 
 
 @pytest.mark.parametrize(
@@ -54,4 +54,4 @@ def test_small_runs_do_not_overtake_one_that_needs_every_core(store):
 )
 def test_threads_are_settled_by_the_spec_and_the_workers_cores(store, fields, threads):
     queue_runs(store, **fields)
-    assert read(store, claim(store, cpu_lane(cores=8, gpus=0), free=8).run_id).threads == threads
+    assert read(store, claim(store, cpu_runs(cores=8, gpus=0), free=8).job.id).threads == threads

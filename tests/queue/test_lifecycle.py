@@ -6,7 +6,7 @@ from sqlalchemy import text
 from normlab.errors import Conflict
 from normlab.service import experiments
 from normlab.service.queue import transitions
-from normlab.service.queue.claims import cpu_lane
+from normlab.service.queue.claims import cpu_runs
 from normlab.service.queue.leases import LeaseLost
 from normlab.service.queue.transitions import cancel, interrupt, pause, resume
 from tests.queue.test_claims import LARGE
@@ -31,7 +31,7 @@ def test_an_expired_lease_is_requeued_and_its_holder_fenced_out(store):
 
     assert [read(store, run_id).status for run_id in (lost, healthy)] == ["queued", "running"]
     assert_fenced_out(store, stale)
-    assert claim(store).attempt == stale.attempt + 1
+    assert claim(store).job.attempt == stale.job.attempt + 1
     assert_fenced_out(store, stale)
 
 
@@ -65,9 +65,9 @@ def test_deleting_waits_for_a_workers_write_without_a_deadlock(store, delete):
 
 def test_a_run_resumes_with_the_threads_that_it_began_with(store):
     (run_id,) = queue_runs(store, layers=LARGE)
-    claim(store, cpu_lane(cores=8, gpus=0), free=8)
+    claim(store, cpu_runs(cores=8, gpus=0), free=8)
     change(store, run_id, interrupt, "shutdown", "")
-    assert read(store, claim(store).run_id).threads == 8
+    assert read(store, claim(store).job.id).threads == 8
 
 
 def test_three_crashes_in_a_row_fail_a_run_and_other_stops_do_not_count(store):

@@ -11,7 +11,7 @@ from normlab.service.queue.leases import Lease
 from normlab.service.store import schema
 from normlab.service.store.tables import Dataset, Run
 from normlab.settings import Settings
-from normlab_workers.supervisor.journal import Journal
+from normlab_workers.supervisor.run_journal import RunJournal
 from tests.support.specs import tiny_spec
 
 
@@ -36,15 +36,15 @@ def queue_runs(service, count=1, **fields):
         return [run.id for run in session.query(Run).filter_by(experiment_id=experiment_id).order_by(Run.id)]
 
 
-def claim(service, lane=None, free=2, worker="worker", seconds=60):
-    """The lease on the next run, or None."""
+def claim(service, queue=None, free=2, worker="worker", seconds=60):
+    """The lease on the next job, or None."""
     with service.database.writing() as session:
-        run = claims.claim(session, lane or claims.cpu_lane(cores=2, gpus=0), free, worker, seconds)
-    return run and Lease(run.id, run.attempt, seconds)
+        job = claims.claim(session, queue or claims.cpu_runs(cores=2, gpus=0), free, worker, seconds)
+    return job and Lease(job, seconds)
 
 
 def journal_of_next_claim(service, **options):
-    return Journal(service, claim(service, **options), threading.Event())
+    return RunJournal(service, claim(service, **options), threading.Event())
 
 
 def change(service, run_id, transition, *arguments):

@@ -1,1 +1,1 @@
-"""The worker: a supervisor that claims runs, and the process that trains them."""
+"""The worker: a supervisor that claims jobs, and the processes that do them."""

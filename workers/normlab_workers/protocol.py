@@ -1,21 +1,26 @@
-"""What a supervisor and its training process say to each other: one JSON object a line."""
+"""What a supervisor and its child process say to each other: one JSON object a line."""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
+from normlab.datasets.options import ReadingOptions
 from normlab.diagnosis.measurements import Measurements
 from normlab.events import Logged as Logged
 from normlab.events import Progress as Progress
 from normlab.events import Started as Started
 from normlab.events import StatisticsRecorded as StatisticsRecorded
+from normlab.limits import Limits
 from normlab.records import (
     CheckpointRef,
     ConfusionMatrix,
     DeviceReport,
     ErrorCode,
     Evaluation,
+    PredictionError,
+    PredictionSummary,
+    ResultFormat,
     Results,
     Scores,
 )
@@ -36,6 +41,21 @@ class Train(Message):
     resume_folder: Path | None
     gpus: list[int] = Field(description="One device index for each rank; empty on the CPU.")
     threads: int = Field(description="For each rank.")
+
+
+class Predict(Message):
+    """Predict for every row or image of a file. All paths are local, and the supervisor removes them."""
+
+    kind: Literal["predict"] = "predict"
+    weights: Path
+    data: Path
+    name: str = Field(description="What the user called the file.")
+    options: ReadingOptions
+    format: ResultFormat
+    limits: Limits
+    work_folder: Path
+    gpu: int | None
+    threads: int
 
 
 class Stop(Message):
@@ -89,9 +109,31 @@ class Stopped(Message):
     kind: Literal["stopped"] = "stopped"
 
 
-Command = Train | Stop
-Outcome = Succeeded | Failed | Stopped
-Event = Ready | Started | Progress | StatisticsRecorded | Logged | CheckpointWritten | StateSaved | Outcome
+class RowsPredicted(Message):
+    kind: Literal["rows"] = "rows"
+    done: int
+    total: int
+
+
+class Predicted(Message):
+    """`folder` holds the result as its only file, and now belongs to the supervisor."""
+
+    kind: Literal["predicted"] = "predicted"
+    summary: PredictionSummary
+    folder: Path
+
+
+class PredictionFailed(Message):
+    kind: Literal["prediction_failed"] = "prediction_failed"
+    error: PredictionError
+
+
+JobCommand = Train | Predict
+Command = JobCommand | Stop
+Outcome = Succeeded | Failed | Predicted | PredictionFailed | Stopped
+"""A job's last event."""
+Report = Started | Progress | StatisticsRecorded | Logged | CheckpointWritten | StateSaved | RowsPredicted
+Event = Ready | Report | Outcome
 
 COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="kind")])
 EVENTS: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])

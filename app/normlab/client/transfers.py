@@ -4,13 +4,13 @@ import hashlib
 import io
 import os
 import tempfile
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from normlab.datasets.packing import zip_folder
 from normlab.errors import Conflict
+from normlab.files import replacing
 
 OnProgress = Callable[[int, int], None]
 """Called with the bytes done so far, and with their total."""
@@ -46,10 +46,8 @@ def save_verified(
     chunks: Iterable[bytes], target: Path, size: int, sha256: str, on_progress: OnProgress | None
 ) -> None:
     """`target` appears, or is replaced, only once all of it has arrived with the right checksum."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.part")
     digest = hashlib.sha256()
-    try:
+    with replacing(target) as partial:
         with partial.open("xb") as file:
             for chunk in chunks:
                 file.write(chunk)
@@ -61,8 +59,5 @@ def save_verified(
         if digest.hexdigest() != sha256:
             raise Conflict(
                 f"{target.name} arrived with the wrong SHA-256, and was not saved. Download it again: "
-                "it is damaged, or the run has just replaced this checkpoint."
+                "it is damaged, or has just been replaced."
             )
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)

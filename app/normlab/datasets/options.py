@@ -1,11 +1,13 @@
 """What an upload may say about its file. Only an ambiguous file needs more than `label`."""
 
 import io
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from normlab.datasets.format import DateOrder, DecimalMark, Delimiter, Fit, TaskName
+from normlab.errors import Fault, Invalid
 
 
 class ReadingOptions(BaseModel):
@@ -38,6 +40,15 @@ class ReadingOptions(BaseModel):
         except (LookupError, ValueError):
             raise ValueError(f"{encoding!r} is not a text encoding. Try cp1252 or utf-16.") from None
         return encoding
+
+
+def checked_options(given: Mapping[str, Any]) -> ReadingOptions:
+    """From a caller's keyword arguments, where None means the default."""
+    try:
+        return ReadingOptions(**{name: value for name, value in given.items() if value is not None})
+    except ValidationError as error:
+        faults = [Fault(place=str(each["loc"][0]), message=each["msg"]) for each in error.errors()]
+        raise Invalid(faults) from None
 
 
 class DatasetOptions(ReadingOptions):

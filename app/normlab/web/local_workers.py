@@ -14,7 +14,6 @@ from normlab.service.queue import leases
 from normlab.service.store import workers
 from normlab.service.store.checkpoints import tidy_up_after
 from normlab.service.store.database import OUTAGES
-from normlab.service.store.tables import Run
 from normlab.settings import DeviceChoice
 
 logger = logging.getLogger(__name__)
@@ -77,9 +76,9 @@ def _run(service: Service, arguments: list[str], stopping: threading.Event) -> i
 
 
 def _forget(service: Service, name: str) -> None:
-    """This worker is known to be dead, so its runs need not wait for their leases to expire."""
+    """This worker is known to be dead, so its jobs need not wait for their leases to expire."""
     with suppress(*OUTAGES, Unavailable):
         with service.database.writing() as session:
             workers.withdraw(session, name)
-            lost = leases.revoke(session, Run.worker == name)
+            lost = leases.revoke(session, lambda table: table.worker == name)
         tidy_up_after(service.database, service.storage, lost)

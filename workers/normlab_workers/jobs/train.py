@@ -8,7 +8,7 @@ from normlab_workers.models.export import require_onnx
 from normlab_workers.models.network import uses_own_kernels
 from normlab_workers.protocol import Failed, Outcome, Started, Stopped, Succeeded, Train
 from normlab_workers.runtime.channel import Channel, Interrupted
-from normlab_workers.runtime.devices import check_device, rank_devices, run_environment
+from normlab_workers.runtime.devices import check_device, job_environment, rank_devices
 from normlab_workers.runtime.failures import CannotTrain, Diverged, describe_failure
 from normlab_workers.training.conclusion import conclude, explain_divergence
 from normlab_workers.training.publisher import Checkpoints, Publisher
@@ -27,7 +27,7 @@ def train(command: Train, channel: Channel, *, publish: bool = True) -> Outcome:
             require_onnx()
         devices = rank_devices(command)
         reference = any(check_device(device).problem for device in devices)
-        with run_environment(command, devices[0], reference):
+        with job_environment(command.threads, devices[0], reference):
             return _Attempt(command, channel, reference, publish).run()
     except Exception as error:
         if not isinstance(error, CannotTrain):

@@ -11,7 +11,7 @@ from torch import nn
 
 from normlab.datasets.format import Manifest
 from normlab.records import Scores
-from normlab.spec import Spec, plan_network
+from normlab.spec import NetworkPlan, Spec, plan_network
 from normlab_workers.models.files import Tensors, read_tensors, write_tensors
 from normlab_workers.models.network import build_network
 
@@ -24,6 +24,14 @@ class Checkpoint:
     step: int
     weights: Tensors
     scores: Scores
+
+
+@dataclass(frozen=True)
+class RestoredNetwork:
+    module: nn.Module
+    spec: Spec
+    manifest: Manifest
+    plan: NetworkPlan
 
 
 def copy_weights(model: nn.Module) -> Tensors:
@@ -61,7 +69,11 @@ def load_checkpoint(path: str | PathLike[str]) -> nn.Module:
     It takes a batch in the data's own units and returns logits or, for regression, a column of predictions.
     Raises ValueError if normlab did not write the file, or a newer version did.
     """
-    weights, metadata = read_tensors(Path(path), WEIGHTS_VERSION)
+    return restore_network(Path(path)).module
+
+
+def restore_network(path: Path) -> RestoredNetwork:
+    weights, metadata = read_tensors(path, WEIGHTS_VERSION)
     if not {"spec", "dataset"} <= metadata.keys():
         raise ValueError(f"{path} is not a normlab checkpoint: its metadata has no spec and dataset.")
     try:
@@ -71,7 +83,8 @@ def load_checkpoint(path: str | PathLike[str]) -> nn.Module:
         raise ValueError(
             f"{path} describes a network that this normlab does not know. Upgrade normlab."
         ) from error
+    plan = plan_network(spec.network, manifest.facts())
     with torch.random.fork_rng(devices=[]):
-        model = build_network(plan_network(spec.network, manifest.facts()), manifest)
+        model = build_network(plan, manifest)
     model.load_state_dict(weights)
-    return model
+    return RestoredNetwork(model, spec, manifest, plan)

@@ -1,4 +1,4 @@
-"""A run's line to its supervisor: events go out, and a request to stop comes in."""
+"""A job's line to its supervisor: events go out, and a request to stop comes in."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ from normlab_workers.protocol import Event, Logged, Stop
 
 
 class Interrupted(Exception):
-    """Unwinds whatever the run was doing when it was asked to stop."""
+    """Unwinds whatever the job was doing when it was asked to stop."""
 
 
 class Channel:

@@ -68,11 +68,11 @@ def rank_devices(command: Train) -> list[torch.device]:
 
 
 @contextmanager
-def run_environment(command: Train, device: torch.device, reference: bool) -> Iterator[None]:
-    """The process-wide settings that one run needs, and that must not outlive it."""
+def job_environment(threads: int, device: torch.device, reference: bool) -> Iterator[None]:
+    """The process-wide settings that one job needs, and that must not outlive it."""
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(command.threads)
+        torch.set_num_threads(threads)
         stack.enter_context(torch.random.fork_rng(devices=[]))
         if reference:
             stack.enter_context(use_backend("reference"))

@@ -1,4 +1,4 @@
-"""Claims runs, has a child process train them, and stores what it reports. It never imports torch."""
+"""Claims jobs, has a child process do them, and stores what it reports. It never imports torch."""
 
 from normlab_workers.supervisor.worker import run_worker
 

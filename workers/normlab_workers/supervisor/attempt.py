@@ -1,112 +1,109 @@
-"""One attempt at a run, from its claim to the end of its lease."""
+"""One attempt at a job of any kind, from its claim to the end of its lease."""
 
 import logging
 import tempfile
 import threading
+from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import Generic
 
-from normlab.records import RunError
+from normlab.records import InterruptionCause
 from normlab.service.context import Service
+from normlab.service.queue.claims import J
 from normlab.service.queue.leases import Lease, LeaseLost
-from normlab.service.store.checkpoints import remove_unused_folders
-from normlab.service.store.tables import Dataset, Run
-from normlab.spec import Spec
-from normlab_workers.protocol import Failed, Outcome, Stopped, Succeeded, Train
+from normlab_workers.protocol import Event, JobCommand, Outcome, Stopped
+from normlab_workers.supervisor.capacity import Allocation
 from normlab_workers.supervisor.journal import Abandoned, Journal
 from normlab_workers.supervisor.pool import ProcessPool
-from normlab_workers.supervisor.process import Exited, TrainingProcess
-from normlab_workers.supervisor.recovery import rewind_to_saved_state
+from normlab_workers.supervisor.process import Exited, JobProcess
 from normlab_workers.supervisor.watch import Watch
 
 logger = logging.getLogger(__name__)
 
 
-class Attempt:
-    def __init__(self, service: Service, run: Run, worker_stopping: threading.Event) -> None:
-        self._service = service
-        self._run = run
-        self._label = f"run={run.id} attempt={run.attempt}"
-        lease = Lease(run.id, run.attempt, service.settings.lease_seconds)
-        self._watch = Watch(service.database, lease, worker_stopping)
-        self._journal = Journal(service, lease, self._watch.out_of_time)
+class Attempt(ABC, Generic[J]):
+    _journal: Journal[J]
 
-    def train(self, pool: ProcessPool, gpus: tuple[int, ...], scratch: Path) -> None:
-        logger.info("%s claimed", self._label)
+    def __init__(self, service: Service, job: J, worker_stopping: threading.Event) -> None:
+        self._service = service
+        self._job = job
+        self._lease = Lease(job, service.settings.lease_seconds)
+        self._watch = Watch(service.database, self._lease, worker_stopping)
+
+    def run(self, pool: ProcessPool, allocation: Allocation, scratch: Path) -> None:
+        label = self._job.log_label
+        logger.info("%s claimed", label)
         try:
             with self._watch.watching():
-                run = self._conclude(self._outcome(pool, gpus, scratch))
-            logger.info("%s %s at step %d", self._label, run.status, run.step)
+                job = self._work(pool, allocation, scratch)
+            logger.info("%s %s", label, job.status)
         except LeaseLost:
-            logger.warning("%s is no longer this worker's, and was stopped", self._label)
+            logger.warning("%s is no longer this worker's, and was stopped", label)
         except Exception:
-            logger.exception("%s could not be concluded; it goes on when its lease expires", self._label)
-        self._tidy()
+            logger.exception("%s could not be concluded; it goes on when its lease expires", label)
+        try:
+            self._tidy()
+        except Exception as error:
+            logger.warning("%s left files behind: %s", label, error)
 
-    def _outcome(
-        self, pool: ProcessPool, gpus: tuple[int, ...], scratch: Path
-    ) -> Outcome | Exited | Exception:
+    @abstractmethod
+    def _prepare(self, allocation: Allocation, folder: Path) -> JobCommand:
+        """Bring the job's files to this machine. `folder` is the attempt's own, with an empty `work`."""
+
+    @abstractmethod
+    def _record(self, event: Event) -> None: ...
+
+    @abstractmethod
+    def _leaves_process_sound(self, outcome: Outcome) -> bool:
+        """After a failure that nobody foresaw, a process is not given another job."""
+
+    @abstractmethod
+    def _conclude(self, outcome: Outcome) -> J:
+        """Store that the job has succeeded or failed."""
+
+    @abstractmethod
+    def _interrupt(self, cause: InterruptionCause, explanation: str) -> J: ...
+
+    @abstractmethod
+    def _explain(self, exited: Exited) -> str: ...
+
+    @abstractmethod
+    def _tidy(self) -> None:
+        """Remove the stored files that nothing needs any more."""
+
+    def _work(self, pool: ProcessPool, allocation: Allocation, scratch: Path) -> J:
         try:
             made = self._journal.patiently(
                 lambda: tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True)
             )
             with made as folder:
-                job = self._prepare(gpus, Path(folder))
-                with pool.borrow(gpus) as process:
-                    process.send(job)
+                self._journal.patiently(Path(folder, "work").mkdir)
+                command = self._prepare(allocation, Path(folder))
+                with pool.borrow(allocation.gpus) as process:
+                    process.send(command)
                     with self._watch.steering(process):
-                        return self._follow(process)
+                        ending = self._follow(process)
+                if not isinstance(ending, Stopped | Exited):
+                    return self._conclude(ending)
         except LeaseLost:
             raise
         except Abandoned:
-            return Stopped()
+            ending = Stopped()
         except Exception as error:
-            logger.exception("%s could not be supervised", self._label)
-            return error
+            logger.exception("%s could not be supervised", self._job.log_label)
+            return self._interrupt("crash", f"The worker met {type(error).__name__}: {error}")
 
-    def _prepare(self, gpus: tuple[int, ...], folder: Path) -> Train:
-        assert self._run.threads is not None, "a claim settles the threads"
-        stored = self._journal.write(lambda session, run: session.get_one(Dataset, run.dataset).folder)
-        work_folder = folder / "work"
-        self._journal.patiently(work_folder.mkdir)
-        return Train(
-            spec=Spec.model_validate(self._run.spec),
-            dataset_folder=self._journal.patiently(lambda: self._service.storage.local(stored)),
-            work_folder=work_folder,
-            resume_folder=rewind_to_saved_state(self._journal, self._service.storage, folder),
-            gpus=list(gpus),
-            threads=self._run.threads,
-        )
+        if isinstance(ending, Exited) and not self._watch.out_of_time.is_set():
+            return self._interrupt("crash", self._explain(ending))
+        if self._watch.reason == "shutdown":
+            return self._interrupt("shutdown", "Its worker was shut down.")
+        return self._interrupt("pause", "It was paused.")
 
-    def _follow(self, process: TrainingProcess) -> Outcome | Exited:
+    def _follow(self, process: JobProcess) -> Outcome | Exited:
         for event in process.events():
-            if isinstance(event, Failed) and event.code != "diverged":
-                process.kill()  # Whatever went wrong may have left it unsound.
+            if isinstance(event, Outcome) and not self._leaves_process_sound(event):
+                process.kill()
             if isinstance(event, Outcome | Exited):
                 return event
-            self._journal.record(event)
+            self._record(event)
         raise AssertionError("events end with the process's exit")
-
-    def _conclude(self, outcome: Outcome | Exited | Exception) -> Run:
-        match outcome:
-            case Succeeded():
-                return self._journal.succeed(outcome)
-            case Failed():
-                return self._journal.fail(
-                    RunError(code=outcome.code, message=outcome.message), outcome.measurements
-                )
-            case Exception():
-                return self._journal.interrupt("crash", f"The worker met {type(outcome).__name__}: {outcome}")
-            case Exited() if not self._watch.out_of_time.is_set():
-                return self._journal.interrupt("crash", outcome.explain())
-            case _ if self._watch.reason == "shutdown":
-                return self._journal.interrupt("shutdown", "Its worker was shut down.")
-            case _:
-                return self._journal.interrupt("pause", "It was paused.")
-
-    def _tidy(self) -> None:
-        try:
-            remove_unused_folders(
-                self._service.database, self._service.storage, self._run.id, self._run.attempt
-            )
-        except Exception as error:
-            logger.warning("%s left files behind: %s", self._label, error)

@@ -1,13 +1,14 @@
-"""A worker's cores and GPUs, and which of them its runs hold."""
+"""A worker's cores and GPUs, and which of them its jobs hold."""
 
 import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import joblib
 
-from normlab.service.queue.claims import Lane, cpu_lane, gpu_lane
-from normlab.service.store.tables import Run
+from normlab.service.queue.claims import OTHER_PREDICTIONS, SMALL_PREDICTIONS, JobQueue, cpu_runs, gpu_runs
+from normlab.service.store.tables import Job, Run
 
 
 @dataclass(frozen=True)
@@ -26,49 +27,73 @@ class Share:
 
 
 @dataclass(frozen=True, eq=False)
-class Seat:
-    """What one run holds: GPUs, or else cores."""
+class Allocation:
+    """What one job holds: GPUs, or else cores."""
 
+    queue: JobQueue[Job]
     gpus: tuple[int, ...] = ()
     cores: int = 0
 
 
 class Capacity:
+    """Runs share the cores and the GPUs. Predictions never wait for them, since training can take days.
+
+    There is room for one small prediction, which holds nothing, and for one other. That takes a free GPU, or
+    else the free cores, or else one core beside the runs.
+    """
+
     def __init__(self, cores: int, gpus: Sequence[int], max_cpu_runs: int) -> None:
         self.cores = cores
         self.gpus = list(gpus)
         self._max_cpu_runs = max_cpu_runs
-        self._gpu_lane, self._cpu_lane = gpu_lane(cores, len(gpus)), cpu_lane(cores, len(gpus))
-        self._seats: set[Seat] = set()
+        self._gpu_runs, self._cpu_runs = gpu_runs(cores, len(gpus)), cpu_runs(cores, len(gpus))
+        self._allocations: set[Allocation] = set()
         self._lock = threading.Lock()
 
     @property
     def is_idle(self) -> bool:
-        return not self._seats
+        return not self._allocations
 
-    def openings(self) -> Iterator[tuple[Lane, int]]:
-        """Each lane that has room, with how many GPUs or cores are free in it."""
+    def openings(self) -> Iterator[tuple[JobQueue[Job], int]]:
+        """Each queue that there is room for, with how much is free: places, GPUs or cores."""
+        jobs = Counter(allocation.queue for allocation in self._held())
+        for queue in (SMALL_PREDICTIONS, OTHER_PREDICTIONS):
+            if not jobs[queue]:
+                yield queue, 1
         if free_gpus := self._free_gpus():
-            yield self._gpu_lane, len(free_gpus)
-        with self._lock:
-            held = [seat.cores for seat in self._seats if seat.cores]
-        if sum(held) < self.cores and len(held) < self._max_cpu_runs:
-            yield self._cpu_lane, self.cores - sum(held)
+            yield self._gpu_runs, len(free_gpus)
+        if (free_cores := self._free_cores()) > 0 and jobs[self._cpu_runs] < self._max_cpu_runs:
+            yield self._cpu_runs, free_cores
 
-    def seat(self, lane: Lane, run: Run) -> Seat:
-        assert run.threads is not None, "a claim settles the threads"
-        if lane is self._gpu_lane:
-            seat = Seat(gpus=tuple(self._free_gpus()[: run.ranks]))
-        else:
-            seat = Seat(cores=min(run.threads * run.ranks, self.cores))
+    def allocate(self, queue: JobQueue[Job], job: Job) -> Allocation:
+        allocation = self._allocation_for(queue, job)
         with self._lock:
-            self._seats.add(seat)
-        return seat
+            self._allocations.add(allocation)
+        return allocation
 
-    def release(self, seat: Seat) -> None:
+    def release(self, allocation: Allocation) -> None:
         with self._lock:
-            self._seats.remove(seat)
+            self._allocations.remove(allocation)
+
+    def _allocation_for(self, queue: JobQueue[Job], job: Job) -> Allocation:
+        if isinstance(job, Run):
+            assert job.threads is not None, "a claim settles the threads"
+            if queue is self._gpu_runs:
+                return Allocation(queue, gpus=tuple(self._free_gpus()[: job.ranks]))
+            return Allocation(queue, cores=min(job.threads * job.ranks, self.cores))
+        if queue is SMALL_PREDICTIONS:
+            return Allocation(queue)
+        if free_gpus := self._free_gpus():
+            return Allocation(queue, gpus=(free_gpus[0],))
+        return Allocation(queue, cores=max(self._free_cores(), 1))
+
+    def _held(self) -> list[Allocation]:
+        with self._lock:
+            return list(self._allocations)
 
     def _free_gpus(self) -> list[int]:
-        with self._lock:
-            return [gpu for gpu in self.gpus if not any(gpu in seat.gpus for seat in self._seats)]
+        held = {gpu for allocation in self._held() for gpu in allocation.gpus}
+        return [gpu for gpu in self.gpus if gpu not in held]
+
+    def _free_cores(self) -> int:
+        return self.cores - sum(allocation.cores for allocation in self._held())

@@ -1,27 +1,18 @@
-"""Stores what an attempt reports. Each write holds the lease, and outlasts an outage or a full disk."""
+"""An attempt's writes. Each holds the lease, and outlasts an outage or a full disk."""
 
 import itertools
 import logging
 import threading
-import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from sqlalchemy.orm import Session
 
-from normlab.diagnosis import Measurements
 from normlab.errors import DISK_FULL, Unavailable
-from normlab.records import InterruptionCause, RunError, StoredFile
-from normlab.service import ingest
 from normlab.service.context import Service
-from normlab.service.queue import transitions
+from normlab.service.queue.claims import J
 from normlab.service.queue.leases import Lease
-from normlab.service.store import checkpoints
 from normlab.service.store.database import OUTAGES, describe_outage
-from normlab.service.store.files import describe_files
-from normlab.service.store.tables import ResumeState, Run
-from normlab_workers import protocol
 
 logger = logging.getLogger(__name__)
 
@@ -34,13 +25,11 @@ class Abandoned(Exception):
     """The attempt had to stop while it was waiting out an outage."""
 
 
-class Journal:
-    def __init__(self, service: Service, lease: Lease, out_of_time: threading.Event) -> None:
+class Journal(Generic[J]):
+    def __init__(self, service: Service, lease: Lease[J], out_of_time: threading.Event) -> None:
         self._service = service
         self._lease = lease
         self._out_of_time = out_of_time
-        self._serials = itertools.count(1)
-        self._first_progress: tuple[float, int] | None = None
 
     def patiently(self, action: Callable[[], T]) -> T:
         """Try until it works. An action must bear repeating: a commit may succeed and still raise."""
@@ -51,102 +40,15 @@ class Journal:
                 if isinstance(error, OSError) and error.errno not in DISK_FULL:
                     raise
                 if tries == 0:
-                    label = f"run={self._lease.run_id} attempt={self._lease.attempt}"
+                    label = self._lease.job.log_label
                     logger.warning("%s waits until it can write: %s", label, describe_outage(error))
                 if self._out_of_time.wait(RETRY_SECONDS):
                     raise Abandoned from error
         raise AssertionError("the count never ends")
 
-    def write(self, change: Callable[[Session, Run], T]) -> T:
+    def write(self, change: Callable[[Session, J], T]) -> T:
         def transact() -> T:
             with self._service.database.writing() as session:
                 return change(session, self._lease.hold(session))
 
         return self.patiently(transact)
-
-    def record(self, event: protocol.Event) -> None:
-        match event:
-            case protocol.Started() | protocol.StatisticsRecorded() | protocol.Logged():
-                self.write(lambda session, run: ingest.record(session, run, event))
-            case protocol.Progress():
-                self.write(lambda session, run: self._advance(session, run, event))
-            case protocol.CheckpointWritten() | protocol.StateSaved() if self._out_of_time.is_set():
-                pass  # Storing large files could hold a cancelled run up for minutes.
-            case protocol.CheckpointWritten():
-                self._keep_checkpoint(event)
-            case protocol.StateSaved():
-                self._keep_state(event)
-
-    def succeed(self, outcome: protocol.Succeeded) -> Run:
-        def change(session: Session, run: Run) -> Run:
-            ingest.succeed(
-                session,
-                run,
-                outcome.results,
-                outcome.confusion_matrix,
-                outcome.evaluation,
-                outcome.measurements,
-            )
-            return run
-
-        return self.write(change)
-
-    def fail(self, error: RunError, measurements: Measurements | None) -> Run:
-        def change(session: Session, run: Run) -> Run:
-            ingest.fail(session, run, error, measurements)
-            return run
-
-        return self.write(change)
-
-    def interrupt(self, cause: InterruptionCause, explanation: str) -> Run:
-        def change(session: Session, run: Run) -> Run:
-            transitions.interrupt(session, run, cause, explanation)
-            return run
-
-        return self.write(change)
-
-    def _advance(self, session: Session, run: Run, progress: protocol.Progress) -> None:
-        self._first_progress = self._first_progress or (time.monotonic(), progress.step)
-        began, first_step = self._first_progress
-        if progress.step > first_step:
-            seconds_per_step = (time.monotonic() - began) / (progress.step - first_step)
-            seconds_left = seconds_per_step * (run.total_steps - progress.step)
-            progress = progress.model_copy(update={"seconds_left": seconds_left})
-        ingest.record(session, run, progress)
-
-    def _keep_checkpoint(self, written: protocol.CheckpointWritten) -> None:
-        folder, files = self._store(written.folder)
-        self.write(
-            lambda session, run: ingest.keep_checkpoint(
-                session,
-                run,
-                written.refs,
-                step=written.step,
-                scores=written.scores,
-                folder=folder,
-                files=files,
-            )
-        )
-
-    def _keep_state(self, saved: protocol.StateSaved) -> None:
-        folder, files = self._store(saved.folder)
-
-        def change(session: Session, run: Run) -> None:
-            checkpoints.add_state(
-                session, ResumeState(run_id=run.id, step=saved.step, folder=folder, files=files)
-            )
-            if saved.step > (run.resumed_from_step or 0):
-                run.crashes_in_a_row = 0
-
-        self.write(change)
-        self.patiently(self._remove_superseded_files)
-
-    def _store(self, source: Path) -> tuple[str, list[StoredFile]]:
-        files = describe_files(source)
-        folder = checkpoints.attempt_folder(self._lease.run_id, self._lease.attempt, next(self._serials))
-        self.patiently(lambda: self._service.storage.put(source, folder))
-        return folder, files
-
-    def _remove_superseded_files(self) -> None:
-        database, storage = self._service.database, self._service.storage
-        checkpoints.remove_unused_folders(database, storage, self._lease.run_id, self._lease.attempt)

@@ -1,4 +1,4 @@
-"""A training process, seen from its supervisor."""
+"""The child process that trains or predicts, seen from its supervisor."""
 
 import logging
 import os
@@ -21,7 +21,10 @@ logger = logging.getLogger(__name__)
 # It is a process of its own, so it acts even while training is deep in native code.
 GUARD = ["sh", "-c", "trap '' TERM; read _; kill -s KILL 0"]
 
-# Training waits when this many events are unstored, as they are while the database is down.
+ALL_JOBS = "normlab_workers.process"
+PREDICTIONS_ONLY = "normlab_workers.process.predictions"
+
+# A job waits when this many events are unstored, as they are while the database is down.
 BACKLOG = 1000
 
 
@@ -29,19 +32,21 @@ BACKLOG = 1000
 class Exited:
     status: int
 
-    def explain(self) -> str:
+    def explain(self, work: str = "training", smaller: str = "batch or network") -> str:
         if self.status == -signal.SIGKILL:
             return (
-                "The training process was killed. The likely cause is that the machine ran out of memory: "
-                "try a smaller batch or network."
+                f"The {work} process was killed. The likely cause is that the machine ran out of memory: "
+                f"try a smaller {smaller}."
             )
         if self.status < 0:
-            return f"The training process died of a signal: {signal.strsignal(-self.status)}."
-        return f"The training process exited with status {self.status}. The log has its last words."
+            return f"The {work} process died of a signal: {signal.strsignal(-self.status)}."
+        return f"The {work} process exited with status {self.status}. The log has its last words."
 
 
-class TrainingProcess:
-    def __init__(self, gpus: tuple[int, ...] = (), *, find_gpus: bool = False) -> None:
+class JobProcess:
+    def __init__(
+        self, gpus: tuple[int, ...] = (), *, find_gpus: bool = False, module: str = ALL_JOBS
+    ) -> None:
         """With `find_gpus`, its `Ready` reports on every GPU of the machine."""
         named = "all" if find_gpus else ",".join(map(str, gpus))
         self.gpus = gpus
@@ -51,7 +56,7 @@ class TrainingProcess:
         self._sending = threading.Lock()
         self._guard = subprocess.Popen(GUARD, stdin=subprocess.PIPE, process_group=0)
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "normlab_workers.process", *(["--gpus", named] if named else [])],
+            [sys.executable, "-P", "-m", module, *(["--gpus", named] if named else [])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -105,7 +110,7 @@ class TrainingProcess:
                     if line.endswith(b"\n"):  # A process that is killed may stop in mid-line.
                         self._events.put(EVENTS.validate_json(line))
         except ValidationError:
-            logger.exception("Training process %d broke the protocol", self._child.pid)
+            logger.exception("Child process %d broke the protocol", self._child.pid)
             self.kill()
 
     def _read_output(self) -> None:
@@ -116,7 +121,7 @@ class TrainingProcess:
                 if self.has_listener:
                     self._events.put(Logged(message=text))
                 else:
-                    logger.warning("Training process %d: %s", self._child.pid, text)
+                    logger.warning("Child process %d: %s", self._child.pid, text)
 
     def _reap(self) -> None:
         status = self._child.wait()

@@ -12,7 +12,7 @@ from normlab.service.store.tables import Checkpoint, ResumeState, Run
 from normlab_workers.supervisor.journal import Journal
 
 
-def rewind_to_saved_state(journal: Journal, storage: Storage, scratch: Path) -> Path | None:
+def rewind_to_saved_state(journal: Journal[Run], storage: Storage, scratch: Path) -> Path | None:
     """Forget all that the run recorded after that state, and return the state's local folder, if any."""
     for state in journal.write(lambda session, run: checkpoints.list_states(session, run.id)):
         folder = scratch / f"resume-{state.step}"

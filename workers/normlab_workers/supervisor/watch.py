@@ -1,4 +1,4 @@
-"""Keeps an attempt's lease alive, and stops its training when a user, a shutdown or a lost lease says so."""
+"""Keeps an attempt's lease alive, and stops its work when a user, a shutdown or a lost lease says so."""
 
 import threading
 import time
@@ -8,20 +8,21 @@ from typing import Literal
 
 from normlab.service.queue.leases import Lease, LeaseLost
 from normlab.service.store.database import OUTAGES, Database
+from normlab.service.store.tables import Job
 from normlab_workers.protocol import Stop
-from normlab_workers.supervisor.process import TrainingProcess
+from normlab_workers.supervisor.process import JobProcess
 
 Reason = Literal["cancel", "pause", "shutdown", "lease_lost"]
 
 # Each look at the database takes a core from training for a moment.
 POLL_SECONDS = 0.25
 POLL_SECONDS_WHILE_STOPPING = 0.05
-# How long training gets to stop by itself before it is killed. A pause never gives up a step.
+# How long a job gets to stop by itself before it is killed. A pause never gives up a step.
 GRACE_SECONDS: dict[Reason, float] = {"cancel": 1.3, "pause": float("inf"), "shutdown": 45, "lease_lost": 0}
 
 
 class Watch:
-    def __init__(self, database: Database, lease: Lease, worker_stopping: threading.Event) -> None:
+    def __init__(self, database: Database, lease: Lease[Job], worker_stopping: threading.Event) -> None:
         self.reason: Reason | None = None
         self.out_of_time = threading.Event()
         self._database = database
@@ -29,7 +30,7 @@ class Watch:
         self._worker_stopping = worker_stopping
         self._deadline = float("inf")
         self._renewed_at = time.monotonic()
-        self._process: TrainingProcess | None = None
+        self._process: JobProcess | None = None
         self._has_asked = False
         self._lock = threading.Lock()
 
@@ -41,15 +42,15 @@ class Watch:
             while not done.wait(POLL_SECONDS_WHILE_STOPPING if self.reason else POLL_SECONDS):
                 self._look()
 
-        threading.Thread(target=loop, name=f"watch-{self._lease.run_id}", daemon=True).start()
+        threading.Thread(target=loop, name=f"watch {self._lease.job.log_label}", daemon=True).start()
         try:
             yield
         finally:
             done.set()
 
     @contextmanager
-    def steering(self, process: TrainingProcess) -> Iterator[None]:
-        """Outside this block the process may be training another run, and must be left alone."""
+    def steering(self, process: JobProcess) -> Iterator[None]:
+        """Outside this block the process may be at another job, and must be left alone."""
         self._process = process
         try:
             yield
@@ -76,7 +77,7 @@ class Watch:
     def _reasons_to_stop(self) -> list[Reason]:
         reasons: list[Reason] = ["shutdown"] if self._worker_stopping.is_set() else []
         try:
-            with suppress(*OUTAGES):  # Train on: no write gets past a lease that was lost meanwhile.
+            with suppress(*OUTAGES):  # Go on: no write gets past a lease that was lost meanwhile.
                 with self._database.reading() as session:
                     request = self._lease.stop_request(session)
                 reasons = [request, *reasons] if request else reasons

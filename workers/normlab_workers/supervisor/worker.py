@@ -1,4 +1,4 @@
-"""A worker process: a Celery worker whose one task claims runs."""
+"""A worker process: a Celery worker whose one task claims jobs."""
 
 import logging
 import signal
@@ -25,7 +25,7 @@ from normlab.settings import DeviceChoice, Settings
 from normlab_workers.supervisor.capacity import Capacity, Share
 from normlab_workers.supervisor.dispatcher import Dispatcher
 from normlab_workers.supervisor.pool import ProcessPool
-from normlab_workers.supervisor.process import Exited, TrainingProcess
+from normlab_workers.supervisor.process import PREDICTIONS_ONLY, Exited, JobProcess
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def run_worker(
     name: str | None = None,
     share: Share = WHOLE_MACHINE,
 ) -> None:
-    """Train runs until SIGTERM or SIGINT, and then save and hand back those in hand."""
+    """Do jobs until SIGTERM or SIGINT, and then save and hand back those in hand."""
     configure_logging(settings.log_level)
     name = name or workers.new_worker_name()
     with starting():
@@ -51,10 +51,15 @@ def run_worker(
         schema.require_current(service.database)
         service.storage.require_writable(RUNS_FOLDER)
 
-    with closing(ProcessPool()) as pool, scratch_folder(settings) as scratch:
+    with (
+        closing(ProcessPool()) as pool,
+        closing(ProcessPool(PREDICTIONS_ONLY)) as reserved,
+        scratch_folder(settings) as scratch,
+    ):
         devices, gpus = _warm_up(pool, device, share)
+        reserved.add(JobProcess(module=PREDICTIONS_ONLY))
         capacity = Capacity(settings.worker_cores or share.cores(), gpus, settings.worker_max_cpu_runs)
-        dispatcher = Dispatcher(service, name, capacity, pool, scratch)
+        dispatcher = Dispatcher(service, name, capacity, pool, reserved, scratch)
         broker = Broker(settings)
         broker.declare(len(gpus))
         with _announced(service, name, capacity, devices, dispatcher.stopping), service.reconciler.running():
@@ -63,7 +68,7 @@ def run_worker(
 
 def _warm_up(pool: ProcessPool, device: DeviceChoice, share: Share) -> tuple[list[DeviceReport], list[int]]:
     """Start the first training process, which tells what devices there are: the supervisor has no torch."""
-    process = TrainingProcess(find_gpus=device != "cpu")
+    process = JobProcess(find_gpus=device != "cpu")
     pool.add(process)
     ready = process.wait_until_ready()
     if isinstance(ready, Exited):
@@ -80,7 +85,7 @@ def _warm_up(pool: ProcessPool, device: DeviceChoice, share: Share) -> tuple[lis
     if found:
         process.close()  # It holds memory on every GPU; from here on each has a process of its own.
         for gpu in gpus:
-            pool.add(TrainingProcess((gpu,)))
+            pool.add(JobProcess((gpu,)))
 
     devices = [report for report in ready.devices if report.device == "cpu"] + [found[gpu] for gpu in gpus]
     for report in devices:
@@ -126,8 +131,8 @@ def _announced(
 
 
 def _consume(broker: Broker, name: str, gpus: int, dispatcher: Dispatcher) -> None:
-    def claim_runs() -> None:
-        dispatcher.claim_runs()
+    def claim_jobs() -> None:
+        dispatcher.claim_jobs()
 
     def begin_to_stop(*_: object) -> None:
         dispatcher.stopping.set()
@@ -142,7 +147,7 @@ def _consume(broker: Broker, name: str, gpus: int, dispatcher: Dispatcher) -> No
 
     # Its warning about root is for brokers that may carry pickles. This one takes JSON alone.
     warnings.filterwarnings("ignore", category=SecurityWarning)
-    broker.celery.task(name=WAKE_UP_TASK)(claim_runs)
+    broker.celery.task(name=WAKE_UP_TASK)(claim_jobs)
     # Any receiver keeps Celery out of the logging.
     signals.setup_logging.connect(lambda **_: None, weak=False)
     # Threads, because a prefork task never learns of a shutdown. One of them, because a busy worker

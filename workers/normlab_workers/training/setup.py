@@ -1,6 +1,5 @@
 """What stays the same from a run's first step to its last: its spec, data, network plan and task."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,17 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from normlab.datasets.format import open_dataset
-from normlab.spec import NetworkPlan, Training, plan_network, total_steps
+from normlab.spec import plan_network, total_steps
+from normlab_workers.models.batch_size import evaluation_batch_size
 from normlab_workers.protocol import Train
 from normlab_workers.runtime.failures import CannotTrain
 from normlab_workers.training.data.batches import Batches
 from normlab_workers.training.data.samples import DeviceSplit
 from normlab_workers.training.ranks.group import Ranks
 from normlab_workers.training.tasks import task_for
-
-# A batch's largest activation then stays in the cache, and a stop never waits long for it.
-VALUES_IN_A_BATCH = 2**21
-LARGEST_BATCH = 1024
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ class Setup:
         self.batches = Batches(DeviceSplit(self.dataset.train, device), self.spec)
         self.val = DeviceSplit(self.dataset.val, device)
         self.val_baseline = self.task.baseline(self.val.targets)
-        self._evaluation_batch_size = _evaluation_batch_size(self.spec.training, self.plan)
+        self._evaluation_batch_size = evaluation_batch_size(self.spec.training, self.plan)
         if (metric := self.task.metric).name not in self.val_baseline:
             raise CannotTrain(
                 f"training.metric is {metric.name}, which the validation split leaves undefined: all of its "
@@ -63,14 +59,3 @@ class Setup:
         # The loss keeps the arithmetic of release 0.1.0 to the last bit, since it breaks ties for `best`.
         loss = ranks.total(torch.stack(losses).double().sum()).item() / len(split)
         return ScoredSplit(self.task.scores(outputs, split.targets) | {"loss": loss}, outputs, split.targets)
-
-
-def _evaluation_batch_size(training: Training, plan: NetworkPlan) -> int:
-    """A layer without running statistics scores differently at another batch size, so it gets its own."""
-    layers = list(plan.walk())
-    if not all(getattr(planned.layer, "track_running_stats", True) for planned in layers):
-        return training.batch_size
-    largest = max(
-        math.prod(shape) for planned in layers for shape in (planned.input_shape, planned.output_shape)
-    )
-    return max(training.batch_size, min(VALUES_IN_A_BATCH // largest, LARGEST_BATCH))

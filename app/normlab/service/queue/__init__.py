@@ -1,1 +1,1 @@
-"""The life of a run. Its database row is the truth; the broker only wakes workers up."""
+"""The life of a job: a run or a prediction. The database holds its state; the broker only wakes workers."""

@@ -1,4 +1,4 @@
-"""Celery, set up to carry one message: "claim runs until none is left"."""
+"""Celery, set up to carry one message: "claim jobs until none is left"."""
 
 import fcntl
 import os
@@ -18,7 +18,7 @@ sqlalchemy_transport.Transport.polling_interval = 0.1
 
 
 def queue_name(gpus: int) -> str:
-    """Workers with as many GPUs can take the same runs, so they share a queue."""
+    """Workers with as many GPUs can take the same jobs, so they share a queue."""
     return f"normlab.gpus-{gpus}"
 
 

@@ -1,16 +1,23 @@
-"""Which worker takes which run."""
+"""Which worker takes which job."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
-from sqlalchemy import ColumnElement, and_, case, func, or_, select, update
+from sqlalchemy import ColumnElement, Select, and_, case, exists, func, literal, or_, select, true, update
 from sqlalchemy.orm import Session
 
 from normlab.service.store.columns import now
-from normlab.service.store.tables import Run
+from normlab.service.store.tables import Job, Prediction, Run
+
+J = TypeVar("J", bound=Job, covariant=True)
 
 # Below this many multiply-adds in a step, a second thread gains less than a second run beside it.
 SMALL_STEP = 20_000_000
+# Someone is waiting at a keyboard for a prediction from a file of this size.
+SMALL_INPUT_BYTES = 1_000_000
+# About what it takes to start a process. A small prediction waits this long for the one that is warm.
+SMALL_INPUT_PATIENCE_SECONDS = 3
 
 
 def threads_for(requested: int | None, multiply_adds_per_step: int) -> int | None:
@@ -18,62 +25,72 @@ def threads_for(requested: int | None, multiply_adds_per_step: int) -> int | Non
     return requested or (1 if multiply_adds_per_step < SMALL_STEP else None)
 
 
-@dataclass(frozen=True)
-class Lane:
-    """The runs that a worker would put on one kind of device, and how much of that device each takes."""
+@dataclass(frozen=True, eq=False)
+class JobQueue(Generic[J]):
+    """The jobs of one kind that a worker would give one of its resources, such as its cores."""
 
+    table: type[J]
     accepts: ColumnElement[bool]
-    threads: ColumnElement[Any]
     takes: ColumnElement[Any]
+    """How much of the resource a job holds."""
+    precedence: tuple[ColumnElement[Any], ...] = ()
+    """Jobs go in this order, and then by age."""
+    settles: Mapping[str, ColumnElement[Any]] = field(default_factory=dict)
+    """The further columns that a claim sets."""
+
+    def head(self, column: Any) -> Select[Any]:
+        waiting = select(column).select_from(self.table).where(self.table.status == "queued", self.accepts)
+        return waiting.order_by(*self.precedence, self.table.id).limit(1)
 
 
-def gpu_lane(cores: int, gpus: int) -> Lane:
+def gpu_runs(cores: int, gpus: int) -> JobQueue[Run]:
     accepts = and_(Run.wanted_device != "cpu", Run.ranks <= gpus)
-    return Lane(accepts, func.coalesce(Run.threads, max(cores // max(gpus, 1), 1)), Run.ranks.expression)
+    threads = func.coalesce(Run.threads, max(cores // max(gpus, 1), 1))
+    return JobQueue(Run, accepts, Run.ranks.expression, (Run.priority.desc(),), {"threads": threads})
 
 
-def cpu_lane(cores: int, gpus: int) -> Lane:
+def cpu_runs(cores: int, gpus: int) -> JobQueue[Run]:
     accepts = or_(Run.wanted_device == "cpu", and_(Run.wanted_device == "auto", Run.ranks > gpus))
     threads = func.coalesce(Run.threads, case((Run.ranks < cores, cores // Run.ranks), else_=1))
-    return Lane(accepts, threads, case((threads * Run.ranks < cores, threads * Run.ranks), else_=cores))
+    takes = case((threads * Run.ranks < cores, threads * Run.ranks), else_=cores)
+    return JobQueue(Run, accepts, takes, (Run.priority.desc(),), {"threads": threads})
 
 
-def can_take(gpus: int) -> ColumnElement[bool]:
-    return or_(Run.wanted_device != "cuda", Run.ranks <= gpus)
+_IS_SMALL = Prediction.input_bytes <= SMALL_INPUT_BYTES
+_IS_OVERDUE = Prediction.created_at < now(-SMALL_INPUT_PATIENCE_SECONDS)
+SMALL_PREDICTIONS = JobQueue(Prediction, _IS_SMALL, takes=literal(1))
+OTHER_PREDICTIONS = JobQueue(Prediction, or_(~_IS_SMALL, _IS_OVERDUE), takes=literal(1))
 
 
-def next_fits(session: Session, lane: Lane, free: int) -> bool:
+def any_waits(session: Session, gpus: int) -> bool:
+    """Whether a job waits that a worker with so many GPUs could take."""
+    could_take = {Run: or_(Run.wanted_device != "cuda", Run.ranks <= gpus), Prediction: true()}
+    waiting = (exists().where(table.status == "queued", fits) for table, fits in could_take.items())
+    return bool(session.scalar(select(or_(*waiting))))
+
+
+def next_fits(session: Session, queue: JobQueue[Job], free: int) -> bool:
     """Whether a claim would succeed. It only reads, so a busy worker can ask often."""
-    head = (
-        select(lane.takes).where(Run.status == "queued", lane.accepts).order_by(Run.priority.desc(), Run.id)
-    )
-    takes = session.scalar(head.limit(1))
+    takes = session.scalar(queue.head(queue.takes))
     return takes is not None and takes <= free
 
 
-def claim(session: Session, lane: Lane, free: int, worker: str, lease_seconds: float) -> Run | None:
-    """Lease the lane's first run if it fits. Smaller ones do not overtake it, or it could wait for ever."""
-    head = (
-        select(Run.id)
-        .where(Run.status == "queued", lane.accepts)
-        .order_by(Run.priority.desc(), Run.id)
-        .limit(1)
-        .with_for_update(skip_locked=True)
-        .correlate(None)
-        .scalar_subquery()
-    )
+def claim(session: Session, queue: JobQueue[J], free: int, worker: str, lease_seconds: float) -> J | None:
+    """Lease the queue's first job if it fits. Smaller ones do not overtake it, or it could wait for ever."""
+    table = queue.table
+    head = queue.head(table.id).with_for_update(skip_locked=True).correlate(None).scalar_subquery()
     # On PostgreSQL it takes both SKIP LOCKED and the second look at the status to rule out a double claim.
     return session.scalar(
-        update(Run)
-        .where(Run.id == head, Run.status == "queued", lane.takes <= free)
+        update(table)
+        .where(table.id == head, table.status == "queued", queue.takes <= free)
         .values(
             status="running",
-            attempt=Run.attempt + 1,
+            attempt=table.attempt + 1,
             worker=worker,
             lease_expires_at=now(lease_seconds),
-            threads=lane.threads,
-            started_at=func.coalesce(Run.started_at, now()),
+            started_at=func.coalesce(table.started_at, now()),
+            **queue.settles,
         )
-        .returning(Run),
+        .returning(table),
         execution_options={"synchronize_session": False},
     )

@@ -1,55 +1,82 @@
-"""A worker's hold on a run. Every write of an attempt goes through its lease."""
+"""A worker's hold on a job. Every write of an attempt goes through its lease."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Generic
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, exists, or_, select, union
 from sqlalchemy.orm import Session
 
 from normlab.records import StopRequest
-from normlab.service.queue.transitions import fall_silent, interrupt
+from normlab.service.queue import prediction_transitions, transitions
+from normlab.service.queue.claims import J
 from normlab.service.store.columns import now
-from normlab.service.store.tables import Run
+from normlab.service.store.tables import JOB_TABLES, Job, Prediction, Run
+
+Condition = Callable[[type[Job]], ColumnElement[bool]]
+"""One that applies to the table of any kind of job."""
 
 
 class LeaseLost(Exception):
-    """The run was deleted, or has gone on without this attempt."""
+    """The job was deleted, or has gone on without this attempt."""
 
 
 @dataclass(frozen=True)
-class Lease:
-    run_id: int
-    attempt: int
+class Lease(Generic[J]):
+    job: J
+    """As it was when it was claimed."""
     seconds: float
 
-    def hold(self, session: Session) -> Run:
-        """Lock the run for this transaction and renew the lease."""
-        run = session.scalar(select(Run).where(*self._still_ours()).with_for_update())
-        if run is None:
+    def hold(self, session: Session) -> J:
+        """Lock the job for this transaction and renew the lease."""
+        job = session.scalar(select(type(self.job)).where(*self._still_ours()).with_for_update())
+        if job is None:
             raise LeaseLost
-        run.lease_expires_at = now(self.seconds)
-        return run
+        job.lease_expires_at = now(self.seconds)
+        return job
 
     def stop_request(self, session: Session) -> StopRequest | None:
-        row = session.execute(select(Run.stop_request).where(*self._still_ours())).first()
+        row = session.execute(select(type(self.job).stop_request).where(*self._still_ours())).first()
         if row is None:
             raise LeaseLost
         return row[0]
 
     def _still_ours(self) -> tuple[ColumnElement[bool], ...]:
-        return Run.id == self.run_id, Run.attempt == self.attempt, Run.status == "running"
+        table = type(self.job)
+        return table.id == self.job.id, table.attempt == self.job.attempt, table.status == "running"
 
 
-def is_expired() -> ColumnElement[bool]:
-    return Run.lease_expires_at < now()
+def is_expired(table: type[Job]) -> ColumnElement[bool]:
+    return table.lease_expires_at < now()
 
 
-def revoke(session: Session, which: ColumnElement[bool]) -> list[Run]:
-    """Take running runs away from workers that are gone. A tracked run has no other to go to, and fails."""
-    query = select(Run).where(Run.status == "running", which).with_for_update(skip_locked=True)
-    runs = list(session.scalars(query))
-    for run in runs:
-        if run.kind == "tracked":
-            fall_silent(session, run)
-        else:
-            interrupt(session, run, "worker_lost", f"Worker {run.worker} stopped answering.")
-    return runs
+def any_held(session: Session, which: Condition) -> bool:
+    held = (exists().where(table.status == "running", which(table)) for table in JOB_TABLES)
+    return bool(session.scalar(select(or_(*held))))
+
+
+def holders(session: Session) -> set[str]:
+    """The names of the workers that have a job."""
+    names = (select(table.worker).where(table.status == "running") for table in JOB_TABLES)
+    return set(session.scalars(union(*names)))
+
+
+def revoke(session: Session, which: Condition) -> list[Job]:
+    """Take running jobs away from workers that are gone. A tracked run has no other to go to, and fails."""
+    jobs = [
+        job
+        for table in JOB_TABLES
+        for job in session.scalars(
+            select(table).where(table.status == "running", which(table)).with_for_update(skip_locked=True)
+        )
+    ]
+    for job in jobs:
+        explanation = f"Worker {job.worker} stopped answering."
+        match job:
+            case Run(kind="tracked"):
+                transitions.fall_silent(session, job)
+            case Run():
+                transitions.interrupt(session, job, "worker_lost", explanation)
+            case Prediction():
+                prediction_transitions.interrupt(job, "worker_lost", explanation)
+    return jobs

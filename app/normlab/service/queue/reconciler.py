@@ -1,4 +1,4 @@
-"""Makes the world agree with the database: requeues lost runs, and wakes workers while runs wait.
+"""Requeues lost jobs, wakes workers while jobs wait, and removes the predictions that have expired.
 
 The API and every worker run one. It is the only sender of wake-ups, so no request waits for the broker,
 and a message that is lost is sent again a moment later.
@@ -12,14 +12,11 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from sqlalchemy import exists, select
-
 from normlab.service.queue import leases
-from normlab.service.queue.claims import can_take
-from normlab.service.store import checkpoints
+from normlab.service.queue.claims import any_waits
+from normlab.service.store import checkpoints, predictions
 from normlab.service.store.database import OUTAGES, Database, describe_outage
 from normlab.service.store.files import Storage
-from normlab.service.store.tables import Run
 from normlab.service.store.workers import list_workers
 from normlab.settings import Settings
 
@@ -29,6 +26,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 INTERVAL_SECONDS = 1.0
+SWEEP_SECONDS = 60
 
 
 class Reconciler:
@@ -43,6 +41,8 @@ class Reconciler:
     def running(self) -> Iterator[None]:
         thread = threading.Thread(target=self._loop, name="reconciler", daemon=True)
         thread.start()
+        # A thread of its own: slow storage must not hold up a wake-up.
+        threading.Thread(target=self._sweep, name="sweeper", daemon=True).start()
         try:
             yield
         finally:
@@ -51,12 +51,12 @@ class Reconciler:
             thread.join(timeout=5)
 
     def nudge(self) -> None:
-        """Reconcile now. Call it after the commit that queued a run."""
+        """Reconcile now. Call it after the commit that queued a job."""
         self._nudged.set()
 
     def reconcile(self, *, trust_leases: bool = True) -> None:
         if trust_leases:
-            self._requeue_lost_runs()
+            self._requeue_lost_jobs()
         self._wake_idle_workers()
 
     def _loop(self) -> None:
@@ -74,29 +74,35 @@ class Reconciler:
                     reachable_since = time.monotonic()
                 problem = describe_outage(error)
                 if problem != last_problem:
-                    logger.warning("Cannot hand out runs for now: %s", problem)
+                    logger.warning("Cannot hand out jobs for now: %s", problem)
                 last_problem = problem
             self._nudged.wait(INTERVAL_SECONDS)
 
-    def _requeue_lost_runs(self) -> None:
+    def _sweep(self) -> None:
+        while not self._stopped.wait(min(SWEEP_SECONDS, self._settings.prediction_hours * 3600)):
+            try:
+                predictions.remove_expired(self._database, self._storage)
+            except Exception as error:  # Whatever is down will be tried again.
+                logger.warning("Cannot remove old predictions for now: %s", describe_outage(error))
+
+    def _requeue_lost_jobs(self) -> None:
         with self._database.reading() as session:
-            if not session.scalar(select(exists().where(Run.status == "running", leases.is_expired()))):
+            if not leases.any_held(session, leases.is_expired):
                 return
         with self._database.writing() as session:
-            lost = leases.revoke(session, leases.is_expired())
-        for run in lost:
-            logger.warning("run=%d attempt=%d fell silent, and is %s", run.id, run.attempt, run.status)
+            lost = leases.revoke(session, leases.is_expired)
+        for job in lost:
+            logger.warning("%s fell silent, and is %s", job.log_label, job.status)
         checkpoints.tidy_up_after(self._database, self._storage, lost)
 
     def _wake_idle_workers(self) -> None:
         """A busy worker needs no message: it looks for more work by itself."""
         with self._database.reading() as session:
-            busy = set(session.scalars(select(Run.worker).filter_by(status="running")))
+            busy = leases.holders(session)
             needed = [
                 worker
                 for worker in list_workers(session)
-                if worker.name not in busy
-                and session.scalar(select(exists().where(Run.status == "queued", can_take(worker.gpus))))
+                if worker.name not in busy and any_waits(session, worker.gpus)
             ]
         for worker in needed:
             self._broker.wake_up(worker.gpus)

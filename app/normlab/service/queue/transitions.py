@@ -7,9 +7,24 @@ from normlab.events import Ended
 from normlab.records import FINISHED, InterruptionCause, RunError, Status
 from normlab.service.store import checkpoints, logs
 from normlab.service.store.columns import now
-from normlab.service.store.tables import Interruption, Run
+from normlab.service.store.tables import Interruption, Job, Run
 
 MAX_CRASHES_IN_A_ROW = 3
+
+
+def set_status(job: Job, status: Status) -> None:
+    """Any but running, which only a claim gives."""
+    job.status = status
+    job.lease_expires_at = job.stop_request = None
+    if status in FINISHED:
+        job.finished_at = now()
+
+
+def count_crash(job: Job, cause: InterruptionCause) -> bool:
+    """Whether the job has now crashed too often to be tried again."""
+    if cause in ("crash", "worker_lost"):
+        job.crashes_in_a_row += 1
+    return job.crashes_in_a_row >= MAX_CRASHES_IN_A_ROW
 
 
 def cancel(session: Session, run: Run) -> None:
@@ -58,9 +73,7 @@ def interrupt(session: Session, run: Run, cause: InterruptionCause, explanation:
         return
 
     session.add(Interruption(run_id=run.id, attempt=run.attempt, cause=cause, step=run.step))
-    if cause in ("crash", "worker_lost"):
-        run.crashes_in_a_row += 1
-    if run.crashes_in_a_row >= MAX_CRASHES_IN_A_ROW:
+    if count_crash(run, cause):
         message = (
             f"It crashed {run.crashes_in_a_row} times in a row without saving any progress. {explanation}"
         )
@@ -107,11 +120,10 @@ def _end_cancelled(session: Session, run: Run) -> None:
 
 
 def _enter(session: Session, run: Run, status: Status, message: str) -> None:
-    run.status = status
-    run.lease_expires_at = run.stop_request = run.seconds_left = None
+    set_status(run, status)
+    run.seconds_left = None
     logs.write(session, run.id, message)
     if status in FINISHED:
-        run.finished_at = now()
         checkpoints.drop_states_after(session, run.id, -1)
 
 

@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from normlab.errors import NotFound
 from normlab.service.store.database import Database
 from normlab.service.store.files import Storage
-from normlab.service.store.tables import Checkpoint, ResumeState, Run
+from normlab.service.store.tables import Checkpoint, Job, ResumeState, Run
 
 # The older one is the way back when the newer turns out to be corrupt.
 STATES_KEPT = 2
@@ -68,8 +68,8 @@ def remove_unused_folders(database: Database, storage: Storage, run_id: int, up_
             storage.remove(folder)
 
 
-def tidy_up_after(database: Database, storage: Storage, runs: Iterable[Run]) -> None:
-    """For runs whose status has just changed. One that is running has a worker to do it."""
-    for run in runs:
-        if run.attempt and run.status != "running":
-            remove_unused_folders(database, storage, run.id, run.attempt)
+def tidy_up_after(database: Database, storage: Storage, jobs: Iterable[Job]) -> None:
+    """For the runs among jobs whose status has just changed. One that is running has a worker to do it."""
+    for job in jobs:
+        if isinstance(job, Run) and job.attempt and job.status != "running":
+            remove_unused_folders(database, storage, job.id, job.attempt)

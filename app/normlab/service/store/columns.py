@@ -71,6 +71,6 @@ def _postgresql_clock(*_: Any, **__: Any) -> str:
     return "CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS DOUBLE PRECISION)"
 
 
-def now(plus_seconds: float = 0) -> ColumnElement[datetime]:
+def now(plus_seconds: float | ColumnElement[float] = 0) -> ColumnElement[datetime]:
     """The time by the database's clock, so that machines need not agree on it."""
     return type_coerce(_EpochSeconds() + plus_seconds, Instant)

@@ -107,6 +107,15 @@ class Storage:
         for name in names:
             self._files.get_file(self._path(f"{folder}/{name}"), str(target / name))
 
+    @_outages_as_unavailable()
+    def get_whole(self, folder: str, file: StoredFile, target: Path) -> bool:
+        """Copy one file into the folder `target`, and say whether it is there and undamaged."""
+        try:
+            self._files.get_file(self._path(f"{folder}/{file.name}"), str(target / file.name))
+        except FileNotFoundError:
+            return False
+        return _describe(target / file.name) == file
+
     def local(self, folder: str) -> Path:
         """The folder on this machine, to be read only. A remote one is downloaded once and kept."""
         if self._is_local:

@@ -16,6 +16,9 @@ from normlab.records import (
     DeviceReport,
     Evaluation,
     InterruptionCause,
+    PredictionError,
+    PredictionSummary,
+    ResultFormat,
     Results,
     RunError,
     RunKind,
@@ -122,47 +125,64 @@ class Experiment(Table):
         self.tag_rows = [ExperimentTag(tag=tag) for tag in tags]
 
 
-class Run(Table):
-    __tablename__ = "runs"
-    __table_args__ = (
+class Job(Table):
+    """What a worker claims, and holds by a lease. Each kind of job has a table with these columns."""
+
+    __abstract__ = True
+    noun: ClassVar[str]
+    """What a log calls a job of this kind."""
+
+    id: Mapped[int] = mapped_column(Id, primary_key=True, sort_order=-1)
+    status: Mapped[Status] = mapped_column(Text, default="queued")
+    attempt: Mapped[int] = mapped_column(default=0)
+    worker: Mapped[str | None]
+    lease_expires_at: Mapped[datetime | None]
+    stop_request: Mapped[StopRequest | None] = mapped_column(Text)
+    crashes_in_a_row: Mapped[int] = mapped_column(default=0)
+    created_at: Mapped[datetime] = mapped_column(default=now())
+    started_at: Mapped[datetime | None]
+    finished_at: Mapped[datetime | None]
+
+    @property
+    def log_label(self) -> str:
+        return f"{self.noun}={self.id} attempt={self.attempt}"
+
+
+def _job_invariants() -> tuple[CheckConstraint, ...]:
+    return (
         CheckConstraint(f"status IN {get_args(Status)}", name="status"),
         CheckConstraint("(status = 'running') = (lease_expires_at IS NOT NULL)", name="leased_while_running"),
         CheckConstraint("status = 'running' OR stop_request IS NULL", name="stopped_while_running"),
         CheckConstraint("(status = 'failed') = (error IS NOT NULL)", name="failed_with_cause"),
-        NEVER_REUSE_IDS,
     )
 
-    id: Mapped[int] = mapped_column(Id, primary_key=True)
+
+class Run(Job):
+    __tablename__ = "runs"
+    __table_args__ = (*_job_invariants(), NEVER_REUSE_IDS)
+    noun = "run"
+
     experiment_id: Mapped[int] = mapped_column(ForeignKey("experiments.id", ondelete="CASCADE"), index=True)
     dataset: Mapped[str | None] = mapped_column(ForeignKey("datasets.name"), index=True)
     dataset_hash: Mapped[str]
     seed: Mapped[int]
     total_steps: Mapped[int]
-    created_at: Mapped[datetime] = mapped_column(default=now())
 
     # What a claim looks at.
-    status: Mapped[Status] = mapped_column(Text, default="queued")
     priority: Mapped[int]
     wanted_device: Mapped[str]
     ranks: Mapped[int]
     threads: Mapped[int | None]
 
     # The attempt in hand.
-    attempt: Mapped[int] = mapped_column(default=0)
-    worker: Mapped[str | None]
-    lease_expires_at: Mapped[datetime | None]
-    stop_request: Mapped[StopRequest | None] = mapped_column(Text)
-    crashes_in_a_row: Mapped[int] = mapped_column(default=0)
     step: Mapped[int] = mapped_column(default=0)
     resumed_from_step: Mapped[int | None]
     seconds_left: Mapped[float | None]
     device: Mapped[str | None]
     backend: Mapped[Backend | None] = mapped_column(Text)
     versions: Mapped[dict[str, Any] | None]
-    started_at: Mapped[datetime | None]
 
     # How it ended. The accuracies repeat `results`, for sorting.
-    finished_at: Mapped[datetime | None]
     val_accuracy: Mapped[float | None] = mapped_column(index=True)
     test_accuracy: Mapped[float | None] = mapped_column(index=True)
     health: Mapped[Health | None] = mapped_column(Text)
@@ -229,6 +249,38 @@ def _if_finite(value: float | None) -> float | None:
 
 
 Index("ix_runs_queue", Run.status, Run.priority.desc(), Run.id)
+
+
+class Prediction(Job):
+    """A file of new data on its way through one of a run's checkpoints."""
+
+    __tablename__ = "predictions"
+    __table_args__ = (*_job_invariants(), Index("ix_predictions_queue", "status", "id"), NEVER_REUSE_IDS)
+    noun = "prediction"
+
+    run_id: Mapped[int] = _run_id(primary_key=False)
+    ref: Mapped[CheckpointRef] = mapped_column(Text)
+    idempotency_key: Mapped[str | None] = mapped_column(unique=True)
+    keep_seconds: Mapped[float]
+    folder: Mapped[str]
+    input_name: Mapped[str]
+    input_bytes: Mapped[int]
+    input_sha256: Mapped[str]
+    options: Mapped[dict[str, Any]]
+    format: Mapped[ResultFormat] = mapped_column(Text)
+
+    # The attempt in hand. While the run trains, each attempt may find newer weights under `ref`.
+    step: Mapped[int | None]
+    device: Mapped[str | None]
+    rows: Mapped[int | None]
+    rows_done: Mapped[int] = mapped_column(default=0)
+
+    result: Mapped[StoredFile | None] = mapped_column(Serialized(StoredFile))
+    summary: Mapped[PredictionSummary | None] = mapped_column(Serialized(PredictionSummary))
+    error: Mapped[PredictionError | None] = mapped_column(Serialized(PredictionError))
+
+
+JOB_TABLES: tuple[type[Job], ...] = (Run, Prediction)
 
 
 class Tracking(Table):

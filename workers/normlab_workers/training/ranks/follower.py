@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from normlab_workers.protocol import Train
 from normlab_workers.runtime.channel import Channel, Interrupted
-from normlab_workers.runtime.devices import rank_devices, run_environment
+from normlab_workers.runtime.devices import job_environment, rank_devices
 from normlab_workers.runtime.failures import Diverged, is_out_of_memory
 from normlab_workers.runtime.memory import keep_freed_pages
 from normlab_workers.training.ranks.group import SeveralRanks
@@ -54,7 +54,7 @@ class Follower:
     def _train(self) -> None:
         command = self._assignment.command
         device = rank_devices(command)[self._ranks.rank]
-        with run_environment(command, device, self._assignment.reference):
+        with job_environment(command.threads, device, self._assignment.reference):
             trainer = Trainer(command, Channel(lambda event: None), self._ranks)
             self._ranks.connect(self._assignment.rendezvous, device)
             with suppress(Interrupted, Diverged):

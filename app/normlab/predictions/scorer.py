@@ -1,0 +1,42 @@
+"""Scores the new rows that came with labels."""
+
+import math
+from typing import IO
+
+import numpy as np
+
+from normlab.datasets.format import Manifest
+from normlab.metrics import positive_class
+from normlab.scoring import Array, ClassPredictions, regression_scores
+
+Scores = dict[str, float]
+
+
+class Scorer:
+    """An AUC needs every row's outputs at once. They wait in the file `spool`, since classes may be many."""
+
+    def __init__(self, manifest: Manifest, spool: IO[bytes]) -> None:
+        self.rows = 0
+        self._target, self._class_counts = manifest.target, manifest.facts().class_counts
+        self._spool = spool
+        self._labels: list[Array] = []
+
+    def add(self, outputs: Array, labels: Array) -> None:
+        self._spool.write(outputs.astype(np.float32).tobytes())
+        self._labels.append(labels)
+        self.rows += len(labels)
+
+    def scores(self) -> tuple[Scores, Scores]:
+        """The model's, and those of a model that ignores its input."""
+        if not self.rows:
+            return {}, {}
+        self._spool.flush()
+        outputs = np.memmap(self._spool, np.float32, "r").reshape(self.rows, -1)
+        labels = np.concatenate(self._labels)
+        trivial = [self._target.mean] if self._target else [math.log(max(n, 0.5)) for n in self._class_counts]
+        return self._score(outputs, labels), self._score(np.broadcast_to(trivial, outputs.shape), labels)
+
+    def _score(self, outputs: Array, labels: Array) -> Scores:
+        if self._target:
+            return regression_scores(outputs[:, 0], labels, self._target.std)
+        return ClassPredictions(outputs, labels, positive_class(self._class_counts)).scores()

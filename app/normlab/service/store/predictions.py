@@ -1,0 +1,80 @@
+"""Finding predictions, and their stored files.
+
+Each has a folder `predictions/<time>-<random>`, with `input` in it and a folder for each attempt's result.
+"""
+
+import secrets
+import time
+from collections.abc import Iterator
+
+from sqlalchemy import delete, exists, select
+from sqlalchemy.orm import Session
+
+from normlab.errors import NotFound
+from normlab.records import FINISHED
+from normlab.service.store.columns import now
+from normlab.service.store.database import Database
+from normlab.service.store.files import Storage
+from normlab.service.store.paging import PageRequest, SortKey, read_page
+from normlab.service.store.tables import Prediction
+
+PREDICTIONS_FOLDER = "predictions"
+INPUT_FILE = "data"
+# An input is stored before its row is written. No row names a folder of this age unless none ever will.
+ORPHAN_SECONDS = 3600
+
+
+def new_folder() -> str:
+    return f"{PREDICTIONS_FOLDER}/{int(time.time())}-{secrets.token_hex(8)}"
+
+
+def input_folder(prediction: Prediction) -> str:
+    return f"{prediction.folder}/input"
+
+
+def result_folder(prediction: Prediction) -> str:
+    """Named for the attempt, so that one which has lost its lease overwrites nothing."""
+    return f"{prediction.folder}/{prediction.attempt}"
+
+
+def find_prediction(session: Session, prediction_id: int, *, lock: bool = False) -> Prediction:
+    prediction = session.get(Prediction, prediction_id, with_for_update=lock or None)
+    if prediction is None:
+        raise NotFound(f"There is no prediction {prediction_id}. It may have expired.")
+    return prediction
+
+
+def list_predictions(session: Session, run_id: int, page: PageRequest) -> tuple[list[Prediction], str | None]:
+    query = select(Prediction).filter_by(run_id=run_id)
+    rows, next_token = read_page(session, query, {"id": SortKey(Prediction.id, int)}, page)
+    return [row.Prediction for row in rows], next_token
+
+
+def remove_all_but_result(storage: Storage, prediction: Prediction) -> None:
+    """Once it has finished, nothing needs its input."""
+    if prediction.status in FINISHED:
+        kept = result_folder(prediction) if prediction.result else None
+        for name in storage.names(prediction.folder):
+            if (folder := f"{prediction.folder}/{name}") != kept:
+                storage.remove(folder)
+
+
+def remove_expired(database: Database, storage: Storage) -> None:
+    """Also the folders that no row names: those of deleted runs, and of uploads that were cut off."""
+    has_expired = Prediction.finished_at < now(-Prediction.keep_seconds)
+    with database.reading() as session:
+        named = set(session.scalars(select(Prediction.folder)))
+        any_expired = session.scalar(select(exists().where(has_expired)))
+    unwanted = [folder for folder in _old_folders(storage) if folder not in named]
+    if any_expired:
+        with database.writing() as session:
+            unwanted += session.scalars(delete(Prediction).where(has_expired).returning(Prediction.folder))
+    for folder in unwanted:
+        storage.remove(folder)
+
+
+def _old_folders(storage: Storage) -> Iterator[str]:
+    for name in storage.names(PREDICTIONS_FOLDER):
+        made_at = name.partition("-")[0]
+        if made_at.isdecimal() and int(made_at) < time.time() - ORPHAN_SECONDS:
+            yield f"{PREDICTIONS_FOLDER}/{name}"

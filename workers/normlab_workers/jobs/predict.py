@@ -1,0 +1,79 @@
+"""One attempt at a prediction, from its command to its outcome."""
+
+import time
+import traceback
+from collections.abc import Iterator
+
+import torch
+
+from normlab.datasets.archive import check_limit
+from normlab.errors import Invalid, TooLarge
+from normlab.predictions.results import Columns, write_rows
+from normlab.predictions.stream import PredictionStream
+from normlab.records import PredictionError
+from normlab_workers.models.files import new_folder
+from normlab_workers.models.predictor import load
+from normlab_workers.protocol import Outcome, Predict, Predicted, PredictionFailed, RowsPredicted, Stopped
+from normlab_workers.runtime.channel import Channel, Interrupted
+from normlab_workers.runtime.devices import CPU, job_environment
+from normlab_workers.runtime.failures import is_disk_full, is_out_of_memory
+
+PROGRESS_SECONDS = 0.5
+
+
+def predict(command: Predict, channel: Channel) -> Outcome:
+    """Sends every event but the outcome."""
+    device = CPU if command.gpu is None else torch.device("cuda", command.gpu)
+    try:
+        # Stock operators, as in the exported model: a kernel might first have to be compiled, for seconds.
+        with job_environment(command.threads, device, reference=True):
+            return _predict(command, device, channel)
+    except Interrupted:
+        return Stopped()
+    except Exception as error:
+        failure = _describe(error)
+        if failure.code == "internal":
+            channel.log(traceback.format_exc().rstrip())
+        return PredictionFailed(error=failure)
+
+
+def _predict(command: Predict, device: torch.device, channel: Channel) -> Predicted:
+    model, work, limits = load(command.weights, device), command.work_folder, command.limits
+    with (
+        model.stream(
+            command.data, command.options, name=command.name, limits=limits, scratch_dir=work
+        ) as stream,
+        new_folder(work, "result") as folder,
+    ):
+        cells = stream.rows * len(stream.columns)
+        check_limit(cells, "max_prediction_cells", limits, "The result would have {} cells")
+        write_rows(folder / f"predictions.{command.format}", _with_progress(stream, channel), command.format)
+        return Predicted(summary=stream.summary(), folder=folder)
+
+
+def _with_progress(stream: PredictionStream, channel: Channel) -> Iterator[Columns]:
+    reported_at = time.monotonic()
+    for part in stream:
+        channel.check_stop()
+        if time.monotonic() - reported_at >= PROGRESS_SECONDS:
+            channel.send(RowsPredicted(done=stream.rows_done, total=stream.rows))
+            reported_at = time.monotonic()
+        yield part
+
+
+def _describe(error: Exception) -> PredictionError:
+    if isinstance(error, Invalid):
+        return PredictionError(code="invalid", message=" ".join(fault.message for fault in error.faults))
+    if isinstance(error, TooLarge):
+        return PredictionError(code="too_large", message=str(error))
+    if is_out_of_memory(error):
+        return PredictionError(
+            code="out_of_memory", message="The worker ran out of memory. Try a smaller file."
+        )
+    if is_disk_full(error):
+        return PredictionError(
+            code="internal", message="The worker's disk is full. Free some space, and retry."
+        )
+    summary = str(error).strip().partition("\n")[0]
+    message = f"{type(error).__name__}: {summary} (the worker's log has the traceback)"
+    return PredictionError(code="internal", message=message)

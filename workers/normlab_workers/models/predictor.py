@@ -1,0 +1,143 @@
+"""A checkpoint that takes raw data. `normlab.load` returns one, and a worker predicts with one."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from normlab.datasets.format import Manifest
+from normlab.datasets.new_data import encode
+from normlab.datasets.options import ReadingOptions, checked_options
+from normlab.errors import Invalid
+from normlab.files import replacing
+from normlab.limits import Limits
+from normlab.predictions.results import Predictions, format_of, warn_about, write_rows
+from normlab.predictions.scorer import Scorer
+from normlab.predictions.stream import PredictionStream
+from normlab.records import WEIGHTS_FILE, PredictionSummary
+from normlab.scoring import Array
+from normlab_workers.models.batch_size import evaluation_batch_size, uses_batch_statistics
+from normlab_workers.models.weights import RestoredNetwork, restore_network
+from normlab_workers.runtime.precision import true_float32
+
+FilePath = str | os.PathLike[str]
+
+
+def load(path: FilePath, device: str | torch.device = "cpu") -> "Model":
+    """The model in a downloaded checkpoint: its folder, or its model.safetensors. It needs no service.
+
+    Raises `normlab.errors.Invalid` if there is none, or if it is damaged or from a newer normlab.
+    """
+    weights = _find_weights(Path(path))
+    try:
+        network = restore_network(weights)
+    except ValueError as error:
+        raise Invalid.at("", str(error)) from error
+    return Model(network, torch.device(device))
+
+
+class Model:
+    """A trained network, with all that its dataset's upload learned about reading the data."""
+
+    def __init__(self, network: RestoredNetwork, device: torch.device) -> None:
+        self.module: nn.Module = network.module.to(device).eval()
+        """The network itself, in eval mode. It takes encoded batches."""
+        self._manifest: Manifest = network.manifest
+        self._device = device
+        self._batch_size = evaluation_batch_size(network.spec.training, network.plan)
+        self._uses_batch_statistics = uses_batch_statistics(network.plan)
+
+    @property
+    def task(self) -> str:
+        """`classification` or `regression`."""
+        return self._manifest.task
+
+    @property
+    def classes(self) -> list[str]:
+        """Empty for regression."""
+        return list(self._manifest.classes)
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that a table must have. Empty for images."""
+        return [column.name for column in self._manifest.columns]
+
+    def predict(self, data: object, **options: Any) -> Predictions:
+        """One prediction for each row or image, in order, with the scores if the data has labels.
+
+        `data` is the path of a table, an .npz, an image, or a zip or folder of images; a DataFrame; a dict or
+        a list of them; an array; or a PIL image, or a list of images or their paths. `options`, such as
+        `decimal="comma"`, say how it is written where that differs from the upload. Raises
+        `normlab.errors.Invalid` for data that does not fit, and warns of cells that the model cannot use.
+        """
+        with self.stream(data, checked_options(options)) as stream:
+            predictions = Predictions(list(stream), stream.summary())
+        warn_about(predictions.summary)
+        return predictions
+
+    def predict_to_file(self, data: object, output: FilePath, **options: Any) -> PredictionSummary:
+        """As `predict`, for any number of rows. The .csv or .jsonl appears only once it is complete."""
+        format = format_of(Path(output))
+        with replacing(Path(output)) as partial, self.stream(data, checked_options(options)) as stream:
+            write_rows(partial, stream, format)
+            summary = stream.summary()
+        warn_about(summary)
+        return summary
+
+    @contextmanager
+    def stream(
+        self,
+        data: object,
+        options: ReadingOptions,
+        *,
+        name: str | None = None,
+        limits: Limits | None = None,
+        scratch_dir: Path | None = None,
+    ) -> Iterator[PredictionStream]:
+        """Internal: the rows batch by batch, for a caller that reports its progress."""
+        with (
+            encode(
+                self._manifest, data, options, name=name, limits=limits, scratch_dir=scratch_dir
+            ) as encoded,
+            tempfile.TemporaryFile(dir=scratch_dir) as spool,
+        ):
+            if self._uses_batch_statistics:
+                encoded.report.warnings.append(
+                    "This model keeps no running statistics, so each prediction depends on the other rows in "
+                    f"its batch of {self._batch_size:,}. A few rows alone are predicted badly."
+                )
+            scorer = Scorer(self._manifest, spool)
+            yield PredictionStream(self._manifest, encoded, self._forward, self._batch_size, scorer)
+
+    def __repr__(self) -> str:
+        shape = "×".join(map(str, self._manifest.shape))
+        takes = f"images of {shape}" if self._manifest.image else f"{shape} columns"
+        gives = f"{len(self.classes):,} classes" if self.classes else self._manifest.label or "a quantity"
+        return f"<normlab.Model from {takes} to {gives}>"
+
+    @torch.no_grad()
+    def _forward(self, x: Array) -> Array:
+        with true_float32() if self._device.type == "cuda" else nullcontext():
+            outputs: torch.Tensor = self.module(torch.from_numpy(x).to(self._device).float())
+        return outputs.cpu().numpy()
+
+
+def _find_weights(path: Path) -> Path:
+    """A browser saves the file under a longer name, which has its run and checkpoint in front."""
+    if path.is_file():
+        return path
+    if not path.is_dir():
+        raise Invalid.at("", f"There is no file or folder {str(path)!r}.")
+    if (path / WEIGHTS_FILE).is_file():
+        return path / WEIGHTS_FILE
+    found = sorted(path.glob(f"*{WEIGHTS_FILE}"))
+    if not found:
+        raise Invalid.at("", f"{path} holds no {WEIGHTS_FILE}. `normlab download RUN` fetches one.")
+    if len(found) > 1:
+        raise Invalid.at("", f"{path} holds several models. Name one, such as {found[0]}.")
+    return found[0]

@@ -1,0 +1,110 @@
+"""An attempt at a prediction. It keeps nothing until it has every row, so no row is lost or doubled."""
+
+import logging
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from sqlalchemy.orm import Session
+
+from normlab.datasets.options import ReadingOptions
+from normlab.errors import NotFound
+from normlab.records import WEIGHTS_FILE, InterruptionCause, StoredFile
+from normlab.service.context import Service
+from normlab.service.queue import prediction_transitions as transitions
+from normlab.service.store import predictions
+from normlab.service.store.checkpoints import find_checkpoint
+from normlab.service.store.files import describe_files
+from normlab.service.store.tables import Checkpoint, Prediction
+from normlab_workers.protocol import (
+    Event,
+    Logged,
+    Outcome,
+    Predict,
+    Predicted,
+    PredictionFailed,
+    RowsPredicted,
+)
+from normlab_workers.supervisor.attempt import Attempt
+from normlab_workers.supervisor.capacity import Allocation
+from normlab_workers.supervisor.journal import Journal
+from normlab_workers.supervisor.process import Exited
+
+logger = logging.getLogger(__name__)
+
+
+class PredictionAttempt(Attempt[Prediction]):
+    def __init__(self, service: Service, prediction: Prediction, worker_stopping: threading.Event) -> None:
+        super().__init__(service, prediction, worker_stopping)
+        self._journal = Journal(service, self._lease, self._watch.out_of_time)
+
+    def _prepare(self, allocation: Allocation, folder: Path) -> Predict:
+        job, gpu = self._job, next(iter(allocation.gpus), None)
+
+        def begin(session: Session, prediction: Prediction) -> Checkpoint:
+            checkpoint = find_checkpoint(session, prediction.run_id, prediction.ref)
+            prediction.step, prediction.device = checkpoint.step, "cpu" if gpu is None else f"cuda:{gpu}"
+            return checkpoint
+
+        checkpoint = self._journal.write(begin)
+        weights = next(file for file in checkpoint.files if file.name == WEIGHTS_FILE)
+        data = StoredFile(name=predictions.INPUT_FILE, size=job.input_bytes, sha256=job.input_sha256)
+        return Predict(
+            weights=self._fetch(checkpoint.folder, weights, folder, f"The checkpoint {job.ref}"),
+            data=self._fetch(predictions.input_folder(job), data, folder, "The uploaded file"),
+            name=job.input_name,
+            options=ReadingOptions(**job.options),
+            format=job.format,
+            limits=self._service.settings,
+            work_folder=folder / "work",
+            gpu=gpu,
+            threads=max(allocation.cores, 1),
+        )
+
+    def _fetch(self, stored: str, file: StoredFile, folder: Path, description: str) -> Path:
+        """A run that trains may just have replaced its checkpoint. The next attempt finds the new one."""
+        if not self._journal.patiently(lambda: self._service.storage.get_whole(stored, file, folder)):
+            raise NotFound(f"{description} is missing from storage or damaged.")
+        return folder / file.name
+
+    def _record(self, event: Event) -> None:
+        def advance(prediction: Prediction, rows: RowsPredicted) -> None:
+            prediction.rows_done, prediction.rows = rows.done, rows.total
+
+        if isinstance(event, RowsPredicted):
+            self._change(lambda prediction: advance(prediction, event))
+        elif isinstance(event, Logged):
+            logger.warning("%s %s", self._job.log_label, event.message)
+
+    def _leaves_process_sound(self, outcome: Outcome) -> bool:
+        return not isinstance(outcome, PredictionFailed) or outcome.error.code in ("invalid", "too_large")
+
+    def _conclude(self, outcome: Outcome) -> Prediction:
+        if isinstance(outcome, PredictionFailed):
+            return self._change(lambda prediction: transitions.fail(prediction, outcome.error))
+        assert isinstance(outcome, Predicted)
+        (result,) = describe_files(outcome.folder)
+        target = predictions.result_folder(self._job)
+        self._journal.patiently(lambda: self._service.storage.put(outcome.folder, target))
+        return self._change(lambda prediction: transitions.succeed(prediction, outcome.summary, result))
+
+    def _interrupt(self, cause: InterruptionCause, explanation: str) -> Prediction:
+        return self._change(lambda prediction: transitions.interrupt(prediction, cause, explanation))
+
+    def _explain(self, exited: Exited) -> str:
+        return exited.explain("predicting", "file")
+
+    def _tidy(self) -> None:
+        with self._service.database.reading() as session:
+            prediction = session.get(Prediction, self._job.id)
+        if prediction is None:
+            self._service.storage.remove(self._job.folder)
+        else:
+            predictions.remove_all_but_result(self._service.storage, prediction)
+
+    def _change(self, change: Callable[[Prediction], None]) -> Prediction:
+        def apply(_: Session, prediction: Prediction) -> Prediction:
+            change(prediction)
+            return prediction
+
+        return self._journal.write(apply)

@@ -1,0 +1,57 @@
+"""An attempt to train a run."""
+
+import threading
+from pathlib import Path
+
+from normlab.records import InterruptionCause, RunError
+from normlab.service.context import Service
+from normlab.service.store.checkpoints import remove_unused_folders
+from normlab.service.store.tables import Dataset, Run
+from normlab.spec import Spec
+from normlab_workers.protocol import Event, Failed, Outcome, Succeeded, Train
+from normlab_workers.supervisor.attempt import Attempt
+from normlab_workers.supervisor.capacity import Allocation
+from normlab_workers.supervisor.process import Exited
+from normlab_workers.supervisor.recovery import rewind_to_saved_state
+from normlab_workers.supervisor.run_journal import RunJournal
+
+
+class RunAttempt(Attempt[Run]):
+    _journal: RunJournal
+
+    def __init__(self, service: Service, run: Run, worker_stopping: threading.Event) -> None:
+        super().__init__(service, run, worker_stopping)
+        self._journal = RunJournal(service, self._lease, self._watch.out_of_time)
+
+    def _prepare(self, allocation: Allocation, folder: Path) -> Train:
+        assert self._job.threads is not None, "a claim settles the threads"
+        stored = self._journal.write(lambda session, run: session.get_one(Dataset, run.dataset).folder)
+        return Train(
+            spec=Spec.model_validate(self._job.spec),
+            dataset_folder=self._journal.patiently(lambda: self._service.storage.local(stored)),
+            work_folder=folder / "work",
+            resume_folder=rewind_to_saved_state(self._journal, self._service.storage, folder),
+            gpus=list(allocation.gpus),
+            threads=self._job.threads,
+        )
+
+    def _record(self, event: Event) -> None:
+        self._journal.record(event)
+
+    def _leaves_process_sound(self, outcome: Outcome) -> bool:
+        return not isinstance(outcome, Failed) or outcome.code == "diverged"
+
+    def _conclude(self, outcome: Outcome) -> Run:
+        if isinstance(outcome, Succeeded):
+            return self._journal.succeed(outcome)
+        assert isinstance(outcome, Failed)
+        return self._journal.fail(RunError(code=outcome.code, message=outcome.message), outcome.measurements)
+
+    def _interrupt(self, cause: InterruptionCause, explanation: str) -> Run:
+        return self._journal.interrupt(cause, explanation)
+
+    def _explain(self, exited: Exited) -> str:
+        return exited.explain()
+
+    def _tidy(self) -> None:
+        remove_unused_folders(self._service.database, self._service.storage, self._job.id, self._job.attempt)
