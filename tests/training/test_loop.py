@@ -12,7 +12,9 @@ from normlab.spec import steps_per_epoch
 from normlab_workers import protocol
 from normlab_workers.runtime.channel import Channel
 from normlab_workers.training.ranks.group import Ranks
+from normlab_workers.training.setup import Setup
 from normlab_workers.training.trainer import Trainer
+from normlab_workers.training.validation import Validation
 from tests.training.runs import assert_same_run, run_here
 
 STEPS = 12
@@ -143,6 +145,25 @@ def test_early_stopping_ends_the_run_and_every_series_with_it(command):
     assert run.of(protocol.StatisticsRecorded)[-1].step == last
     assert run.outcome.measurements.steps == last
     assert "Stopping early" in run.log
+
+
+def test_early_stopping_works_under_a_distant_bound_on_the_epochs(command):
+    stopping = {"patience": 2, "min_delta": 0.9}
+    patch = {"training.epochs": 100_000, "training.batch_size": 512, "training.early_stopping": stopping}
+    run = run_here(command(patch), publish=False)
+
+    assert run.steps("val/accuracy") == [20, 40, 60]  # An epoch has two steps.
+    assert [event.step for event in run.of(protocol.StatisticsRecorded)] == [0, 20, 40, 60]
+    assert run.outcome.results.best_step in (20, 40, 60)
+
+
+@pytest.mark.parametrize(("epochs", "stopping", "first"), [(50, {}, 1), (500, {}, 10), (5000, None, 100)])
+def test_other_runs_validate_when_they_always_did(command, epochs, stopping, first):
+    patch = {"training.epochs": epochs, "training.batch_size": 1024, "training.early_stopping": stopping}
+    validation = Validation(Setup(command(patch), torch.device("cpu")), channel=None)
+
+    assert [step for step in range(1, 2 * first + 1) if validation.is_due(step)] == [first, 2 * first]
+    assert validation.early_steps() == []
 
 
 def test_a_seed_gives_the_same_bits_whatever_ran_before_and_leaves_no_state_behind(command):

@@ -94,6 +94,14 @@ def test_a_cancelled_run_keeps_its_weights_and_saves_no_state(command):
         }
 
 
+def test_a_run_that_is_cancelled_before_its_first_validation_has_a_best_checkpoint(command):
+    has_trained = stop_when(lambda event: isinstance(event, protocol.Progress), resumable=False)
+    run = run_here(command({"training.epochs": 100_000}), has_trained)
+
+    assert not run.steps("val/loss")
+    assert run.checkpoint("best") == run.checkpoint("last")
+
+
 def test_a_state_from_a_newer_version_is_refused(command, tmp_path):
     write_tensors(tmp_path / STATE_FILE, {}, {}, version=99)
     outcome = run_here(command(resume=tmp_path)).outcome

@@ -24,15 +24,16 @@ _NOT_WATCHING = nullcontext()
 class Recorder:
     """Records step 0, the last step and about 50 between. It keeps nothing from one of them to the next."""
 
-    def __init__(self, norms: Sequence[Norm], total_steps: int) -> None:
+    def __init__(self, norms: Sequence[Norm], total_steps: int, further_steps: Sequence[int] = ()) -> None:
         self._norms = norms
+        self._further_steps = frozenset(further_steps)
         self._total_steps = total_steps
         self._observed: dict[str, Tensor] = {}
 
     def is_due(self, step: int) -> bool:
-        """True for the steps, counted from 1, that end a fiftieth of the run."""
+        """True for the steps, counted from 1, that end a fiftieth of the run, and for the further ones."""
         passed, passed_before = (s * RECORDED_STEPS // self._total_steps for s in (step, step - 1))
-        return passed > passed_before and bool(self._norms)
+        return (passed > passed_before or step in self._further_steps) and bool(self._norms)
 
     def watching(self, step: int) -> AbstractContextManager[None]:
         """To put around a step's forward pass."""

@@ -100,7 +100,13 @@ class _Attempt:
         final, stop = self._trainer.final, self._channel.stop
         assert final is not None
         assert stop is not None
-        self._save(final.checkpoints, final.state if stop.resumable else None)
+        checkpoints = final.checkpoints
+        if not stop.resumable and "last" in checkpoints:
+            checkpoints = {
+                "best": checkpoints["last"],
+                **checkpoints,
+            }  # Before any validation, they have no rival.
+        self._save(checkpoints, final.state if stop.resumable else None)
         self._channel.log(f"Stopped at step {self._trainer.step:,}.")
         return Stopped()
 

@@ -48,7 +48,8 @@ class Trainer:
         self._channel, self._ranks = channel, ranks
         self._training_seconds = 0.0
         self._series, self._train_score = SeriesLog(channel), TrainScore(setup.task, ranks)
-        self._recorder = Recorder(planned_norms(self.model, setup.plan), setup.total_steps)
+        norms = planned_norms(self.model, setup.plan)
+        self._recorder = Recorder(norms, setup.total_steps, self._validation.early_steps())
         self._summary_steps = min(math.ceil(setup.total_steps / SUMMARY_POINTS), MOST_STEPS_IN_A_SUMMARY)
         self._report_at, self._save_at = 0.0, math.inf
         if command.resume_folder is not None:

@@ -18,6 +18,8 @@ from normlab_workers.training.setup import Setup
 from normlab_workers.training.state import ValidationHistory
 
 MOST_VALIDATIONS = 50
+# With early stopping, a run's length may be only an upper bound that it never comes near.
+MOST_EPOCHS_BETWEEN_CHANCES_TO_STOP = 10
 
 
 class Validation:
@@ -28,10 +30,19 @@ class Validation:
         self._metric, self._last_step = setup.task.metric, setup.total_steps
         self._early_stopping = setup.spec.training.early_stopping
         epoch = steps_per_epoch(setup.spec.training, len(setup.dataset.train))
-        self._interval = epoch * math.ceil(self._last_step / (epoch * MOST_VALIDATIONS))
+        epochs = math.ceil(self._last_step / (epoch * MOST_VALIDATIONS))
+        self._usual_interval = epoch * epochs
+        self._interval = epoch * (
+            min(epochs, MOST_EPOCHS_BETWEEN_CHANCES_TO_STOP) if self._early_stopping else epochs
+        )
 
     def is_due(self, step: int) -> bool:
         return (step % self._interval == 0 or step == self._last_step) and step > self.history.latest_step
+
+    def early_steps(self) -> list[int]:
+        """Some of the validations in the first fiftieth of the run, where it may well stop."""
+        counts = [*range(1, 16), *(2**power for power in range(4, 31))]
+        return [step for count in counts if (step := count * self._interval) < self._usual_interval]
 
     @property
     def out_of_patience(self) -> bool:
