@@ -7,8 +7,9 @@ COPY . .
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /dist .
 RUN python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
 extras = project['optional-dependencies']; \
-print(*project['dependencies'], *extras['postgres'], *extras['s3'], *extras['onnx'], sep='\n')" > /worker.txt \
-    && grep -vE '^(torch|numba|cuda-|onnx)' /worker.txt > /api.txt
+print(*project['dependencies'], *extras['postgres'], *extras['s3'], *extras['onnx'], *extras['pretrained'], \
+sep='\n')" > /worker.txt \
+    && grep -vE '^(torch|numba|cuda-|onnx|timm|huggingface)' /worker.txt > /api.txt
 
 
 FROM ${PYTHON_IMAGE} AS base
@@ -34,7 +35,7 @@ FROM base AS worker
 RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 && rm -r /var/lib/apt/lists
 # Empty: PyTorch's default build, with CUDA 13.
 ARG TORCH_INDEX=""
-RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX" --no-deps} torch
+RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX" --no-deps} torch torchvision
 COPY --from=wheel /worker.txt /etc/normlab/requirements.txt
 RUN pip install --requirement /etc/normlab/requirements.txt
 COPY --from=wheel /dist /dist

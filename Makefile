@@ -33,7 +33,7 @@ $(BIN)/pip:
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing normlab into .venv. PyTorch is large, so the first time takes a few minutes."
-	$(INSTALL) --editable .
+	$(INSTALL) --editable ".[pretrained]"
 	@touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip

@@ -54,6 +54,16 @@ class Interruption(FromRow):
     at: datetime
 
 
+class StartingPoint(FromRow):
+    """The checkpoint that a run started from. Its own run may have been deleted since."""
+
+    run_id: int
+    ref: CheckpointRef
+    step: int
+    content_hash: str
+    """SHA-256 of its model.safetensors."""
+
+
 class Run(FromRow):
     id: int
     experiment_id: int
@@ -84,6 +94,13 @@ class Run(FromRow):
     dataset: str
     dataset_hash: str
     """The dataset's `content_hash`."""
+    model: str | None = None
+    """The pretrained model that its network is made from."""
+    model_hash: str | None = None
+    """That model's `content_hash`."""
+    started_from: StartingPoint | None = None
+    continued_by: list[int] = Field(default_factory=list)
+    """The runs that started from one of its checkpoints."""
     worker: str | None
     device: str | None
     """Such as `cpu` or `cuda:0`. Several ranks' GPUs are joined by commas."""

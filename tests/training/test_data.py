@@ -3,12 +3,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torchvision import transforms
 
 from normlab.datasets.format import Split, open_dataset
 from normlab.spec import Spec, Training
+from normlab.spec.training import RandomResizedCrop
 from normlab_workers.runtime.devices import CPU
 from normlab_workers.training.data import samples
 from normlab_workers.training.data.batches import Augmentation, Batches
+from normlab_workers.training.data.resized_crops import crop_and_resize, draw_boxes
 from normlab_workers.training.data.samples import DeviceSplit
 from normlab_workers.training.ranks.group import Ranks, SeveralRanks
 
@@ -46,7 +49,7 @@ def test_each_epoch_has_its_own_order_whichever_was_asked_for_before():
 
 
 def augment(images, **training):
-    augmentation = Augmentation.draw(Training(**training), len(images), np.random.default_rng(0), CPU)
+    augmentation = Augmentation.draw(Training(**training), images.shape, np.random.default_rng(0), CPU)
     return augmentation.apply(images, slice(0, len(images)))
 
 
@@ -70,3 +73,29 @@ def test_a_split_that_is_resident_on_the_device_gives_the_same_batches(digits, m
     monkeypatch.setattr(samples, "_fits", lambda split, device: True)
     monkeypatch.setattr(samples, "UPLOAD_BYTES", 10_000)
     torch.testing.assert_close(DeviceSplit(split, CPU).take(rows), mapped.take(rows))
+
+
+def test_a_resized_crop_covers_the_areas_and_ratios_that_torchvisions_does():
+    shape, options = (4000, 1, 300, 400), {"scale": (0.08, 1.0), "ratio": (0.75, 1.3333)}
+    torch.manual_seed(0)
+    theirs = [
+        transforms.RandomResizedCrop.get_params(torch.empty(shape[1:]), **options) for _ in range(shape[0])
+    ]
+
+    boxes = draw_boxes(RandomResizedCrop(**options), shape, np.random.default_rng(0))
+
+    sides = boxes[:, 0, ::-1] * shape[2:]
+    corners = (boxes[:, 1, ::-1] + 1) / 2 * shape[2:] - sides / 2
+    deciles = [
+        np.quantile(each, np.linspace(0.1, 0.9, 9), axis=0) for each in (np.hstack([corners, sides]), theirs)
+    ]
+    np.testing.assert_allclose(*deciles, atol=10)
+
+
+def test_a_resized_crop_shows_its_box():
+    image = torch.arange(48, dtype=torch.uint8).view(1, 1, 6, 8)
+    top_right_quarter = torch.tensor([[[0.5, 0.5], [0.5, -0.5]]])
+
+    enlarged = torch.nn.functional.interpolate(image.float(), scale_factor=2, mode="bilinear")
+
+    torch.testing.assert_close(crop_and_resize(image, top_right_quarter), enlarged[:, :, :6, 8:])

@@ -25,6 +25,7 @@ from normlab.records import (
     Scores,
 )
 from normlab.spec import Spec
+from normlab.spec.architecture import Architecture
 
 
 class Message(BaseModel):
@@ -36,6 +37,8 @@ class Train(Message):
 
     kind: Literal["train"] = "train"
     spec: Spec
+    architecture: Architecture | None = Field(default=None, description="Of the spec's pretrained model.")
+    first_weights: Path | None = Field(default=None, description="Its `start_from`, or else that model.")
     dataset_folder: Path
     work_folder: Path
     resume_folder: Path | None

@@ -1,13 +1,12 @@
 """`normlab datasets`: add, fetch, list and delete."""
 
-import re
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from normlab.cli.naming import name_after, require_free
 from normlab.cli.remote import AsJson, Url, Yes, connect
 from normlab.cli.terminal import print_json, print_table, say, transfer_bar, warn
 
@@ -80,8 +79,8 @@ def add(
     """Upload your own data. Only an ambiguous file needs more options than --label."""
     from normlab.datasets.packing import zip_folder
 
-    client, name = connect(url), name or _name_after(path)
-    _check_is_free(client, name)
+    client, name = connect(url), name or name_after(path)
+    require_free(client.dataset, "dataset", name)
     with tempfile.TemporaryDirectory() as scratch:
         if path.is_dir():
             folder, path = path, Path(scratch, "folder.zip")
@@ -123,7 +122,7 @@ def fetch(
     from normlab.datasets import public
 
     client, key = connect(url), public.find_source(source)
-    _check_is_free(client, name or key)
+    require_free(client.dataset, "dataset", name or key)
     with tempfile.TemporaryDirectory() as scratch:
         public.fetch(key, Path(scratch, key), mirror, transfer_bar)
         dataset = _upload(client, Path(scratch, key), name or key, seed=seed)
@@ -165,20 +164,6 @@ def delete(name: str, yes: Yes = False, url: Url = None) -> None:
         typer.confirm(f"Delete the dataset {name!r}?", abort=True)
     connect(url).delete_dataset(name)
     say(f"Deleted {name}.")
-
-
-def _name_after(path: Path) -> str:
-    stem = path.resolve().name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
-    return re.sub(r"[^\w.-]+", "-", stem)[:100].strip(".-")
-
-
-def _check_is_free(client: "Client", name: str) -> None:
-    """The service would say so too, but only after the whole upload."""
-    from normlab.errors import Conflict, NotFound
-
-    with suppress(NotFound):
-        client.dataset(name)
-        raise Conflict(f"A dataset named {name!r} exists. Delete it, or choose another with --name.")
 
 
 def _upload(client: "Client", path: Path, name: str, **options: Any) -> "Dataset":

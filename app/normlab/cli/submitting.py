@@ -60,6 +60,26 @@ def rerun(
         raise typer.Exit(1)
 
 
+@app.command("continue")
+def continue_run(
+    run_id: RunId,
+    epochs: Annotated[int | None, typer.Option(help="How many more. Default: as long again.")] = None,
+    steps: Annotated[int | None, typer.Option(help="How many more, in place of --epochs.")] = None,
+    ref: Annotated[str, typer.Option(help="The checkpoint: last, best, recalibrated or adapted.")] = "last",
+    changes: Assignments = None,
+    wait: Wait = False,
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """Train on from a finished run's weights, as a new run."""
+    from normlab.cli.following import report_submission
+
+    client = connect(url)
+    experiment = client.continue_run(run_id, epochs=epochs, steps=steps, ref=ref, patch=read_patch(changes))
+    if not report_submission(client, experiment, wait=wait, as_json=as_json):
+        raise typer.Exit(1)
+
+
 def _read(spec: Path, changes: list[str] | None) -> bytes:
     """The file as it is, so that the service's faults name its lines, unless there are changes to make."""
     from normlab.errors import Invalid

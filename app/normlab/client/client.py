@@ -31,6 +31,11 @@ from normlab.datasets.description import Dataset
 from normlab.diagnosis import Diagnosis
 from normlab.errors import NotFound, Unavailable
 from normlab.listings import Listing, SeriesByName, SeriesByRun
+from normlab.pretrained import hub
+from normlab.pretrained.child import trace_in_child
+from normlab.pretrained.description import Model, read_options
+from normlab.pretrained.extra import require_timm
+from normlab.pretrained.weights import check_format
 from normlab.records import FINISHED, ConfusionMatrix, Evaluation
 from normlab.spec import Spec
 from normlab.summary import Summary
@@ -206,6 +211,19 @@ class Client:
         content = _content({"patch": dict(patch or {})})
         return self._connection.ask(Experiment, "POST", f"/runs/{run_id}/rerun", content=content)
 
+    def continue_run(
+        self,
+        run_id: int,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        ref: str = "last",
+        patch: Mapping[str, Any] | None = None,
+    ) -> Experiment:
+        """Queue a run that starts from a finished run's checkpoint, and trains for so much more."""
+        content = _content({"epochs": epochs, "steps": steps, "ref": ref, "patch": dict(patch or {})})
+        return self._connection.ask(Experiment, "POST", f"/runs/{run_id}/continue", content=content)
+
     def delete_run(self, run_id: int) -> None:
         """Delete it with its checkpoints."""
         self._connection.send("DELETE", f"/runs/{run_id}")
@@ -304,6 +322,48 @@ class Client:
     def delete_dataset(self, name: str) -> None:
         """Delete a dataset that no run uses."""
         self._connection.send("DELETE", f"/datasets/{_segment(name)}")
+
+    def fetch_model(
+        self, repository: str, name: str | None = None, *, on_progress: OnProgress | None = None
+    ) -> Model:
+        """Download a model such as "timm/resnet18.a1_in1k" from the Hugging Face Hub, and upload it."""
+        path, options = hub.download(repository)
+        name = name or hub.default_name(repository)
+        return self.add_model(path, name, **options.model_dump(), on_progress=on_progress)
+
+    def add_model(
+        self,
+        path: FilePath,
+        name: str,
+        architecture: str,
+        *,
+        on_progress: OnProgress | None = None,
+        **options: Any,
+    ) -> Model:
+        """Upload a safetensors file with the weights of one of timm's architectures.
+
+        `options` are `image_size`, `mean` and `std`, where its input is not as timm has it.
+        """
+        require_timm("on this machine")
+        check_format(Path(path))
+        trace = trace_in_child(read_options({"architecture": architecture, **options}))
+        fields = {"name": name, "architecture": architecture, "trace": trace.model_dump_json()}
+        with open_upload(Path(path), on_progress) as upload:
+            return self._connection.ask(
+                Model, "POST", "/models", data=fields, files={"file": upload}, timeout=None
+            )
+
+    def model(self, name: str) -> Model:
+        """A pretrained model's architecture, input and hash."""
+        return self._get(Model, f"/models/{_segment(name)}")
+
+    def models(self) -> Listing[Model]:
+        """The pretrained models."""
+        return self._list(Page[Model], "/models", None)
+
+    def delete_model(self, name: str) -> None:
+        """Delete a model that no run uses."""
+        self._connection.send("DELETE", f"/models/{_segment(name)}")
 
     def workers(self) -> list[Worker]:
         """The workers that are alive."""

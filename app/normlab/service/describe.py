@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy.orm import Session
+from sqlalchemy import or_, select
+from sqlalchemy.orm import Session, joinedload
 
-from normlab.answers import Experiment, Run
+from normlab.answers import Experiment, Run, StartingPoint
 from normlab.diagnosis import Accuracies, Diagnosis, diagnose
 from normlab.service.store import tables
 from normlab.service.store.experiments import overview_of
@@ -27,7 +28,26 @@ def describe_runs(session: Session, rows: Sequence[tables.Run]) -> list[Run]:
     runs = [Run.model_validate(row) for row in rows]
     for run, row in zip(runs, rows, strict=True):
         run.waiting_for = _waiting_for(row, gpu_counts)
+    _add_sources(session, {run.id: run for run in runs})
     return runs
+
+
+def _add_sources(session: Session, runs: dict[int, Run]) -> None:
+    """What these runs started from, and which runs started from them."""
+    table = tables.RunSource
+    query = (
+        select(table)
+        .where(or_(table.run_id.in_(runs), table.start_run_id.in_(runs)))
+        .options(joinedload(table.starting_point))
+    )
+    for source in session.scalars(query.order_by(table.run_id)):
+        if run := runs.get(source.run_id):
+            run.model, run.model_hash = source.model, source.model_hash
+            run.started_from = (
+                StartingPoint.model_validate(source.starting_point) if source.starting_point else None
+            )
+        if source.start_run_id in runs:
+            runs[source.start_run_id].continued_by.append(source.run_id)
 
 
 def diagnosis_of(run: tables.Run) -> Diagnosis | None:

@@ -1,4 +1,4 @@
-"""What users do to experiments: plan, submit, run again, cancel and delete."""
+"""What users do to experiments: plan, submit, run again, continue, cancel and delete."""
 
 import json
 from functools import cache
@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from normlab.datasets.format import Manifest
 from normlab.errors import Conflict, Invalid, NotFound
 from normlab.records import FINISHED
-from normlab.service import datasets
+from normlab.service import datasets, sources
 from normlab.service.context import Service
 from normlab.service.queue import transitions
 from normlab.service.queue.claims import threads_for
@@ -31,7 +31,7 @@ def plan(service: Service, document: dict[str, Any]) -> ExperimentPlan:
         with service.database.reading() as session:
             return data_facts(session, name)
 
-    return plan_experiment(document, find_dataset, service.settings)
+    return plan_experiment(document, find_dataset, service.settings, sources.stored_weights(service))
 
 
 def submit(
@@ -43,6 +43,7 @@ def submit(
 ) -> int:
     """Queue every run of a spec, or none, and return the experiment's id."""
     planned = plan(service, document)
+    sources.keep_starting_points(service, (run.spec for run in planned.runs))
     experiment = Experiment(
         name=planned.spec.name or planned.spec.dataset,
         spec=_as_document(planned.spec),
@@ -54,7 +55,7 @@ def submit(
         with service.database.writing() as session:
             names = {run.spec.dataset for run in planned.runs}
             hashes = {name: datasets.find(session, name).content_hash for name in names}
-            experiment.runs = [_new_run(run, hashes[run.spec.dataset]) for run in planned.runs]
+            experiment.runs = [_new_run(session, run, hashes[run.spec.dataset]) for run in planned.runs]
             session.add(experiment)
     except IntegrityError:
         return _submitted_earlier(service, experiment)
@@ -68,6 +69,16 @@ def rerun(service: Service, run_id: int, patch: dict[str, Any], *, idempotency_k
     transitions.require_trained(run, "run again")
     document = apply_patch(run.spec, {"name": f"rerun of run {run_id}"} | patch)
     return submit(service, document, idempotency_key=idempotency_key, origin_run_id=run_id)
+
+
+def continue_run(
+    service: Service, run_id: int, ref: object, patch: dict[str, Any], *, idempotency_key: str | None = None
+) -> int:
+    with service.database.reading() as session:
+        run = find_run(session, run_id)
+    sources.require_finished(run)
+    start = {"name": f"run {run_id} continued", "network.start_from": {"run": run_id, "ref": ref}}
+    return submit(service, apply_patch(run.spec, start | patch), idempotency_key=idempotency_key)
 
 
 def cancel(service: Service, experiment_id: int) -> None:
@@ -88,6 +99,7 @@ def delete(service: Service, experiment_id: int) -> None:
         session.delete(runs[0].experiment)
     for run in runs:
         service.storage.remove(run_folder(run.id))
+    sources.release_starting_points(service)
 
 
 def delete_run(service: Service, run_id: int) -> None:
@@ -97,6 +109,7 @@ def delete_run(service: Service, run_id: int) -> None:
         is_last = _lock_runs(session, run.experiment_id) == [run]
         session.delete(run.experiment if is_last else run)
     service.storage.remove(run_folder(run_id))
+    sources.release_starting_points(service)
 
 
 def _lock_runs(session: Session, experiment_id: int) -> list[Run]:
@@ -107,7 +120,7 @@ def _lock_runs(session: Session, experiment_id: int) -> list[Run]:
     raise NotFound(f"There is no experiment {experiment_id}.")
 
 
-def _new_run(planned: RunPlan, dataset_hash: str) -> Run:
+def _new_run(session: Session, planned: RunPlan, dataset_hash: str) -> Run:
     spec = planned.spec
     samples_per_rank = -(-spec.training.batch_size // spec.resources.ranks)
     return Run(
@@ -116,6 +129,7 @@ def _new_run(planned: RunPlan, dataset_hash: str) -> Run:
         seed=planned.seed,
         dataset=spec.dataset,
         dataset_hash=dataset_hash,
+        source=sources.source_of(session, spec.network),
         total_steps=planned.total_steps,
         metric=planned.metric,
         priority=spec.priority,
@@ -135,7 +149,9 @@ def _submitted_earlier(service: Service, refused: Experiment) -> int:
     with service.database.reading() as session:
         earlier = session.scalar(same_key) if refused.idempotency_key is not None else None
     if earlier is None:
-        raise Conflict("The dataset was deleted while this experiment was being submitted.")
+        raise Conflict(
+            "Its dataset, model or checkpoint was deleted while this experiment was being submitted."
+        )
     # As models, since a spec that an older version stored lacks the newer fields.
     if Spec.model_validate(earlier.spec) != Spec.model_validate(refused.spec):
         message = f"This key was used for experiment {earlier.id}, whose spec differs. Send a new key."

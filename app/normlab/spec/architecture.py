@@ -73,6 +73,15 @@ class Architecture(Record):
     def heads(self) -> tuple[str, ...]:
         return tuple(layer.name for layer in self.layers if layer.role == "head")
 
+    @property
+    def batch_norms(self) -> list[TracedLayer]:
+        return [layer for layer in self.layers if layer.role == "batch_norm"]
+
+    @property
+    def backbone_parameter_count(self) -> int:
+        statistics = ("running_mean", "running_var", "num_batches_tracked")
+        return sum(math.prod(shape) for key, shape in self.tensors.items() if not key.endswith(statistics))
+
     def shapes_at(self, size: int) -> list[Shape] | None:
         """None if the network cannot take images of this size."""
         largest = max(self.shapes)

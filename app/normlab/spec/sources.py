@@ -111,10 +111,9 @@ def _inherit(network: Network, earlier: Network) -> Network:
 
 def _keep_own_options(network: Network, architecture: Architecture) -> Network:
     """Weights that were trained with another eps than our default would compute something else under it."""
-    first = next((layer for layer in architecture.layers if layer.role == "batch_norm"), None)
-    if first is None or not isinstance(network.norm, BatchNorm):
+    if not architecture.batch_norms or not isinstance(network.norm, BatchNorm):
         return network
-    given = network.norm.model_fields_set
+    first, given = architecture.batch_norms[0], network.norm.model_fields_set
     own = {"eps": first.eps} | ({} if "decay" in given else {"momentum": first.momentum})
     norm = network.norm.model_copy(update={name: own[name] for name in own.keys() - given})
     return network.model_copy(update={"norm": norm})

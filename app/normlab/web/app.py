@@ -16,6 +16,7 @@ from normlab.web.api import (
     datasets,
     events,
     experiments,
+    models,
     operations,
     results,
     runs,
@@ -33,7 +34,7 @@ PREFIX = "/api/v1"
 # connection, while those that hold one wait for a thread.
 MAX_READERS = 16
 BODY_LIMITS = {
-    f"{PREFIX}/datasets": "max_upload_bytes",
+    f"{PREFIX}/(datasets|models)": "max_upload_bytes",
     f"{PREFIX}/tracking/[^/]+/checkpoints/[^/]+": "max_upload_bytes",
     f"{PREFIX}/tracking/[^/]+/events": "max_events_bytes",
 }
@@ -61,7 +62,18 @@ def create_app(service: Service) -> FastAPI:
     app.state.prometheus = operations.create_registry(service.database)
 
     api = APIRouter(prefix=PREFIX, responses=problems(Unauthorized, Forbidden, Invalid, Unavailable))
-    for module in (experiments, summary, runs, results, checkpoints, events, tracking, datasets, workers):
+    for module in (
+        experiments,
+        summary,
+        runs,
+        results,
+        checkpoints,
+        events,
+        tracking,
+        datasets,
+        models,
+        workers,
+    ):
         api.include_router(module.router)
     api.include_router(results.curves_router)
     app.include_router(api)

@@ -14,14 +14,15 @@ from torch import Tensor, nn
 
 from normlab.datasets.format import Manifest
 from normlab.spec import Network, plan_network
+from normlab.spec.architecture import Architecture
 from normlab_workers.models.network import build_network
 from normlab_workers.runtime.failures import CannotTrain
 
 logger = logging.getLogger(__name__)
 
 # Tracing is most of a short run's fixed cost, and the runs of a sweep share a few networks.
-KEPT_TRACES = 4
-MOST_PARAMETERS_KEPT = 4_000_000
+# The traces to keep, for networks up to each number of parameters.
+KEPT_TRACES = {4_000_000: 4, 30_000_000: 1}
 
 
 def require_onnx() -> None:
@@ -67,17 +68,27 @@ class Exporter:
         return bytes(exported.model_proto.SerializeToString())
 
 
-def exporter_for(network: Network, manifest: Manifest) -> Exporter:
-    small = plan_network(network, manifest.facts()).parameter_count <= MOST_PARAMETERS_KEPT
-    trace = _trace if small else _trace.__wrapped__
-    return trace(network.model_dump_json(), manifest.model_dump_json())
+def exporter_for(network: Network, manifest: Manifest, architecture: Architecture | None) -> Exporter:
+    size = plan_network(network, manifest.facts(), architecture=architecture).parameter_count
+    trace = next((kept for most, kept in _KEPT.items() if size <= most), _trace)
+    described = architecture.model_dump_json() if architecture else None
+    return trace(
+        network.model_dump_json(exclude={"start_from", "freeze"}), manifest.model_dump_json(), described
+    )
 
 
-@functools.lru_cache(KEPT_TRACES)
-def _trace(network_json: str, manifest_json: str) -> Exporter:
+def _trace(network_json: str, manifest_json: str, architecture_json: str | None) -> Exporter:
     manifest = Manifest.model_validate_json(manifest_json)
-    plan = plan_network(Network.model_validate_json(network_json), manifest.facts())
+    architecture = Architecture.model_validate_json(architecture_json) if architecture_json else None
+    plan = plan_network(
+        Network.model_validate_json(network_json), manifest.facts(), architecture=architecture
+    )
     return Exporter(build_network(plan, manifest), manifest.shape)
+
+
+_KEPT: dict[int, Callable[[str, str, str | None], Exporter]] = {
+    most: functools.lru_cache(count)(_trace) for most, count in KEPT_TRACES.items()
+}
 
 
 def _pt2_writer(program: torch.export.ExportedProgram) -> Callable[[], bytes]:

@@ -12,6 +12,7 @@ from torch import nn
 from normlab.datasets.format import Manifest
 from normlab.records import Scores
 from normlab.spec import NetworkPlan, Spec, plan_network
+from normlab.spec.architecture import Architecture
 from normlab_workers.models.files import Tensors, read_tensors, write_tensors
 from normlab_workers.models.network import build_network
 
@@ -38,13 +39,21 @@ def copy_weights(model: nn.Module) -> Tensors:
     return {key: tensor.to("cpu", copy=True) for key, tensor in model.state_dict().items()}
 
 
-def write_weights(path: Path, checkpoint: Checkpoint, spec: Spec, manifest: Manifest) -> None:
+def write_weights(
+    path: Path,
+    checkpoint: Checkpoint,
+    spec: Spec,
+    manifest: Manifest,
+    architecture: Architecture | None = None,
+) -> None:
     metadata = {
         "spec": spec.model_dump_json(),
         # Checkpoints get shared, and an upload's warnings name its files.
         "dataset": manifest.model_copy(update={"warnings": []}).model_dump_json(),
         "step": str(checkpoint.step),
     }
+    if architecture is not None:
+        metadata["architecture"] = architecture.model_dump_json()
     write_tensors(path, checkpoint.weights, metadata, WEIGHTS_VERSION)
 
 
@@ -79,11 +88,14 @@ def restore_network(path: Path) -> RestoredNetwork:
     try:
         spec = Spec.model_validate_json(metadata["spec"])
         manifest = Manifest.model_validate_json(metadata["dataset"])
+        architecture = (
+            Architecture.model_validate_json(metadata["architecture"]) if spec.network.pretrained else None
+        )
     except ValidationError as error:
         raise ValueError(
             f"{path} describes a network that this normlab does not know. Upgrade normlab."
         ) from error
-    plan = plan_network(spec.network, manifest.facts())
+    plan = plan_network(spec.network, manifest.facts(), architecture=architecture)
     with torch.random.fork_rng(devices=[]):
         model = build_network(plan, manifest)
     model.load_state_dict(weights)

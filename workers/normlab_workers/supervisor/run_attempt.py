@@ -4,7 +4,9 @@ import threading
 from pathlib import Path
 
 from normlab.records import InterruptionCause, RunError
+from normlab.service import sources
 from normlab.service.context import Service
+from normlab.service.models import WEIGHTS_FILE
 from normlab.service.store.checkpoints import remove_unused_folders
 from normlab.service.store.tables import Dataset, Run
 from normlab.spec import Spec
@@ -25,15 +27,26 @@ class RunAttempt(Attempt[Run]):
 
     def _prepare(self, allocation: Allocation, folder: Path) -> Train:
         assert self._job.threads is not None, "a claim settles the threads"
-        stored = self._journal.write(lambda session, run: session.get_one(Dataset, run.dataset).folder)
+        dataset, architecture, weights = self._journal.write(
+            lambda session, run: (
+                session.get_one(Dataset, run.dataset).folder,
+                sources.architecture_of(session, run),
+                sources.first_weights_folder(session, run),
+            )
+        )
         return Train(
             spec=Spec.model_validate(self._job.spec),
-            dataset_folder=self._journal.patiently(lambda: self._service.storage.local(stored)),
+            architecture=architecture,
+            first_weights=self._local(weights) / WEIGHTS_FILE if weights else None,
+            dataset_folder=self._local(dataset),
             work_folder=folder / "work",
             resume_folder=rewind_to_saved_state(self._journal, self._service.storage, folder),
             gpus=list(allocation.gpus),
             threads=self._job.threads,
         )
+
+    def _local(self, folder: str) -> Path:
+        return self._journal.patiently(lambda: self._service.storage.local(folder))
 
     def _record(self, event: Event) -> None:
         self._journal.record(event)

@@ -21,7 +21,7 @@ from normlab.probes.shadows import shadow_of, watching_inputs
 from normlab.probes.splits import Regime, Scorer, Split, shuffled, window_size
 from normlab.spec import NetworkPlan, Training, steps_per_epoch
 from normlab.spec.layers import Dropout
-from normlab.spec.norms import BaseNorm, NoNorm
+from normlab.spec.norms import BaseNorm
 from normlab_workers.training.data.samples import DeviceSplit
 from normlab_workers.training.setup import Setup
 from normlab_workers.training.tasks import Task
@@ -41,9 +41,15 @@ Batch = tuple[Tensor, Tensor]
 def planned_norms(model: nn.Module, plan: NetworkPlan) -> list[Norm]:
     """Under the spec's own types: a `layer_norm` of images is built as a group norm, for one."""
     return [
-        Norm(planned.name, model.get_submodule(planned.name), planned.layer.type, planned.input_shape)
+        Norm(
+            planned.name,
+            model.get_submodule(planned.name),
+            planned.layer.type,
+            # A pretrained network's own norms may have their channels last.
+            planned.input_shape if isinstance(planned.layer, BaseNorm) else None,
+        )
         for planned in plan.walk()
-        if isinstance(planned.layer, BaseNorm) and not isinstance(planned.layer, NoNorm)
+        if planned.is_norm
     ]
 
 
@@ -165,7 +171,7 @@ def _name_places(measured: Measurements, plan: NetworkPlan) -> None:
     for planned in plan.walk():
         if isinstance(planned.layer, Dropout) and planned.layer.p:
             dropouts.append(f"{planned.place}.p")
-        elif isinstance(planned.layer, BaseNorm) and not isinstance(planned.layer, NoNorm):
+        elif planned.is_norm:
             places[planned.name] = planned.options_place
             if layer := by_name.get(planned.name):
                 layer.place, layer.dropouts = planned.options_place, dropouts
@@ -194,8 +200,10 @@ def _first_broken_layer(shadow: nn.Module, plan: NetworkPlan, inputs: Tensor) ->
             broken.append(name)
 
     with ExitStack() as hooks:
-        for name in (planned.name for planned in plan.walk()):
-            hooks.enter_context(shadow.get_submodule(name).register_forward_hook(partial(check, name)))
+        planned_names = {planned.name for planned in plan.walk()}
+        for name, module in shadow.named_modules():
+            if name in planned_names:
+                hooks.enter_context(module.register_forward_hook(partial(check, name)))
         shadow(inputs)
     return broken[0] if broken else None
 

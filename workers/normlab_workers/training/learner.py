@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from normlab_workers.models.files import Tensors
-from normlab_workers.models.network import build_network
+from normlab_workers.models.starting import initial_network
 from normlab_workers.runtime.precision import training_precision
 from normlab_workers.training.data.batches import Batch
 from normlab_workers.training.optimizers import Optimizer
@@ -22,7 +22,7 @@ class Learner:
         self._training, self._task, self._device, self._ranks = spec.training, setup.task, device, ranks
         (seed,) = spec.seeds
         torch.default_generator.manual_seed(seed)
-        self.model = build_network(plan, manifest, device)
+        self.model = initial_network(spec.network, plan, manifest, setup.first_weights, device)
         self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self._optimizer = Optimizer(self.model, plan, spec.training.optimizer)
         # Every rank starts from the same weights, and then draws its own dropout masks.

@@ -7,6 +7,7 @@ would delay the first step of every new process.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from normlab.spec import NetworkPlan, Training
+from normlab.spec.architecture import is_under
 from normlab.spec.training import SGD, AdamW
 from normlab_workers.models.network import norm_parameters
 
@@ -34,29 +36,37 @@ class _Slot:
     state: dict[str, Tensor]
 
 
+class _Group(NamedTuple):
+    weight_decay: float
+    lr_factor: float
+
+
 class Optimizer:
     """Leaves alone a parameter that is frozen or has no gradient, as `torch.optim`'s classes do."""
 
     def __init__(self, model: nn.Module, plan: NetworkPlan, options: SGD | AdamW) -> None:
         self._options = options
-        self._by_decay: dict[float, list[_Slot]] = {}
+        self._groups: dict[_Group, list[_Slot]] = {}
         of_norms = set() if options.norm_weight_decay is None else norm_parameters(model, plan)
-        for parameter in model.parameters():
+        for key, parameter in model.named_parameters():
             if parameter.requires_grad:
                 decay = options.norm_weight_decay if parameter in of_norms else options.weight_decay
-                slot = _Slot(parameter, _initial_state(parameter, options))
-                self._by_decay.setdefault(decay or 0.0, []).append(slot)
+                group = _Group(decay or 0.0, 1.0 if is_under(key, plan.head) else options.backbone_lr_factor)
+                self._groups.setdefault(group, []).append(
+                    _Slot(parameter, _initial_state(parameter, options))
+                )
 
     @torch.no_grad()
     def step(self, lr: float, skip: Tensor | None = None) -> None:
         """Changes nothing where `skip`, a scalar on the device, is 1."""
-        for decay, slots in self._by_decay.items():
-            self._update([slot for slot in slots if slot.parameter.grad is not None], lr, decay, skip)
+        for (decay, factor), slots in self._groups.items():
+            reached = [slot for slot in slots if slot.parameter.grad is not None]
+            self._update(reached, lr * factor, decay, skip)
 
     def state(self) -> dict[str, Tensor]:
         return {
             f"{group}.{name}.{index}": tensor
-            for group, slots in enumerate(self._by_decay.values())
+            for group, slots in enumerate(self._groups.values())
             for index, slot in enumerate(slots)
             for name, tensor in slot.state.items()
         }

@@ -42,7 +42,7 @@ class Publisher:
 
     def export(self, checkpoints: Checkpoints) -> None:
         """Every format, at the run's end. On a full disk it waits for room, or for a request to stop."""
-        exporter = exporter_for(self._command.spec.network, self._manifest)
+        exporter = exporter_for(self._command.spec.network, self._manifest, self._command.architecture)
         self._disk_is_full = False
         for refs, checkpoint in _distinct(checkpoints):
             while True:
@@ -57,7 +57,9 @@ class Publisher:
     def _write(self, refs: list[CheckpointRef], checkpoint: Checkpoint, exporter: Exporter | None) -> None:
         spec = self._command.spec
         with new_folder(self._command.work_folder, refs[0]) as folder:
-            write_weights(folder / "model.safetensors", checkpoint, spec, self._manifest)
+            write_weights(
+                folder / "model.safetensors", checkpoint, spec, self._manifest, self._command.architecture
+            )
             write_description(folder / "model.json", self._manifest)
             if exporter is not None:
                 exporter.load(checkpoint.weights)

@@ -28,7 +28,10 @@ class ScoredSplit:
 class Setup:
     def __init__(self, command: Train, device: torch.device) -> None:
         self.spec, self.dataset, self.device = command.spec, open_dataset(command.dataset_folder), device
-        self.plan = plan_network(self.spec.network, self.dataset.manifest.facts())
+        self.plan = plan_network(
+            self.spec.network, self.dataset.manifest.facts(), architecture=command.architecture
+        )
+        self.first_weights = command.first_weights
         self.task = task_for(self.dataset, self.spec.training, device)
         self.total_steps = total_steps(self.spec.training, len(self.dataset.train))
         self.batches = Batches(DeviceSplit(self.dataset.train, device), self.spec)

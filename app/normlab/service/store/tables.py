@@ -4,7 +4,18 @@ import math
 from datetime import datetime
 from typing import Any, ClassVar, get_args
 
-from sqlalchemy import JSON, BigInteger, CheckConstraint, Double, ForeignKey, Index, MetaData, Text, text
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    CheckConstraint,
+    Double,
+    ForeignKey,
+    ForeignKeyConstraint,
+    Index,
+    MetaData,
+    Text,
+    text,
+)
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from normlab.diagnosis import Diagnosis, Finding, Health, Measurements
@@ -28,6 +39,7 @@ from normlab.records import (
     StoredFile,
 )
 from normlab.service.store.columns import Id, Instant, Prose, Serialized, now
+from normlab.spec.architecture import Architecture
 
 NEVER_REUSE_IDS = {"sqlite_autoincrement": True}
 
@@ -66,6 +78,51 @@ class Dataset(Table):
     options: Mapped[dict[str, Any]]
     folder: Mapped[str]
     created_at: Mapped[datetime] = mapped_column(default=now())
+
+
+class Model(Table):
+    __tablename__ = "models"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    content_hash: Mapped[str]
+    size: Mapped[int]
+    has_trained_statistics: Mapped[bool]
+    folder: Mapped[str]
+    created_at: Mapped[datetime] = mapped_column(default=now())
+    architecture: Mapped[Architecture] = mapped_column(Serialized(Architecture))
+
+
+class StartingPoint(Table):
+    """A copy of a checkpoint that runs start from, with what they need to know of the run that wrote it."""
+
+    __tablename__ = "starting_points"
+
+    run_id: Mapped[int] = mapped_column(primary_key=True)  # No foreign key: it outlives that run.
+    ref: Mapped[CheckpointRef] = mapped_column(Text, primary_key=True)
+    step: Mapped[int]
+    content_hash: Mapped[str]
+    folder: Mapped[str]
+    network: Mapped[dict[str, Any]] = mapped_column(deferred=True)
+    manifest: Mapped[dict[str, Any]] = mapped_column(deferred=True)
+
+
+class RunSource(Table):
+    """What only a run has that starts from trained weights. The keys keep those from being deleted."""
+
+    __tablename__ = "run_sources"
+    __table_args__ = (
+        ForeignKeyConstraint(
+            ["start_run_id", "start_ref"], ["starting_points.run_id", "starting_points.ref"]
+        ),
+    )
+
+    run_id: Mapped[int] = _run_id(primary_key=True)
+    model: Mapped[str | None] = mapped_column(ForeignKey("models.name"), index=True)
+    model_hash: Mapped[str | None]
+    start_run_id: Mapped[int | None] = mapped_column(index=True)
+    start_ref: Mapped[CheckpointRef | None] = mapped_column(Text)
+
+    starting_point: Mapped[StartingPoint | None] = relationship(viewonly=True)
 
 
 class ExperimentTag(Table):
@@ -212,6 +269,7 @@ class Run(Job):
         order_by="Interruption.attempt", cascade="all, delete-orphan", passive_deletes=True
     )
     tracking: Mapped["Tracking | None"] = relationship(cascade="all, delete-orphan", passive_deletes=True)
+    source: Mapped[RunSource | None] = relationship(cascade="all, delete-orphan", passive_deletes=True)
     tag_rows: Mapped[list[RunTag]] = relationship(cascade="all, delete-orphan", passive_deletes=True)
 
     @property

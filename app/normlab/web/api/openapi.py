@@ -1,6 +1,6 @@
 """The parts of the OpenAPI document that FastAPI cannot derive: YAML bodies, problems and the token."""
 
-from typing import Any
+from typing import Any, get_args
 
 from fastapi import FastAPI
 from pydantic import BaseModel
@@ -9,6 +9,7 @@ from pydantic.json_schema import models_json_schema
 from normlab.answers import Problem
 from normlab.events import Events, TrackingRequest
 from normlab.labels import LabelChanges
+from normlab.records import CheckpointRef
 from normlab.spec import Spec
 
 SCHEMAS = "#/components/schemas/{model}"
@@ -54,14 +55,19 @@ def _body(schema: dict[str, Any], examples: dict[str, Any]) -> dict[str, Any]:
 
 
 SPEC_BODY = _body({"$ref": SCHEMAS.format(model="Spec")}, SPEC_EXAMPLES)
-RERUN_BODY = _body(
+_PATCH = {"patch": {"type": "object", "description": "Dotted paths and their values; null unsets."}}
+_LENGTH = {"type": "integer", "minimum": 1, "description": "How many more. The default is as many again."}
+_REF = {"enum": list(get_args(CheckpointRef)), "default": "last"}
+CONTINUE_BODY = _body(
     {
         "type": "object",
-        "properties": {
-            "patch": {"type": "object", "description": "Dotted paths and their values; null unsets."}
-        },
+        "properties": {"epochs": _LENGTH, "steps": _LENGTH, "ref": _REF, **_PATCH},
         "additionalProperties": False,
     },
+    {"longer": {"summary": "Ten more epochs", "value": {"epochs": 10}}},
+)
+RERUN_BODY = _body(
+    {"type": "object", "properties": _PATCH, "additionalProperties": False},
     {"momentum": {"summary": "Another momentum", "value": {"patch": {"network.norm.momentum": 0.1}}}},
 )
 

@@ -13,11 +13,11 @@ from normlab.records import ConfusionMatrix, Evaluation
 from normlab.service.describe import diagnosis_of
 from normlab.service.experiments import data_facts
 from normlab.service.scores import evaluation_of
+from normlab.service.sources import plan_of
 from normlab.service.store import logs, metrics, statistics, tables
 from normlab.service.store.columns import LARGEST_INTEGER
 from normlab.service.store.experiments import find_experiment
 from normlab.service.store.runs import find_run
-from normlab.spec import Spec, plan_network
 from normlab.web.dependencies import FoundRun, Reading
 from normlab.web.problems import problems
 
@@ -126,7 +126,7 @@ def get_network(run: FoundRun, session: Reading) -> Network:
     """Each layer with its output shape and parameter count."""
     if run.dataset is None:
         raise _tracked(run, "network")
-    network = plan_network(Spec.model_validate(run.spec).network, data_facts(session, run.dataset))
+    network = plan_of(session, run, data_facts(session, run.dataset))
     return Network(layers=network.describe(), parameter_count=network.parameter_count)
 
 

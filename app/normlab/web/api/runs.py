@@ -1,7 +1,7 @@
 """Routes that list runs and steer them."""
 
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy.orm import Session
@@ -21,7 +21,7 @@ from normlab.service.store.checkpoints import tidy_up_after
 from normlab.service.store.columns import LARGEST_INTEGER
 from normlab.service.store.paging import PageRequest
 from normlab.web.api.experiments import created
-from normlab.web.api.openapi import LABELS_BODY, RERUN_BODY
+from normlab.web.api.openapi import CONTINUE_BODY, LABELS_BODY, RERUN_BODY
 from normlab.web.dependencies import (
     CurrentService,
     Document,
@@ -147,13 +147,42 @@ def rerun(
     idempotency_key: IdempotencyKey = None,
 ) -> Experiment:
     """Queue a new experiment from this run's spec and a patch, such as the `fix` of a finding."""
+    experiment_id = experiments.rerun(service, run_id, _patch_in(body), idempotency_key=idempotency_key)
+    return created(service, experiment_id, request, response)
+
+
+@router.post(
+    "/{run_id}/continue", status_code=201, responses=problems(Conflict, TooLarge), openapi_extra=CONTINUE_BODY
+)
+def continue_run(
+    run_id: RowId,
+    body: Document,
+    service: CurrentService,
+    request: Request,
+    response: Response,
+    idempotency_key: IdempotencyKey = None,
+) -> Experiment:
+    """Queue a new run that starts from a finished run's weights, with a fresh optimizer and schedule."""
+    ref = body.pop("ref", None) or "last"
+    length = {
+        f"training.{unit}": count
+        for unit in ("epochs", "steps")
+        if (count := body.pop(unit, None)) is not None
+    }
+    if len(length) > 1:
+        raise Invalid.at("steps", "give either epochs or steps")
+    patch = length | _patch_in(body)
+    experiment_id = experiments.continue_run(service, run_id, ref, patch, idempotency_key=idempotency_key)
+    return created(service, experiment_id, request, response)
+
+
+def _patch_in(body: dict[str, Any]) -> dict[str, Any]:
     patch = body.get("patch") or {}
     if body.keys() - {"patch"} or not isinstance(patch, dict):
         raise Invalid.at(
             "patch", 'Send dotted paths and their values, as {"patch": {"training.epochs": 10}}.'
         )
-    experiment_id = experiments.rerun(service, run_id, patch, idempotency_key=idempotency_key)
-    return created(service, experiment_id, request, response)
+    return patch
 
 
 def _steer(service: Service, run_id: int, transition: Callable[[Session, tables.Run], None]) -> Run:

@@ -10,6 +10,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from normlab.answers import RecordedLayer
+from normlab.diagnosis.signals import alarm_level
 from normlab.records import Record
 from normlab.service.store.statistics import list_layers
 from normlab.service.store.tables import LayerSnapshot, Run
@@ -55,21 +56,24 @@ class LayerView:
     layers: list[RecordedLayer]
     shown: RecordedLayer
     charts: list[LayerChart]
+    alarm_levels: dict[str, float]
+    """How far each layer's running statistics are off, where 1 is too far. Empty until they are measured."""
 
 
 def layer_view(session: Session, run: Run, wanted: str | None) -> LayerView | None:
-    """Of the layer with this name, or else the first. None until a layer is recorded."""
+    """Of the layer with this name, or else of the worst. None until a layer is recorded."""
     layers = list_layers(session, run.id)
     if not layers:
         return None
-    shown = next((layer for layer in layers if layer.layer == wanted), layers[0])
+    levels = {each.layer: alarm_level(each) for each in run.measurements.layers} if run.measurements else {}
+    shown = max(layers, key=lambda layer: (layer.layer == wanted, levels.get(layer.layer, 0)))
     snapshots = select(LayerSnapshot).filter_by(run_id=run.id, layer=shown.layer)
     newest = session.scalar(snapshots.order_by(LayerSnapshot.step.desc()).limit(1))
     if newest is None:  # A resume has just dropped them.
         return None
 
     recorded = set(safetensors.numpy.load(newest.vectors))
-    if run.measurements and any(each.layer == shown.layer for each in run.measurements.layers):
+    if shown.layer in levels:
         recorded |= {"true_mean", "true_var"}
     address = {
         "source": f"/api/v1/runs/{run.id}/statistics/{quote(shown.layer, safe='')}",
@@ -80,4 +84,4 @@ def layer_view(session: Session, run: Run, wanted: str | None) -> LayerView | No
         for chart in CHARTS
         if recorded.issuperset(chart.series)
     ]
-    return LayerView(layers, shown, charts)
+    return LayerView(layers, shown, charts, levels)

@@ -18,7 +18,7 @@ from normlab.service.context import Service
 from normlab.service.store.columns import LARGEST_INTEGER
 from normlab.service.store.experiments import find_experiment
 from normlab.service.store.runs import find_run
-from normlab.service.store.tables import Dataset
+from normlab.service.store.tables import Dataset, Model
 from normlab.spec import ExperimentPlan, Spec, read_document
 from normlab.web.dependencies import CurrentService, Reading
 from normlab.web.pages.rendering import render
@@ -26,6 +26,8 @@ from normlab.web.pages.spec_text import line_of, to_yaml, without_defaults
 from normlab.web.pages.styles import NORMS
 
 router = APIRouter(prefix="/experiments/new")
+
+PRETRAINED = "pretrained:"
 
 Original = Annotated[int | None, Query(ge=0, le=LARGEST_INTEGER)]
 
@@ -36,17 +38,22 @@ class Recipe(BaseModel):
     name: str = ""
     dataset: str = "digits"
     preset: str = "mlp"
+    """A preset's type, or `PRETRAINED` and the name of a model."""
     norms: list[str] = []
     batch_sizes: str = "8, 64"
     seeds: str = "0, 1, 2"
     steps: str = "500"
 
     def to_document(self) -> dict[str, Any]:
-        network: dict[str, Any] = {"preset": {"type": self.preset}}
+        model = self.preset.removeprefix(PRETRAINED) if self.preset.startswith(PRETRAINED) else None
+        network: dict[str, Any] = {"pretrained": model} if model else {"preset": {"type": self.preset}}
+        optimizer = {"type": "adamw", "lr": 0.0003} if model else {"type": "sgd", "lr": 0.02}
         training: dict[str, Any] = {"steps": _number(self.steps.replace(",", "").strip())}
         sweep: dict[str, Any] = {}
 
-        norms = [{"type": norm} for norm in self.norms or ["none"]]
+        norms: list[dict[str, Any]] = [{"type": norm} for norm in self.norms or ["none"]]
+        if model and "batch_norm" in self.norms:
+            norms.insert(1, {"type": "batch_norm", "frozen": True})
         if len(norms) > 1:
             sweep["network.norm"] = norms
         else:
@@ -61,7 +68,7 @@ class Recipe(BaseModel):
             "name": self.name.strip(),
             "dataset": self.dataset,
             "network": network,
-            "training": training | {"optimizer": {"type": "sgd", "lr": 0.02}},
+            "training": training | {"optimizer": optimizer},
             "seeds": _numbers(self.seeds),
             "sweep": sweep,
         }
@@ -93,6 +100,8 @@ class Preview:
 class NewExperimentPage:
     recipe: Recipe
     datasets: list[str]
+    networks: dict[str, str]
+    """The label of each choice for `Recipe.preset`."""
     norms: tuple[str, ...]
     is_clone: bool
     text: str
@@ -105,11 +114,16 @@ def show_new_experiment(
     service: CurrentService,
     session: Reading,
     dataset: str = "digits",
+    model: str | None = None,
     run: Original = None,
     experiment: Original = None,
 ) -> Response:
     """With `run` or `experiment`, it starts from that one's spec."""
     recipe = Recipe(dataset=dataset, norms=list(NORMS[:3]))
+    if model is not None:
+        recipe = Recipe(
+            dataset=dataset, preset=PRETRAINED + model, norms=["batch_norm"], batch_sizes="8, 32", steps="100"
+        )
     original = None
     if run is not None:
         original = find_run(session, run).spec
@@ -117,7 +131,11 @@ def show_new_experiment(
         original = find_experiment(session, experiment).spec
     text = to_yaml(without_defaults(Spec.model_validate(original)) if original else recipe.to_document())
     datasets = list(session.scalars(select(Dataset.name).order_by(Dataset.name)))
-    page = NewExperimentPage(recipe, datasets, NORMS, bool(original), text, _check(service, text.encode()))
+    networks = {"mlp": "MLP", "convnet": "ConvNet", "resnet": "ResNet"}
+    networks |= {PRETRAINED + name: name for name in session.scalars(select(Model.name).order_by(Model.name))}
+    page = NewExperimentPage(
+        recipe, datasets, networks, NORMS, bool(original), text, _check(service, text.encode())
+    )
     return render(request, "new_experiment.html", page)
 
 

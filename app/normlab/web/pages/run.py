@@ -14,9 +14,10 @@ from normlab.metrics import LOSS, TASK_METRICS
 from normlab.service.describe import describe_run, diagnosis_of
 from normlab.service.experiments import data_facts
 from normlab.service.scores import evaluation_of, recommended_first
+from normlab.service.sources import plan_of
 from normlab.service.store.checkpoints import list_checkpoints
 from normlab.service.store.tables import Checkpoint, LogLine, Run
-from normlab.spec import NetworkPlan, Shape, Spec, plan_network
+from normlab.spec import NetworkPlan, Shape
 from normlab.web.dependencies import FoundRun, Reading
 from normlab.web.pages.charts import METRIC_TITLES, Line, LineChart
 from normlab.web.pages.evaluation import Confusion, EvaluationView, evaluation_view, most_confused
@@ -34,6 +35,8 @@ LOG_LINES = 300
 class RunPage:
     run: answers.Run
     origin_run_id: int | None
+    can_open_start: bool
+    """Whether the run that it started from still exists."""
     diagnosis: Diagnosis | None
     log_loss: bool
     curves: list[LineChart]
@@ -70,9 +73,11 @@ def show_run(
     )
     diagnosis, evaluation = diagnosis_of(run), evaluation_of(run)
     blamed = next((finding.layer for finding in diagnosis.findings), None) if diagnosis else None
+    described = describe_run(session, run)
     page = RunPage(
-        run=describe_run(session, run),
+        run=described,
         origin_run_id=run.experiment.origin_run_id,
+        can_open_start=bool(described.started_from and session.get(Run, described.started_from.run_id)),
         diagnosis=diagnosis,
         log_loss=log_loss,
         curves=curves[:MOST_CHARTS],
@@ -80,7 +85,7 @@ def show_run(
         layers=layer_view(session, run, layer or blamed),
         checkpoints=recommended_first(run, list_checkpoints(session, run.id)),
         input_shape=facts.shape if facts else (),
-        network=plan_network(Spec.model_validate(run.spec).network, facts) if facts else None,
+        network=plan_of(session, run, facts) if facts else None,
         confusion=most_confused(run.confusion_matrix) if run.confusion_matrix else None,
         evaluation=evaluation_view(evaluation, run_style(run.id)) if evaluation else None,
         log=_end_of_log(session, run.id),

@@ -1,5 +1,6 @@
 // Buttons that call the API: <button data-request="POST /api/v1/runs/7/pause">, optionally with
 // data-body (JSON), data-confirm (a question) and data-then (the page to go to afterwards).
+// A form with data-request sends its fields as the body.
 
 import { pageOf, request } from "./api.js";
 import { holdRefreshes, refresh } from "./refresh.js";
@@ -44,6 +45,11 @@ document.addEventListener("click", async ({ target, detail: clicks }) => {
   pending.add(button);
   await perform(action);
   pending.delete(button);
+});
+
+document.addEventListener("submit", ({ target: form }) => {
+  if (!form.matches("[data-request]")) return;
+  perform({ ...form.dataset, body: JSON.stringify(Object.fromEntries(new FormData(form))) });
 });
 
 toast.querySelector("button").addEventListener("click", () => (toast.hidden = true));

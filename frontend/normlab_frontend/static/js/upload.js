@@ -1,9 +1,10 @@
-// The dataset upload. XMLHttpRequest, because fetch cannot report the progress of what it sends.
+// The upload of a dataset or a model. XMLHttpRequest, as fetch cannot report the progress of what it sends.
 
 import { describeProblem, UNREACHABLE } from "./api.js";
 
 const form = document.querySelector("#upload");
 const { file, name } = form.elements;
+const { adds, working } = form.dataset;
 const button = form.querySelector("button");
 const progress = form.querySelector("progress");
 const status = form.querySelector("[role=status]");
@@ -32,7 +33,7 @@ function showProgress({ loaded, total }) {
     status.textContent = `Uploading, ${Math.floor(100 * progress.value)}%`;
   } else {
     progress.removeAttribute("value");
-    status.textContent = "Reading and splitting the data…";
+    status.textContent = working;
   }
 }
 
@@ -50,11 +51,11 @@ form.addEventListener("submit", (event) => {
   upload.addEventListener("loadend", () => {
     setBusy(false);
     if (upload.status === 201) {
-      return location.assign(`/datasets/${encodeURIComponent(JSON.parse(upload.response).name)}`);
+      return location.assign(`/${adds}/${encodeURIComponent(JSON.parse(upload.response).name)}`);
     }
     failure.textContent = upload.status ? describeProblem(upload.status, upload.response) : UNREACHABLE;
   });
   setBusy(true);
-  upload.open("POST", "/api/v1/datasets");
+  upload.open("POST", `/api/v1/${adds}`);
   upload.send(filledFields());
 });

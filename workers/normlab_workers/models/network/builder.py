@@ -1,32 +1,38 @@
-"""Puts the layers together, under the keys that `torch.nn.Sequential` would give them."""
+"""Puts a network together, under the keys that `torch.nn.Sequential` or timm would give its layers."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 import normlab_kernels as kernels
 from normlab.datasets.format import Manifest
+from normlab.pretrained.extra import missing_timm
 from normlab.spec import NetworkPlan, PlannedLayer
-from normlab.spec.norms import BaseNorm
 from normlab_workers.models.network.fusion import FusingNorm, fuse
-from normlab_workers.models.network.inputs import ImageInput, TableInput, TargetOutput
+from normlab_workers.models.network.inputs import ImageInput, PretrainedInput, TableInput, TargetOutput
 from normlab_workers.models.network.layers import build_layer
 from normlab_workers.models.network.modules import ResidualBlock
 from normlab_workers.runtime.devices import CPU
+from normlab_workers.runtime.failures import CannotTrain
 
 INPUT_KEY, OUTPUT_KEY = "_input", "_output"  # No layer's name starts with an underscore.
 
 
-def build_network(plan: NetworkPlan, manifest: Manifest, device: torch.device = CPU) -> nn.Module:
-    """A module from a batch in the data's own units to logits. It draws from the CPU's generator."""
-    scaling = TableInput(manifest) if manifest.kind == "table" else ImageInput(manifest)
-    network = nn.Sequential(OrderedDict({INPUT_KEY: scaling, **build_layers(plan.layers)}))
-    if manifest.target is not None:
-        network.add_module(OUTPUT_KEY, TargetOutput(manifest.target))
-    fuse(network)
+def build_network(
+    plan: NetworkPlan,
+    manifest: Manifest,
+    device: torch.device = CPU,
+    pretrained: Mapping[str, Tensor] | None = None,
+) -> nn.Module:
+    """A module from a batch in the data's own units to logits. It draws from the CPU's generator.
+
+    `pretrained` holds the weights of the stored model that the plan is of.
+    """
+    network = _from_timm(plan, manifest, pretrained) if plan.architecture else _from_layers(plan, manifest)
     layout = _layout(network, device)
     for module in network.modules():
         if isinstance(module, nn.Conv2d):
@@ -35,13 +41,47 @@ def build_network(plan: NetworkPlan, manifest: Manifest, device: torch.device = 
     return network.to(device)
 
 
+def _from_layers(plan: NetworkPlan, manifest: Manifest) -> nn.Module:
+    scaling = TableInput(manifest) if manifest.kind == "table" else ImageInput(manifest)
+    network = nn.Sequential(OrderedDict({INPUT_KEY: scaling, **build_layers(plan.layers)}))
+    if manifest.target is not None:
+        network.add_module(OUTPUT_KEY, TargetOutput(manifest.target))
+    fuse(network)
+    return network
+
+
+def _from_timm(plan: NetworkPlan, manifest: Manifest, weights: Mapping[str, Tensor] | None) -> nn.Module:
+    """Hooks run the scaling, since a module around the network would put a prefix on every key."""
+    if advice := missing_timm("where this model is to run"):
+        raise CannotTrain(advice)
+    from normlab_workers.models.network.pretrained import build_pretrained
+
+    assert plan.architecture is not None
+    assert plan.image_size is not None
+    network = build_pretrained(plan, weights)
+    network.add_module(INPUT_KEY, PretrainedInput(manifest, plan.architecture, plan.image_size))
+    network.register_forward_pre_hook(_scale_input)
+    if manifest.target is not None:
+        network.add_module(OUTPUT_KEY, TargetOutput(manifest.target))
+        network.register_forward_hook(_scale_output)
+    return network
+
+
+def _scale_input(network: nn.Module, arguments: tuple[Any, ...]) -> Any:
+    return network.get_submodule(INPUT_KEY)(*arguments)
+
+
+def _scale_output(network: nn.Module, _arguments: object, output: Tensor) -> Any:
+    return network.get_submodule(OUTPUT_KEY)(output)
+
+
 def build_layers(layers: Iterable[PlannedLayer]) -> OrderedDict[str, nn.Module]:
     """By their keys, and with nothing fused."""
     return OrderedDict((planned.key, _build(planned)) for planned in layers)
 
 
 def norm_parameters(network: nn.Module, plan: NetworkPlan) -> set[nn.Parameter]:
-    names = (planned.name for planned in plan.walk() if isinstance(planned.layer, BaseNorm))
+    names = (planned.name for planned in plan.walk() if planned.is_norm)
     return {parameter for name in names for parameter in network.get_submodule(name).parameters()}
 
 

@@ -4,8 +4,13 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from normlab.datasets.format import Manifest, Target
+from normlab.spec.architecture import Architecture
+
+# Of ImageNet's pixels, from 0 to 1.
+PHOTO_MEAN, PHOTO_STD = 0.449, 0.226
 
 
 class ImageInput(nn.Module):
@@ -19,6 +24,44 @@ class ImageInput(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return (images - self.mean) / self.std
+
+
+class PretrainedInput(nn.Module):
+    """Resizes images, and scales them as the model's own training did. Grey ones become RGB by broadcasting.
+
+    Its buffers stay out of the state dict, so that timm can load a checkpoint as it is.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, manifest: Manifest, architecture: Architecture, size: int) -> None:
+        super().__init__()
+        self._size = None if manifest.shape[1:] == (size, size) else (size, size)
+        self._shrinks = max(manifest.shape[1:]) > size
+        black, contrast = _pixel_range(manifest)
+        mean, std = (
+            black + contrast * torch.tensor(architecture.mean),
+            contrast * torch.tensor(architecture.std),
+        )
+        self.register_buffer("mean", mean.view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", std.view(-1, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self._size is not None:
+            images = functional.interpolate(
+                images.float(), self._size, mode="bilinear", antialias=self._shrinks
+            )
+        return (images - self.mean) / self.std
+
+
+def _pixel_range(manifest: Manifest) -> tuple[Tensor, Tensor]:
+    """Black, and how far white lies above it. Only bytes say so; other values get a photograph's spread."""
+    assert manifest.image is not None
+    if manifest.image.mode in ("L", "RGB"):
+        return torch.tensor(0.0), torch.tensor(255.0)
+    contrast = torch.tensor(manifest.scaling.std) / PHOTO_STD
+    return torch.tensor(manifest.scaling.mean) - contrast * PHOTO_MEAN, contrast
 
 
 class TableInput(nn.Module):

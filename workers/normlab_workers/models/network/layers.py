@@ -78,7 +78,7 @@ def _tanh(layer: layers.Tanh, shape: Shape) -> nn.Module:
 
 @build_layer.register
 def _batch_norm(layer: norms.BatchNorm, shape: Shape) -> nn.Module:
-    module = kernels.BatchNorm1d if len(shape) == 1 else kernels.BatchNorm2d
+    module = kernels.BatchNorm2d if len(shape) == 3 else kernels.BatchNorm1d
     return module(shape[0], **_options(layer))
 
 

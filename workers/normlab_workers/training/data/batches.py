@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normlab.spec import Spec, Training, steps_per_epoch
+from normlab.spec import Shape, Spec, Training, steps_per_epoch
+from normlab_workers.training.data.resized_crops import crop_and_resize, draw_boxes
 from normlab_workers.training.data.samples import DeviceSplit
 from normlab_workers.training.ranks.group import Ranks
 
@@ -27,20 +28,26 @@ class Augmentation:
     padding: int
     corners: Tensor | None
     flips: Tensor | None
+    boxes: Tensor | None
 
     @classmethod
     def draw(
-        cls, training: Training, samples: int, random: np.random.Generator, device: torch.device
+        cls, training: Training, shape: Shape, random: np.random.Generator, device: torch.device
     ) -> "Augmentation":
+        """`shape` is that of the whole split."""
+        samples, resized = shape[0], training.random_resized_crop
         crop, flip = training.random_crop, training.random_horizontal_flip
         padding = crop.padding if crop else 0
         corners = (
             torch.tensor(random.integers(2 * padding + 1, size=(2, samples)), device=device) if crop else None
         )
         flips = torch.tensor(random.random((samples, 1, 1, 1)) < flip.p, device=device) if flip else None
-        return cls(padding, corners, flips)
+        boxes = torch.tensor(draw_boxes(resized, shape, random), device=device) if resized else None
+        return cls(padding, corners, flips, boxes)
 
     def apply(self, images: Tensor, places: slice) -> Tensor:
+        if self.boxes is not None:
+            images = crop_and_resize(images, self.boxes[places])
         if self.corners is not None:
             images = _crop(images, self.padding, *self.corners[:, places])
         if self.flips is not None:
@@ -94,6 +101,6 @@ class Batches:
         if self._latest is None or self._latest.number != number:
             random, rows = np.random.default_rng([self._seed, number]), len(self.split)
             order = random.permutation(rows) if self._training.shuffle else np.arange(rows)
-            augmentation = Augmentation.draw(self._training, rows, random, self.split.device)
+            augmentation = Augmentation.draw(self._training, self.split.shape, random, self.split.device)
             self._latest = _Epoch(number, torch.from_numpy(order), augmentation)
         return self._latest

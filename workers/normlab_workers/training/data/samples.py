@@ -17,6 +17,7 @@ class DeviceSplit:
     def __init__(self, split: Split, device: torch.device) -> None:
         self._split = split
         self.device = device
+        self.shape: tuple[int, ...] = split.x.shape
         self.targets = torch.from_numpy(split.y)
         """All of them, on the CPU."""
         self._resident = _upload(split, device) if _fits(split, device) else None

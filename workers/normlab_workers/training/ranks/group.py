@@ -87,7 +87,9 @@ class SeveralRanks(Ranks):
         weighted = loss * (share * self.size)
         weighted.backward()
         loss = weighted.detach() if share else torch.zeros_like(loss)  # the mean of no samples is NaN
-        parts = [*(_flat_gradient(parameter) for parameter in parameters), loss.view(1)]
+        # The same on every rank: a pretrained network may have a part that it never runs.
+        reached = (parameter for parameter in parameters if parameter.grad is not None)
+        parts = [*map(_flat_gradient, reached), loss.view(1)]
         means = self.total(torch.cat(parts)).div_(self.size)
         torch.split_with_sizes_copy(means, [len(part) for part in parts], out=parts)
         return loss

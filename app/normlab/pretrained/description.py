@@ -1,0 +1,55 @@
+"""What an upload says about a model, and what the API answers."""
+
+from datetime import datetime
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from normlab.errors import Fault, Invalid
+from normlab.records import Record
+from normlab.spec.architecture import TimmName
+from normlab.spec.base import Number, Pixels, Positive
+
+
+class ModelOptions(BaseModel):
+    """Whatever is left out is as timm has it for the architecture."""
+
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    architecture: TimmName
+    """timm's name for it, such as resnet18. A tag, as in resnet18.a1_in1k, picks that model's defaults."""
+    image_size: Pixels | None = None
+    """The side of the images that it was trained on."""
+    mean: list[Number] | None = Field(default=None, min_length=3, max_length=3)
+    """What its training subtracted from red, green and blue, which run from 0 to 1."""
+    std: list[Positive] | None = Field(default=None, min_length=3, max_length=3)
+    """What its training then divided them by."""
+
+
+def read_options(fields: dict[str, Any]) -> ModelOptions:
+    try:
+        return ModelOptions.model_validate(fields)
+    except ValidationError as error:
+        raise Invalid(
+            [Fault(place=str(each["loc"][0]), message=each["msg"]) for each in error.errors()]
+        ) from None
+
+
+class Model(Record):
+    name: str
+    architecture: str
+    """As timm calls it."""
+    image_size: int
+    """Its own, which `network.image_size` overrides."""
+    mean: list[float]
+    std: list[float]
+    parameter_count: int
+    """Without the head, which every run replaces."""
+    batch_norms: int
+    has_trained_statistics: bool
+    """False if it has no batch norm, or their running statistics are still the initial ones."""
+    size: int
+    """Of its file, in bytes."""
+    content_hash: str
+    """SHA-256 of its file."""
+    created_at: datetime

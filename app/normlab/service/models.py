@@ -1,0 +1,90 @@
+"""The pretrained models of a service: adding, finding, listing and deleting them."""
+
+import shutil
+from typing import BinaryIO
+
+from sqlalchemy import ColumnElement, select
+from sqlalchemy.orm import Session
+
+from normlab.errors import Invalid
+from normlab.limits import setting_name
+from normlab.pretrained import weights
+from normlab.pretrained.child import trace_in_child
+from normlab.pretrained.description import Model, ModelOptions
+from normlab.pretrained.extra import require_timm
+from normlab.service import named
+from normlab.service.context import Service
+from normlab.service.scratch import scratch_folder
+from normlab.service.store import tables
+from normlab.service.store.files import describe_files
+from normlab.spec.architecture import Architecture
+
+WEIGHTS_FILE = "model.safetensors"
+
+
+def find(session: Session, name: str) -> tables.Model:
+    return named.find(session, tables.Model, name)
+
+
+def describe(row: tables.Model) -> Model:
+    architecture = row.architecture
+    return Model(
+        name=row.name,
+        architecture=architecture.name,
+        image_size=architecture.image_size,
+        mean=list(architecture.mean),
+        std=list(architecture.std),
+        parameter_count=architecture.backbone_parameter_count,
+        batch_norms=len(architecture.batch_norms),
+        has_trained_statistics=row.has_trained_statistics,
+        size=row.size,
+        content_hash=row.content_hash,
+        created_at=row.created_at,
+    )
+
+
+def list_models(session: Session, limit: int, after: str | None) -> tuple[list[Model], str | None]:
+    rows, next_name = named.read_page(session, tables.Model, limit, after)
+    return [describe(row) for row in rows], next_name
+
+
+def add(service: Service, name: str, upload: BinaryIO, described: ModelOptions | Architecture) -> Model:
+    """An architecture that the client has not traced is traced here, which needs timm."""
+    named.require_free(service.database, tables.Model, name)
+    with scratch_folder(service.settings) as scratch:
+        path = scratch / "model" / WEIGHTS_FILE
+        path.parent.mkdir()
+        with path.open("wb") as file:
+            shutil.copyfileobj(upload, file)
+        weights.check_format(path)
+        if isinstance(described, ModelOptions):
+            require_timm("for the service, or on your own machine and use `normlab models add`")
+            described = trace_in_child(described)
+        if (count := described.backbone_parameter_count) > (limit := service.settings.max_parameters):
+            message = f"has {count:,} parameters, and may have {limit:,} ({setting_name('max_parameters')})"
+            raise Invalid.at("architecture", message)
+        weights.check_fit(path, described)
+        (stored,) = describe_files(path.parent)
+        row = tables.Model(
+            name=name,
+            content_hash=stored.sha256,
+            size=stored.size,
+            has_trained_statistics=weights.has_trained_statistics(path),
+            architecture=described,
+        )
+        return describe(named.store(service.database, service.storage, row, path.parent))
+
+
+def experiments_using(session: Session, name: str, limit: int) -> list[tuple[int, str]]:
+    """The id and name of the newest."""
+    experiment = tables.Experiment
+    query = select(experiment.id, experiment.name).where(experiment.runs.any(_uses(name)))
+    return [(row.id, row.name) for row in session.execute(query.order_by(experiment.id.desc()).limit(limit))]
+
+
+def delete(service: Service, name: str) -> None:
+    named.delete(service.database, service.storage, tables.Model, name, _uses(name))
+
+
+def _uses(name: str) -> ColumnElement[bool]:
+    return tables.Run.source.has(model=name)

@@ -1,0 +1,101 @@
+"""What datasets and models share: a name that specs refer to, and contents that never change."""
+
+import difflib
+import re
+import uuid
+from pathlib import Path
+from typing import TypeVar
+
+from sqlalchemy import ColumnElement, select
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
+
+from normlab.errors import Conflict, Invalid, NotFound
+from normlab.service.store.database import Database
+from normlab.service.store.files import Storage
+from normlab.service.store.tables import Dataset, Model, Run
+
+NAME = re.compile(r"\w([\w .-]{0,98}\w)?")
+
+Row = TypeVar("Row", Dataset, Model)
+
+
+def find(session: Session, table: type[Row], name: str) -> Row:
+    if NAME.fullmatch(name) and (row := session.get(table, name)):
+        return row
+    names = {known.casefold(): known for known in session.scalars(select(table.name))}
+    near = difflib.get_close_matches(name[:100].casefold(), names, n=1)
+    advice = (
+        f"Did you mean {names[near[0]]!r}?" if near else f"Add it with `normlab {table.__tablename__} add`."
+    )
+    raise NotFound(f"There is no {_noun(table)} named {name[:100]!r}. {advice}")
+
+
+def read_page(
+    session: Session, table: type[Row], limit: int, after: str | None
+) -> tuple[list[Row], str | None]:
+    """A page in order of name, and the name to pass as `after` for the next."""
+    query = select(table).order_by(table.name).limit(limit + 1)
+    rows = list(session.scalars(query.where(table.name > after) if after else query))
+    return rows[:limit], rows[limit - 1].name if len(rows) > limit else None
+
+
+def exists(database: Database, table: type[Row], name: str) -> bool:
+    with database.reading() as session:
+        return session.scalar(select(table.name).filter_by(name=name)) is not None
+
+
+def require_free(database: Database, table: type[Row], name: str) -> None:
+    if not NAME.fullmatch(name):
+        raise Invalid.at(
+            "name", "Use up to 100 letters, digits and underscores, with spaces, dots or dashes between them."
+        )
+    if exists(database, table, name):
+        raise _taken(table, name)
+
+
+def store(database: Database, storage: Storage, row: Row, files: Path) -> Row:
+    """Moves the files into storage, and returns the row as it was stored."""
+    table, name = type(row), row.name
+    row.folder = folder = f"{table.__tablename__}/{uuid.uuid4().hex}"
+    try:
+        storage.put(files, folder)
+        with database.writing() as session:
+            session.add(row)
+            session.flush()
+            session.refresh(row)
+    except Exception as error:
+        storage.remove(folder)
+        if isinstance(error, IntegrityError):
+            raise _taken(table, name) from None
+        raise
+    return row
+
+
+def delete(
+    database: Database, storage: Storage, table: type[Row], name: str, uses_it: ColumnElement[bool]
+) -> None:
+    """`uses_it` selects the runs that stand in the way."""
+    try:
+        with database.writing() as session:
+            row = find(session, table, name)
+            session.delete(row)
+    except IntegrityError:  # The foreign key decides, so a run submitted this instant is safe too.
+        users = select(Run.experiment_id).where(uses_it).distinct().order_by(Run.experiment_id)
+        with database.reading() as session:
+            ids = list(session.scalars(users.limit(11)))
+        listed = ", ".join(map(str, ids[:10])) + (", …" if ids[10:] else "")
+        raise Conflict(
+            f"{name!r} is in use. Delete the experiments that train on it first: {listed}."
+        ) from None
+    storage.remove(row.folder)
+
+
+def _noun(table: type[Row]) -> str:
+    return table.__name__.lower()
+
+
+def _taken(table: type[Row], name: str) -> Conflict:
+    return Conflict(
+        f"A {_noun(table)} named {name!r} exists, and never changes. Delete it, or choose another name."
+    )
