@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from normlab.text import printable
+
 if TYPE_CHECKING:
     from pandas import DataFrame
 
@@ -34,7 +36,7 @@ class Tabular:
         return pandas.DataFrame(self.to_rows())
 
     def to_csv(self) -> str:
-        """No cell is one that a spreadsheet would run as a formula."""
+        """No cell is one that a spreadsheet would run as a formula, or a terminal as an escape."""
         rows, text = self.to_rows(), io.StringIO()
         columns = _columns(rows)
         writer = csv.writer(text)
@@ -56,9 +58,10 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> Row:
 
 
 def csv_cell(value: object) -> object:
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return value if HARMLESS.fullmatch(value) else f"'{value}"
-    return value
+    if not isinstance(value, str):
+        return value
+    is_formula = value.lstrip().startswith(("=", "+", "-", "@")) and not HARMLESS.fullmatch(value)
+    return "'" * is_formula + printable(value.replace("\r\n", "\n"))
 
 
 def html_table(rows: Sequence[Row], caption: str = "") -> str:

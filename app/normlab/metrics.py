@@ -88,6 +88,9 @@ TASK_METRICS = {
 }
 """The first of each is the task's default, and the one that is followed over the training batches."""
 METRICS = {metric.name: metric for metrics in TASK_METRICS.values() for metric in metrics}
+# The AUC and the average precision take every sample's probability of every class.
+RANKING_METRICS = ("auc", "average_precision")
+MOST_RANKED_CLASSES = 1000
 
 
 def metrics_in(scores: Collection[str]) -> list[Metric]:

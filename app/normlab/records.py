@@ -142,6 +142,12 @@ class ConfusionMatrix(Record):
     """On the test split: a row for each true class and a column for each predicted one."""
 
 
+class SparseConfusionMatrix(Record):
+    classes: list[str]
+    cells: list[tuple[int, int, int]]
+    """Those that are not 0, row by row: the true class, the predicted class and the count."""
+
+
 class StoredFile(BaseModel, frozen=True):
     name: str
     size: int

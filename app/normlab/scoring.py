@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from normlab.records import ClassCurves, ClassScores
+from normlab.records import ClassCurves, ClassScores, SparseConfusionMatrix
 
 Array = NDArray[Any]
 
@@ -29,53 +29,78 @@ def regression_scores(predictions: Array, targets: Array, target_std: float) -> 
     return scores | {"r2": 1 - squared / variance} if variance else scores
 
 
-class ClassPredictions:
-    """Logits beside the true classes.
+class ClassChoices:
+    """Each sample's likeliest class beside its true one. Its size does not grow with the number of classes.
 
-    F1, AUC and average precision are those of the class `positive`. Without one, they are the plain mean over
-    the classes, each against the rest.
+    F1 is that of the class `positive`. Without one, it is the plain mean over the classes.
     """
 
-    def __init__(self, logits: Array, labels: Array, positive: int | None) -> None:
-        self.labels, self.predicted = labels, logits.argmax(1)
-        self._logits, self._positive = logits, positive
-        with np.errstate(invalid="ignore"):
-            self._log_totals = np.logaddexp.reduce(logits, axis=1, dtype=np.float64)
-        self._classes = logits.shape[1]
-        self._samples = np.bincount(labels, minlength=self._classes)
-
-    def log_probabilities(self, classes: Array | int) -> Array:
-        """Of one class for all samples, or of one for each."""
-        with np.errstate(invalid="ignore"):
-            return np.asarray(self._logits[np.arange(len(self.labels)), classes] - self._log_totals)
+    def __init__(
+        self,
+        labels: Array,
+        predicted: Array,
+        losses: Array,
+        confidences: Array,
+        classes: int,
+        positive: int | None = None,
+    ) -> None:
+        self.labels, self.predicted, self.losses = labels, predicted, losses
+        self.confidences = confidences
+        """The probability of each predicted class."""
+        self._classes, self._positive = classes, positive
+        self._samples = np.bincount(labels, minlength=classes)
 
     def scores(self) -> dict[str, float]:
         hits = np.bincount(self.labels[self.predicted == self.labels], minlength=self._classes)
         present = self._samples > 0
         scores = {
-            "loss": -self.log_probabilities(self.labels).mean(),
+            "loss": self.losses.mean(dtype=np.float64),
             "accuracy": hits.sum() / len(self.labels),
             "balanced_accuracy": np.mean(hits[present] / self._samples[present]),
         }
         true_or_predicted = self._samples + np.bincount(self.predicted, minlength=self._classes)
         if scored := [each for each in self._scored_classes() if true_or_predicted[each]]:
             scores["f1"] = np.mean(2 * hits[scored] / true_or_predicted[scored])
-        if areas := [self._thresholds(each).areas() for each in self._ranked_classes()]:
-            scores["auc"], scores["average_precision"] = np.mean(areas, axis=0)
         return {name: float(value) for name, value in scores.items()}
 
-    def confusion(self) -> list[list[int]]:
-        pairs = np.bincount(self.labels * self._classes + self.predicted, minlength=self._classes**2)
-        counts: list[list[int]] = pairs.reshape(self._classes, self._classes).tolist()
-        return counts
+    def confusion(self, names: list[str]) -> SparseConfusionMatrix:
+        pairs, counts = np.unique(self.labels * self._classes + self.predicted, return_counts=True)
+        cells = np.column_stack([*np.divmod(pairs, self._classes), counts])
+        return SparseConfusionMatrix(classes=names, cells=cells.tolist())
+
+    def curves(self, names: list[str], most: int) -> list[ClassCurves]:
+        """None, since a curve takes every sample's probability of its class."""
+        return []
+
+    def _scored_classes(self) -> range | list[int]:
+        return range(self._classes) if self._positive is None else [self._positive]
+
+
+class ClassPredictions(ClassChoices):
+    """Logits beside the true classes. They also give the AUC and the average precision, averaged as F1 is."""
+
+    def __init__(self, logits: Array, labels: Array, positive: int | None) -> None:
+        self._logits, predicted = logits, logits.argmax(1)
+        with np.errstate(invalid="ignore"):
+            self._log_totals = np.logaddexp.reduce(logits, axis=1, dtype=np.float64)
+        losses, confidences = -self.log_probabilities(labels), np.exp(self.log_probabilities(predicted))
+        super().__init__(labels, predicted, losses, confidences, logits.shape[1], positive)
+
+    def log_probabilities(self, classes: Array | int) -> Array:
+        """Of one class for all samples, or of one for each."""
+        with np.errstate(invalid="ignore"):
+            return np.asarray(self._logits[np.arange(len(self._logits)), classes] - self._log_totals)
+
+    def scores(self) -> dict[str, float]:
+        scores = super().scores()
+        if areas := [self._thresholds(each).areas() for each in self._ranked_classes()]:
+            scores["auc"], scores["average_precision"] = np.mean(areas, axis=0).tolist()
+        return scores
 
     def curves(self, names: list[str], most: int) -> list[ClassCurves]:
         """Of the positive class, or of the `most` classes with the lowest average precision."""
         hardest = sorted(self._ranked_classes(), key=lambda each: self._thresholds(each).areas()[1])[:most]
         return [self._thresholds(each).curves(names[each]) for each in sorted(hardest)]
-
-    def _scored_classes(self) -> range | list[int]:
-        return range(self._classes) if self._positive is None else [self._positive]
 
     def _ranked_classes(self) -> list[int]:
         return [each for each in self._scored_classes() if 0 < self._samples[each] < len(self.labels)]
@@ -124,8 +149,18 @@ class _Thresholds:
         )
 
 
-def class_scores(names: list[str], confusion: list[list[int]]) -> list[ClassScores]:
-    counts = np.array(confusion)
+def class_totals(matrix: SparseConfusionMatrix) -> tuple[Array, Array, Array]:
+    """For each class: the samples predicted rightly, those that are of it, and those taken for it."""
+    true, predicted, counts = np.array(matrix.cells, np.int64).reshape(-1, 3).T
+
+    def total(classes: Array, weights: Array) -> Array:
+        return np.bincount(classes, weights, len(matrix.classes)).astype(np.int64)
+
+    return total(true, counts * (true == predicted)), total(true, counts), total(predicted, counts)
+
+
+def class_scores(matrix: SparseConfusionMatrix) -> list[ClassScores]:
+    totals = (each.tolist() for each in class_totals(matrix))
     return [
         ClassScores(
             name=name,
@@ -134,7 +169,5 @@ def class_scores(names: list[str], confusion: list[list[int]]) -> list[ClassScor
             recall=hits / true if true else None,
             f1=2 * hits / (true + predicted) if true + predicted else None,
         )
-        for name, hits, true, predicted in zip(
-            names, counts.diagonal().tolist(), counts.sum(1).tolist(), counts.sum(0).tolist(), strict=True
-        )
+        for name, hits, true, predicted in zip(matrix.classes, *totals, strict=True)
     ]

@@ -4,7 +4,7 @@ import pytest
 
 from normlab.errors import CannotStart
 from normlab.settings import Settings
-from normlab.web.access import LOGIN_COOKIE, OPEN_PATHS, login_proof
+from normlab.web.access import OPEN_PATHS
 from normlab.web.serve import serve
 from tests.api.conftest import assert_problem
 from tests.support.in_process import api_client
@@ -41,13 +41,12 @@ def test_with_a_token_everything_but_the_health_check_needs_it(guarded):
     [
         (BEARER, 200),
         (BEARER | {"Host": "lab.example"}, 200),
-        ({"Cookie": f"{LOGIN_COOKIE}={login_proof(TOKEN)}"}, 200),
-        ({"Cookie": f"{LOGIN_COOKIE}={login_proof('an older token')}"}, 401),
+        ({"Cookie": f"normlab_login={TOKEN}"}, 401),
         ({"Authorization": f"Bearer {TOKEN[:-1]}"}, 401),
         ({"Authorization": "Bearer é".encode()}, 401),
     ],
 )
-def test_the_token_comes_as_a_header_or_through_a_login(guarded, headers, status):
+def test_the_token_comes_as_a_header(guarded, headers, status):
     assert guarded.get("/runs", headers=headers).status_code == status
 
 

@@ -1,6 +1,8 @@
 import pytest
 
+from normlab.events import Logged
 from tests.api.conftest import assert_problem
+from tests.support.specs import tiny_spec
 from tests.support.stores import queue_runs
 from tests.support.tracked import Reporter
 
@@ -55,3 +57,14 @@ def test_tracked_runs_follow_a_new_name_which_two_experiments_cannot_share(api):
 def test_refusals(api, changes, cause):
     queue_runs(api.service)
     assert_problem(api.patch("/experiments/1", json=changes), 422, cause)
+
+
+def test_no_text_export_passes_a_terminals_escape_through(api, journal):
+    escape = "a\x1b[2Jb\x9b"
+    api.post("/experiments", json=tiny_spec(name=escape, sweep={"name": [escape]})).raise_for_status()
+    journal.record(Logged(message=escape))
+
+    for path in ("/runs?format=csv", "/experiments/2/summary?format=csv", "/runs/1/logs"):
+        text = api.get(path).text
+        assert "a\\x1b[2Jb\\x9b" in text
+        assert not {"\x1b", "\x9b"} & set(text)

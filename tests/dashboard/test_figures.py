@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from normlab.limits import Limits
-from normlab.records import ConfusionMatrix
+from normlab.records import SparseConfusionMatrix
 from normlab.service.store.metrics import POINT
 from normlab.spec import Spec, read_document
 from normlab.spec.base import models_in, tag_of
@@ -114,7 +114,8 @@ def test_training_curves_are_averaged_in_windows_that_end_with_the_run():
 def test_a_large_confusion_matrix_keeps_the_classes_that_are_confused():
     counts = np.eye(100, dtype=int) * 10
     counts[97, 60] = 3
-    shown = most_confused(ConfusionMatrix(classes=list(map(str, range(100))), counts=counts.tolist()))
+    cells = [(true, predicted, counts[true, predicted]) for true, predicted in np.argwhere(counts)]
+    shown = most_confused(SparseConfusionMatrix(classes=list(map(str, range(100))), cells=cells))
     assert (len(shown.classes), shown.classes[-2:]) == (MOST_CLASSES, ["60", "97"])
     assert (shown.counts[-1][-2:], shown.totals[-1]) == ([3, 10], 13)
 

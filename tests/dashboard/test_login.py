@@ -1,6 +1,7 @@
 import pytest
 from pydantic import SecretStr
 
+from normlab.service.store import logins
 from tests.support.in_process import api_client
 
 TOKEN = "the token of this test"
@@ -31,6 +32,50 @@ def test_a_login_opens_pages_and_api_until_the_logout(guarded):
 
     guarded.post("/logout")
     assert guarded.get("/api/v1/runs").status_code == 401
+
+
+def log_in(client):
+    """The new cookie, as a request's header. The client forgets it."""
+    cookie = client.post("/login", data={"token": TOKEN}).headers["set-cookie"].partition(";")[0]
+    client.cookies.clear()
+    return {"Cookie": cookie}
+
+
+def test_a_logout_ends_that_login_on_the_server_and_no_other(guarded):
+    first, second = log_in(guarded), log_in(guarded)
+
+    guarded.post("/logout", headers=first)
+
+    assert guarded.get("/api/v1/runs", headers=first).status_code == 401
+    assert guarded.delete("/api/v1/runs/1", headers=first).status_code == 401
+    assert guarded.get("/api/v1/runs", headers=second).is_success
+
+
+def test_a_login_expires_on_the_server(guarded, monkeypatch):
+    monkeypatch.setattr(logins, "LOGIN_SECONDS", -1)
+    assert guarded.get("/api/v1/runs", headers=log_in(guarded)).status_code == 401
+
+
+@pytest.mark.parametrize(("token", "status"), [(TOKEN, 200), ("a new token", 401)])
+def test_a_login_outlasts_a_restart_but_not_its_token(guarded, settings, token, status):
+    login = log_in(guarded)
+    with api_client(settings.model_copy(update={"token": SecretStr(token)})) as restarted:
+        assert restarted.get("/runs", headers=login).status_code == status
+
+
+def test_two_services_on_one_host_keep_their_logins_apart(guarded):
+    for port in (8000, 8001):
+        guarded.post(f"http://localhost:{port}/login", data={"token": TOKEN})
+
+    guarded.post("http://localhost:8001/logout")
+
+    assert [guarded.get(f"http://localhost:{port}/runs").status_code for port in (8000, 8001)] == [200, 401]
+
+
+@pytest.mark.parametrize("page", ["/datasets/my%20data", "/datasets/%D0%B4%3F%25?a=b%20c"])
+def test_a_login_leads_back_to_the_page_that_was_asked_for(guarded, page):
+    login = guarded.get(page, headers=PAGE).headers["location"]
+    assert guarded.post(login, data={"token": TOKEN}).headers["location"] == page
 
 
 def test_a_wrong_token_is_told_so_and_gets_no_cookie(guarded):

@@ -4,8 +4,10 @@ import pytest
 from sqlalchemy import update
 
 from normlab.errors import Invalid
+from normlab.labels import LabelChanges
 from normlab.metrics import RMSE
 from normlab.service import experiments
+from normlab.service.labeling import label_experiment
 from normlab.service.queue import transitions
 from normlab.service.store import logs
 from normlab.service.store.experiments import list_experiments
@@ -84,6 +86,20 @@ def test_experiments_are_searched_filtered_and_sorted_by_their_runs(store):
         "warning",
         0.25,
     )
+
+
+def test_search_and_order_ignore_letter_case_in_any_script(store):
+    for name in ("Яблоко", "Эксперимент", "zebra", "to be renamed", "Straße", "Été", "ΟΔΟΣ", "Fall"):
+        queue_runs(store, name=name)
+    label_experiment(store, 4, LabelChanges(name="арбуз"))
+
+    def names(**filters):
+        return [item.name for item in every_page(store, list_experiments, "name", **filters)]
+
+    assert names() == ["Été", "Fall", "Straße", "zebra", "ΟΔΟΣ", "арбуз", "Эксперимент", "Яблоко"]
+    assert names(search="эксперимент") == ["Эксперимент"]
+    for search, name in {"АРБ": "арбуз", "STRASSE": "Straße", "e\u0301té": "Été", "οδος": "ΟΔΟΣ"}.items():
+        assert names(search=search) == [name]
 
 
 def test_a_rank_puts_the_best_first_whichever_way_the_metric_points(store):

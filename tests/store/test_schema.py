@@ -97,7 +97,7 @@ def test_upgrading_keeps_a_runs_rows_and_never_gives_out_a_deleted_runs_id(tmp_p
         command.upgrade(schema.alembic_config(connection), "0001")
         for statement in (
             "INSERT INTO datasets VALUES ('d', '', '{}', '{}', '', 0)",
-            "INSERT INTO experiments (id, name, spec, warnings, created_at) VALUES (1, 'e', '{}', '[]', 0)",
+            "INSERT INTO experiments (id, name, spec, warnings, created_at) VALUES (1, 'Э', '{}', '[]', 0)",
             "INSERT INTO runs (id, experiment_id, dataset, dataset_hash, seed, total_steps, created_at,"
             " status, priority, wanted_device, ranks, attempt, crashes_in_a_row, step, parameters, spec)"
             " VALUES (3, 1, 'd', '', 0, 1, 0, 'queued', 0, 'auto', 1, 0, 0, 0, '{}', '{}')",
@@ -110,6 +110,7 @@ def test_upgrading_keeps_a_runs_rows_and_never_gives_out_a_deleted_runs_id(tmp_p
 
     with database.writing() as session:
         assert session.scalar(text("SELECT message FROM log_lines")) == "kept"
+        assert session.scalar(text("SELECT caseless_name FROM experiments")) == "э"
         assert session.scalars(text("SELECT seq FROM sqlite_sequence WHERE name = 'runs'")).all() == [7]
         assert "AUTOINCREMENT" in session.scalar(text("SELECT sql FROM sqlite_schema WHERE name = 'runs'"))
         session.execute(text("DELETE FROM runs"))

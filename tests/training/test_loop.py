@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from normlab.datasets.format import open_dataset
+from normlab.scoring import class_totals
 from normlab.spec import steps_per_epoch
 from normlab_workers import protocol
 from normlab_workers.runtime.channel import Channel
@@ -122,8 +123,9 @@ def test_a_run_reports_everything_in_order(command, digits):
     assert results.val_accuracy == max(run.values("val/accuracy")) > 0.9
     assert dict(run.points("val/loss"))[results.best_step] == results.val_loss
     assert confusion.classes == list("0123456789")
-    assert [sum(row) for row in confusion.counts] == torch.tensor(data.test.y).bincount().tolist()
-    assert sum(confusion.counts[i][i] for i in range(10)) / len(data.test) == results.test_accuracy
+    hits, samples, _ = class_totals(confusion)
+    assert samples.tolist() == torch.tensor(data.test.y).bincount().tolist()
+    assert hits.sum() / len(data.test) == results.test_accuracy
     assert run.outcome.measurements.accuracy.running == pytest.approx(run.values("val/accuracy")[-1])
 
 

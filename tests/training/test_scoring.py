@@ -4,11 +4,15 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from scipy.special import softmax
 from sklearn import metrics as sklearn
 
-from normlab.metrics import ACCURACY, AUC, R2, RMSE, positive_class
+from normlab.datasets.format import open_dataset
+from normlab.metrics import ACCURACY, AUC, R2, RANKING_METRICS, RMSE, positive_class
 from normlab.scoring import ClassPredictions, class_scores, regression_scores
+from normlab.spec import Training
+from normlab_workers.training.tasks import Classification, ManyClasses
 
 
 def random_case(seed, classes, rows=300):
@@ -44,9 +48,10 @@ def test_the_scores_of_classes_are_scikit_learns(seed, classes, positive):
     seen = ClassPredictions(logits, labels, positive)
 
     assert seen.scores() == pytest.approx(expected_scores(logits, labels, positive), rel=1e-9)
-    assert seen.confusion() == sklearn.confusion_matrix(labels, seen.predicted).tolist()
+    matrix, dense = seen.confusion(list("abcde"[:classes])), sklearn.confusion_matrix(labels, seen.predicted)
+    assert matrix.cells == [(true, chosen, dense[true, chosen]) for true, chosen in np.argwhere(dense)]
     expected = sklearn.precision_recall_fscore_support(labels, seen.predicted, zero_division=np.nan)
-    each = class_scores(list("abcde"[:classes]), seen.confusion())
+    each = class_scores(matrix)
     np.testing.assert_allclose(
         np.array([[c.precision, c.recall, c.f1, c.samples] for c in each], float).T, expected
     )
@@ -124,3 +129,27 @@ def test_the_positive_class_is_the_rare_one_or_else_the_second(counts, positive)
 )
 def test_a_score_is_shown_in_its_own_way(metric, value, shown):
     assert metric.show(value) == shown
+
+
+def test_condensed_outputs_score_as_the_logits_do(digits):
+    dataset, cpu = open_dataset(digits), torch.device("cpu")
+    targets = torch.tensor(dataset.test.y)
+    logits = (
+        torch.randn(len(targets), 10, generator=torch.Generator().manual_seed(0)) + torch.eye(10)[targets]
+    )
+    whole, many = (task(dataset, Training(), cpu) for task in (Classification, ManyClasses))
+    condensed = many.condense(logits, targets)
+
+    def without_ranks(scores):
+        return pytest.approx({name: score for name, score in scores.items() if name not in RANKING_METRICS})
+
+    assert many.scores(condensed, targets) == without_ranks(whole.scores(logits, targets))
+    assert many.baseline(targets) == without_ranks(whole.baseline(targets))
+    (evaluation, matrix), (expected, expected_matrix) = (
+        many.inspect(condensed, targets),
+        whole.inspect(logits, targets),
+    )
+    assert (matrix, evaluation.classes) == (expected_matrix, expected.classes)
+    assert {each.index: each.probability for each in evaluation.worst} == pytest.approx(
+        {each.index: each.probability for each in expected.worst}
+    )

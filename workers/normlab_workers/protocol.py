@@ -14,7 +14,6 @@ from normlab.events import StatisticsRecorded as StatisticsRecorded
 from normlab.limits import Limits
 from normlab.records import (
     CheckpointRef,
-    ConfusionMatrix,
     DeviceReport,
     ErrorCode,
     Evaluation,
@@ -23,6 +22,7 @@ from normlab.records import (
     ResultFormat,
     Results,
     Scores,
+    SparseConfusionMatrix,
 )
 from normlab.spec import Spec
 from normlab.spec.architecture import Architecture
@@ -96,7 +96,7 @@ class StateSaved(Message):
 class Succeeded(Message):
     kind: Literal["succeeded"] = "succeeded"
     results: Results
-    confusion_matrix: ConfusionMatrix | None
+    confusion_matrix: SparseConfusionMatrix | None
     evaluation: Evaluation
     measurements: Measurements
 

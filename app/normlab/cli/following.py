@@ -4,8 +4,9 @@ from rich.progress import TaskProgressColumn, TimeElapsedColumn
 
 from normlab.answers import Experiment
 from normlab.cli.reports import counted, describe_ending, print_summary
-from normlab.cli.terminal import complain, print_json, printable, progress_bar, say, warn
+from normlab.cli.terminal import complain, print_json, progress_bar, say, warn
 from normlab.client import Client
+from normlab.text import printable
 
 
 def report_submission(client: Client, experiment: Experiment, *, wait: bool, as_json: bool = False) -> bool:

@@ -10,11 +10,11 @@ from normlab.cli.terminal import (
     print_csv,
     print_json,
     print_table,
-    printable,
     say,
     transfer_bar,
     warn,
 )
+from normlab.text import printable
 
 app = typer.Typer()
 

@@ -8,18 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from normlab.text import printable
+
 if TYPE_CHECKING:
     from pydantic import BaseModel
     from rich.progress import Progress, ProgressColumn
 
-# Control characters but the tab and the line feed, and those that reverse the text after them.
-_UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _NUMERIC = re.compile(r"[-+]?[0-9][0-9.,%/±×– e+-]*|–")
 NOTHING = "–"
-
-
-def printable(text: str) -> str:
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def say(text: str = "") -> None:

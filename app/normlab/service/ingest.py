@@ -6,7 +6,15 @@ from sqlalchemy.orm import Session
 
 from normlab.diagnosis import Measurements
 from normlab.events import Logged, Progress, Started, StatisticsRecorded
-from normlab.records import CheckpointRef, ConfusionMatrix, Evaluation, Results, RunError, Scores, StoredFile
+from normlab.records import (
+    CheckpointRef,
+    Evaluation,
+    Results,
+    RunError,
+    Scores,
+    SparseConfusionMatrix,
+    StoredFile,
+)
 from normlab.service.describe import diagnosis_of
 from normlab.service.queue import transitions
 from normlab.service.store import logs, metrics, statistics
@@ -50,7 +58,7 @@ def succeed(
     session: Session,
     run: Run,
     results: Results,
-    matrix: ConfusionMatrix | None,
+    matrix: SparseConfusionMatrix | None,
     evaluation: Evaluation,
     measurements: Measurements,
 ) -> None:

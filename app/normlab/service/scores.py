@@ -11,7 +11,7 @@ from normlab.service.store.tables import Checkpoint, Run
 def evaluation_of(run: Run) -> Evaluation | None:
     """Release 0.1.0 kept only the confusion matrix, which gives each class's scores."""
     if run.evaluation is None and (matrix := run.confusion_matrix):
-        return Evaluation(classes=class_scores(matrix.classes, matrix.counts))
+        return Evaluation(classes=class_scores(matrix))
     return run.evaluation
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from normlab.errors import Fault
-from normlab.metrics import TASK_METRICS
+from normlab.metrics import MOST_RANKED_CLASSES, RANKING_METRICS, TASK_METRICS
 from normlab.spec.base import INT32_MAX, fold, nearest
 from normlab.spec.labels import shorten
 from normlab.spec.model import Spec
@@ -74,6 +74,12 @@ def _task_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
             place="training.metric",
             message=f"{metric.name} does not apply, since the dataset's task is {facts.task}; "
             f"use one of {', '.join(each.name for each in metrics)}",
+        )
+    if metric.name in RANKING_METRICS and facts.classes > MOST_RANKED_CLASSES:
+        yield Fault(
+            place="training.metric",
+            message=f"{metric.name} is measured for up to {MOST_RANKED_CLASSES:,} classes, and the data has "
+            f"{facts.classes:,}; use balanced_accuracy or f1",
         )
     if facts.task == "regression":
         for name in ("class_weights", "label_smoothing"):

@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from normlab.answers import Problem
 from normlab.errors import DISK_FULL, Fault, Invalid, NormlabError, Unavailable
@@ -29,6 +30,12 @@ def problem_response(error: NormlabError, headers: Mapping[str, str] | None = No
     return _respond(
         Problem(title=error.title, status=error.status, detail=str(error), errors=faults), headers
     )
+
+
+def outage_response(error: Exception) -> Response:
+    logger.warning("The database is unavailable: %s", describe_outage(error))
+    message = "The database is unreachable, busy or out of space. The server's log says which."
+    return problem_response(Unavailable(message), {"Retry-After": "2"})
 
 
 def _respond(problem: Problem, headers: Mapping[str, str] | None) -> Response:
@@ -54,10 +61,13 @@ def answer_errors_as_problems(app: FastAPI) -> None:
         ]
         return problem_response(Invalid(faults))
 
+    @app.exception_handler(ClientDisconnect)
+    async def gone(_request: Request, _error: ClientDisconnect) -> Response:
+        detail = "The connection closed before the end of the request."
+        return _respond(Problem(title=HTTPStatus.BAD_REQUEST.phrase, status=400, detail=detail), None)
+
     async def outage(_: Request, error: Exception) -> Response:
-        logger.warning("The database is unavailable: %s", describe_outage(error))
-        message = "The database is unreachable, busy or out of space. The server's log says which."
-        return problem_response(Unavailable(message), {"Retry-After": "2"})
+        return outage_response(error)
 
     for kind in OUTAGES:
         app.add_exception_handler(kind, outage)

@@ -139,7 +139,7 @@ def _scorer(task: Task) -> Scorer:
         return Scorer(ACCURACY, hits, accuracy, accuracy)
 
     def rows(outputs: Tensor, batch: Batch) -> Tensor:
-        return torch.cat([outputs, batch[1][:, None], hits(outputs, batch)], 1)
+        return torch.cat([task.condense(outputs, batch[1]), batch[1][:, None], hits(outputs, batch)], 1)
 
     def total(rows: Tensor) -> float:
         return task.score(rows[:, :-2], rows[:, -2].long() if is_classifier else rows[:, -2])

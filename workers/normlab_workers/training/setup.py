@@ -21,7 +21,7 @@ from normlab_workers.training.tasks import task_for
 class ScoredSplit:
     scores: dict[str, float]
     outputs: Tensor
-    """Outputs and targets are on the CPU, with a row for each sample of the split."""
+    """As the task condenses them. They and the targets are on the CPU, with a row for each sample."""
     targets: Tensor
 
 
@@ -51,12 +51,13 @@ class Setup:
         """Always in float32, as the exported model runs. Leaves the model in eval mode."""
         model.eval()
         losses = []
-        outputs = torch.zeros(len(split), *self.plan.layers[-1].output_shape, device=self.device)
+        outputs = torch.zeros(len(split), self.task.condensed_width, device=self.device)
         for batch in torch.arange(len(split)).split(self._evaluation_batch_size * ranks.size):
             check_stop()
             rows = batch[ranks.shard(len(batch))]
             inputs, targets = split.take(rows)
-            outputs[rows] = own = model(inputs)
+            own = model(inputs)
+            outputs[rows] = self.task.condense(own, targets)
             losses.append(self.task.summed_loss(own, targets))
         outputs = ranks.total(outputs).cpu()  # Each rank has filled in its own rows.
         # The loss keeps the arithmetic of release 0.1.0 to the last bit, since it breaks ties for `best`.

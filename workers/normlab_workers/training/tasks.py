@@ -9,15 +9,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from normlab.datasets.format import PreparedDataset
-from normlab.metrics import TASK_METRICS, Metric, positive_class
-from normlab.records import ConfusionMatrix, Evaluation, Mistake
-from normlab.scoring import ClassPredictions, class_scores, regression_scores
+from normlab.metrics import MOST_RANKED_CLASSES, TASK_METRICS, Metric, positive_class
+from normlab.records import Evaluation, Mistake, SparseConfusionMatrix
+from normlab.scoring import ClassChoices, ClassPredictions, class_scores, regression_scores
 from normlab.spec import Training
 from normlab.spec.training import class_weights, deciding_metric
 
 MOST_CURVES = 6
 MOST_POINTS = 1000
 MOST_MISTAKES = 12
+LOGITS_AT_ONCE = 2**20
 
 
 class Task(ABC):
@@ -29,6 +30,7 @@ class Task(ABC):
         """The one that decides which weights are the best."""
         self.batch_metric = TASK_METRICS[dataset.manifest.task][0]
         """The one that is followed over the training batches."""
+        self.condensed_width = dataset.manifest.facts().outputs
 
     @abstractmethod
     def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -38,16 +40,20 @@ class Task(ABC):
     def summed_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """What the score `loss` is the mean of. It has no label smoothing and no class weights."""
 
+    def condense(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """What `scores` and `inspect` need of each sample's outputs, in a row."""
+        return outputs
+
     @abstractmethod
     def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
-        """All that are defined, from a split's outputs and targets on the CPU."""
+        """All that are defined, from a split's condensed outputs and its targets, on the CPU."""
 
     def score(self, outputs: Tensor, targets: Tensor, metric: Metric | None = None) -> float:
         """The deciding metric, or another. NaN where these targets leave it undefined."""
         return self.scores(outputs, targets).get((metric or self.metric).name, math.nan)
 
     def baseline(self, targets: Tensor) -> dict[str, float]:
-        return self.scores(self.baseline_output.expand(len(targets), -1), targets)
+        return self.scores(self.condense(self.baseline_output.expand(len(targets), -1), targets), targets)
 
     @abstractmethod
     def predict(self, outputs: Tensor) -> Tensor:
@@ -62,14 +68,15 @@ class Task(ABC):
         """The `batch_metric` of samples with this tally each."""
 
     @abstractmethod
-    def inspect(self, outputs: Tensor, targets: Tensor) -> tuple[Evaluation, ConfusionMatrix | None]:
+    def inspect(self, outputs: Tensor, targets: Tensor) -> tuple[Evaluation, SparseConfusionMatrix | None]:
         """Where a split's predictions go wrong."""
 
 
 def task_for(dataset: PreparedDataset, training: Training, device: torch.device) -> Task:
     if dataset.manifest.task == "regression":
         return Regression(dataset, training)
-    return Classification(dataset, training, device)
+    has_many = len(dataset.manifest.classes) > MOST_RANKED_CLASSES
+    return (ManyClasses if has_many else Classification)(dataset, training, device)
 
 
 class Classification(Task):
@@ -97,7 +104,7 @@ class Classification(Task):
         return functional.cross_entropy(outputs, targets, reduction="sum")
 
     def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
-        return ClassPredictions(outputs.numpy(), targets.numpy(), self._positive).scores()
+        return self._seen(outputs, targets).scores()
 
     def predict(self, outputs: Tensor) -> Tensor:
         return outputs.argmax(1)
@@ -108,14 +115,13 @@ class Classification(Task):
     def batch_score(self, mean_tally: Tensor) -> Tensor:
         return mean_tally
 
-    def inspect(self, outputs: Tensor, targets: Tensor) -> tuple[Evaluation, ConfusionMatrix]:
-        names, seen = self._names, ClassPredictions(outputs.numpy(), targets.numpy(), self._positive)
+    def inspect(self, outputs: Tensor, targets: Tensor) -> tuple[Evaluation, SparseConfusionMatrix]:
+        names, seen = self._names, self._seen(outputs, targets)
         wrong = np.flatnonzero(seen.predicted != seen.labels)
-        worst = wrong[np.argsort(seen.log_probabilities(seen.labels)[wrong], kind="stable")[:MOST_MISTAKES]]
-        confidence = np.exp(seen.log_probabilities(seen.predicted))
-        confusion = ConfusionMatrix(classes=names, counts=seen.confusion())
+        worst = wrong[np.argsort(-seen.losses[wrong], kind="stable")[:MOST_MISTAKES]]
+        confusion = seen.confusion(names)
         evaluation = Evaluation(
-            classes=class_scores(names, confusion.counts),
+            classes=class_scores(confusion),
             positive_class=None if self._positive is None else names[self._positive],
             curves=seen.curves(names, MOST_CURVES),
             worst=[
@@ -123,12 +129,39 @@ class Classification(Task):
                     index=index,
                     true=names[seen.labels[index]],
                     predicted=names[seen.predicted[index]],
-                    probability=confidence[index],
+                    probability=seen.confidences[index],
                 )
                 for index in worst.tolist()
             ],
         )
         return evaluation, confusion
+
+    def _seen(self, outputs: Tensor, targets: Tensor) -> ClassChoices:
+        return ClassPredictions(outputs.numpy(), targets.numpy(), self._positive)
+
+
+class ManyClasses(Classification):
+    """A split's logits could take gigabytes, so a sample keeps only its choice, loss and confidence."""
+
+    def __init__(self, dataset: PreparedDataset, training: Training, device: torch.device) -> None:
+        super().__init__(dataset, training, device)
+        self.condensed_width = 3
+
+    def condense(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        def choices(logits: Tensor, labels: Tensor) -> Tensor:
+            log_probabilities, predicted = logits.log_softmax(1), logits.argmax(1)
+            true, chosen = log_probabilities.gather(1, torch.stack([labels, predicted], 1)).unbind(1)
+            return torch.stack([predicted.to(logits.dtype), -true, chosen.exp()], 1)
+
+        # In parts, because the baseline's outputs are a view of one row.
+        rows = max(LOGITS_AT_ONCE // outputs.shape[1], 1)
+        return torch.cat(list(map(choices, outputs.split(rows), targets.split(rows))))
+
+    def _seen(self, outputs: Tensor, targets: Tensor) -> ClassChoices:
+        predicted, losses, confidences = outputs.numpy().T
+        return ClassChoices(
+            targets.numpy(), predicted.astype(np.int64), losses, confidences, len(self._names)
+        )
 
 
 class Regression(Task):

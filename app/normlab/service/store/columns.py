@@ -38,6 +38,10 @@ class Prose(TypeDecorator[str]):
         return None if value is None else value.encode(errors="replace").decode().replace("\0", "?")
 
 
+# Ordered by code point, whatever the database's locale.
+SortedProse = Prose().with_variant(Prose(collation="C"), "postgresql")
+
+
 class Serialized(TypeDecorator[T], Generic[T]):
     """A pydantic value as JSON text. A JSON column would refuse NaN on PostgreSQL."""
 

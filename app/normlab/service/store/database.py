@@ -2,14 +2,19 @@
 
 import os
 import sqlite3
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
 from sqlalchemy.orm import Session, sessionmaker
 
 from normlab.errors import CannotStart
+from normlab.service.store.reserve import Reserve
 from normlab.settings import Settings
+
+T = TypeVar("T")
 
 # What a restart, a lost connection, a held lock or a full disk raises: the same work may succeed later.
 OUTAGES = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
@@ -18,6 +23,7 @@ OUTAGES = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.Time
 class Database:
     def __init__(self, url: URL) -> None:
         self.engine = _open_sqlite(url) if url.get_backend_name() == "sqlite" else _open_postgresql(url)
+        self.reserve = Reserve(Path(f"{url.database}-reserve")) if self.engine.name == "sqlite" else None
         self.writing_engine = self.engine.execution_options(writes=True)
         # A reader's queries see one moment, as they do on SQLite, whatever is deleted between them.
         snapshot: dict[str, Any] = (
@@ -46,6 +52,15 @@ class Database:
         """A transaction that commits when its block ends."""
         return self._writers.begin()
 
+    def write_even_if_full(self, change: Callable[[Session], T]) -> T:
+        """A transaction that a user needs in order to free a full disk. `change` may be called again."""
+
+        def transact() -> T:
+            with self.writing() as session:
+                return change(session)
+
+        return self.reserve.spend_on(transact) if self.reserve else transact()
+
     def close(self) -> None:
         self.engine.dispose()
 
@@ -61,7 +76,8 @@ def _open_sqlite(url: URL) -> Engine:
 
     @event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: object) -> None:
-        for pragma in ("journal_mode=WAL", "synchronous=NORMAL", "foreign_keys=ON"):
+        # Some builds overwrite whatever is deleted, and a deletion then needs as much space as it frees.
+        for pragma in ("journal_mode=WAL", "synchronous=NORMAL", "foreign_keys=ON", "secure_delete=FAST"):
             connection.execute(f"PRAGMA {pragma}")
 
     @event.listens_for(engine, "begin")

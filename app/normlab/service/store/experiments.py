@@ -14,6 +14,7 @@ from normlab.records import FINISHED, Status
 from normlab.service.store.paging import PageRequest, SortKey, read_page
 from normlab.service.store.tables import Experiment, ExperimentTag, Run, RunTag
 from normlab.summary import best_run, ranking_metric
+from normlab.text import caseless
 
 # An experiment has the first of these that any of its runs has.
 STATUS_PRECEDENCE: tuple[Status, ...] = ("running", "queued", "paused", "failed", "cancelled", "succeeded")
@@ -68,7 +69,7 @@ def _first_rank(column: Any, precedence: Sequence[str]) -> ColumnElement[int]:
 
 SORT_KEYS = {
     "id": SortKey(Experiment.id, int),
-    "name": SortKey(func.lower(Experiment.name, type_=Experiment.name.type), str),
+    "name": SortKey(Experiment.caseless_name, str),
     "best_val_accuracy": SortKey(_over_runs(func.max(Run.val_accuracy)), float),
     "val_rank": SortKey(_over_runs(func.min(Run.val_sort_key)), float),
 }
@@ -120,7 +121,7 @@ def list_experiments(
         of_a_run = Experiment.id.in_(select(Run.experiment_id).join(RunTag).where(RunTag.tag == tag))
         query = query.where(or_(its_own, of_a_run))
     if search:
-        query = query.where(Experiment.name.icontains(search, autoescape=True))
+        query = query.where(Experiment.caseless_name.contains(caseless(search), autoescape=True))
     if statuses:
         ranks = [STATUS_PRECEDENCE.index(status) for status in statuses]
         query = query.where(_first_rank(Run.status, STATUS_PRECEDENCE).in_(ranks))

@@ -14,16 +14,16 @@ from sqlalchemy import (
     Index,
     MetaData,
     Text,
+    false,
     text,
 )
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship, validates
 
 from normlab.diagnosis import Diagnosis, Finding, Health, Measurements
 from normlab.metrics import ACCURACY, Metric
 from normlab.records import (
     Backend,
     CheckpointRef,
-    ConfusionMatrix,
     DeviceReport,
     Evaluation,
     InterruptionCause,
@@ -34,12 +34,14 @@ from normlab.records import (
     RunError,
     RunKind,
     Scores,
+    SparseConfusionMatrix,
     Status,
     StopRequest,
     StoredFile,
 )
-from normlab.service.store.columns import Id, Instant, Prose, Serialized, now
+from normlab.service.store.columns import Id, Instant, Prose, Serialized, SortedProse, now
 from normlab.spec.architecture import Architecture
+from normlab.text import caseless
 
 NEVER_REUSE_IDS = {"sqlite_autoincrement": True}
 
@@ -78,6 +80,7 @@ class Dataset(Table):
     options: Mapped[dict[str, Any]]
     folder: Mapped[str]
     created_at: Mapped[datetime] = mapped_column(default=now())
+    damaged: Mapped[bool] = mapped_column(default=False, server_default=false())
 
 
 class Model(Table):
@@ -89,6 +92,7 @@ class Model(Table):
     has_trained_statistics: Mapped[bool]
     folder: Mapped[str]
     created_at: Mapped[datetime] = mapped_column(default=now())
+    damaged: Mapped[bool] = mapped_column(default=False, server_default=false())
     architecture: Mapped[Architecture] = mapped_column(Serialized(Architecture))
 
 
@@ -167,6 +171,8 @@ class Experiment(Table):
     created_at: Mapped[datetime] = mapped_column(default=now())
     kind: Mapped[RunKind] = mapped_column(Text, default="trained", server_default="trained")
     notes: Mapped[str] = mapped_column(default="", server_default="")
+    # For searching and sorting. SQLite knows letter case only in ASCII, and PostgreSQL by its locale.
+    caseless_name: Mapped[str] = mapped_column(SortedProse, server_default="")
 
     runs: Mapped[list["Run"]] = relationship(
         back_populates="experiment", order_by="Run.id", cascade="all, delete-orphan", passive_deletes=True
@@ -180,6 +186,11 @@ class Experiment(Table):
     @tags.setter
     def tags(self, tags: list[str]) -> None:
         self.tag_rows = [ExperimentTag(tag=tag) for tag in tags]
+
+    @validates("name")
+    def _keep_caseless_name(self, _: str, name: str) -> str:
+        self.caseless_name = caseless(name)
+        return name
 
 
 class Job(Table):
@@ -253,13 +264,16 @@ class Run(Job):
     metric: Mapped[Metric | None] = mapped_column(Serialized(Metric))
     notes: Mapped[str] = mapped_column(default="", server_default="")
 
+    # Rises with every change, which is how event streams learn that there is news.
+    revision: Mapped[int] = mapped_column(server_default="0", onupdate=text("revision + 1"), deferred=True)
+
     # Long values come last: SQLite reads a row from its start.
     results: Mapped[Results | None] = mapped_column(Serialized(Results))
     error: Mapped[RunError | None] = mapped_column(Serialized(RunError))
     parameters: Mapped[dict[str, Any]]
     spec: Mapped[dict[str, Any]]
-    confusion_matrix: Mapped[ConfusionMatrix | None] = mapped_column(
-        Serialized(ConfusionMatrix), deferred=True
+    confusion_matrix: Mapped[SparseConfusionMatrix | None] = mapped_column(
+        Serialized(SparseConfusionMatrix), deferred=True
     )
     measurements: Mapped[Measurements | None] = mapped_column(Serialized(Measurements), deferred=True)
     evaluation: Mapped[Evaluation | None] = mapped_column(Serialized(Evaluation), deferred=True)
@@ -433,3 +447,19 @@ class Worker(Table):
     devices: Mapped[list[DeviceReport]] = mapped_column(Serialized(list[DeviceReport]))
     started_at: Mapped[datetime] = mapped_column(default=now())
     expires_at: Mapped[datetime]
+
+
+class Login(Table):
+    __tablename__ = "logins"
+
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    expires_at: Mapped[datetime]
+
+
+class Discard(Table):
+    """A folder in storage that is to be removed, once nothing can be writing to it any more."""
+
+    __tablename__ = "discards"
+
+    folder: Mapped[str] = mapped_column(primary_key=True)
+    due_at: Mapped[datetime]

@@ -1,19 +1,20 @@
 """Logging in with the service's token, and out again."""
 
 import re
+import secrets
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Form, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
-from normlab.web.access import LOGIN_COOKIE, is_same_secret, login_proof
+from normlab.service.store import logins
+from normlab.web.access import is_same_secret, login_cookie, login_of
 from normlab.web.dependencies import CurrentService
 from normlab.web.pages.rendering import render
 
 router = APIRouter()
 
-LOGIN_SECONDS = 30 * 24 * 3600
 # Browsers read //host and /\host as other sites, and drop tabs and line breaks before they look.
 LOCAL_PATH = re.compile(r"/(?!/)[^\\\x00-\x20]*")
 
@@ -45,14 +46,19 @@ def log_in(
     expected = service.settings.token.get_secret_value()
     if not is_same_secret(token.strip(), expected):
         return render(request, "login.html", LoginPage(refused=True), status=403)
-    response.set_cookie(LOGIN_COOKIE, login_proof(expected), LOGIN_SECONDS, **_cookie_flags(request))
+    secret = secrets.token_urlsafe(32)
+    digest = logins.digest_of(secret, expected)
+    service.database.write_even_if_full(lambda session: logins.begin(session, digest))
+    response.set_cookie(login_cookie(request), secret, logins.LOGIN_SECONDS, **_cookie_flags(request))
     return response
 
 
 @router.post("/logout")
-def log_out(request: Request) -> Response:
+def log_out(request: Request, service: CurrentService) -> Response:
+    if login := login_of(request):
+        service.database.write_even_if_full(lambda session: logins.end(session, login))
     response = _go_to("/login")
-    response.delete_cookie(LOGIN_COOKIE, **_cookie_flags(request))
+    response.delete_cookie(login_cookie(request), **_cookie_flags(request))
     return response
 
 

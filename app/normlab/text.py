@@ -1,0 +1,17 @@
+"""Users' text, in the forms in which it is printed and compared."""
+
+import re
+import unicodedata
+
+# Control characters but the tab and the line feed, and those that reverse the text after them.
+_UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """With whatever a terminal would obey spelled out as an escape sequence of Python's."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def caseless(text: str) -> str:
+    """The same for texts that differ only in letter case, in any script, or in how an accent is encoded."""
+    return unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold())
