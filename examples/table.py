@@ -1,21 +1,19 @@
-"""From a CSV file to predictions in plain PyTorch. Start `normlab serve`, then run this.
+"""From a CSV file to predictions. Start `normlab serve`, then run this.
 
 The data is scikit-learn's copy of the UCI wine data (Aeberhard and Forina).
 """
 
 import csv
-import json
 import tempfile
 from pathlib import Path
 
-import torch
 from sklearn.datasets import load_wine
 
-from normlab import Client
+import normlab
 
 wine = load_wine()
 
-with Client() as client, tempfile.TemporaryDirectory() as scratch:
+with normlab.Client() as client, tempfile.TemporaryDirectory() as scratch:
     folder = Path(scratch)
 
     if "wine" not in [dataset.name for dataset in client.datasets()]:
@@ -31,10 +29,10 @@ with Client() as client, tempfile.TemporaryDirectory() as scratch:
         raise SystemExit(f"Run {run.id} ended as {run.status}: {run.error}")
     print(f"Test accuracy: {run.results.test_accuracy:.1%}")
 
+    with (folder / "new.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([wine.feature_names, *wine.data[[0, 100, 170]]])
     client.download(run.id, folder)
-    model = torch.export.load(folder / "model.pt2").module()
-    classes = json.loads((folder / "model.json").read_text())["classes"]
+    model = normlab.load(folder)  # It needs no service.
+    predictions = model.predict(folder / "new.csv")
 
-# Scaling is inside the model, so it takes rows as they are in the file.
-logits = model(torch.tensor(wine.data[[0, 100, 170]], dtype=torch.float32))
-print("Predictions:", *(classes[index] for index in logits.argmax(dim=1)))
+print("Predictions:", *predictions["prediction"])

@@ -7,15 +7,18 @@ if TYPE_CHECKING:
     from normlab.checkup import Report, diagnose, recalibrate
     from normlab.client import Client
     from normlab.tracking import track
+    from normlab_workers.models.predictor import Predictor, load
 
-__all__ = ["Client", "Report", "diagnose", "recalibrate", "track"]
+__all__ = ["Client", "Predictor", "Report", "diagnose", "load", "recalibrate", "track"]
 
 _HOMES = {
-    "Client": "client",
-    "Report": "checkup",
-    "diagnose": "checkup",
-    "recalibrate": "checkup",
-    "track": "tracking",
+    "Client": "normlab.client",
+    "Predictor": "normlab_workers.models.predictor",
+    "Report": "normlab.checkup",
+    "diagnose": "normlab.checkup",
+    "load": "normlab_workers.models.predictor",
+    "recalibrate": "normlab.checkup",
+    "track": "normlab.tracking",
 }
 
 
@@ -23,4 +26,4 @@ def __getattr__(name: str) -> Any:
     # Late, so that `normlab --help` and the service pay for neither the client nor torch.
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(_HOMES[name]), name)

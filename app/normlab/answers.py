@@ -15,7 +15,10 @@ from normlab.records import (
     CheckpointRef,
     DeviceReport,
     InterruptionCause,
+    PredictionError,
+    PredictionSummary,
     Record,
+    ResultFormat,
     Results,
     RunError,
     RunKind,
@@ -268,6 +271,37 @@ class Checkpoint(FromRow):
     files: list[StoredFile]
     recommended: bool = False
     """The one to take: `best`, unless the run has a problem that a better-scoring checkpoint repairs."""
+
+
+class Prediction(FromRow):
+    """A request to predict for new data, with its progress and its outcome."""
+
+    id: int
+    run_id: int
+    ref: CheckpointRef
+    step: int | None
+    """Of the checkpoint's weights, once a worker has taken them."""
+    name: str = Field(validation_alias="input_name")
+    """Of the data."""
+    format: ResultFormat
+    status: Status
+    """As a run's, but never `paused`."""
+    stop_request: StopRequest | None
+    waiting_for: str | None = None
+    attempt: int
+    worker: str | None
+    device: str | None
+    rows: int | None
+    """Null until the data has been read."""
+    rows_done: int
+    summary: PredictionSummary | None
+    result: StoredFile | None
+    error: PredictionError | None
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    expires_at: datetime | None = None
+    """When it will be removed with its result. Null until it has finished."""
 
 
 class Worker(FromRow):

@@ -53,7 +53,7 @@ def test_waiting_can_time_out(idle):
 
 @pytest.mark.slow
 def test_waiting_outlasts_a_restart(tmp_path, monkeypatch):
-    monkeypatch.setattr("normlab.client.client._OUTAGE_SECONDS", 600)
+    monkeypatch.setattr("normlab.client.waiting.OUTAGE_SECONDS", 600)
     with LiveService(tmp_path, workers=0) as live, Client(live.url) as client:
         experiment = client.submit(tiny_spec())
         restart = threading.Thread(target=lambda: (live.start(), client.cancel_experiment(experiment.id)))

@@ -10,6 +10,7 @@ import jsonschema
 import pytest
 import torch
 
+from normlab import Client
 from normlab_workers.training import load_checkpoint
 from tests.release.record import RUN_PARTS
 from tests.support.live import LiveService
@@ -127,6 +128,17 @@ def test_its_paused_run_goes_on(working):
     working.post(f"/runs/{paused['id']}/resume")
 
     assert working.wait_for(paused["id"])["resumed_from_step"] == paused["step"] > 0
+
+
+def test_its_checkpoints_predict_for_raw_data_as_their_exported_models_do(working, tmp_path):
+    run_id = working.get("/runs", status="succeeded", dataset="table", order_by="id")["items"][0]["id"]
+    exported = torch.export.load(io.BytesIO(working.download(run_id, "model.pt2"))).module()
+    expected = exported(torch.tensor([[0.25, 2], [torch.nan, 0]])).softmax(1)[:, 1].tolist()
+    (tmp_path / "new.csv").write_text("kind,size\nz,0.25\nx,NA\n")
+
+    with Client(working.url) as client, pytest.warns(UserWarning, match="stored by normlab 0.1.0"):
+        found = client.predict(run_id, tmp_path / "new.csv", ref="best")
+    assert found["probability_b"] == pytest.approx(expected, abs=1e-6)
 
 
 def test_its_specs_train_again_and_their_answers_have_every_value_that_they_had(release, working):

@@ -22,3 +22,17 @@ def lopsided_table(rows=2000):
         amount, hour = random.normal(is_fraud, 1, 2)
         lines.append(f"{amount:.3f},{hour:.3f},{'Fraud' if is_fraud else 'OK'}")
     return "\n".join(lines)
+
+
+def loan_table(count, seed, label="default"):
+    """As a spreadsheet writes it. The label `default` is rarely yes, and any other is a quantity."""
+    random = np.random.default_rng(seed)
+    cities = ["Oslo", "Lima", "São Paulo"]
+    lines = [f"id,income,share,city,joined,{label}"]
+    for row in range(count):
+        income, share, city = random.uniform(1000, 9000), random.integers(100), random.integers(3)
+        risk = share / 30 - income / 2500 + city / 2 + random.normal(0, 0.4)
+        value = ("yes" if risk > 1.8 else "no") if label == "default" else f"{5000 + 1000 * risk:.2f}"
+        joined = f"{random.integers(1, 29):02}/{random.integers(1, 13):02}/2023"
+        lines.append(f'L{seed}-{row},"${income:,.2f}",{share}%,{cities[city]},{joined},{value}')
+    return "\n".join(lines) + "\n"

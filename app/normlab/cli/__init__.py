@@ -6,7 +6,18 @@ from typing import Annotated
 
 import typer
 
-from normlab.cli import datasets, demo, labeling, models, reading, services, steering, submitting, syncing
+from normlab.cli import (
+    datasets,
+    demo,
+    labeling,
+    models,
+    predicting,
+    reading,
+    services,
+    steering,
+    submitting,
+    syncing,
+)
 from normlab.cli.failures import explain
 from normlab.cli.terminal import complain
 
@@ -18,7 +29,18 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for module in (demo, services, submitting, syncing, reading, labeling, steering, datasets, models):
+for module in (
+    demo,
+    services,
+    submitting,
+    syncing,
+    reading,
+    predicting,
+    labeling,
+    steering,
+    datasets,
+    models,
+):
     app.add_typer(module.app)
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from normlab.cli import reading_options as reading
 from normlab.cli.naming import name_after, require_free
 from normlab.cli.remote import AsJson, Url, Yes, connect
 from normlab.cli.terminal import print_json, print_table, say, transfer_bar, warn
@@ -39,32 +40,18 @@ def add(
         Literal["classification", "regression"] | None,
         typer.Option(help="Whether the label is a class or a quantity. Default: as its values suggest."),
     ] = None,
-    sheet: Annotated[
-        str | None,
-        typer.Option(help="A workbook's sheet, by name or position. Default: the first with data."),
-    ] = None,
+    sheet: reading.Sheet = None,
     ignore: Annotated[list[str] | None, typer.Option(help="A column to leave out. Repeatable.")] = None,
     categorical: Annotated[
         list[str] | None, typer.Option(help="A column of categories that look like numbers. Repeatable.")
     ] = None,
-    missing: Annotated[
-        list[str] | None, typer.Option(help="Another spelling of a missing value. Repeatable.")
-    ] = None,
-    encoding: Annotated[str | None, typer.Option(help="Such as cp1252, if the text is not UTF-8.")] = None,
-    delimiter: Annotated[
-        Literal["comma", "semicolon", "tab", "pipe", "space"] | None,
-        typer.Option(help="What separates the cells."),
-    ] = None,
-    decimal: Annotated[Literal["point", "comma"] | None, typer.Option(help="The decimal mark.")] = None,
-    date_order: Annotated[
-        Literal["day-first", "month-first"] | None, typer.Option(help="How to read dates such as 01/02/2024.")
-    ] = None,
-    header: Annotated[
-        Literal["true", "false"] | None, typer.Option(help="Whether the first row holds the columns' names.")
-    ] = None,
-    channels: Annotated[
-        Literal["first", "last"] | None, typer.Option(help="Whether arrays are N×C×H×W or N×H×W×C.")
-    ] = None,
+    missing: reading.Missing = None,
+    encoding: reading.Encoding = None,
+    delimiter: reading.Delimiter = None,
+    decimal: reading.Decimal = None,
+    date_order: reading.DateOrder = None,
+    header: reading.Header = None,
+    channels: reading.Channels = None,
     image_size: Annotated[
         int | None, typer.Option(help="Resize image files to a square of this side.")
     ] = None,

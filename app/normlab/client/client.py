@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import os
-import time
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -20,23 +20,28 @@ from normlab.answers import (
     LayerHistory,
     Metrics,
     Page,
+    Prediction,
     RecordedLayer,
     Run,
     Validation,
     Worker,
 )
 from normlab.client.connection import Connection
+from normlab.client.predicting import as_path, outcome_of
 from normlab.client.transfers import OnProgress, open_upload, save_verified
+from normlab.client.waiting import until_finished
 from normlab.datasets.description import Dataset
+from normlab.datasets.options import ReadingOptions, checked_options
 from normlab.diagnosis import Diagnosis
-from normlab.errors import NotFound, Unavailable
+from normlab.errors import NotFound
 from normlab.listings import Listing, SeriesByName, SeriesByRun
+from normlab.predictions.results import Predictions, format_of, read_json_lines, warn_about
 from normlab.pretrained import hub
 from normlab.pretrained.child import trace_in_child
 from normlab.pretrained.description import Model, read_options
 from normlab.pretrained.extra import require_timm
 from normlab.pretrained.weights import check_format
-from normlab.records import FINISHED, ConfusionMatrix, Evaluation
+from normlab.records import ConfusionMatrix, Evaluation, PredictionSummary, ResultFormat
 from normlab.spec import Spec
 from normlab.summary import Summary
 
@@ -46,8 +51,6 @@ TagList = str | Sequence[str]
 SpecSource = Spec | Mapping[str, Any] | FilePath | bytes
 """A spec, the path of its YAML or JSON file, or that file's content."""
 
-_SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.2, 2
-_OUTAGE_SECONDS = 30
 _PAGE_SIZE = 1000
 
 
@@ -98,26 +101,8 @@ class Client:
 
         It waits through a restart of the service, and raises `TimeoutError` after `timeout` seconds.
         """
-        began = time.monotonic()
-        deadline, patience = began + timeout, -math.inf
-        while True:
-            asked = time.monotonic()
-            try:
-                experiment = self.experiment(experiment_id)
-            except Unavailable:
-                if asked > patience:
-                    raise
-            else:
-                patience = asked + _OUTAGE_SECONDS
-                if on_update:
-                    on_update(experiment)
-                if experiment.status in FINISHED:
-                    return experiment
-            if (now := time.monotonic()) >= deadline:
-                raise TimeoutError(f"Experiment {experiment_id} has not finished after {timeout:g} seconds.")
-            # A long or large sweep is asked less often, to leave the service's cores to its runs.
-            pause = max(_SHORTEST_POLL_SECONDS, (now - began) / 5, 10 * (now - asked))
-            time.sleep(min(pause, _LONGEST_POLL_SECONDS, deadline - now))
+        name = f"Experiment {experiment_id}"
+        return until_finished(lambda: self.experiment(experiment_id), name, timeout, on_update)
 
     def experiment(self, experiment_id: int) -> Experiment:
         """An experiment with its runs."""
@@ -296,6 +281,91 @@ class Client:
                 save_verified(response.iter_bytes(), target, file.size, file.sha256, on_progress)
             saved.append(target)
         return saved
+
+    def predict(
+        self, run_id: int, data: object, *, ref: str | int | None = None, **options: Any
+    ) -> Predictions:
+        """One prediction for each row or image, by a worker. It takes what `normlab.load(…).predict` does.
+
+        `ref` is the checkpoint, by default the recommended one.
+        """
+        started = self.start_prediction(run_id, data, ref=ref, format="jsonl", **options)
+        summary, _ = outcome_of(self.wait_for_prediction(started.id))
+        with tempfile.TemporaryDirectory() as scratch:
+            result = self.download_prediction(started.id, Path(scratch, "result"))
+            predictions = Predictions(read_json_lines(result), summary)
+        warn_about(summary)
+        return predictions
+
+    def predict_to_file(
+        self, run_id: int, data: object, output: FilePath, *, ref: str | int | None = None, **options: Any
+    ) -> PredictionSummary:
+        """As `predict`, for any number of rows. `output` is a .csv or a .jsonl."""
+        started = self.start_prediction(run_id, data, ref=ref, format=format_of(Path(output)), **options)
+        summary, _ = outcome_of(self.wait_for_prediction(started.id))
+        self.download_prediction(started.id, output)
+        warn_about(summary)
+        return summary
+
+    def start_prediction(
+        self,
+        run_id: int,
+        data: object,
+        *,
+        ref: str | int | None = None,
+        format: ResultFormat = "csv",
+        idempotency_key: str | None = None,
+        on_progress: OnProgress | None = None,
+        **options: Any,
+    ) -> Prediction:
+        """Upload the data and queue it. Sent again with the same key, it is queued only once."""
+        query = checked_options(options, ReadingOptions).model_dump() | {"ref": ref, "format": format}
+        headers = {"Idempotency-Key": idempotency_key} if idempotency_key else None
+        path = f"/runs/{run_id}/predictions"
+        with as_path(data) as source, open_upload(source, on_progress) as upload:
+            # No timeout: storing a large file takes minutes.
+            return self._connection.ask(
+                Prediction, "POST", path, params=query, files={"file": upload}, headers=headers, timeout=None
+            )
+
+    def wait_for_prediction(
+        self,
+        prediction_id: int,
+        *,
+        timeout: float = math.inf,
+        on_update: Callable[[Prediction], None] | None = None,
+    ) -> Prediction:
+        """The prediction, once it has succeeded, failed or been cancelled. It waits as `wait` does."""
+
+        def ask() -> Prediction:
+            return self._get(Prediction, f"/predictions/{prediction_id}", wait=min(timeout, 0.5))
+
+        return until_finished(ask, f"Prediction {prediction_id}", timeout, on_update, asking_waits=True)
+
+    def download_prediction(
+        self, prediction_id: int, output: FilePath, *, on_progress: OnProgress | None = None
+    ) -> Path:
+        """Save its result in the format that it was started with, checked against its SHA-256."""
+        _, result = outcome_of(self.prediction(prediction_id))
+        with self._connection.stream("GET", f"/predictions/{prediction_id}/result") as response:
+            save_verified(response.iter_bytes(), Path(output), result.size, result.sha256, on_progress)
+        return Path(output)
+
+    def prediction(self, prediction_id: int) -> Prediction:
+        """Its progress and, once it has succeeded, its first rows, scores and warnings."""
+        return self._get(Prediction, f"/predictions/{prediction_id}")
+
+    def predictions(self, run_id: int, *, limit: int | None = None) -> Listing[Prediction]:
+        """Those of a run that have not expired, the newest first."""
+        return self._list(Page[Prediction], f"/runs/{run_id}/predictions", limit)
+
+    def cancel_prediction(self, prediction_id: int) -> Prediction:
+        """Stop one that has not finished."""
+        return self._connection.ask(Prediction, "POST", f"/predictions/{prediction_id}/cancel")
+
+    def delete_prediction(self, prediction_id: int) -> None:
+        """Delete it with its data and its result, without waiting for it to expire."""
+        self._connection.send("DELETE", f"/predictions/{prediction_id}")
 
     def add_dataset(
         self, path: FilePath, name: str, *, on_progress: OnProgress | None = None, **options: Any

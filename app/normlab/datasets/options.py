@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
@@ -42,10 +42,13 @@ class ReadingOptions(BaseModel):
         return encoding
 
 
-def checked_options(given: Mapping[str, Any]) -> ReadingOptions:
-    """From a caller's keyword arguments, where None means the default."""
+Options = TypeVar("Options", bound=ReadingOptions)
+
+
+def checked_options(given: Mapping[str, Any], shape: type[Options]) -> Options:
+    """From a form, or from a caller's keyword arguments. None means the default."""
     try:
-        return ReadingOptions(**{name: value for name, value in given.items() if value is not None})
+        return shape(**{name: value for name, value in given.items() if value is not None})
     except ValidationError as error:
         faults = [Fault(place=str(each["loc"][0]), message=each["msg"]) for each in error.errors()]
         raise Invalid(faults) from None

@@ -1,13 +1,17 @@
-"""Zips a folder for upload, on the client's side."""
+"""Zips a folder, or a list of files, so that it travels as one file."""
 
+import json
+import shutil
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 from normlab.datasets.litter import is_litter
 from normlab.errors import Invalid
 
 ALREADY_COMPRESSED = {".avif", ".gif", ".gz", ".jpeg", ".jpg", ".parquet", ".png", ".webp"}
+ORDER_FILE = "normlab-order.json"
 
 
 def zip_folder(folder: Path, target: Path, on_progress: Callable[[int, int], None]) -> None:
@@ -21,6 +25,17 @@ def zip_folder(folder: Path, target: Path, on_progress: Callable[[int, int], Non
             archive.write(path, name.encode(errors="backslashreplace").decode().replace("\\", "%"), method)
             done += size
             on_progress(done, total)
+
+
+def zip_in_order(files: Iterable[tuple[str, IO[bytes]]], target: Path) -> None:
+    """Closes the files. Each goes by its position, and `ORDER_FILE` lists their names, which may repeat."""
+    names = []
+    with zipfile.ZipFile(target, "w") as archive:
+        for position, (name, file) in enumerate(files):
+            names.append(name.encode(errors="backslashreplace").decode())
+            with file, archive.open(str(position), "w", force_zip64=True) as member:
+                shutil.copyfileobj(file, member)
+        archive.writestr(ORDER_FILE, json.dumps(names))
 
 
 def files_under(folder: Path, prefix: str = "", ancestors: frozenset[Path] = frozenset()) -> Iterator[str]:

@@ -78,9 +78,10 @@ def write_rows(path: Path, parts: Iterable[Columns], format: ResultFormat) -> No
         (_write_csv if format == "csv" else _write_json_lines)(file, parts)
 
 
-def read_json_lines(lines: Iterable[str | bytes]) -> Iterator[Columns]:
-    for line in lines:
-        yield {name: [cell] for name, cell in json.loads(line).items()}
+def read_json_lines(path: Path) -> Iterator[Columns]:
+    with path.open("rb") as lines:
+        for line in lines:
+            yield {name: [cell] for name, cell in json.loads(line).items()}
 
 
 def warn_about(summary: PredictionSummary) -> None:

@@ -40,7 +40,7 @@ class PredictionStream:
         self._not_finite = 0
 
     def __iter__(self) -> Iterator[Columns]:
-        for batch in _in_batches(self._encoded, self._batch_size):
+        for batch in in_batches(self._encoded, self._batch_size):
             outputs = self._forward(batch.x)
             is_finite = np.isfinite(outputs).all(axis=1)
             predicted = self._class_columns(outputs) if self._classes else _quantity_column(outputs)
@@ -116,7 +116,7 @@ def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _in_batches(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:
+def in_batches(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:
     """All but the last have exactly `size` rows, as when the run was scored, whatever the file's format."""
     pending: list[Chunk] = []
     missing = size

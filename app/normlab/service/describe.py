@@ -12,6 +12,8 @@ from normlab.service.store.experiments import overview_of
 from normlab.service.store.workers import list_workers
 from normlab.spec import Spec
 
+NO_WORKER = "Waiting for a worker: none is running, or the first is still warming up."
+
 
 def describe_experiment(session: Session, row: tables.Experiment) -> Experiment:
     runs = describe_runs(session, row.runs)
@@ -70,4 +72,4 @@ def _waiting_for(run: tables.Run, gpu_counts: Sequence[int]) -> str | None:
         wanted = "a GPU" if run.ranks == 1 else f"{run.ranks} GPUs"
         available = f"the most that one has is {most}" if most else "none that is running has one"
         return f"Waiting for a worker with {wanted}: {available}."
-    return None if gpu_counts else "Waiting for a worker: none is running, or the first is still warming up."
+    return None if gpu_counts else NO_WORKER

@@ -18,6 +18,7 @@ from normlab.web.api import (
     experiments,
     models,
     operations,
+    predictions,
     results,
     runs,
     summary,
@@ -35,6 +36,7 @@ PREFIX = "/api/v1"
 MAX_READERS = 16
 BODY_LIMITS = {
     f"{PREFIX}/(datasets|models)": "max_upload_bytes",
+    f"{PREFIX}/runs/[^/]+/predictions": "max_upload_bytes",
     f"{PREFIX}/tracking/[^/]+/checkpoints/[^/]+": "max_upload_bytes",
     f"{PREFIX}/tracking/[^/]+/events": "max_events_bytes",
 }
@@ -68,6 +70,7 @@ def create_app(service: Service) -> FastAPI:
         runs,
         results,
         checkpoints,
+        predictions,
         events,
         tracking,
         datasets,

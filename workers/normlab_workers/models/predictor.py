@@ -28,7 +28,7 @@ from normlab_workers.runtime.precision import true_float32
 FilePath = str | os.PathLike[str]
 
 
-def load(path: FilePath, device: str | torch.device = "cpu") -> "Model":
+def load(path: FilePath, device: str | torch.device = "cpu") -> "Predictor":
     """The model in a downloaded checkpoint: its folder, or its model.safetensors. It needs no service.
 
     Raises `normlab.errors.Invalid` if there is none, or if it is damaged or from a newer normlab.
@@ -38,10 +38,10 @@ def load(path: FilePath, device: str | torch.device = "cpu") -> "Model":
         network = restore_network(weights)
     except ValueError as error:
         raise Invalid.at("", str(error)) from error
-    return Model(network, torch.device(device))
+    return Predictor(network, torch.device(device))
 
 
-class Model:
+class Predictor:
     """A trained network, with all that its dataset's upload learned about reading the data."""
 
     def __init__(self, network: RestoredNetwork, device: torch.device) -> None:
@@ -75,7 +75,7 @@ class Model:
         `decimal="comma"`, say how it is written where that differs from the upload. Raises
         `normlab.errors.Invalid` for data that does not fit, and warns of cells that the model cannot use.
         """
-        with self.stream(data, checked_options(options)) as stream:
+        with self.stream(data, checked_options(options, ReadingOptions)) as stream:
             predictions = Predictions(list(stream), stream.summary())
         warn_about(predictions.summary)
         return predictions
@@ -83,7 +83,10 @@ class Model:
     def predict_to_file(self, data: object, output: FilePath, **options: Any) -> PredictionSummary:
         """As `predict`, for any number of rows. The .csv or .jsonl appears only once it is complete."""
         format = format_of(Path(output))
-        with replacing(Path(output)) as partial, self.stream(data, checked_options(options)) as stream:
+        with (
+            replacing(Path(output)) as partial,
+            self.stream(data, checked_options(options, ReadingOptions)) as stream,
+        ):
             write_rows(partial, stream, format)
             summary = stream.summary()
         warn_about(summary)
@@ -118,7 +121,7 @@ class Model:
         shape = "×".join(map(str, self._manifest.shape))
         takes = f"images of {shape}" if self._manifest.image else f"{shape} columns"
         gives = f"{len(self.classes):,} classes" if self.classes else self._manifest.label or "a quantity"
-        return f"<normlab.Model from {takes} to {gives}>"
+        return f"<normlab.Predictor from {takes} to {gives}>"
 
     @torch.no_grad()
     def _forward(self, x: Array) -> Array:

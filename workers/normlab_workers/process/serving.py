@@ -10,6 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, BinaryIO
 
 import torch
+from PIL import Image
 
 from normlab_workers.protocol import COMMANDS, Event, JobCommand, Outcome, Ready, Stop
 from normlab_workers.runtime.channel import Channel
@@ -34,11 +35,12 @@ class EventWriter:
 
 
 def serve(
-    handlers: Handlers, devices: Sequence[torch.device], warm_ups: Sequence[Callable[[], None]]
+    handlers: Handlers, devices: Sequence[torch.device], warm_ups: Sequence[Callable[[], object]]
 ) -> None:
     """Check the kernels on `devices`, and then do one job after another until the input closes."""
     # systemd signals every process of a service. The supervisor then asks for a stop that saves the run.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    Image.MAX_IMAGE_PIXELS = None  # `max_image_pixels` alone decides.
     send = EventWriter(take_standard_output())
     jobs: Jobs = SimpleQueue()
     threading.Thread(target=read_commands, args=(jobs, send), daemon=True).start()
@@ -71,7 +73,7 @@ def read_commands(jobs: Jobs, send: EventWriter) -> None:
     jobs.put(None)
 
 
-def do_jobs(jobs: Jobs, handlers: Handlers, warm_ups: list[Callable[[], None]]) -> None:
+def do_jobs(jobs: Jobs, handlers: Handlers, warm_ups: list[Callable[[], object]]) -> None:
     gc.freeze()  # A full collection then skips the libraries' objects, which takes it from 100 ms to 1.
     while True:
         try:

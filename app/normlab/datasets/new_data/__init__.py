@@ -8,12 +8,9 @@ with encode(manifest, "new.csv") as encoded:
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-
-import numpy as np
-from PIL import Image
 
 from normlab.datasets import idx, npz
 from normlab.datasets.archive import Files, Scratch
@@ -23,9 +20,12 @@ from normlab.datasets.images.pixels import is_image_name
 from normlab.datasets.names import left_out, some_of
 from normlab.datasets.new_data import arrays, images, tables
 from normlab.datasets.new_data.encoded import Chunk, Encoded, Report, Tally
+from normlab.datasets.new_data.in_memory import image_names, recognise
 from normlab.datasets.options import ReadingOptions
+from normlab.datasets.packing import ORDER_FILE
 from normlab.datasets.tables.bundle import choose_tables
 from normlab.datasets.tables.reader import TableFile
+from normlab.datasets.tables.table import RawTable
 from normlab.datasets.uploads import SingleFile, open_upload, table_files
 from normlab.errors import Invalid
 from normlab.limits import Limits
@@ -72,12 +72,15 @@ def _from_file(
         return arrays.from_stored(manifest, Arrays({"test": open_array(file.path, name)}, {}, []), options)
     _require(manifest, file.kind)
     if file.kind == "image":
-        return images.from_list(manifest, [file.path], scratch, names=[name])
+        return images.from_list(manifest, [file.path], [name], scratch)
     return tables.from_files(manifest, [TableFile(file.path)], options, scratch)
 
 
 def _from_files(manifest: Manifest, files: Files, options: ReadingOptions) -> Encoded:
     names = files.names
+    if ORDER_FILE in names:
+        _require(manifest, "image")
+        return images.from_ordered_zip(manifest, files)
     if npz.holds_samples(files):
         return arrays.from_stored(manifest, npz.find_arrays(files), options)
     if any(map(idx.is_idx_name, names)):
@@ -97,28 +100,15 @@ def _from_files(manifest: Manifest, files: Files, options: ReadingOptions) -> En
 
 
 def _from_memory(manifest: Manifest, data: object, options: ReadingOptions, scratch: Scratch) -> Encoded:
-    if hasattr(data, "columns"):
-        _require(manifest, "table")
-        return tables.from_frame(manifest, data, options, scratch)
-    if isinstance(data, Image.Image | Mapping):
-        data = [data]
-    elif hasattr(data, "__array__") and (array := np.asarray(data)).dtype.kind in "buif":
-        return arrays.from_array(manifest, array, options)
-    if not isinstance(data, Iterable) or isinstance(data, bytes):
-        raise Invalid.at(
-            "file", f"A model cannot predict from {type(data).__name__}. Give a path, rows or images."
-        )
-    if not (items := list(data)):
-        raise Invalid.at("file", "There are no rows or images to predict for.")
-    if all(isinstance(item, np.ndarray) and item.dtype.kind in "buif" for item in items):
-        if len({item.shape for item in items}) > 1:
-            raise Invalid.at("file", "The arrays differ in their shapes.")
-        return arrays.from_array(manifest, np.stack(items), options)
-    are_images = all(isinstance(item, Image.Image | str | os.PathLike) for item in items)
-    _require(manifest, "image" if are_images else "table")
-    if are_images:
-        return images.from_list(manifest, items, scratch)
-    return tables.from_rows(manifest, items, options, scratch)
+    match recognise(data, manifest.reading.names):
+        case RawTable() as table:
+            _require(manifest, "table")
+            return tables.from_tables(manifest, {"": table}, options, scratch)
+        case list() as listed:
+            _require(manifest, "image")
+            return images.from_list(manifest, listed, image_names(listed), scratch)
+        case array:
+            return arrays.from_array(manifest, array, options)
 
 
 def _require(manifest: Manifest, kind: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from pydantic import TypeAdapter, ValidationError
 
 from normlab.datasets.archive import Files, Scratch
 from normlab.datasets.degenerate import flat_images
@@ -17,8 +18,10 @@ from normlab.datasets.images.listing import collect_entries, find_listings
 from normlab.datasets.images.pixels import depth_of, is_image_name, open_image, read_pixels, to_pixels
 from normlab.datasets.names import in_natural_order, left_out, loosely
 from normlab.datasets.new_data.encoded import Chunk, CountingEncoder, Encoded, Report
+from normlab.datasets.new_data.in_memory import ImageSource
 from normlab.datasets.new_data.tables import FILE_COLUMN, as_uploaded, stored_reading
 from normlab.datasets.options import ReadingOptions
+from normlab.datasets.packing import ORDER_FILE
 from normlab.datasets.tables.cells import Cell, Lookup, Missing
 from normlab.datasets.writer import rows_in_a_chunk
 from normlab.errors import Invalid
@@ -41,17 +44,31 @@ def from_files(manifest: Manifest, files: Files, options: ReadingOptions) -> Enc
 
 
 def from_list(
-    manifest: Manifest, items: Sequence[Any], scratch: Scratch, names: list[str] | None = None
+    manifest: Manifest, images: Sequence[ImageSource], names: list[str], scratch: Scratch
 ) -> Encoded:
-    """Paths and PIL images. One that has no file is named by its position, from 0."""
-    names = names or [
-        str(getattr(item, "filename", "") or position) if isinstance(item, Image.Image) else str(item)
-        for position, item in enumerate(items)
-    ]
-    pairs = list(zip(names, items, strict=True))
-    files = Files({name: Path(item) for name, item in pairs if not isinstance(item, Image.Image)}, scratch)
-    sources = [item if isinstance(item, Image.Image) else name for name, item in pairs]
-    return _encode(manifest, files, names, sources, None, Report())
+    """Paths and PIL images, whose names may repeat."""
+    paths: dict[str, Path] = {}
+    sources: list[Source] = []
+    for position, (name, image) in enumerate(zip(names, images, strict=True), start=1):
+        if isinstance(image, Image.Image):
+            sources.append(image)
+        else:
+            sources.append(key := f"{name} (image {position})" if name in paths else name)
+            paths[key] = Path(image)
+    return _encode(manifest, Files(paths, scratch), names, sources, None, Report())
+
+
+def from_ordered_zip(manifest: Manifest, files: Files) -> Encoded:
+    """A list of images that has travelled as `zip_in_order` packs it."""
+    refusal = Invalid.at("file", f"{ORDER_FILE} must list a name for each of the zip's files 0, 1, 2…")
+    try:
+        names = TypeAdapter(list[str]).validate_json(files.path(ORDER_FILE).read_bytes())
+    except ValidationError:
+        raise refusal from None
+    members = [str(position) for position in range(len(names))]
+    if not names or not set(members) <= set(files.names):
+        raise refusal
+    return from_list(manifest, [files.path(member) for member in members], names, files.scratch)
 
 
 def _labels_by_table(

@@ -1,8 +1,7 @@
 """New rows for a model of a table."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from normlab.datasets.archive import Scratch
 from normlab.datasets.format import Column, Manifest, Reading
@@ -10,7 +9,7 @@ from normlab.datasets.new_data.encoded import Chunk, CountingEncoder, Encoded, R
 from normlab.datasets.options import ReadingOptions
 from normlab.datasets.tables.cells import MISSING, is_symbol, text_of
 from normlab.datasets.tables.columns import find_date_orders, usual_date_order
-from normlab.datasets.tables.formats import from_records, from_values, open_table
+from normlab.datasets.tables.formats import open_table
 from normlab.datasets.tables.layout import Expected
 from normlab.datasets.tables.reader import TableFile, named, naming
 from normlab.datasets.tables.selection import match_columns, with_missing_emptied
@@ -43,34 +42,7 @@ def from_files(
     for file in files:
         with naming(file.name):
             tables[file.name] = open_table(file.path, opening, expected, scratch)
-    return _encode(manifest, tables, options, scratch)
-
-
-def from_frame(manifest: Manifest, frame: Any, options: ReadingOptions, scratch: Scratch) -> Encoded:
-    """pandas' or Polars', neither of which is imported."""
-    if hasattr(frame, "itertuples"):
-        if any(name is not None and name not in frame.columns for name in frame.index.names):
-            frame = frame.reset_index()
-        rows = frame.itertuples(index=False, name=None)
-    elif hasattr(frame, "iter_rows"):
-        rows = frame.iter_rows()
-    else:
-        raise Invalid.at("file", f"A model cannot predict from {type(frame).__name__}. Give a DataFrame.")
-    names = list(frame.columns)
-    is_unnamed = names == list(range(len(names))) and "0" not in manifest.reading.names
-    return _encode(
-        manifest, {"": from_values([""] * len(names) if is_unnamed else names, rows)}, options, scratch
-    )
-
-
-def from_rows(manifest: Manifest, rows: list[Any], options: ReadingOptions, scratch: Scratch) -> Encoded:
-    """Dicts, or sequences of cells in the upload's order."""
-    if isinstance(rows[0], Mapping):
-        raw = from_records(lambda: rows)
-    else:
-        rows = rows if all(hasattr(row, "__len__") and not isinstance(row, str) for row in rows) else [rows]
-        raw = from_values([""] * len(rows[0]), rows)
-    return _encode(manifest, {"": raw}, options, scratch)
+    return from_tables(manifest, tables, options, scratch)
 
 
 def as_uploaded(options: ReadingOptions, reading: Reading) -> ReadingOptions:
@@ -99,7 +71,7 @@ def stored_reading(manifest: Manifest, options: ReadingOptions) -> Reading:
     return reading.model_copy(update=update)
 
 
-def _encode(
+def from_tables(
     manifest: Manifest, tables: dict[str, RawTable], options: ReadingOptions, scratch: Scratch
 ) -> Encoded:
     report, reading = Report(), stored_reading(manifest, options)

@@ -12,7 +12,7 @@ from normlab.diagnosis import Finding
 from normlab.errors import Invalid, NotFound
 from normlab.events import Diagnosed, Ended, Noticed, Progress, TrackedEvent, TrackingRequest
 from normlab.limits import Limits
-from normlab.records import CheckpointRef, Scores
+from normlab.records import WEIGHTS_FILE, CheckpointRef, Scores
 from normlab.service import ingest
 from normlab.service.context import Service
 from normlab.service.queue import transitions
@@ -23,8 +23,6 @@ from normlab.service.store.files import describe_files
 from normlab.service.store.tables import Checkpoint, Experiment, Run, Tracking
 from normlab.service.tracked import guards
 from normlab.service.tracked.ranking import update_score
-
-WEIGHTS_FILE = "model.safetensors"
 
 
 def start(service: Service, key: str, request: TrackingRequest) -> int:

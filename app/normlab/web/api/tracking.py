@@ -8,10 +8,12 @@ from fastapi.concurrency import contextmanager_in_threadpool, run_in_threadpool
 from normlab.answers import Checkpoint, Receipt
 from normlab.errors import NotFound, TooLarge
 from normlab.events import LARGEST_STEP, Events, TrackingRequest
+from normlab.records import WEIGHTS_FILE
 from normlab.service.context import Service
 from normlab.service.scratch import scratch_folder
 from normlab.service.store.runs import find_run
 from normlab.service.tracked import reports
+from normlab.web.api.files import save_body
 from normlab.web.api.openapi import EVENTS_BODY, TRACKING_BODY, WEIGHTS_BODY
 from normlab.web.dependencies import CurrentService, json_body
 from normlab.web.problems import problems
@@ -57,9 +59,7 @@ async def upload_weights(
     """The body is a safetensors file. It becomes the checkpoint's `model.safetensors`."""
     async with contextmanager_in_threadpool(scratch_folder(service.settings)) as scratch:
         (upload := scratch / "upload").mkdir()
-        with (upload / reports.WEIGHTS_FILE).open("wb") as file:
-            async for chunk in request.stream():
-                await run_in_threadpool(file.write, chunk)
+        await save_body(request, upload / WEIGHTS_FILE)
         kept = await run_in_threadpool(reports.keep_weights, service, key, ref, step, upload)
     return Checkpoint.model_validate(kept)
 

@@ -16,7 +16,7 @@ router = APIRouter()
 
 STATIC = Path(str(files("normlab_frontend") / "static"))
 PLOTLY_ADDRESS = f"/plotly-{version('plotly')}.js"
-STYLE_SHEETS = ("tokens", "base", "frame", "controls", "data", "pages")
+STYLE_SHEETS = ("tokens", "base", "frame", "controls", "data", "pages", "predict")
 
 
 class RevalidatedFiles(StaticFiles):

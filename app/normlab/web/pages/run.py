@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
@@ -16,12 +16,14 @@ from normlab.service.experiments import data_facts
 from normlab.service.scores import evaluation_of, recommended_first
 from normlab.service.sources import plan_of
 from normlab.service.store.checkpoints import list_checkpoints
+from normlab.service.store.columns import LARGEST_INTEGER
 from normlab.service.store.tables import Checkpoint, LogLine, Run
 from normlab.spec import NetworkPlan, Shape
 from normlab.web.dependencies import FoundRun, Reading
 from normlab.web.pages.charts import METRIC_TITLES, Line, LineChart
 from normlab.web.pages.evaluation import Confusion, EvaluationView, evaluation_view, most_confused
 from normlab.web.pages.layers import LayerView, layer_view
+from normlab.web.pages.predicting import PredictingView, predicting_view
 from normlab.web.pages.rendering import render
 from normlab.web.pages.series import MOST_CHARTS, tracked_curves
 from normlab.web.pages.styles import NEUTRAL, run_style
@@ -49,6 +51,7 @@ class RunPage:
     """Unknown of a tracked run."""
     confusion: Confusion | None
     evaluation: EvaluationView | None
+    predicting: PredictingView | None
     log: Sequence[LogLine]
 
     def files(self, ref: str) -> list[str]:
@@ -63,6 +66,7 @@ def show_run(
     layer: str | None = None,
     loss: Literal["linear", "log"] = "linear",
     series: str = "",
+    prediction: Annotated[int | None, Query(ge=0, le=LARGEST_INTEGER)] = None,
 ) -> Response:
     facts = data_facts(session, run.dataset) if run.dataset else None
     log_loss = loss == "log"
@@ -88,6 +92,7 @@ def show_run(
         network=plan_of(session, run, facts) if facts else None,
         confusion=most_confused(run.confusion_matrix) if run.confusion_matrix else None,
         evaluation=evaluation_view(evaluation, run_style(run.id)) if evaluation else None,
+        predicting=predicting_view(session, run, prediction),
         log=_end_of_log(session, run.id),
     )
     return render(request, "run.html", page)

@@ -10,6 +10,20 @@ export async function request(method, address, options = {}) {
   return answer;
 }
 
+// A POST that reports the share of its body that has been sent, which fetch cannot.
+export function upload(address, body, onProgress) {
+  return new Promise((resolve, reject) => {
+    const post = new XMLHttpRequest();
+    post.upload.addEventListener("progress", ({ loaded, total }) => onProgress(loaded / total));
+    post.addEventListener("loadend", () => {
+      if (post.status === 201) resolve(JSON.parse(post.response));
+      else reject(new Error(post.status ? describeProblem(post.status, post.response) : UNREACHABLE));
+    });
+    post.open("POST", address);
+    post.send(body);
+  });
+}
+
 export async function getJson(address) {
   return (await request("GET", address)).json();
 }

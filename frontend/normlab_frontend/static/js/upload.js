@@ -1,6 +1,6 @@
-// The upload of a dataset or a model. XMLHttpRequest, as fetch cannot report the progress of what it sends.
+// The upload of a dataset or a model.
 
-import { describeProblem, UNREACHABLE } from "./api.js";
+import { upload } from "./api.js";
 
 const form = document.querySelector("#upload");
 const { file, name } = form.elements;
@@ -27,9 +27,9 @@ function filledFields() {
   return fields;
 }
 
-function showProgress({ loaded, total }) {
-  if (loaded < total) {
-    progress.value = loaded / total;
+function showProgress(share) {
+  if (share < 1) {
+    progress.value = share;
     status.textContent = `Uploading, ${Math.floor(100 * progress.value)}%`;
   } else {
     progress.removeAttribute("value");
@@ -44,18 +44,13 @@ function setBusy(busy) {
   status.textContent = failure.textContent = "";
 }
 
-form.addEventListener("submit", (event) => {
+form.addEventListener("submit", async (event) => {
   event.preventDefault();
-  const upload = new XMLHttpRequest();
-  upload.upload.addEventListener("progress", showProgress);
-  upload.addEventListener("loadend", () => {
-    setBusy(false);
-    if (upload.status === 201) {
-      return location.assign(`/${adds}/${encodeURIComponent(JSON.parse(upload.response).name)}`);
-    }
-    failure.textContent = upload.status ? describeProblem(upload.status, upload.response) : UNREACHABLE;
-  });
   setBusy(true);
-  upload.open("POST", `/api/v1/${adds}`);
-  upload.send(filledFields());
+  try {
+    const added = await upload(`/api/v1/${adds}`, filledFields(), showProgress).finally(() => setBusy(false));
+    location.assign(`/${adds}/${encodeURIComponent(added.name)}`);
+  } catch (error) {
+    failure.textContent = error.message;
+  }
 });

@@ -1,0 +1,184 @@
+"""Routes that send new data through a run's model."""
+
+import asyncio
+import shutil
+import time
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.concurrency import contextmanager_in_threadpool, run_in_threadpool
+from pydantic import Field
+from starlette.datastructures import UploadFile
+
+from normlab.answers import Page, Prediction
+from normlab.datasets.options import checked_options
+from normlab.datasets.packing import zip_in_order
+from normlab.errors import Conflict, Invalid, NotFound, TooLarge
+from normlab.records import FINISHED
+from normlab.service import predictions
+from normlab.service.context import Service
+from normlab.service.scratch import scratch_folder
+from normlab.service.store import predictions as stored
+from normlab.service.store.paging import PageRequest
+from normlab.web.api.files import BINARY, save_body, send_stored_file
+from normlab.web.dependencies import (
+    CurrentService,
+    FoundRun,
+    IdempotencyKey,
+    Limit,
+    PageToken,
+    Reading,
+    RowId,
+)
+from normlab.web.problems import problems
+
+router = APIRouter(tags=["Predictions"], responses=problems(NotFound))
+
+MEDIA_TYPES = {"csv": "text/csv; charset=utf-8", "jsonl": "application/x-ndjson"}
+SHORTEST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.02, 0.5
+
+_FILE = {"type": "string", "format": "binary"}
+DATA_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {
+            "multipart/form-data": {
+                "schema": {"type": "object", "properties": {"file": _FILE}, "required": ["file"]}
+            },
+            "application/json": {
+                "schema": {"type": "array", "items": {"type": "object"}},
+                "example": [{"age": 41, "income": "$2,100.00"}],
+            },
+            BINARY: {"schema": _FILE},
+        },
+    }
+}
+
+Wait = Annotated[
+    float, Field(ge=0, le=300, description="Answer once it has finished, or after so many seconds.")
+]
+
+
+class Submission(predictions.PredictionRequest):
+    wait: Wait = 0
+
+
+@router.post(
+    "/runs/{run_id}/predictions",
+    status_code=201,
+    openapi_extra=DATA_BODY,
+    responses=problems(Conflict, TooLarge),
+)
+async def start_prediction(
+    run_id: RowId,
+    submission: Annotated[Submission, Query()],
+    request: Request,
+    response: Response,
+    service: CurrentService,
+    idempotency_key: IdempotencyKey = None,
+) -> Prediction:
+    """The body is the data: a file, rows as JSON, or a form whose `file` is one file or several images.
+
+    A form may also carry the parameters. Data that does not fit the model makes the prediction fail.
+    """
+    await run_in_threadpool(predictions.admit, service, run_id, submission.ref)
+    async with contextmanager_in_threadpool(scratch_folder(service.settings)) as scratch:
+        (upload := scratch / "upload").mkdir()
+        if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+            submission = await _save_form(request, submission, upload / stored.INPUT_FILE)
+        else:
+            await save_body(request, upload / stored.INPUT_FILE)
+        made = await run_in_threadpool(
+            predictions.submit, service, run_id, upload, submission, idempotency_key
+        )
+    response.headers["Location"] = request.app.url_path_for("get_prediction", prediction_id=made)
+    return await get_prediction(made, request, service, submission.wait)
+
+
+@router.get("/runs/{run_id}/predictions")
+def list_predictions(
+    run: FoundRun, session: Reading, limit: Limit = 100, page_token: PageToken = None
+) -> Page[Prediction]:
+    """Those that have not expired, the newest first."""
+    rows, next_token = stored.list_predictions(session, run.id, PageRequest(limit=limit, token=page_token))
+    return Page(items=predictions.describe(session, rows), next_page_token=next_token)
+
+
+@router.get("/predictions/{prediction_id}")
+async def get_prediction(
+    prediction_id: RowId, request: Request, service: CurrentService, wait: Annotated[Wait, Query()] = 0
+) -> Prediction:
+    """Its progress and, once it has succeeded, its first rows, scores and warnings."""
+    began = time.monotonic()
+    while True:
+        async with request.app.state.readers:
+            prediction = await run_in_threadpool(_read, service, prediction_id)
+        waited = time.monotonic() - began
+        if prediction.status in FINISHED or waited >= wait or request.app.state.closing.is_set():
+            return prediction
+        await asyncio.sleep(min(max(waited / 8, SHORTEST_POLL_SECONDS), LONGEST_POLL_SECONDS, wait - waited))
+
+
+@router.head("/predictions/{prediction_id}/result", include_in_schema=False)
+@router.get(
+    "/predictions/{prediction_id}/result",
+    response_class=Response,
+    responses={200: {"content": {kind: {} for kind in MEDIA_TYPES.values()}}} | problems(Conflict),
+)
+def download_prediction(
+    prediction_id: RowId, request: Request, session: Reading, service: CurrentService
+) -> Response:
+    """One row for each input row, in order. Supports `Range` and `If-None-Match`."""
+    prediction = stored.find_prediction(session, prediction_id)
+    if prediction.result is None:
+        cause = f" {prediction.error.message}" if prediction.error else ""
+        raise Conflict(f"Prediction {prediction_id} has no result: its status is {prediction.status}.{cause}")
+    return send_stored_file(
+        request,
+        service.storage,
+        stored.result_folder(prediction),
+        prediction.result,
+        save_as=f"run-{prediction.run_id}-predictions-{prediction.id}.{prediction.format}",
+        media_type=MEDIA_TYPES[prediction.format],
+        remedy="Predict again.",
+    )
+
+
+@router.post("/predictions/{prediction_id}/cancel", responses=problems(Conflict))
+def cancel_prediction(prediction_id: RowId, service: CurrentService) -> Prediction:
+    predictions.cancel(service, prediction_id)
+    return _read(service, prediction_id)
+
+
+@router.delete("/predictions/{prediction_id}", status_code=204)
+def delete_prediction(prediction_id: RowId, service: CurrentService) -> None:
+    """With its data and its result, without waiting for it to expire."""
+    predictions.delete(service, prediction_id)
+
+
+def _read(service: Service, prediction_id: int) -> Prediction:
+    with service.database.reading() as session:
+        return predictions.describe(session, [stored.find_prediction(session, prediction_id)])[0]
+
+
+async def _save_form(request: Request, query: Submission, target: Path) -> Submission:
+    """Returns the query with the form's other fields added."""
+    async with request.form() as form:
+        files = [each for each in form.getlist("file") if isinstance(each, UploadFile)]
+        if not files:
+            raise Invalid.at("file", "The form has no file. With curl, that is -F file=@new.csv.")
+        await run_in_threadpool(_save_files, files, target)
+        name = files[0].filename if len(files) == 1 else f"{len(files):,} images"
+        fields = {key: form.getlist(key) if key == "missing" else form[key] for key in form if key != "file"}
+    return checked_options(
+        {"name": name or None} | query.model_dump(exclude_defaults=True) | fields, Submission
+    )
+
+
+def _save_files(files: list[UploadFile], target: Path) -> None:
+    if len(files) > 1:
+        zip_in_order(((each.filename or str(place), each.file) for place, each in enumerate(files)), target)
+        return
+    with target.open("wb") as file:
+        shutil.copyfileobj(files[0].file, file)

@@ -1,0 +1,62 @@
+"""The part of a run's page that takes a file or one row, and shows what the model predicts."""
+
+from dataclasses import dataclass
+
+from sqlalchemy.orm import Session
+
+from normlab import answers
+from normlab.datasets.format import Column, Manifest
+from normlab.service import datasets, predictions
+from normlab.service.store.paging import PageRequest
+from normlab.service.store.predictions import list_predictions
+from normlab.service.store.tables import Prediction, Run
+from normlab.web.pages.formats import quantity
+
+# Nobody types a wider row, or scrolls through more suggestions.
+MOST_FIELDS = 60
+MOST_SUGGESTIONS = 200
+MOST_RECENT = 5
+
+
+@dataclass(frozen=True)
+class RowField:
+    column: str
+    hint: str
+    suggestions: list[str]
+
+
+@dataclass(frozen=True)
+class PredictingView:
+    takes_images: bool
+    label: str | None
+    fields: list[RowField]
+    """Empty where no row can be typed."""
+    shown: answers.Prediction | None
+    recent: list[answers.Prediction]
+
+
+def predicting_view(session: Session, run: Run, shown_id: int | None) -> PredictingView | None:
+    """None for a tracked run, whose network the service does not have."""
+    if run.dataset is None:
+        return None
+    manifest = Manifest.model_validate(datasets.find(session, run.dataset).manifest)
+    columns = manifest.columns if len(manifest.columns) <= MOST_FIELDS else []
+    shown = session.get(Prediction, shown_id) if shown_id is not None else None
+    recent, _ = list_predictions(session, run.id, PageRequest(limit=MOST_RECENT))
+    return PredictingView(
+        takes_images=manifest.image is not None,
+        label=manifest.label,
+        fields=list(map(_field, columns, manifest.scaling.mean)),
+        shown=predictions.describe(session, [shown])[0] if shown and shown.run_id == run.id else None,
+        recent=predictions.describe(session, recent),
+    )
+
+
+def _field(column: Column, mean: float) -> RowField:
+    if column.categories is not None:
+        hint = ", ".join(column.categories[:3]) + (", …" if column.categories[3:] else "")
+    elif column.time:
+        hint = "YYYY-MM-DD" if column.time == "date" else "HH:MM"
+    else:
+        hint = f"mean {quantity(mean)} {column.unit}".strip()
+    return RowField(column.name, hint, (column.categories or [])[:MOST_SUGGESTIONS])

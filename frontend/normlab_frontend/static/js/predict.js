@@ -1,0 +1,65 @@
+// Sends a file or a typed row to a run's model. The server renders the prediction that the address names.
+
+import { showFailure } from "./actions.js";
+import { getJson, upload } from "./api.js";
+import { refresh } from "./refresh.js";
+
+const RETRY_MS = 1000;
+
+let following = false;
+
+async function predict(body, query = {}) {
+  const section = document.querySelector("#predict");
+  const progress = section.querySelector("#predict-upload progress");
+  const ref = section.querySelector("#predict-ref").value;
+  // Most predictions are finished within this second, and the page is then rendered only once.
+  const parameters = new URLSearchParams({ ...query, ...(ref && { ref }), wait: 1 });
+  document.querySelector("#toast").hidden = true;
+  progress.removeAttribute("value");
+  progress.hidden = false;
+  try {
+    const prediction = await upload(`${section.dataset.predictions}?${parameters}`, body, (share) =>
+      share < 1 ? (progress.value = share) : progress.removeAttribute("value"),
+    );
+    const address = new URL(location);
+    address.searchParams.set("prediction", prediction.id);
+    history.replaceState(null, "", address);
+    await refresh();
+    document.querySelector("#prediction")?.scrollIntoView({ block: "nearest" });
+  } catch (error) {
+    showFailure(error);
+  }
+  progress.hidden = true;
+}
+
+async function follow() {
+  if (following) return;
+  following = true;
+  for (let shown; (shown = document.querySelector("#prediction[data-unfinished]")); await refresh()) {
+    await getJson(`${shown.dataset.unfinished}?wait=1`).catch(() => new Promise((retry) => setTimeout(retry, RETRY_MS)));
+  }
+  following = false;
+}
+
+document.addEventListener("change", ({ target }) => {
+  if (!target.matches("#predict input[type=file]") || !target.files.length) return;
+  const form = new FormData();
+  for (const file of target.files) form.append("file", file);
+  target.value = ""; // So that the same file can be chosen again.
+  predict(form);
+});
+
+document.addEventListener("submit", (event) => {
+  if (!event.target.matches("#predict-row")) return;
+  event.preventDefault();
+  const cells = [...event.target.querySelectorAll("[data-column]")].map((field) => [field.dataset.column, field.value]);
+  predict(JSON.stringify([Object.fromEntries(cells)]), { name: "Typed row" });
+});
+
+// An unfinished prediction can also appear by a link, or with the page itself.
+new MutationObserver(follow).observe(document.querySelector("main"), {
+  subtree: true,
+  childList: true,
+  attributeFilter: ["data-unfinished"],
+});
+follow();
