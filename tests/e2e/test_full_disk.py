@@ -24,13 +24,17 @@ def disk(tmp_path):
     subprocess.run(["umount", "--lazy", folder], check=True)
 
 
+def fill(ballast):
+    with suppress(OSError), ballast.open("ab", buffering=0) as file:
+        while file.write(bytes(4096)):
+            pass
+
+
 def test_a_run_waits_out_a_full_disk(disk, tmp_path):
     ballast = disk / "ballast"
 
     def is_stuck():
-        with suppress(OSError), ballast.open("ab", buffering=0) as file:
-            while file.write(bytes(4096)):
-                pass
+        fill(ballast)
         return "waits until it can write" in service.log()
 
     with LiveService(tmp_path, data_dir=disk / "data") as service:
@@ -45,3 +49,24 @@ def test_a_run_waits_out_a_full_disk(disk, tmp_path):
         assert_unharmed(service, run_id, undisturbed)
         assert service.get(f"/runs/{run_id}")["attempt"] == 1
         service.train(tiny_spec())
+
+
+def test_on_a_full_disk_the_service_starts_and_one_can_log_in_and_delete(disk, tmp_path):
+    table = "x,label\n" + "".join(f"{row},{row % 2}\n" for row in range(100))
+    with LiveService(tmp_path, workers=0, data_dir=disk / "data", token="a secret") as service:
+        service.api.post(
+            "/datasets", data={"name": "table", "label": "label"}, files={"file": table.encode()}
+        )
+        service.submit(tiny_spec(seeds=list(range(1000)), dataset="table"))
+        (run_id,) = service.submit(tiny_spec())
+        service.stop()
+        fill(disk / "ballast")
+        service.start()
+        fill(disk / "ballast")
+        assert service.api.post("/experiments", json=tiny_spec(seeds=list(range(100)))).status_code == 503
+
+        assert service.api.post(f"{service.url}/login", data={"token": "a secret"}).status_code == 303
+        for path in (f"/runs/{run_id}", "/experiments/1", "/datasets/table"):
+            fill(disk / "ballast")
+            assert service.api.delete(path).status_code == 204
+            assert service.api.get(path).status_code == 404

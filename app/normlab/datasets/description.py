@@ -14,6 +14,8 @@ class Dataset(Contents):
     options: dict[str, JsonValue]
     """Those that the upload gave, such as `missing` and `seed`."""
     created_at: datetime
+    damaged: bool = False
+    """Its stored files failed their latest check. Uploading the same data under this name repairs them."""
 
 
 class Sample(Description):

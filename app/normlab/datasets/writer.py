@@ -1,7 +1,5 @@
 """Streams what a reader understood into a prepared folder, a few megabytes at a time."""
 
-import hashlib
-import json
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -28,6 +26,7 @@ from normlab.datasets.format import (
     array_path,
     open_dataset,
 )
+from normlab.datasets.integrity import content_hash
 from normlab.datasets.labels import TRAIN, Labels, class_warnings
 from normlab.datasets.preview import make_preview
 from normlab.limits import Limits
@@ -78,7 +77,7 @@ def write_dataset(samples: Samples, folder: Path, limits: Limits) -> Manifest:
         image=samples.image,
         scaling=scaling,
         reading=samples.reading,
-        content_hash=_content_hash(samples, folder),
+        content_hash=content_hash(folder, labels.classes, samples.columns),
         warnings=[*samples.warnings, *class_warnings(labels), *inspection.warnings()],
     )
     (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
@@ -116,15 +115,6 @@ def _write_samples(samples: Samples, folder: Path, inspection: Inspection) -> Sc
 
 def _write_header(file: BinaryIO, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
-
-
-def _content_hash(samples: Samples, folder: Path) -> str:
-    names = [samples.labels.classes, [column.categories for column in samples.columns]]
-    digest = hashlib.sha256(json.dumps(names).encode())
-    for path in sorted(folder.glob("*.npy")):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
 
 
 class Moments:

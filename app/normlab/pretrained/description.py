@@ -53,3 +53,5 @@ class Model(Record):
     content_hash: str
     """SHA-256 of its file."""
     created_at: datetime
+    damaged: bool = False
+    """Its stored file failed its latest check. Uploading the same weights under this name repairs it."""

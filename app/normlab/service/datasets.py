@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from pydantic import ValidationError
 from sqlalchemy.orm import Session
 
 from normlab.datasets.child import Job, prepare_in_child
@@ -16,12 +17,11 @@ from normlab.datasets.options import DatasetOptions
 from normlab.errors import Conflict
 from normlab.service import named
 from normlab.service.context import Service
+from normlab.service.integrity import BUILT_IN, report
 from normlab.service.scratch import scratch_folder
 from normlab.service.store import tables
 from normlab.service.store.database import Database
 from normlab.service.store.files import Storage
-
-BUILT_IN = "digits"
 
 
 def find(session: Session, name: str) -> tables.Dataset:
@@ -29,7 +29,9 @@ def find(session: Session, name: str) -> tables.Dataset:
 
 
 def describe(row: tables.Dataset) -> Dataset:
-    return Dataset(**row.manifest, name=row.name, options=row.options, created_at=row.created_at)
+    return Dataset(
+        **row.manifest, name=row.name, options=row.options, created_at=row.created_at, damaged=row.damaged
+    )
 
 
 def list_datasets(session: Session, limit: int, after: str | None) -> tuple[list[Dataset], str | None]:
@@ -37,9 +39,12 @@ def list_datasets(session: Session, limit: int, after: str | None) -> tuple[list
     return [describe(row) for row in rows], next_name
 
 
-def read_preview(storage: Storage, row: tables.Dataset) -> Preview:
-    file = f"{row.folder}/{PREVIEW_FILE}"
-    return Preview.model_validate_json(b"".join(storage.read(file, 0, storage.size(file))))
+def read_preview(service: Service, row: tables.Dataset) -> Preview:
+    file, storage = f"{row.folder}/{PREVIEW_FILE}", service.storage
+    try:
+        return Preview.model_validate_json(b"".join(storage.read(file, 0, storage.size(file))))
+    except (FileNotFoundError, ValidationError):
+        raise report(service, row, f"{PREVIEW_FILE} is missing or has changed") from None
 
 
 def add(service: Service, name: str, upload: BinaryIO, options: DatasetOptions) -> Dataset:
@@ -54,7 +59,7 @@ def add(service: Service, name: str, upload: BinaryIO, options: DatasetOptions) 
 
 
 def install_builtin(database: Database, storage: Storage) -> None:
-    if not named.exists(database, tables.Dataset, BUILT_IN):
+    if not named.is_taken(database, tables.Dataset, BUILT_IN):
         with tempfile.TemporaryDirectory() as scratch, suppress(Conflict):
             prepare_digits(folder := Path(scratch, BUILT_IN))
             _store(database, storage, BUILT_IN, folder, DatasetOptions())
@@ -63,7 +68,7 @@ def install_builtin(database: Database, storage: Storage) -> None:
 def delete(service: Service, name: str) -> None:
     if name == BUILT_IN:
         raise Conflict(f"{name!r} is built in, and cannot be deleted.")
-    named.delete(service.database, service.storage, tables.Dataset, name, tables.Run.dataset == name)
+    named.delete(service, tables.Dataset, name, tables.Run.dataset == name)
 
 
 def _store(

@@ -6,18 +6,19 @@ from typing import Any
 
 from sqlalchemy import select
 from sqlalchemy.exc import IntegrityError
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, defer
 
 from normlab.datasets.format import Manifest
 from normlab.errors import Conflict, Invalid, NotFound
 from normlab.records import FINISHED
 from normlab.service import datasets, sources
 from normlab.service.context import Service
+from normlab.service.deleting import delete_with_files
 from normlab.service.queue import transitions
 from normlab.service.queue.claims import threads_for
 from normlab.service.store.checkpoints import run_folder, tidy_up_after
 from normlab.service.store.runs import find_run
-from normlab.service.store.tables import Experiment, Run
+from normlab.service.store.tables import Experiment, Prediction, Run
 from normlab.spec import DataFacts, ExperimentPlan, RunPlan, Spec, apply_patch, plan_experiment
 
 
@@ -87,34 +88,50 @@ def cancel(service: Service, experiment_id: int) -> None:
         unfinished = [run for run in _lock_runs(session, experiment_id) if run.status not in FINISHED]
         if not unfinished:
             raise Conflict(f"Experiment {experiment_id} cannot be cancelled: all of its runs are finished.")
-        for run in unfinished:
-            transitions.cancel(session, run)
+        transitions.cancel_all(session, unfinished)
     tidy_up_after(service.database, service.storage, unfinished)
 
 
 def delete(service: Service, experiment_id: int) -> None:
     """A run that is training stops by itself, as its lease goes with its row."""
-    with service.database.writing() as session:
+
+    def delete_rows(session: Session) -> list[str]:
         runs = _lock_runs(session, experiment_id)
+        folders = _folders_of(session, runs)
         session.delete(runs[0].experiment)
-    for run in runs:
-        service.storage.remove(run_folder(run.id))
+        return folders
+
+    delete_with_files(service, delete_rows)
     sources.release_starting_points(service)
 
 
 def delete_run(service: Service, run_id: int) -> None:
     """An experiment goes with its last run."""
-    with service.database.writing() as session:
+
+    def delete_rows(session: Session) -> list[str]:
         run = find_run(session, run_id)
         is_last = _lock_runs(session, run.experiment_id) == [run]
+        folders = _folders_of(session, [run])
         session.delete(run.experiment if is_last else run)
-    service.storage.remove(run_folder(run_id))
+        return folders
+
+    delete_with_files(service, delete_rows)
     sources.release_starting_points(service)
+
+
+def _folders_of(session: Session, runs: list[Run]) -> list[str]:
+    """With those of their predictions. A run that no worker ever claimed has none."""
+    ids = [run.id for run in runs if run.attempt or run.kind == "tracked"]
+    return [
+        *map(run_folder, ids),
+        *session.scalars(select(Prediction.folder).where(Prediction.run_id.in_(ids))),
+    ]
 
 
 def _lock_runs(session: Session, experiment_id: int) -> list[Run]:
     """Runs in order of id, and before their experiment: any other order deadlocks with a worker's writes."""
     query = select(Run).filter_by(experiment_id=experiment_id).order_by(Run.id).with_for_update()
+    query = query.options(defer(Run.spec))
     if runs := list(session.scalars(query)):
         return runs
     raise NotFound(f"There is no experiment {experiment_id}.")

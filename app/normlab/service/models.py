@@ -12,14 +12,13 @@ from normlab.pretrained import weights
 from normlab.pretrained.child import trace_in_child
 from normlab.pretrained.description import Model, ModelOptions
 from normlab.pretrained.extra import require_timm
+from normlab.records import WEIGHTS_FILE
 from normlab.service import named
 from normlab.service.context import Service
 from normlab.service.scratch import scratch_folder
 from normlab.service.store import tables
 from normlab.service.store.files import describe_files
 from normlab.spec.architecture import Architecture
-
-WEIGHTS_FILE = "model.safetensors"
 
 
 def find(session: Session, name: str) -> tables.Model:
@@ -40,6 +39,7 @@ def describe(row: tables.Model) -> Model:
         size=row.size,
         content_hash=row.content_hash,
         created_at=row.created_at,
+        damaged=row.damaged,
     )
 
 
@@ -83,7 +83,7 @@ def experiments_using(session: Session, name: str, limit: int) -> list[tuple[int
 
 
 def delete(service: Service, name: str) -> None:
-    named.delete(service.database, service.storage, tables.Model, name, _uses(name))
+    named.delete(service, tables.Model, name, _uses(name))
 
 
 def _uses(name: str) -> ColumnElement[bool]:

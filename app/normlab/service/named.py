@@ -11,6 +11,9 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from normlab.errors import Conflict, Invalid, NotFound
+from normlab.service.context import Service
+from normlab.service.deleting import delete_with_files
+from normlab.service.store import discards
 from normlab.service.store.database import Database
 from normlab.service.store.files import Storage
 from normlab.service.store.tables import Dataset, Model, Run
@@ -40,9 +43,10 @@ def read_page(
     return rows[:limit], rows[limit - 1].name if len(rows) > limit else None
 
 
-def exists(database: Database, table: type[Row], name: str) -> bool:
+def is_taken(database: Database, table: type[Row], name: str) -> bool:
+    """The name of one that is damaged is free for its repair."""
     with database.reading() as session:
-        return session.scalar(select(table.name).filter_by(name=name)) is not None
+        return session.scalar(select(table.name).filter_by(name=name, damaged=False)) is not None
 
 
 def require_free(database: Database, table: type[Row], name: str) -> None:
@@ -50,7 +54,7 @@ def require_free(database: Database, table: type[Row], name: str) -> None:
         raise Invalid.at(
             "name", "Use up to 100 letters, digits and underscores, with spaces, dots or dashes between them."
         )
-    if exists(database, table, name):
+    if is_taken(database, table, name):
         raise _taken(table, name)
 
 
@@ -58,37 +62,52 @@ def store(database: Database, storage: Storage, row: Row, files: Path) -> Row:
     """Moves the files into storage, and returns the row as it was stored."""
     table, name = type(row), row.name
     row.folder = folder = f"{table.__tablename__}/{uuid.uuid4().hex}"
+    discards.put_provisionally(database, storage, files, folder)
     try:
-        storage.put(files, folder)
         with database.writing() as session:
+            if earlier := session.get(table, name, with_for_update=True):
+                _require_repair(earlier, row)
+                discards.add(session, [earlier.folder])
+                row.damaged = False
+                row = session.merge(row)
             session.add(row)
+            discards.keep(session, folder)
             session.flush()
             session.refresh(row)
-    except Exception as error:
-        storage.remove(folder)
-        if isinstance(error, IntegrityError):
-            raise _taken(table, name) from None
-        raise
+    except (IntegrityError, Conflict) as error:
+        discards.remove_early(storage, [folder])
+        raise error if isinstance(error, Conflict) else _taken(table, name) from None
     return row
 
 
-def delete(
-    database: Database, storage: Storage, table: type[Row], name: str, uses_it: ColumnElement[bool]
-) -> None:
+def _require_repair(earlier: Row, new: Row) -> None:
+    if not earlier.damaged:
+        raise _taken(type(new), new.name)
+    if earlier.content_hash != new.content_hash:
+        raise Conflict(
+            f"This is not the data that {new.name!r} had, so it cannot repair it. "
+            "Send the same file with the same options, or choose another name."
+        )
+
+
+def delete(service: Service, table: type[Row], name: str, uses_it: ColumnElement[bool]) -> None:
     """`uses_it` selects the runs that stand in the way."""
+
+    def delete_row(session: Session) -> list[str]:
+        row = find(session, table, name)
+        session.delete(row)
+        return [row.folder]
+
     try:
-        with database.writing() as session:
-            row = find(session, table, name)
-            session.delete(row)
+        delete_with_files(service, delete_row)
     except IntegrityError:  # The foreign key decides, so a run submitted this instant is safe too.
         users = select(Run.experiment_id).where(uses_it).distinct().order_by(Run.experiment_id)
-        with database.reading() as session:
+        with service.database.reading() as session:
             ids = list(session.scalars(users.limit(11)))
         listed = ", ".join(map(str, ids[:10])) + (", …" if ids[10:] else "")
         raise Conflict(
             f"{name!r} is in use. Delete the experiments that train on it first: {listed}."
         ) from None
-    storage.remove(row.folder)
 
 
 def _noun(table: type[Row]) -> str:

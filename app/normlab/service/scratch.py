@@ -5,22 +5,31 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from normlab.settings import Settings
 
 
+def scratch_folder(settings: Settings) -> AbstractContextManager[Path]:
+    return temporary_folder(settings.scratch_dir)
+
+
 @contextmanager
-def scratch_folder(settings: Settings) -> Iterator[Path]:
+def temporary_folder(root: Path) -> Iterator[Path]:
     """An empty folder, removed when the block ends or, if this process dies first, by the next caller."""
     with ExitStack() as held:
-        with _locked(settings.scratch_dir, fcntl.LOCK_EX):
-            _remove_orphans(settings.scratch_dir)
-            folder = Path(tempfile.mkdtemp(dir=settings.scratch_dir))
+        with _locked(root, fcntl.LOCK_EX):
+            _remove_orphans(root)
+            folder = Path(tempfile.mkdtemp(dir=root))
             held.enter_context(_locked(folder, fcntl.LOCK_EX))
         held.callback(shutil.rmtree, folder, ignore_errors=True)
         yield folder
+
+
+def remove_orphans(root: Path) -> None:
+    with _locked(root, fcntl.LOCK_EX):
+        _remove_orphans(root)
 
 
 def _remove_orphans(root: Path) -> None:

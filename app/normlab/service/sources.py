@@ -15,13 +15,15 @@ from sqlalchemy.orm import Session
 
 from normlab.datasets.format import Manifest
 from normlab.errors import Conflict
-from normlab.records import FINISHED
+from normlab.records import FINISHED, WEIGHTS_FILE
 from normlab.service import datasets, models
 from normlab.service.context import Service
-from normlab.service.models import WEIGHTS_FILE
+from normlab.service.deleting import delete_with_files
 from normlab.service.queue import transitions
 from normlab.service.scratch import scratch_folder
+from normlab.service.store import discards
 from normlab.service.store.checkpoints import find_checkpoint
+from normlab.service.store.files import sha256_of
 from normlab.service.store.runs import find_run
 from normlab.service.store.tables import Model, Run, RunSource, StartingPoint
 from normlab.spec import DataFacts, Network, NetworkPlan, Spec, plan_network
@@ -57,19 +59,13 @@ def keep_starting_points(service: Service, specs: Iterable[Spec]) -> None:
             if session.get(StartingPoint, (start.run, start.ref)):
                 continue
             point = _in_its_run(session, start)
-        original, point.folder = f"{point.folder}/{WEIGHTS_FILE}", f"starting_points/{uuid.uuid4().hex}"
+        _copy_weights(service, point)
         try:
-            _copy_weights(service, original, point.folder)
             with service.database.writing() as session:
                 session.add(point)
-        except Exception as error:
-            service.storage.remove(point.folder)
-            if isinstance(error, FileNotFoundError):
-                raise Conflict(
-                    f"Run {start.run} was deleted while its checkpoint was being copied."
-                ) from None
-            if not isinstance(error, IntegrityError):  # Else another request has just made the same copy.
-                raise
+                discards.keep(session, point.folder)
+        except IntegrityError:  # Another request has just made the same copy.
+            discards.remove_early(service.storage, [point.folder])
 
 
 def release_starting_points(service: Service) -> None:
@@ -77,13 +73,9 @@ def release_starting_points(service: Service) -> None:
     is_needed = exists().where(
         RunSource.start_run_id == StartingPoint.run_id, RunSource.start_ref == StartingPoint.ref
     )
+    unused = delete(StartingPoint).where(~is_needed).returning(StartingPoint.folder)
     with suppress(IntegrityError):  # One has just found a use. The others go next time.
-        with service.database.writing() as session:
-            folders = session.scalars(
-                delete(StartingPoint).where(~is_needed).returning(StartingPoint.folder)
-            ).all()
-        for folder in folders:
-            service.storage.remove(folder)
+        delete_with_files(service, lambda session: session.scalars(unused).all())
 
 
 def source_of(session: Session, network: Network) -> RunSource | None:
@@ -109,11 +101,11 @@ def plan_of(session: Session, run: Run, facts: DataFacts) -> NetworkPlan:
     )
 
 
-def first_weights_folder(session: Session, run: Run) -> str | None:
-    """In storage. None for a run that starts from random weights."""
+def first_weights(session: Session, run: Run) -> StartingPoint | Model | None:
+    """None for a run that starts from random weights."""
     if (source := run.source) is None:
         return None
-    return (source.starting_point or session.get_one(Model, source.model)).folder
+    return source.starting_point or session.get_one(Model, source.model)
 
 
 def require_finished(run: Run) -> None:
@@ -141,9 +133,16 @@ def _in_its_run(session: Session, start: StartFrom) -> StartingPoint:
     )
 
 
-def _copy_weights(service: Service, original: str, folder: str) -> None:
+def _copy_weights(service: Service, point: StartingPoint) -> None:
+    """From the checkpoint's folder into one of the point's own."""
+    original, point.folder = f"{point.folder}/{WEIGHTS_FILE}", f"starting_points/{uuid.uuid4().hex}"
     with scratch_folder(service.settings) as scratch:
         (copy := scratch / "copy").mkdir()
-        with (copy / WEIGHTS_FILE).open("wb") as file:
+        with (copy / WEIGHTS_FILE).open("wb") as file, suppress(FileNotFoundError):
             file.writelines(service.storage.read(original, 0, service.storage.size(original)))
-        service.storage.put(copy, folder)
+        if sha256_of(copy / WEIGHTS_FILE) != point.content_hash:
+            raise Conflict(
+                f"The checkpoint {point.ref} of run {point.run_id} is damaged, or has just been deleted. "
+                "Restore it, or run that run again."
+            )
+        discards.put_provisionally(service.database, service.storage, copy, point.folder)

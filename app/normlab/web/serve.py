@@ -26,7 +26,10 @@ def migrate(settings: Settings) -> None:
     """Create the database or bring it up to date, and install the built-in dataset."""
     with starting():
         service = Service.open(settings)
-        schema.upgrade(service.database)
+        if reserve := service.database.reserve:  # Even opening the database takes a little space.
+            reserve.spend_on(lambda: schema.upgrade(service.database))
+        else:
+            schema.upgrade(service.database)
         install_builtin(service.database, service.storage)
     service.database.close()
 
@@ -49,6 +52,10 @@ def serve(
     with _listen(host, port) as listener:
         migrate(settings)
         service = Service.open(settings)
+        if reserve := service.database.reserve:
+            with starting():
+                schema.require_current(service.database)  # Opens it, before the reserve takes the last space.
+                reserve.create()
         server = _Server(create_app(service), _address(listener), on_ready)
         with local_workers(service, workers, device, server.stop):
             server.run([listener])

@@ -21,6 +21,13 @@ from normlab_workers.supervisor.watch import Watch
 logger = logging.getLogger(__name__)
 
 
+class CannotBegin(Exception):
+    """Preparing a job has shown how it ends. Another attempt would do no better."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
 class Attempt(ABC, Generic[J]):
     _journal: Journal[J]
 
@@ -87,6 +94,8 @@ class Attempt(ABC, Generic[J]):
                     return self._conclude(ending)
         except LeaseLost:
             raise
+        except CannotBegin as refusal:
+            return self._conclude(refusal.outcome)
         except Abandoned:
             ending = Stopped()
         except Exception as error:

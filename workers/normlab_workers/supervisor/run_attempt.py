@@ -3,15 +3,15 @@
 import threading
 from pathlib import Path
 
-from normlab.records import InterruptionCause, RunError
+from normlab.records import WEIGHTS_FILE, InterruptionCause, RunError
 from normlab.service import sources
 from normlab.service.context import Service
-from normlab.service.models import WEIGHTS_FILE
+from normlab.service.integrity import Damaged, Stored, require_whole, whole_folder
 from normlab.service.store.checkpoints import remove_unused_folders
 from normlab.service.store.tables import Dataset, Run
 from normlab.spec import Spec
 from normlab_workers.protocol import Event, Failed, Outcome, Succeeded, Train
-from normlab_workers.supervisor.attempt import Attempt
+from normlab_workers.supervisor.attempt import Attempt, CannotBegin
 from normlab_workers.supervisor.capacity import Allocation
 from normlab_workers.supervisor.process import Exited
 from normlab_workers.supervisor.recovery import rewind_to_saved_state
@@ -24,14 +24,15 @@ class RunAttempt(Attempt[Run]):
     def __init__(self, service: Service, run: Run, worker_stopping: threading.Event) -> None:
         super().__init__(service, run, worker_stopping)
         self._journal = RunJournal(service, self._lease, self._watch.out_of_time)
+        self._in_use: list[tuple[Stored, Path]] = []
 
     def _prepare(self, allocation: Allocation, folder: Path) -> Train:
         assert self._job.threads is not None, "a claim settles the threads"
         dataset, architecture, weights = self._journal.write(
             lambda session, run: (
-                session.get_one(Dataset, run.dataset).folder,
+                session.get_one(Dataset, run.dataset),
                 sources.architecture_of(session, run),
-                sources.first_weights_folder(session, run),
+                sources.first_weights(session, run),
             )
         )
         return Train(
@@ -45,8 +46,13 @@ class RunAttempt(Attempt[Run]):
             threads=self._job.threads,
         )
 
-    def _local(self, folder: str) -> Path:
-        return self._journal.patiently(lambda: self._service.storage.local(folder))
+    def _local(self, row: Stored) -> Path:
+        try:
+            folder = self._journal.patiently(lambda: whole_folder(self._service, row))
+        except Damaged as damage:
+            raise CannotBegin(Failed(code="internal", message=str(damage))) from None
+        self._in_use.append((row, folder))
+        return folder
 
     def _record(self, event: Event) -> None:
         self._journal.record(event)
@@ -55,6 +61,11 @@ class RunAttempt(Attempt[Run]):
         return not isinstance(outcome, Failed) or outcome.code == "diverged"
 
     def _conclude(self, outcome: Outcome) -> Run:
+        try:  # Damage that came while it trained would otherwise pass for a result, or for a divergence.
+            for row, folder in self._in_use:
+                require_whole(self._service, row, folder)
+        except Damaged as damage:
+            outcome = Failed(code="internal", message=str(damage))
         if isinstance(outcome, Succeeded):
             return self._journal.succeed(outcome)
         assert isinstance(outcome, Failed)

@@ -1,4 +1,4 @@
-"""Requeues lost jobs, wakes workers while jobs wait, and removes the predictions that have expired.
+"""Requeues lost jobs, wakes workers while jobs wait, and removes the files that nothing needs any more.
 
 The API and every worker run one. It is the only sender of wake-ups, so no request waits for the broker,
 and a message that is lost is sent again a moment later.
@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 
 from normlab.service.queue import leases
 from normlab.service.queue.claims import any_waits
-from normlab.service.store import checkpoints, predictions
+from normlab.service.scratch import remove_orphans
+from normlab.service.store import checkpoints, discards, predictions
 from normlab.service.store.database import OUTAGES, Database, describe_outage
 from normlab.service.store.files import Storage
 from normlab.service.store.workers import list_workers
@@ -79,11 +80,17 @@ class Reconciler:
             self._nudged.wait(INTERVAL_SECONDS)
 
     def _sweep(self) -> None:
-        while not self._stopped.wait(min(SWEEP_SECONDS, self._settings.prediction_hours * 3600)):
+        while True:
             try:
+                remove_orphans(self._settings.scratch_dir)
+                discards.remove_due(self._database, self._storage)
                 predictions.remove_expired(self._database, self._storage)
+                if self._database.reserve:
+                    self._database.reserve.refill()
             except Exception as error:  # Whatever is down will be tried again.
-                logger.warning("Cannot remove old predictions for now: %s", describe_outage(error))
+                logger.warning("Cannot remove old files for now: %s", describe_outage(error))
+            if self._stopped.wait(min(SWEEP_SECONDS, self._settings.prediction_hours * 3600)):
+                return
 
     def _requeue_lost_jobs(self) -> None:
         with self._database.reading() as session:

@@ -1,5 +1,8 @@
 """Every change of a run's status but the claim. The caller has locked the run."""
 
+from collections.abc import Sequence
+
+from sqlalchemy import delete, insert, update
 from sqlalchemy.orm import Session
 
 from normlab.errors import Conflict
@@ -7,7 +10,7 @@ from normlab.events import Ended
 from normlab.records import FINISHED, InterruptionCause, RunError, Status
 from normlab.service.store import checkpoints, logs
 from normlab.service.store.columns import now
-from normlab.service.store.tables import Interruption, Job, Run
+from normlab.service.store.tables import Interruption, Job, LogLine, ResumeState, Run
 
 MAX_CRASHES_IN_A_ROW = 3
 
@@ -35,6 +38,21 @@ def cancel(session: Session, run: Run) -> None:
         run.stop_request = "cancel"
     else:
         _end_cancelled(session, run)
+
+
+def cancel_all(session: Session, runs: Sequence[Run]) -> None:
+    """As `cancel` does, in a few statements. The objects of those that were waiting keep their old status."""
+    waiting = {run.id: run for run in runs if run.kind == "trained" and run.status in ("queued", "paused")}
+    for run in runs:
+        if run.id not in waiting:
+            cancel(session, run)
+    if waiting:
+        ended = update(Run).where(Run.id.in_(waiting)).values(status="cancelled", finished_at=now())
+        for statement in (ended, delete(ResumeState).where(ResumeState.run_id.in_(waiting))):
+            session.execute(statement, execution_options={"synchronize_session": False})
+        session.execute(
+            insert(LogLine), [{"run_id": run.id, "message": _cancelled(run)} for run in waiting.values()]
+        )
 
 
 def pause(session: Session, run: Run) -> None:
@@ -116,7 +134,11 @@ def require_trained(run: Run, action: str) -> None:
 
 
 def _end_cancelled(session: Session, run: Run) -> None:
-    _enter(session, run, "cancelled", f"Cancelled at step {run.step:,}.")
+    _enter(session, run, "cancelled", _cancelled(run))
+
+
+def _cancelled(run: Run) -> str:
+    return f"Cancelled at step {run.step:,}."
 
 
 def _enter(session: Session, run: Run, status: Status, message: str) -> None:

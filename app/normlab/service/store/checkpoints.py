@@ -62,6 +62,9 @@ def remove_unused_folders(database: Database, storage: Storage, run_id: int, up_
     named = union(*(select(table.folder).filter_by(run_id=run_id) for table in (Checkpoint, ResumeState)))
     with database.reading() as session:
         in_use = set(session.scalars(named))
+        is_deleted = session.scalar(select(Run.id).filter_by(id=run_id)) is None
+    if is_deleted:
+        storage.remove(run_folder(run_id))
     for name in storage.names(run_folder(run_id)):
         folder, attempt = f"{run_folder(run_id)}/{name}", name.partition("-")[0]
         if folder not in in_use and attempt.isdecimal() and int(attempt) <= up_to_attempt:

@@ -4,17 +4,17 @@ import errno
 import hashlib
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from normlab.errors import CannotStart, Unavailable
 from normlab.records import StoredFile
+from normlab.service.scratch import temporary_folder
 from normlab.settings import Settings
 
 CHUNK_BYTES = 1 << 20
@@ -38,10 +38,13 @@ def describe_files(folder: Path) -> list[StoredFile]:
     return [_describe(path) for path in sorted(folder.iterdir())]
 
 
-def _describe(path: Path) -> StoredFile:
+def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return StoredFile(name=path.name, size=path.stat().st_size, sha256=digest)
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _describe(path: Path) -> StoredFile:
+    return StoredFile(name=path.name, size=path.stat().st_size, sha256=sha256_of(path))
 
 
 @contextmanager
@@ -123,12 +126,18 @@ class Storage:
         cached = self._cache / folder
         if not cached.exists():
             cached.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._cache) as staging:
-                download = Path(staging, "download")
+            (partial := self._cache / "partial").mkdir(exist_ok=True)
+            with temporary_folder(partial) as staging:
+                download = staging / "download"
                 self.get(folder, download)
                 with suppress(OSError):  # Another process has cached it meanwhile.
                     download.rename(cached)
         return cached
+
+    def drop_cached(self, folder: str) -> bool:
+        """Whether `local` gives a copy, which it will now download anew."""
+        shutil.rmtree(self._cache / folder, ignore_errors=True)
+        return not self._is_local
 
     @_outages_as_unavailable()
     def size(self, file: str) -> int:
@@ -149,12 +158,23 @@ class Storage:
 
     @_outages_as_unavailable()
     def remove(self, folder: str) -> None:
-        with suppress(FileNotFoundError):
-            self._files.rm(self._path(folder), recursive=True)
-        shutil.rmtree(self._cache / folder, ignore_errors=True)
+        """Whoever writes into the folder meanwhile has to remove what they wrote."""
+        if self._is_local:
+            shutil.rmtree(self._path(folder), onerror=_raise_unless_changed_meanwhile)
+        else:
+            with suppress(FileNotFoundError):
+                self._files.rm(self._path(folder), recursive=True)
+        self.drop_cached(folder)
 
     def _path(self, key: str) -> str:
         return f"{self._root.rstrip('/')}/{key}"
+
+
+def _raise_unless_changed_meanwhile(
+    _function: object, _path: str, raised: tuple[Any, BaseException, Any]
+) -> None:
+    if getattr(raised[1], "errno", None) not in (errno.ENOENT, errno.ENOTEMPTY):
+        raise raised[1]
 
 
 def _move_durably(source: Path, target: Path) -> None:

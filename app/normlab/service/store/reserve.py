@@ -22,8 +22,14 @@ class Reserve:
         self._file = file
         self._lock = threading.Lock()
 
-    def fill(self) -> None:
+    def create(self) -> None:
+        self._file.touch()
+        self.refill()
+
+    def refill(self) -> None:
         """As far as there is room."""
+        if not self._file.exists():
+            return
         try:
             with self._lock, self._file.open("ab", buffering=0) as file:
                 while (missing := RESERVE_BYTES - file.tell()) > 0:
@@ -35,7 +41,7 @@ class Reserve:
     def spend_on(self, action: Callable[[], T]) -> T:
         """Repeats `action` while SQLite finds the disk full, giving up twice as much space each time."""
         part = PART_BYTES
-        with self._lock:  # Or `fill` would take the space back.
+        with self._lock:  # Or `refill` would take the space back.
             while True:
                 try:
                     return action()

@@ -48,10 +48,10 @@ def get_dataset(name: str, session: Reading) -> Dataset:
     return datasets.describe(datasets.find(session, name))
 
 
-@router.get("/{name}/preview", responses=problems(NotFound))
+@router.get("/{name}/preview", responses=problems(NotFound, Conflict))
 def preview_dataset(name: str, session: Reading, service: CurrentService) -> Preview:
     """A few images or rows, from each class or across the targets, as training sees them."""
-    return datasets.read_preview(service.storage, datasets.find(session, name))
+    return datasets.read_preview(service, datasets.find(session, name))
 
 
 @router.delete("/{name}", status_code=204, responses=problems(NotFound, Conflict))

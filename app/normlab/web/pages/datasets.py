@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from normlab.datasets.description import Dataset, Preview
 from normlab.service import datasets
+from normlab.service.integrity import BUILT_IN, Damaged
 from normlab.web.dependencies import CurrentService, Reading
 from normlab.web.pages.lists import PAGE_SIZE
 from normlab.web.pages.rendering import render
@@ -24,6 +25,7 @@ class DatasetPage:
     dataset: Dataset
     preview: Preview
     is_built_in: bool
+    damage: Damaged | None
 
 
 @router.get("")
@@ -35,6 +37,10 @@ def show_datasets(request: Request, session: Reading, page_token: str | None = N
 @router.get("/{name}")
 def show_dataset(name: str, request: Request, session: Reading, service: CurrentService) -> Response:
     row = datasets.find(session, name)
-    preview = datasets.read_preview(service.storage, row)
-    page = DatasetPage(datasets.describe(row), preview, is_built_in=name == datasets.BUILT_IN)
+    try:
+        preview = datasets.read_preview(service, row)
+        damage = Damaged(row, "its files failed their latest check") if row.damaged else None
+    except Damaged as error:
+        preview, damage = Preview(items=[]), error
+    page = DatasetPage(datasets.describe(row), preview, name == BUILT_IN, damage)
     return render(request, "dataset.html", page)
