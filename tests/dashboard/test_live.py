@@ -129,7 +129,7 @@ def test_search_and_sorting_go_into_the_address(page, service, sweep):
     search.fill("%{Y}")
     expect(page.locator("tbody th")).to_have_text([sweep["name"]])
     page.get_by_role("link", name="Best validation").click()
-    expect(page.locator("th[aria-sort=descending]")).to_have_text("Best validation")
+    expect(page.locator("th[aria-sort]")).to_have_text("Best validation, best first")
     page.reload()
     expect(search).to_have_value("%{Y}")
     assert page.url == f"{service.url}/?search=%25%7BY%7D&order_by=val_rank"

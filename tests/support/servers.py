@@ -122,7 +122,7 @@ class TlsRedis(Redis):
 class PgBouncer(Postgres):
     """In transaction mode, with one connection to a `Postgres` that all of its clients share."""
 
-    stop_signal = signal.SIGQUIT
+    stop_signal = signal.SIGKILL  # A background job inherits SIGQUIT, its quick shutdown, as ignored.
 
     def __init__(self, postgres):
         self.postgres = postgres

@@ -110,7 +110,14 @@ def test_model_json_describes_the_input(run, table_run):
         "label": None,
         "classes": list("0123456789"),
         "columns": [],
-        "image": {"size": [8, 8], "mode": "L", "resize": None},
+        "image": {
+            "size": [8, 8],
+            "mode": "L",
+            "resize": None,
+            "fit": "stretch",
+            "depth": 8,
+            "background": None,
+        },
     }
     assert (table["input_shape"], table["classes"], table["image"]) == ([3], ["no", "yes"], None)
     assert table["columns"] == [
@@ -179,7 +186,8 @@ def test_a_kept_graph_with_new_weights_is_the_archive_that_pytorch_would_write()
 
     model = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 3), torch.nn.BatchNorm2d(2)).eval()
     program = torch.export.export(model, (torch.zeros(2, 1, 4, 4),))
-    writer = Pt2Writer(program)
+    torch.export.save(program, saved := io.BytesIO())
+    writer = Pt2Writer(program, saved.getvalue())
     before = writer.write()
     for tensor in program.state_dict.values():
         tensor.data.random_(2, 100)

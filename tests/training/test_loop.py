@@ -126,7 +126,7 @@ def test_a_run_reports_everything_in_order(command, digits):
     hits, samples, _ = class_totals(confusion)
     assert samples.tolist() == torch.tensor(data.test.y).bincount().tolist()
     assert hits.sum() / len(data.test) == results.test_accuracy
-    assert run.outcome.measurements.accuracy.running == pytest.approx(run.values("val/accuracy")[-1])
+    assert run.outcome.measurements.value("running") == pytest.approx(run.values("val/accuracy")[-1])
 
 
 def test_validation_runs_at_most_fifty_times_and_at_the_last_step(command):

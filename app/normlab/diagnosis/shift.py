@@ -32,7 +32,11 @@ def validation_shift(measured: Measurements) -> Cause | None:
         # Deeper layers differ too where the network has merely learnt its training samples by heart.
         at_input = _times_chance(first, samples) > _FAR_BEYOND_CHANCE
         is_gross = at_input and level > _GROSS_LEVEL and cost.may_reach(NOTABLE)
-        matters = cost.exceeds(ADAPTING_PAYS) or is_gross or (at_input and _scores_drop(measured))
+        # Statistics from few samples differ by luck, and one set of them may then happen to score better.
+        differs = any(_times_chance(each, samples) > _BEYOND_CHANCE for each in measured.layers)
+        matters = (
+            (differs and cost.exceeds(ADAPTING_PAYS)) or is_gross or (at_input and _scores_drop(measured))
+        )
         shows = matters or (at_input and level > 1)
     if not shows:
         return None
