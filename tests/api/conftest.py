@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.stores import journal_of_next_claim, queue_runs
+from tests.support.stores import store as store
 
 
 @pytest.fixture

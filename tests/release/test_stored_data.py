@@ -5,12 +5,17 @@ import io
 import json
 import re
 import shutil
+from contextlib import closing
 
 import jsonschema
 import pytest
 import torch
 
 from normlab import Client
+from normlab.service.context import Service
+from normlab.service.integrity import whole_folder
+from normlab.service.store.tables import Dataset
+from normlab.settings import Settings
 from normlab_workers.training import load_checkpoint
 from tests.release.record import RUN_PARTS
 from tests.support.live import LiveService
@@ -51,6 +56,12 @@ def test_every_run_has_its_page_its_log_and_a_spec_that_is_still_valid(opened):
         if run["status"] in ("succeeded", "failed"):
             assert "Training" in opened.run_log(run["id"])
             assert opened.get(f"/runs/{run['id']}/diagnosis")["health"]
+
+
+def test_every_dataset_passes_its_check(opened):
+    service = Service.open(Settings(data_dir=opened.data_dir))
+    with closing(service.database), service.database.reading() as session:
+        assert len([whole_folder(service, row) for row in session.query(Dataset)]) >= 2
 
 
 def test_every_run_that_succeeded_has_its_scores_and_its_rank(opened):

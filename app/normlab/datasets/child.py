@@ -3,7 +3,6 @@
 import signal
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -11,9 +10,6 @@ from pydantic import BaseModel
 from normlab.datasets.options import DatasetOptions
 from normlab.errors import Fault, Invalid, TooLarge
 from normlab.limits import Limits
-
-# Further uploads wait their turn, and leave the machine to training.
-_SLOTS = threading.Semaphore(2)
 
 
 class Job(BaseModel):
@@ -31,13 +27,12 @@ class Outcome(BaseModel):
 
 def prepare_in_child(job: Job) -> None:
     """Raises what `prepare_file` would."""
-    with _SLOTS:
-        child = subprocess.run(
-            [sys.executable, "-P", "-m", __name__],
-            input=job.model_dump_json().encode(),
-            stdout=subprocess.PIPE,
-            check=False,
-        )
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", __name__],
+        input=job.model_dump_json().encode(),
+        stdout=subprocess.PIPE,
+        check=False,
+    )
     if child.returncode in (-signal.SIGKILL, -signal.SIGABRT):  # Rust aborts when it cannot allocate.
         raise TooLarge("The process that read the file was killed, most likely for lack of memory.")
     child.check_returncode()

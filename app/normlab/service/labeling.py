@@ -15,6 +15,7 @@ def label_run(service: Service, run_id: int, changes: LabelChanges) -> None:
         if changes.name is not None:
             run.name = changes.name or None
         _annotate(run, changes)
+        run.revision += 1  # Its tags are in another table.
 
 
 def label_experiment(service: Service, experiment_id: int, changes: LabelChanges) -> None:

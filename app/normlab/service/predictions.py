@@ -15,6 +15,7 @@ from normlab.errors import Conflict, Invalid, NotFound, Unavailable
 from normlab.limits import setting_name
 from normlab.records import CheckpointRef, ResultFormat
 from normlab.service.context import Service
+from normlab.service.deleting import delete_with_files
 from normlab.service.describe import NO_WORKER
 from normlab.service.queue import prediction_transitions
 from normlab.service.scores import recommended_first
@@ -103,12 +104,14 @@ def cancel(service: Service, prediction_id: int) -> None:
 
 
 def delete(service: Service, prediction_id: int) -> None:
-    """One that is running stops by itself, as its lease goes with its row. Its worker removes its files."""
-    with service.database.writing() as session:
+    """One that is running stops by itself, as its lease goes with its row."""
+
+    def delete_row(session: Session) -> list[str]:
         prediction = stored.find_prediction(session, prediction_id, lock=True)
         session.delete(prediction)
-    if prediction.status != "running":
-        service.storage.remove(prediction.folder)
+        return [prediction.folder]
+
+    delete_with_files(service, delete_row)
 
 
 def describe(session: Session, rows: Sequence[Prediction]) -> list[answers.Prediction]:

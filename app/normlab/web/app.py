@@ -1,6 +1,5 @@
 """Puts the routes, the pages and their guards together."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
@@ -29,11 +28,10 @@ from normlab.web.api.openapi import complete_openapi
 from normlab.web.body_limit import BodyLimit
 from normlab.web.pages import mount_pages
 from normlab.web.problems import answer_errors_as_problems, problems
+from normlab.web.turns import create_turns
+from normlab.web.watcher import Watcher
 
 PREFIX = "/api/v1"
-# Fewer than the database's connections. Otherwise a burst fills every thread with requests that wait for a
-# connection, while those that hold one wait for a thread.
-MAX_READERS = 16
 BODY_LIMITS = {
     f"{PREFIX}/(datasets|models)": "max_upload_bytes",
     f"{PREFIX}/runs/[^/]+/predictions": "max_upload_bytes",
@@ -59,8 +57,8 @@ def create_app(service: Service) -> FastAPI:
         separate_input_output_schemas=False,
     )
     app.state.service = service
-    app.state.readers = asyncio.Semaphore(MAX_READERS)
-    app.state.closing = asyncio.Event()
+    app.state.turns = create_turns()
+    app.state.watcher = Watcher(service.database)
     app.state.prometheus = operations.create_registry(service.database)
 
     api = APIRouter(prefix=PREFIX, responses=problems(Unauthorized, Forbidden, Invalid, Unavailable))

@@ -1,6 +1,6 @@
 """What routes ask for."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Header, Path, Query, Request
@@ -15,6 +15,7 @@ from normlab.service.store.columns import LARGEST_INTEGER
 from normlab.service.store.runs import find_run
 from normlab.service.store.tables import Run
 from normlab.spec import read_document
+from normlab.web.turns import taking_turns, turn
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -43,14 +44,7 @@ async def _service(request: Request) -> Service:
 CurrentService = Annotated[Service, Depends(_service)]
 
 
-async def _turn_to_read(request: Request) -> AsyncIterator[None]:
-    async with request.app.state.readers:
-        yield
-
-
-def _reading(
-    service: CurrentService, _: Annotated[None, Depends(_turn_to_read, scope="function")]
-) -> Iterator[Session]:
+def _reading(service: CurrentService, _: Annotated[None, taking_turns("reading")]) -> Iterator[Session]:
     with service.database.reading() as session:
         yield session
 
@@ -66,16 +60,18 @@ def _run(run_id: RowId, session: Reading) -> Run:
 FoundRun = Annotated[Run, Depends(_run)]
 
 
-async def _document(request: Request, service: CurrentService) -> dict[str, Any]:
-    return await run_in_threadpool(read_document, await request.body(), service.settings)
+async def _document(request: Request, service: CurrentService) -> AsyncIterator[dict[str, Any]]:
+    content = await request.body()
+    async with turn(request, "planning"):
+        yield await run_in_threadpool(read_document, content, service.settings)
 
 
 # YAML or JSON whatever the Content-Type says, since curl's default says neither.
-Document = Annotated[dict[str, Any], Depends(_document)]
+Document = Annotated[dict[str, Any], Depends(_document, scope="function")]
 
 
-def json_body(shape: type[Body]) -> Callable[[Request], Awaitable[Body]]:
-    """Unlike FastAPI's own, it ignores the Content-Type, and parses a large body off the event loop."""
+def json_body(shape: type[Body]) -> Any:
+    """A dependency. Unlike FastAPI's own, it ignores the Content-Type, and parses off the event loop."""
 
     def parse(content: bytes) -> Body:
         try:
@@ -86,10 +82,12 @@ def json_body(shape: type[Body]) -> Callable[[Request], Awaitable[Body]]:
                 [Fault(place=".".join(map(str, each["loc"]))[:300], message=each["msg"]) for each in faults]
             ) from None
 
-    async def read(request: Request) -> Body:
-        return await run_in_threadpool(parse, await request.body())
+    async def read(request: Request) -> AsyncIterator[Body]:
+        content = await request.body()
+        async with turn(request, "writing"):
+            yield await run_in_threadpool(parse, content)
 
-    return read
+    return Depends(read, scope="function")
 
 
-NewLabels = Annotated[LabelChanges, Depends(json_body(LabelChanges))]
+NewLabels = Annotated[LabelChanges, json_body(LabelChanges)]

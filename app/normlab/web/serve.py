@@ -1,7 +1,7 @@
 """`normlab serve`: the API, the dashboard and local workers, started and stopped together."""
 
-import asyncio
 import os
+import resource
 import signal
 import socket
 import threading
@@ -20,6 +20,7 @@ from normlab.service.store import schema
 from normlab.settings import DeviceChoice, Settings
 from normlab.web.app import create_app
 from normlab.web.local_workers import local_workers
+from normlab.web.watcher import Watcher
 
 
 def migrate(settings: Settings) -> None:
@@ -49,6 +50,7 @@ def serve(
             f"Others can reach {host}: set NORMLAB_TOKEN to a long random secret to listen there."
         )
 
+    _allow_many_connections()
     with _listen(host, port) as listener:
         migrate(settings)
         service = Service.open(settings)
@@ -64,7 +66,7 @@ def serve(
 class _Server(uvicorn.Server):
     def __init__(self, app: FastAPI, address: str, on_ready: Callable[[str], None] | None) -> None:
         super().__init__(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=3))
-        self._closing: asyncio.Event = app.state.closing
+        self._watcher: Watcher = app.state.watcher
         self._address = address
         self._on_ready = on_ready
 
@@ -74,7 +76,7 @@ class _Server(uvicorn.Server):
             threading.Thread(target=self._on_ready, args=[self._address], daemon=True).start()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._closing.set()  # Event streams never end by themselves.
+        self._watcher.close()  # Event streams never end by themselves.
         await super().shutdown(sockets)
 
     def stop(self, *_: object) -> None:
@@ -87,6 +89,12 @@ class _Server(uvicorn.Server):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
                 signal.signal(number, self.stop)
         yield
+
+
+def _allow_many_connections() -> None:
+    """Each is an open file, and the usual soft limit of 1,024 is a thousand dashboards."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
 
 
 def _listen(host: str, port: int) -> socket.socket:

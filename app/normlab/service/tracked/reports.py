@@ -16,7 +16,7 @@ from normlab.records import WEIGHTS_FILE, CheckpointRef, Scores
 from normlab.service import ingest
 from normlab.service.context import Service
 from normlab.service.queue import transitions
-from normlab.service.store import logs
+from normlab.service.store import discards, logs
 from normlab.service.store.checkpoints import run_folder
 from normlab.service.store.columns import now
 from normlab.service.store.files import describe_files
@@ -69,22 +69,24 @@ def keep_weights(service: Service, key: str, ref: CheckpointRef, step: int, uplo
         raise Invalid.at("body", f"Weights must be in the safetensors format ({error}).") from None
 
     with service.database.reading() as session:
-        folder = f"{run_folder(find(session, key)[0].id)}/{ref}-{uuid.uuid4().hex}"
+        of_run = run_folder(find(session, key)[0].id)
+    folder = f"{of_run}/{ref}-{uuid.uuid4().hex}"
     files = describe_files(upload)
-    service.storage.put(upload, folder)
+    discards.put_provisionally(service.database, service.storage, upload, folder)
     try:
         with service.database.writing() as session:
             run, _ = find(session, key, lock=True)
-            replaced = session.scalar(select(Checkpoint.folder).filter_by(run_id=run.id, ref=ref))
+            replaced = session.scalars(select(Checkpoint.folder).filter_by(run_id=run.id, ref=ref)).all()
+            discards.add(session, replaced)
+            discards.keep(session, folder)
             ingest.keep_checkpoint(
                 session, run, [ref], step=step, scores=Scores(), folder=folder, files=files
             )
             kept = session.get_one(Checkpoint, (run.id, ref))
     except NotFound:
-        service.storage.remove(folder)
+        discards.remove_early(service.storage, [of_run])
         raise
-    if replaced:
-        service.storage.remove(replaced)
+    discards.remove_early(service.storage, replaced)
     return kept
 
 

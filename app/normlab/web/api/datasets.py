@@ -12,6 +12,7 @@ from normlab.errors import Conflict, NotFound, TooLarge
 from normlab.service import datasets
 from normlab.web.dependencies import CurrentService, Limit, PageToken, Reading
 from normlab.web.problems import problems
+from normlab.web.turns import taking_turns
 
 router = APIRouter(prefix="/datasets", tags=["Datasets"])
 
@@ -23,7 +24,9 @@ class Upload(DatasetOptions):
     """What specs will call it."""
 
 
-@router.post("", status_code=201, responses=problems(Conflict, TooLarge))
+@router.post(
+    "", status_code=201, responses=problems(Conflict, TooLarge), dependencies=[taking_turns("uploading")]
+)
 def add_dataset(
     upload: Annotated[Upload, Form(media_type="multipart/form-data")],
     service: CurrentService,
@@ -54,7 +57,9 @@ def preview_dataset(name: str, session: Reading, service: CurrentService) -> Pre
     return datasets.read_preview(service, datasets.find(session, name))
 
 
-@router.delete("/{name}", status_code=204, responses=problems(NotFound, Conflict))
+@router.delete(
+    "/{name}", status_code=204, responses=problems(NotFound, Conflict), dependencies=[taking_turns("storing")]
+)
 def delete_dataset(name: str, service: CurrentService) -> None:
     """Refused while any run, finished or not, names the dataset."""
     datasets.delete(service, name)

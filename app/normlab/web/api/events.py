@@ -1,8 +1,7 @@
 """Server-sent events. They are read from the database, so any API process can serve them."""
 
-import asyncio
 import itertools
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncIterable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated, Self
@@ -11,25 +10,24 @@ from fastapi import APIRouter, Depends, Header, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import BaseModel, Field, ValidationError
-from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from normlab.answers import FromRow, Metrics, Run
 from normlab.errors import NotFound
-from normlab.records import FINISHED, Record, Status
-from normlab.service.context import Service
+from normlab.records import FINISHED
 from normlab.service.describe import describe_run
+from normlab.service.news import ActivityTopic, RunTopic
 from normlab.service.store import logs, metrics, tables
 from normlab.service.store.columns import LARGEST_INTEGER
 from normlab.service.store.database import OUTAGES
-from normlab.service.store.runs import count_by_status, find_run
-from normlab.service.store.workers import list_workers
-from normlab.web.dependencies import CurrentService, RowId
+from normlab.service.store.runs import find_run
+from normlab.web.dependencies import CurrentService, Reading, RowId
 from normlab.web.problems import problems
+from normlab.web.turns import turn
+from normlab.web.watcher import following
 
 router = APIRouter(tags=["Events"])
 
-POLL_SECONDS = 0.25
 RECONNECT_MILLISECONDS = 500
 MAX_POINTS_PER_EVENT = 1000
 # An event's id comes back in a header. A listener that reconnects hears any further series anew.
@@ -39,13 +37,6 @@ MAX_SERIES_IN_ID = 20
 class LogLine(FromRow):
     at: datetime
     message: str
-
-
-class Activity(Record):
-    run_counts: dict[Status, int]
-    running_steps: dict[int, int]
-    """The step of each running run, by its id."""
-    workers: int
 
 
 Counter = Annotated[int, Field(ge=0, le=LARGEST_INTEGER)]
@@ -107,32 +98,9 @@ class RunFeed:
         return ServerSentEvent(event=name, data=data, id=position.model_dump_json(ensure_ascii=True))
 
 
-@dataclass
-class ActivityFeed:
-    experiment_id: int | None
-    last_sent: Activity | None = None
-
-    def news(self, session: Session) -> list[ServerSentEvent]:
-        running = select(tables.Run.id, tables.Run.step).filter_by(status="running")
-        if self.experiment_id is not None:
-            running = running.filter_by(experiment_id=self.experiment_id)
-        activity = Activity(
-            run_counts=count_by_status(session, self.experiment_id),
-            running_steps=dict(session.execute(running).all()),
-            workers=len(list_workers(session)),
-        )
-        if activity == self.last_sent:
-            return []
-        self.last_sent = activity
-        return [ServerSentEvent(event="activity", data=activity)]
-
-
-def _run_feed(
-    run_id: RowId, service: CurrentService, last_event_id: Annotated[str, Header()] = ""
-) -> RunFeed:
+def _run_feed(run_id: RowId, session: Reading, last_event_id: Annotated[str, Header()] = "") -> RunFeed:
     """A dependency, because it is too late for a 404 once the stream has begun."""
-    with service.database.reading() as session:
-        find_run(session, run_id)
+    find_run(session, run_id)
     return RunFeed(run_id, Position.parse(last_event_id))
 
 
@@ -144,38 +112,38 @@ async def follow_run(
 
     After a run resumes from an earlier step, the points from there on are sent again.
     """
-    async for event in _poll(feed.news, service, request):
-        yield event
+
+    def read() -> list[ServerSentEvent]:
+        with service.database.reading() as session:
+            return feed.news(session)
+
+    yield ServerSentEvent(retry=RECONNECT_MILLISECONDS)
+    async with following(RunTopic(feed.run_id), request) as changes:
+        while True:
+            try:
+                async with turn(request, "streaming"):
+                    events = await run_in_threadpool(read)
+            except OUTAGES:
+                return  # The listener connects again, from the last event that it really got.
+            for event in events:
+                yield event
+                if event.event == "end":
+                    return
+            try:
+                await anext(changes)
+            except StopAsyncIteration:
+                return
 
 
 @router.get("/events", response_class=EventSourceResponse)
 async def follow_activity(
-    service: CurrentService,
     request: Request,
     experiment: Annotated[
         int | None, Query(ge=0, le=LARGEST_INTEGER, description="An experiment's id.")
     ] = None,
 ) -> AsyncIterable[ServerSentEvent]:
     """`activity`, at once and whenever a run is added, advances or changes its status. It never ends."""
-    async for event in _poll(ActivityFeed(experiment).news, service, request):
-        yield event
-
-
-async def _poll(
-    news: Callable[[Session], list[ServerSentEvent]], service: Service, request: Request
-) -> AsyncIterator[ServerSentEvent]:
-    def read() -> list[ServerSentEvent]:
-        with service.database.reading() as session:
-            return news(session)
-
     yield ServerSentEvent(retry=RECONNECT_MILLISECONDS)
-    while not request.app.state.closing.is_set():
-        try:
-            events = await run_in_threadpool(read)
-        except OUTAGES:
-            return  # The listener connects again, from the last event that it really got.
-        for event in events:
-            yield event
-            if event.event == "end":
-                return
-        await asyncio.sleep(POLL_SECONDS)
+    async with following(ActivityTopic(experiment), request) as activities:
+        async for activity in activities:
+            yield ServerSentEvent(event="activity", data=activity)

@@ -26,6 +26,7 @@ from normlab.web.dependencies import (
     TagFilter,
 )
 from normlab.web.problems import problems
+from normlab.web.turns import taking_turns
 
 router = APIRouter(prefix="/experiments", tags=["Experiments"])
 
@@ -102,7 +103,9 @@ def cancel_experiment(experiment_id: RowId, service: CurrentService, session: Re
     return get_experiment(experiment_id, session)
 
 
-@router.delete("/{experiment_id}", status_code=204, responses=problems(NotFound))
+@router.delete(
+    "/{experiment_id}", status_code=204, responses=problems(NotFound), dependencies=[taking_turns("storing")]
+)
 def delete_experiment(experiment_id: RowId, service: CurrentService) -> None:
     """Delete it with its runs and their checkpoints. Runs that are training stop."""
     experiments.delete(service, experiment_id)

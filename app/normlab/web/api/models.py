@@ -13,6 +13,7 @@ from normlab.service import models
 from normlab.spec.architecture import Architecture
 from normlab.web.dependencies import CurrentService, Limit, PageToken, Reading
 from normlab.web.problems import problems
+from normlab.web.turns import taking_turns
 
 router = APIRouter(prefix="/models", tags=["Models"])
 
@@ -26,7 +27,9 @@ class ModelUpload(ModelOptions):
     """What normlab's client has learned by running the architecture. With it, the API needs no timm."""
 
 
-@router.post("", status_code=201, responses=problems(Conflict, TooLarge))
+@router.post(
+    "", status_code=201, responses=problems(Conflict, TooLarge), dependencies=[taking_turns("uploading")]
+)
 def add_model(
     upload: Annotated[ModelUpload, Form(media_type="multipart/form-data")],
     service: CurrentService,
@@ -50,7 +53,9 @@ def get_model(name: str, session: Reading) -> Model:
     return models.describe(models.find(session, name))
 
 
-@router.delete("/{name}", status_code=204, responses=problems(NotFound, Conflict))
+@router.delete(
+    "/{name}", status_code=204, responses=problems(NotFound, Conflict), dependencies=[taking_turns("storing")]
+)
 def delete_model(name: str, service: CurrentService) -> None:
     """Refused while any run, finished or not, names the model."""
     models.delete(service, name)

@@ -24,16 +24,18 @@ from normlab.service.store.database import Database
 from normlab.service.store.runs import count_by_status
 from normlab.service.store.tables import Run
 from normlab.service.store.workers import list_workers
-from normlab.web.dependencies import Reading
+from normlab.web.dependencies import CurrentService
 from normlab.web.problems import problems
+from normlab.web.turns import taking_turns
 
 router = APIRouter(tags=["Operations"], responses=problems(Unavailable))
 
 
-@router.get("/healthz")
-def check_health(session: Reading) -> dict[str, str]:
+@router.get("/healthz", dependencies=[taking_turns("health")])
+def check_health(service: CurrentService) -> dict[str, str]:
     """Answers 200 while the API can reach its database. It needs no token."""
-    session.execute(select(1))
+    with service.database.reading() as session:
+        session.execute(select(1))
     return {"status": "ok"}
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +19,7 @@ from normlab.errors import Conflict, Invalid, NotFound, TooLarge
 from normlab.records import FINISHED
 from normlab.service import predictions
 from normlab.service.context import Service
+from normlab.service.news import PredictionTopic
 from normlab.service.scratch import scratch_folder
 from normlab.service.store import predictions as stored
 from normlab.service.store.paging import PageRequest
@@ -32,11 +34,14 @@ from normlab.web.dependencies import (
     RowId,
 )
 from normlab.web.problems import problems
+from normlab.web.turns import taking_turns, turn
+from normlab.web.watcher import following
 
 router = APIRouter(tags=["Predictions"], responses=problems(NotFound))
 
 MEDIA_TYPES = {"csv": "text/csv; charset=utf-8", "jsonl": "application/x-ndjson"}
-SHORTEST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.02, 0.5
+# A request looks for itself at first, so that a small prediction is answered at once. Then it shares a poll.
+SHORTEST_POLL_SECONDS, BRISK_SECONDS = 0.02, 1
 
 _FILE = {"type": "string", "format": "binary"}
 DATA_BODY = {
@@ -89,9 +94,10 @@ async def start_prediction(
             submission = await _save_form(request, submission, upload / stored.INPUT_FILE)
         else:
             await save_body(request, upload / stored.INPUT_FILE)
-        made = await run_in_threadpool(
-            predictions.submit, service, run_id, upload, submission, idempotency_key
-        )
+        async with turn(request, "storing"):
+            made = await run_in_threadpool(
+                predictions.submit, service, run_id, upload, submission, idempotency_key
+            )
     response.headers["Location"] = request.app.url_path_for("get_prediction", prediction_id=made)
     return await get_prediction(made, request, service, submission.wait)
 
@@ -111,13 +117,18 @@ async def get_prediction(
 ) -> Prediction:
     """Its progress and, once it has succeeded, its first rows, scores and warnings."""
     began = time.monotonic()
-    while True:
-        async with request.app.state.readers:
-            prediction = await run_in_threadpool(_read, service, prediction_id)
-        waited = time.monotonic() - began
-        if prediction.status in FINISHED or waited >= wait or request.app.state.closing.is_set():
-            return prediction
-        await asyncio.sleep(min(max(waited / 8, SHORTEST_POLL_SECONDS), LONGEST_POLL_SECONDS, wait - waited))
+
+    async def read() -> Prediction:
+        async with turn(request, "reading"):
+            return await run_in_threadpool(_read, service, prediction_id)
+
+    while (prediction := await read()).status not in FINISHED and (waited := time.monotonic() - began) < wait:
+        if waited > BRISK_SECONDS:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(_end_of(prediction_id, request), wait - waited)
+            return await read()
+        await asyncio.sleep(min(max(waited / 8, SHORTEST_POLL_SECONDS), wait - waited))
+    return prediction
 
 
 @router.head("/predictions/{prediction_id}/result", include_in_schema=False)
@@ -151,10 +162,17 @@ def cancel_prediction(prediction_id: RowId, service: CurrentService) -> Predicti
     return _read(service, prediction_id)
 
 
-@router.delete("/predictions/{prediction_id}", status_code=204)
+@router.delete("/predictions/{prediction_id}", status_code=204, dependencies=[taking_turns("storing")])
 def delete_prediction(prediction_id: RowId, service: CurrentService) -> None:
     """With its data and its result, without waiting for it to expire."""
     predictions.delete(service, prediction_id)
+
+
+async def _end_of(prediction_id: int, request: Request) -> None:
+    async with following(PredictionTopic(prediction_id), request) as statuses:
+        async for status in statuses:
+            if status is None or status in FINISHED:
+                return
 
 
 def _read(service: Service, prediction_id: int) -> Prediction:
@@ -168,7 +186,8 @@ async def _save_form(request: Request, query: Submission, target: Path) -> Submi
         files = [each for each in form.getlist("file") if isinstance(each, UploadFile)]
         if not files:
             raise Invalid.at("file", "The form has no file. With curl, that is -F file=@new.csv.")
-        await run_in_threadpool(_save_files, files, target)
+        async with turn(request, "storing"):
+            await run_in_threadpool(_save_files, files, target)
         name = files[0].filename if len(files) == 1 else f"{len(files):,} images"
         fields = {key: form.getlist(key) if key == "missing" else form[key] for key in form if key != "file"}
     return checked_options(

@@ -35,6 +35,7 @@ from normlab.web.dependencies import (
     TagFilter,
 )
 from normlab.web.problems import problems
+from normlab.web.turns import taking_turns
 
 router = APIRouter(prefix="/runs", tags=["Runs"], responses=problems(NotFound))
 
@@ -111,7 +112,7 @@ def update_run(run_id: RowId, changes: NewLabels, service: CurrentService, sessi
     return describe_run(session, stored.find_run(session, run_id))
 
 
-@router.delete("/{run_id}", status_code=204)
+@router.delete("/{run_id}", status_code=204, dependencies=[taking_turns("storing")])
 def delete_run(run_id: RowId, service: CurrentService) -> None:
     """Delete it with its checkpoints. An experiment goes with its last run."""
     experiments.delete_run(service, run_id)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Depends, Path, Query, Request
+from fastapi import APIRouter, Path, Query, Request
 from fastapi.concurrency import contextmanager_in_threadpool, run_in_threadpool
 
 from normlab.answers import Checkpoint, Receipt
@@ -17,6 +17,7 @@ from normlab.web.api.files import save_body
 from normlab.web.api.openapi import EVENTS_BODY, TRACKING_BODY, WEIGHTS_BODY
 from normlab.web.dependencies import CurrentService, json_body
 from normlab.web.problems import problems
+from normlab.web.turns import turn
 
 router = APIRouter(prefix="/tracking/{key}", tags=["Tracking"], responses=problems(NotFound, TooLarge))
 
@@ -31,16 +32,14 @@ Key = Annotated[
 
 @router.put("", openapi_extra=TRACKING_BODY)
 def start_tracking(
-    key: Key, body: Annotated[TrackingRequest, Depends(json_body(TrackingRequest))], service: CurrentService
+    key: Key, body: Annotated[TrackingRequest, json_body(TrackingRequest)], service: CurrentService
 ) -> Receipt:
     """Start a run that you train yourself. Sent again with the same key, it changes nothing."""
     return _receipt(service, reports.start(service, key, body))
 
 
 @router.post("/events", openapi_extra=EVENTS_BODY)
-def report_events(
-    key: Key, body: Annotated[Events, Depends(json_body(Events))], service: CurrentService
-) -> Receipt:
+def report_events(key: Key, body: Annotated[Events, json_body(Events)], service: CurrentService) -> Receipt:
     """Store all of the events, or none. Sending them again doubles nothing.
 
     A run that stays silent for `lease_seconds` counts as failed, until it is heard from again.
@@ -60,7 +59,8 @@ async def upload_weights(
     async with contextmanager_in_threadpool(scratch_folder(service.settings)) as scratch:
         (upload := scratch / "upload").mkdir()
         await save_body(request, upload / WEIGHTS_FILE)
-        kept = await run_in_threadpool(reports.keep_weights, service, key, ref, step, upload)
+        async with turn(request, "storing"):
+            kept = await run_in_threadpool(reports.keep_weights, service, key, ref, step, upload)
     return Checkpoint.model_validate(kept)
 
 

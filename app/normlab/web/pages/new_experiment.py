@@ -24,6 +24,7 @@ from normlab.web.dependencies import CurrentService, Reading
 from normlab.web.pages.rendering import render
 from normlab.web.pages.spec_text import line_of, to_yaml, without_defaults
 from normlab.web.pages.styles import NORMS
+from normlab.web.turns import turn
 
 router = APIRouter(prefix="/experiments/new")
 
@@ -148,7 +149,8 @@ def write_spec(recipe: Annotated[Recipe, Query()]) -> Response:
 async def preview_spec(request: Request, service: CurrentService) -> Response:
     """Answers 200 for a spec with faults too: while someone types, most specs have one."""
     content = await request.body()
-    return await run_in_threadpool(lambda: render(request, "preview.html", _check(service, content)))
+    async with turn(request, "planning"):
+        return await run_in_threadpool(lambda: render(request, "preview.html", _check(service, content)))
 
 
 def _check(service: Service, content: bytes) -> Preview:
