@@ -44,6 +44,11 @@ if (main.dataset.events) {
   connect();
   // A browser has six connections for all tabs of a site, so only the visible ones may hold one.
   document.addEventListener("visibilitychange", () => (document.hidden ? disconnect() : connect()));
+  // A tracked run that fell silent has ended, until it is heard from again.
+  new MutationObserver(() => {
+    ended = false;
+    connect();
+  }).observe(main, { attributeFilter: ["data-reported-step"] });
   // "5 min ago" grows stale with no news at all.
   setInterval(() => document.hidden || refreshSoon(), CLOCK_TICK_MS);
 }

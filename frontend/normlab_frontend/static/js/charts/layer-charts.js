@@ -1,4 +1,4 @@
-// The charts of one layer's statistics. Each draws a `LayerChart` of normlab.pages.layers.
+// The charts of one layer's statistics. Each draws a `LayerChart` of normlab.web.pages.layers.
 
 import { getJson } from "../api.js";
 import { Chart } from "./chart.js";
@@ -82,7 +82,8 @@ class LayerCurves extends LineChart {
       y: series[name].flat(),
       low: [],
     }));
-    const { traces, layout } = super.plot({ x_title: "step", y_include: [0], lines });
+    const axes = { x_title: "step", x_is_step: true, y_title: "", y_include: [0] };
+    const { traces, layout } = super.plot({ ...axes, lines });
     return { traces, layout: { ...layout, uirevision: figure.source } };
   }
 }
