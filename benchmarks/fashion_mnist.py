@@ -31,3 +31,18 @@ def upload(client: Client, folder: Path) -> None:
             for file in folder.glob("*-ubyte.gz"):
                 archive.write(file, file.name)
         client.add_dataset(path, "fashion-mnist")
+
+
+def upload_small(client: Client, folder: Path) -> None:
+    """As fashion-mnist-small: 4,000 images to train on, and 1,000 each for val and test, all at 14×14."""
+    images, labels = train_split(folder)
+    halved = images[:6000].reshape(-1, 1, 14, 2, 14, 2).mean((3, 5)).round().astype(np.uint8)
+    splits = {"train": slice(4000), "val": slice(4000, 5000), "test": slice(5000, 6000)}
+    arrays = {
+        f"{name}_{split}": each[rows]
+        for name, each in (("x", halved), ("y", labels))
+        for split, rows in splits.items()
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        np.savez(path := Path(scratch) / "small.npz", **arrays)
+        client.add_dataset(path, "fashion-mnist-small")

@@ -1,6 +1,6 @@
 """Submits the specs in examples/papers to a real service, and prints what docs/papers.md reports.
 
-    python -m benchmarks.papers [wu-he wu-he-shallow ioffe-szegedy fashion-mnist] [--plots docs/images]
+    python -m benchmarks.papers [STUDY ...] [--plots docs/images]
 
 The plots are screenshots of the dashboard's own charts.
 """
@@ -13,25 +13,50 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.fashion_mnist import DEBIAN_FOLDER, upload
+from benchmarks.fashion_mnist import DEBIAN_FOLDER, upload, upload_small
 from normlab import Client
 from normlab.answers import Experiment
+from normlab.limits import Limits
+from normlab.spec import read_document
+from normlab.summary import SummaryItem
 from tests.dashboard.browser import chart, chromium, watched_page
 from tests.support.live import LiveService
 
 SPECS = Path(__file__).parent.parent / "examples" / "papers"
 
 
+def test_error(point: SummaryItem) -> str:
+    score = point.test_accuracy
+    cell = f"{100 * (1 - score.mean):.1f} ± {100 * score.std:.1f}" if score.std is not None else "–"
+    return cell + f" ({point.failed} failed)" * bool(point.failed)
+
+
 def errors_by_batch_size(client: Client, experiment: Experiment) -> Iterator[str]:
     rows = defaultdict(list)
     for point in client.summary(experiment.id).items:
-        score = point.test_accuracy
-        cell = f"{100 * (1 - score.mean):.1f} ± {100 * score.std:.1f}" if score.std is not None else "–"
-        rows[point.labels["network.norm"]].append(cell + f" ({point.failed} failed)" * bool(point.failed))
+        rows[point.labels["network.norm"]].append(test_error(point))
     sizes = experiment.spec["sweep"]["training.batch_size"]
     yield "| Test error, % | " + " | ".join(f"Batch {size}" for size in sizes) + " |"
     yield "| --- " * (1 + len(sizes)) + "|"
     yield from (f"| `{norm}` | {' | '.join(cells)} |" for norm, cells in rows.items())
+
+
+def comparisons(client: Client, experiment: Experiment) -> Iterator[str]:
+    summary = client.summary(experiment.id)
+    yield "| Batch | Norm | Learning rate | Test error, % | Behind on `val`, points | Standing |"
+    yield "| --- " * 6 + "|"
+    for comparison in summary.comparisons:
+        for each in comparison.contenders:
+            cells = [
+                comparison.condition["training.batch_size"],
+                f"`{each.label}`",
+                each.chosen["training.optimizer.lr"],
+                test_error(summary.items[each.item]),
+                each.show_behind(summary.metric, 1) or "–",
+                each.standing,
+            ]
+            yield f"| {' | '.join(map(str, cells))} |"
+    yield from map(str, summary.warnings)
 
 
 def steps_to_accuracy(client: Client, experiment: Experiment) -> Iterator[str]:
@@ -57,6 +82,7 @@ def best_checkpoint(_: Client, experiment: Experiment) -> Iterator[str]:
 
 STUDIES = {
     "wu-he": (errors_by_batch_size, "Validation accuracy against batch size"),
+    "wu-he-tuned": (comparisons, None),
     "wu-he-shallow": (errors_by_batch_size, None),
     "ioffe-szegedy": (steps_to_accuracy, "Validation accuracy"),
     "fashion-mnist": (best_checkpoint, None),
@@ -74,8 +100,9 @@ def save_chart(url: str, experiment: Experiment, title: str, target: Path) -> No
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("studies", nargs="*", default=list(STUDIES), help="all by default")
+    parser.add_argument("studies", nargs="*", default=list(STUDIES), help="the specs' names; all by default")
     parser.add_argument("--plots", type=Path, help="a folder for them")
+    parser.add_argument("--full", action="store_true", help="tune on all of the data, which takes hours")
     parser.add_argument("--data", type=Path, default=DEBIAN_FOLDER)
     options = parser.parse_args()
     if unknown := set(options.studies) - set(STUDIES):
@@ -86,9 +113,13 @@ def main() -> None:
         Client(service.url) as client,
     ):
         upload(client, options.data)
+        upload_small(client, options.data)
         for name in options.studies:
             report, chart_title = STUDIES[name]
-            experiment = client.wait(client.submit(SPECS / f"{name}.yaml").id)
+            spec = read_document((SPECS / f"{name}.yaml").read_bytes(), Limits())
+            if "tune" in spec and not options.full:
+                spec["dataset"] = "fashion-mnist-small"
+            experiment = client.wait(client.submit(spec).id)
             took = max(run.finished_at for run in experiment.runs) - experiment.created_at
             print(f"{experiment.name}: {took.total_seconds() / 60:.1f} minutes\n")
             print(*report(client, experiment), "", sep="\n", flush=True)

@@ -29,8 +29,11 @@ from normlab.records import (
     StoredFile,
 )
 from normlab.spec import LayerSummary
+from normlab.tuning.trials import TrialResult
 
 Item = TypeVar("Item")
+
+WAITING_FOR_TRIALS = "Waiting for the trials that tune its values."
 
 
 class Page(Record, Generic[Item]):
@@ -80,7 +83,7 @@ class Run(FromRow):
     stop_request: StopRequest | None
     """Set while a running run has been asked to stop, and has not yet."""
     waiting_for: str | None = None
-    """Why a queued run cannot start, where no worker that is alive could take it."""
+    """Why a queued run cannot start, where it waits for trials or no worker could take it."""
     attempt: int
     """Rises each time a worker claims the run."""
     step: int
@@ -92,6 +95,11 @@ class Run(FromRow):
     seed: int
     parameters: dict[str, Any]
     """This run's value of each swept path, or what a tracked run stated."""
+    tuned: dict[str, Any] | None = None
+    """Its value of each tuned path. Null unless its experiment tunes, and while it waits for its trials."""
+    trial: int | None = None
+    """Set if it is a trial: its number at its sweep point. A trial has no model, scores or diagnosis."""
+    trial_result: TrialResult | None = None
     spec: dict[str, Any]
     """Complete, with one seed and no sweep. It can be submitted again."""
     dataset: str
@@ -139,6 +147,7 @@ class Run(FromRow):
             "score": self.score,
             "seed": self.seed,
             **flatten(self.parameters, "parameters."),
+            **flatten(self.tuned or {}, "tuned."),
             "tags": ", ".join(self.tags),
             **(flatten(self.results.model_dump()) if self.results else {}),
             **_fields(self, "step", "total_steps", "experiment_id", "kind", "dataset", "device", "backend"),
@@ -163,6 +172,9 @@ class ExperimentOverview(Record):
     status: Status
     """The first of running, queued, paused, failed, cancelled and succeeded that any run has."""
     run_counts: dict[Status, int]
+    trials: int = 0
+    """How many its tuning has in all, those to come included. They are no part of `run_counts`."""
+    trials_ended: int = 0
     progress: float
     """The fraction of its steps that need no more training."""
     datasets: list[str]
@@ -207,6 +219,8 @@ class Validation(Record):
     """With its defaults filled in."""
     runs: int
     """How many runs it expands into. The layers, parameter count and steps are those of the first."""
+    trials: int = 0
+    """How many trials come before them."""
     layers: list[LayerSummary]
     parameter_count: int
     total_steps: int

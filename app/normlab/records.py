@@ -71,6 +71,8 @@ class Results(Record):
     test_accuracy: float | None
     samples_per_second: float
     """Over the training steps, with their data loading and logging."""
+    activation_bytes: int | None = None
+    """The memory that one training step keeps for its backward pass, on one rank. Null for runs of 0.1.0."""
     scores: SplitScores = Field(default_factory=SplitScores)
     """Of the best checkpoint."""
     baseline: SplitScores = Field(default_factory=SplitScores)
@@ -85,6 +87,14 @@ class Results(Record):
             )
             self.scores = SplitScores(val=old.val, test=old.test)
         return self
+
+
+class Jackknife(Record):
+    """How much a validation score owes to the luck of the samples. Runs on one dataset share the groups."""
+
+    samples: int
+    scores: list[float]
+    """The score again, with each group of samples left out in turn."""
 
 
 class ClassScores(Record):

@@ -51,6 +51,10 @@ class ClassChoices:
         self._samples = np.bincount(labels, minlength=classes)
 
     def scores(self) -> dict[str, float]:
+        return self.counted_scores()
+
+    def counted_scores(self) -> dict[str, float]:
+        """Those that need no sorting of the samples, and so are quick."""
         hits = np.bincount(self.labels[self.predicted == self.labels], minlength=self._classes)
         present = self._samples > 0
         scores = {

@@ -55,6 +55,8 @@ def test_the_images(normlab, client):
 @pytest.mark.parametrize("spec", sorted(EXAMPLES.glob("papers/*.yaml")), ids=lambda path: path.stem)
 def test_a_paper(normlab, client, spec):
     small = changes("dataset=digits", "training.steps=3", "training.warmup_steps=1", "seeds=[0]")
+    if "tune:" in spec.read_text():
+        small += changes("trials=1")
 
     assert ") succeeded with" in normlab("submit", spec, *small, "--wait").out
 
@@ -86,7 +88,7 @@ def test_the_own_loop_fills_the_dashboard(client, monkeypatch, tmp_path):
     assert client.summary(experiment.id).ranking == [0, 1]
 
 
-@pytest.mark.parametrize(("page", "runs"), [("spec.md", 1), ("sweeps.md", 12)])
+@pytest.mark.parametrize(("page", "runs"), [("spec.md", 1), ("sweeps.md", 12), ("tuning.md", 18)])
 def test_the_manuals_specs(idle, page, runs):
     validation = idle.validate(snippet(page, "yaml").encode())
 

@@ -14,10 +14,11 @@ from normlab.service.store.metrics import POINT
 from normlab.spec import Spec, read_document
 from normlab.spec.base import models_in, tag_of
 from normlab.spec.norms import AnyNorm
+from normlab.spec.writing import to_yaml, without_defaults
 from normlab.summary import summarize
 from normlab.web.pages.evaluation import MOST_CLASSES, most_confused
 from normlab.web.pages.mean_curves import mean_line, window_means
-from normlab.web.pages.spec_text import differences, to_yaml, without_defaults
+from normlab.web.pages.spec_text import differences
 from normlab.web.pages.styles import NEUTRAL, NORMS, norm_style
 from normlab.web.pages.sweep import MOST_LINES, Sweep
 from tests.support.outcomes import scored_run

@@ -47,7 +47,7 @@ def test_from_an_upload_to_a_ranking_and_a_download(page, service):
 
     expect(page.locator(".heading")).to_contain_text("Succeeded")
     summary = service.get(f"/experiments/{id_in(page)}/summary")
-    expect(page.locator("#verdict")).to_contain_text(summary["verdict"])
+    expect(page.locator("#verdict")).to_contain_text(summary["comparisons"][0]["verdict"])
     ranked = [summary["items"][index] for index in summary["ranking"]]
     expect(page.locator("#ranking tbody tr")).to_contain_text(
         [item["labels"]["network.norm"] for item in ranked]

@@ -16,8 +16,8 @@ def results_with(metric, val, test):
     )
 
 
-def scored_run(run_id, parameters, val, test, *, status="succeeded", metric=ACCURACY):
-    run = Run(id=run_id, status=status, parameters=parameters, metric=metric)
+def scored_run(run_id, parameters, val, test, *, status="succeeded", metric=ACCURACY, seed=0):
+    run = Run(id=run_id, status=status, seed=seed, parameters=parameters, metric=metric)
     if val is not None:
         run.keep_results(results_with(metric, val, test))
     return run

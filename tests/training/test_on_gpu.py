@@ -48,6 +48,13 @@ def test_a_run_trains_as_on_the_cpu_and_exports_a_model_for_the_cpu(command):
     assert model(torch.zeros(3, 1, 8, 8)).shape == (3, 10)
 
 
+def test_a_trial_is_pruned_on_the_card(command):
+    trial = protocol.TrialOrders(completed_curves=[[1.0, 1.0, 1.0]] * 2)
+    with fake_gpu():
+        run = run_on_gpu(command({"training.steps": 4}).model_copy(update={"trial": trial}))
+    assert run.outcome.result.outcome == "pruned"
+
+
 def test_every_norm_trains_in_bfloat16_with_sgd(command):
     layers = [{"type": "conv", "channels": 4}, *EVERY_NORM, "global_avg_pool", "linear"]
     training = {"steps": 2, "precision": "bfloat16", "optimizer": {"type": "sgd", "momentum": 0.9}}

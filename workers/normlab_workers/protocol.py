@@ -17,6 +17,7 @@ from normlab.records import (
     DeviceReport,
     ErrorCode,
     Evaluation,
+    Jackknife,
     PredictionError,
     PredictionSummary,
     ResultFormat,
@@ -26,10 +27,17 @@ from normlab.records import (
 )
 from normlab.spec import Spec
 from normlab.spec.architecture import Architecture
+from normlab.tuning.trials import TrialResult
 
 
 class Message(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+class TrialOrders(Message):
+    """A trial leaves no model, is not diagnosed, and never sees the test split."""
+
+    completed_curves: list[list[float]] = Field(description="Of earlier trials, to be pruned against.")
 
 
 class Train(Message):
@@ -39,6 +47,7 @@ class Train(Message):
     spec: Spec
     architecture: Architecture | None = Field(default=None, description="Of the spec's pretrained model.")
     first_weights: Path | None = Field(default=None, description="Its `start_from`, or else that model.")
+    trial: TrialOrders | None = None
     dataset_folder: Path
     work_folder: Path
     resume_folder: Path | None
@@ -99,6 +108,12 @@ class Succeeded(Message):
     confusion_matrix: SparseConfusionMatrix | None
     evaluation: Evaluation
     measurements: Measurements
+    jackknife: Jackknife | None = None
+
+
+class TrialEnded(Message):
+    kind: Literal["trial_ended"] = "trial_ended"
+    result: TrialResult
 
 
 class Failed(Message):
@@ -133,7 +148,7 @@ class PredictionFailed(Message):
 
 JobCommand = Train | Predict
 Command = JobCommand | Stop
-Outcome = Succeeded | Failed | Predicted | PredictionFailed | Stopped
+Outcome = Succeeded | TrialEnded | Failed | Predicted | PredictionFailed | Stopped
 """A job's last event."""
 Report = Started | Progress | StatisticsRecorded | Logged | CheckpointWritten | StateSaved | RowsPredicted
 Event = Ready | Report | Outcome

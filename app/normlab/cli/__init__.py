@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from normlab.cli import (
+    comparing,
     datasets,
     demo,
     labeling,
@@ -32,6 +33,7 @@ app = typer.Typer(
 for module in (
     demo,
     services,
+    comparing,
     submitting,
     syncing,
     reading,

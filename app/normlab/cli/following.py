@@ -2,8 +2,9 @@
 
 from rich.progress import TaskProgressColumn, TimeElapsedColumn
 
-from normlab.answers import Experiment
-from normlab.cli.reports import counted, describe_ending, print_summary
+from normlab.answers import WAITING_FOR_TRIALS, Experiment
+from normlab.cli.reports import counted, describe_ending
+from normlab.cli.summaries import print_summary
 from normlab.cli.terminal import complain, print_json, progress_bar, say, warn
 from normlab.client import Client
 from normlab.text import printable
@@ -11,28 +12,33 @@ from normlab.text import printable
 
 def report_submission(client: Client, experiment: Experiment, *, wait: bool, as_json: bool = False) -> bool:
     """False if it waited, and not every run succeeded."""
-    for warning in experiment.warnings:
-        warn(str(warning))
-    if not as_json:
-        ids = "–".join(map(str, sorted({experiment.runs[0].id, experiment.runs[-1].id})))
-        count = counted(len(experiment.runs), "run")
-        say(f"Queued experiment {experiment.id}, {experiment.name}: {count} ({ids}).")
-        say(f"{client.url}/experiments/{experiment.id}")
+    announce(client, experiment, quiet=as_json)
     if wait:
-        experiment = _follow(client, experiment.id, quiet=as_json)
+        experiment = follow(client, experiment.id, quiet=as_json)
     if as_json:
         print_json(experiment)
-    elif wait and len(experiment.runs) > 1:
+    elif wait and (len(experiment.runs) > 1 or experiment.spec.get("tune")):
         say()
         print_summary(client.summary(experiment.id))
     return not wait or experiment.status == "succeeded"
 
 
-def _follow(client: Client, experiment_id: int, *, quiet: bool) -> Experiment:
+def announce(client: Client, experiment: Experiment, *, quiet: bool) -> None:
+    for warning in experiment.warnings:
+        warn(str(warning))
+    if not quiet:
+        ids = "–".join(map(str, sorted({experiment.runs[0].id, experiment.runs[-1].id})))
+        count = counted(len(experiment.runs), "run")
+        trials = f", after {counted(experiment.trials, 'trial')}" if experiment.trials else ""
+        say(f"Queued experiment {experiment.id}, {experiment.name}: {count} ({ids}){trials}.")
+        say(f"{client.url}/experiments/{experiment.id}")
+
+
+def follow(client: Client, experiment_id: int, *, quiet: bool) -> Experiment:
     bar = progress_bar(TaskProgressColumn(), TimeElapsedColumn())
     task = bar.add_task("", total=1)
     ended: set[int] = set()
-    reasons: set[str] = set()
+    reasons = {WAITING_FOR_TRIALS}  # The progress bar shows that.
 
     def show(experiment: Experiment) -> None:
         for run in experiment.runs:
@@ -57,6 +63,8 @@ def _follow(client: Client, experiment_id: int, *, quiet: bool) -> Experiment:
 
 
 def _describe_progress(experiment: Experiment) -> str:
+    if experiment.trials_ended < experiment.trials:
+        return f"{experiment.status}, {experiment.trials_ended:,} of {experiment.trials:,} trials done"
     if len(experiment.runs) == 1:
         run = experiment.runs[0]
         return f"{run.status}, step {run.step:,} of {run.total_steps:,}"

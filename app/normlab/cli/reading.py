@@ -122,21 +122,24 @@ def curves(
 @app.command()
 def summary(
     experiment_id: Annotated[int, typer.Argument(metavar="EXPERIMENT", min=0, help="An experiment's id.")],
+    trials: Annotated[bool, typer.Option("--trials", help="List what tuning tried instead.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     as_json: AsJson = False,
     url: Url = None,
 ) -> None:
     """Compare a sweep's points, and say which wins."""
-    from normlab.cli.reports import print_summary
+    from normlab.cli.summaries import print_summary, print_trials
     from normlab.summary import to_csv
 
     if as_csv and as_json:
         raise typer.BadParameter("give --csv or --json, not both")
+    if as_csv and trials:
+        raise typer.BadParameter("the CSV has a row for each point; --json has the trials too")
     found = connect(url).summary(experiment_id)
     if as_csv:
         print_csv(to_csv(found))
     else:
-        (print_json if as_json else print_summary)(found)
+        (print_json if as_json else print_trials if trials else print_summary)(found)
 
 
 @app.command()

@@ -10,8 +10,6 @@ from normlab.metrics import ACCURACY, F1, Metric, metrics_in
 from normlab.records import Evaluation, Results
 from normlab.spec import label_point
 from normlab.spec.base import show_shape
-from normlab.summary import Estimate, Summary
-from normlab.summary.estimates import possible_interval
 
 
 def counted(count: int, noun: str) -> str:
@@ -38,7 +36,8 @@ def print_validation(validation: Validation) -> None:
     print_table(("layer", "type", "output", "parameters"), rows)
     size = f"{counted(validation.parameter_count, 'parameter')} and {counted(validation.total_steps, 'step')}"
     which = ", the first" if validation.runs > 1 else ""
-    say(f"\nValid: {counted(validation.runs, 'run')}{which} with {size}.")
+    trials = f", after {counted(validation.trials, 'trial')}" if validation.trials else ""
+    say(f"\nValid: {counted(validation.runs, 'run')}{which} with {size}{trials}.")
     for warning in validation.warnings:
         warn(str(warning))
 
@@ -63,12 +62,12 @@ def _run_row(run: Run) -> tuple[object, ...]:
         show_score(run.test_score, run.metric),
         run.health,
         run.seed,
-        label_point(run.parameters),
+        label_point(run.parameters | (run.tuned or {})),
     )
 
 
 def describe_ending(run: Run) -> str:
-    point = label_point(run.parameters | {"seed": run.seed})
+    point = label_point(run.parameters | (run.tuned or {}) | {"seed": run.seed})
     if run.error:
         return f"Run {run.id} ({point}) failed, {run.error.code}: {run.error.message}"
     if run.results is None or run.metric is None:
@@ -100,41 +99,6 @@ def print_scores(results: Results, deciding: Metric | None, evaluation: Evaluati
             for each in evaluation.classes
         ]
         print_table(("class", "test samples", "precision", "recall", "f1"), by_class)
-
-
-def print_summary(summary: Summary) -> None:
-    metric = summary.metric
-    header = (
-        *summary.items[0].labels,
-        "succeeded",
-        "failed",
-        "val ± std",
-        "95% interval",
-        "test ± std",
-        "test baseline",
-        "rank",
-    )
-    rows = [
-        (
-            *item.labels.values(),
-            f"{item.succeeded}/{item.runs}",
-            item.failed,
-            _spread(item.val_score, metric),
-            "–".join(map(metric.show, possible_interval(item.val_score, metric) or (None,))),
-            _spread(item.test_score, metric),
-            metric.show(item.test_baseline),
-            item.rank,
-        )
-        for item in summary.items
-    ]
-    print_table(header, rows)
-    say(f"\n{summary.verdict}")
-
-
-def _spread(estimate: Estimate, metric: Metric) -> str:
-    return metric.show(estimate.mean) + (
-        "" if estimate.std is None else f" ± {metric.show_spread(estimate.std)}"
-    )
 
 
 def print_diagnosis(run_id: int, diagnosis: Diagnosis) -> None:

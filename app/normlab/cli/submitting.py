@@ -1,6 +1,5 @@
 """Commands that send a spec."""
 
-import itertools
 import json
 import sys
 from pathlib import Path
@@ -82,24 +81,11 @@ def continue_run(
 
 def _read(spec: Path, changes: list[str] | None) -> bytes:
     """The file as it is, so that the service's faults name its lines, unless there are changes to make."""
-    from normlab.errors import Invalid
     from normlab.limits import Limits
     from normlab.spec import read_document
-    from normlab.spec.patch import apply_patch, overrides
+    from normlab.spec.patch import patch_experiment
 
     content = sys.stdin.buffer.read() if str(spec) == "-" else spec.read_bytes()
     if not changes:
         return content
-    document, patch = read_document(content, Limits()), read_patch(changes)
-    for key, name in (("sweep", "sweep"), ("tune", "search")):
-        if not isinstance(varied := document.get(key), dict):
-            continue
-        document[key] = {path: values for path, values in varied.items() if path not in patch}
-        for other, path in itertools.product(document[key], patch):
-            if overrides(other, path):
-                raise Invalid.at(
-                    path, f"the {name} over {other} would undo it; set {other} too, or edit the {name}"
-                )
-    if document.get("tune") == {}:
-        document.pop("trials", None)
-    return json.dumps(apply_patch(document, patch)).encode()
+    return json.dumps(patch_experiment(read_document(content, Limits()), read_patch(changes))).encode()

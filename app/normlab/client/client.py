@@ -90,6 +90,20 @@ class Client:
             Experiment, "POST", "/experiments", content=_content(spec), headers=headers
         )
 
+    def compare(
+        self,
+        dataset: str,
+        *,
+        batch_sizes: Sequence[int] = (),
+        pretrained: str | None = None,
+        patch: Mapping[str, Any] | None = None,
+    ) -> Experiment:
+        """Queue an experiment that tunes every norm that suits a dataset. Its summary recommends one."""
+        question = {"batch_sizes": list(batch_sizes), "pretrained": pretrained, "patch": dict(patch or {})}
+        return self._connection.ask(
+            Experiment, "POST", f"/datasets/{_segment(dataset)}/compare", json=question
+        )
+
     def wait(
         self,
         experiment_id: int,
@@ -122,7 +136,7 @@ class Client:
         )
 
     def summary(self, experiment_id: int) -> Summary:
-        """Each sweep point's scores over its seeds, and which point leads."""
+        """Each sweep point's scores over its seeds, and which norms are best under each condition."""
         return self._get(Summary, f"/experiments/{experiment_id}/summary")
 
     def update_experiment(

@@ -1,7 +1,7 @@
 """The shape of a diagnosis."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, Self
 
 from pydantic import JsonValue, computed_field
@@ -33,6 +33,13 @@ Code = Literal[
 ]
 Severity = Literal["info", "warning", "error"]
 Health = Literal["healthy", "warning", "error"]
+HEALTH_PRECEDENCE: tuple[Health, ...] = ("error", "warning", "healthy")
+
+
+def worst_health(healths: Iterable[Health | None]) -> Health | None:
+    return min(filter(None, healths), key=HEALTH_PRECEDENCE.index, default=None)
+
+
 Patch = dict[str, JsonValue]
 
 

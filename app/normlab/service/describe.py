@@ -1,16 +1,20 @@
 """Rows as the API and the pages show them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from sqlalchemy import or_, select
 from sqlalchemy.orm import Session, joinedload
 
-from normlab.answers import Experiment, Run, StartingPoint
+from normlab.answers import WAITING_FOR_TRIALS, Experiment, Run, StartingPoint
 from normlab.diagnosis import Accuracies, Diagnosis, diagnose
+from normlab.errors import Fault
 from normlab.service.store import tables
 from normlab.service.store.experiments import overview_of
 from normlab.service.store.workers import list_workers
 from normlab.spec import Spec
+from normlab.summary import Summary, summarize
+from normlab.tuning.trials import Trial
 
 NO_WORKER = "Waiting for a worker: none is running, or the first is still warming up."
 
@@ -52,6 +56,20 @@ def _add_sources(session: Session, runs: dict[int, Run]) -> None:
             runs[source.start_run_id].continued_by.append(source.run_id)
 
 
+def describe_trial(row: tables.Run) -> Trial:
+    assert row.tuned is not None
+    return Trial(run_id=row.id, values=row.tuned, status=row.status, steps=row.step, result=row.trial_result)
+
+
+def summary_of(experiment: tables.Experiment) -> Summary:
+    trials = defaultdict(list)
+    for row in experiment.trials:
+        trials[row.point].append(describe_trial(row))
+    summary = summarize(experiment.runs, trials)
+    summary.warnings = [Fault(**each) for each in experiment.warnings if each["place"].startswith("tune")]
+    return summary
+
+
 def diagnosis_of(run: tables.Run) -> Diagnosis | None:
     """A trained run's follows from its measurements. A tracked run's is what it reported."""
     if run.tracking is not None:
@@ -72,4 +90,6 @@ def _waiting_for(run: tables.Run, gpu_counts: Sequence[int]) -> str | None:
         wanted = "a GPU" if run.ranks == 1 else f"{run.ranks} GPUs"
         available = f"the most that one has is {most}" if most else "none that is running has one"
         return f"Waiting for a worker with {wanted}: {available}."
-    return None if gpu_counts else NO_WORKER
+    if not gpu_counts:
+        return NO_WORKER
+    return WAITING_FOR_TRIALS if run.trials_awaited else None

@@ -1,6 +1,7 @@
 """What users do to experiments: plan, submit, run again, continue, cancel and delete."""
 
 import json
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -9,17 +10,18 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session, defer
 
 from normlab.datasets.format import Manifest
-from normlab.errors import Conflict, Invalid, NotFound
+from normlab.errors import Conflict, Fault, Invalid, NotFound
 from normlab.records import FINISHED
 from normlab.service import datasets, sources
 from normlab.service.context import Service
 from normlab.service.deleting import delete_with_files
-from normlab.service.queue import transitions
+from normlab.service.queue import transitions, trials
 from normlab.service.queue.claims import threads_for
 from normlab.service.store.checkpoints import run_folder, tidy_up_after
 from normlab.service.store.runs import find_run
 from normlab.service.store.tables import Experiment, Prediction, Run
 from normlab.spec import DataFacts, ExperimentPlan, RunPlan, Spec, apply_patch, plan_experiment
+from normlab.spec.document import clean_document
 
 
 def data_facts(session: Session, dataset: str) -> DataFacts:
@@ -41,6 +43,7 @@ def submit(
     *,
     idempotency_key: str | None = None,
     origin_run_id: int | None = None,
+    warnings: Sequence[Fault] = (),
 ) -> int:
     """Queue every run of a spec, or none, and return the experiment's id."""
     planned = plan(service, document)
@@ -48,7 +51,8 @@ def submit(
     experiment = Experiment(
         name=planned.spec.name or planned.spec.dataset,
         spec=_as_document(planned.spec),
-        warnings=[warning.model_dump() for warning in planned.warnings],
+        warnings=[warning.model_dump() for warning in (*warnings, *planned.warnings)],
+        document=clean_document(document, service.settings) if planned.spec.tune else None,
         origin_run_id=origin_run_id,
         idempotency_key=idempotency_key,
     )
@@ -107,15 +111,19 @@ def delete(service: Service, experiment_id: int) -> None:
 
 def delete_run(service: Service, run_id: int) -> None:
     """An experiment goes with its last run."""
+    followers: list[Run] = []
 
     def delete_rows(session: Session) -> list[str]:
         run = find_run(session, run_id)
-        is_last = _lock_runs(session, run.experiment_id) == [run]
-        folders = _folders_of(session, [run])
+        runs = _lock_runs(session, run.experiment_id)
+        is_last = [each for each in runs if each.trial is None] == [run]
+        folders = _folders_of(session, runs if is_last else [run])
         session.delete(run.experiment if is_last else run)
+        followers[:] = [] if is_last else trials.follow(session, run)
         return folders
 
     delete_with_files(service, delete_rows)
+    tidy_up_after(service.database, service.storage, followers)
     sources.release_starting_points(service)
 
 
@@ -132,28 +140,37 @@ def _lock_runs(session: Session, experiment_id: int) -> list[Run]:
     """Runs in order of id, and before their experiment: any other order deadlocks with a worker's writes."""
     query = select(Run).filter_by(experiment_id=experiment_id).order_by(Run.id).with_for_update()
     query = query.options(defer(Run.spec))
-    if runs := list(session.scalars(query)):
-        return runs
-    raise NotFound(f"There is no experiment {experiment_id}.")
+    if not (runs := list(session.scalars(query))):
+        raise NotFound(f"There is no experiment {experiment_id}.")
+    # Whoever held the locks before may have added trials, which only a new query sees.
+    return list(session.scalars(query)) if any(run.trials_awaited for run in runs) else runs
 
 
 def _new_run(session: Session, planned: RunPlan, dataset_hash: str) -> Run:
     spec = planned.spec
-    samples_per_rank = -(-spec.training.batch_size // spec.resources.ranks)
-    return Run(
-        spec=_as_document(spec),
+    run = Run(
         parameters=planned.parameters,
         seed=planned.seed,
+        point=planned.point if planned.trials else None,
+        trials_awaited=planned.trials,
         dataset=spec.dataset,
         dataset_hash=dataset_hash,
         source=sources.source_of(session, spec.network),
-        total_steps=planned.total_steps,
         metric=planned.metric,
         priority=spec.priority,
         wanted_device=spec.resources.device,
         ranks=spec.resources.ranks,
-        threads=threads_for(spec.resources.threads, planned.network.multiply_adds * samples_per_rank),
     )
+    follow_plan(run, planned)
+    return run
+
+
+def follow_plan(run: Run, planned: RunPlan) -> None:
+    """Set all that tuned values can change. The run keeps its own seed."""
+    spec = planned.spec
+    samples_per_rank = -(-spec.training.batch_size // spec.resources.ranks)
+    run.spec, run.total_steps = _as_document(spec) | {"seeds": [run.seed]}, planned.total_steps
+    run.threads = threads_for(spec.resources.threads, planned.network.multiply_adds * samples_per_rank)
 
 
 def _as_document(spec: Spec) -> dict[str, Any]:

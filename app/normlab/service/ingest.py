@@ -9,6 +9,7 @@ from normlab.events import Logged, Progress, Started, StatisticsRecorded
 from normlab.records import (
     CheckpointRef,
     Evaluation,
+    Jackknife,
     Results,
     RunError,
     Scores,
@@ -61,9 +62,10 @@ def succeed(
     matrix: SparseConfusionMatrix | None,
     evaluation: Evaluation,
     measurements: Measurements,
+    jackknife: Jackknife | None = None,
 ) -> None:
     run.keep_results(results)
-    run.confusion_matrix, run.evaluation = matrix, evaluation
+    run.confusion_matrix, run.evaluation, run.jackknife = matrix, evaluation, jackknife
     _keep_measurements(run, measurements)
     transitions.succeed(session, run)
 

@@ -23,7 +23,7 @@ from normlab.spec.network_plan import DataFacts, NetworkPlan, plan_network
 from normlab.spec.patch import apply_patch, overrides
 from normlab.spec.sources import NO_WEIGHTS, Source, Weights, find_source, source_faults
 from normlab.spec.training import deciding_metric, total_steps
-from normlab.spec.tuning import DEFAULT_TRIALS, Range
+from normlab.spec.tuning import DEFAULT_TRIALS, Range, trial_budget
 
 Point = dict[str, JsonValue]
 
@@ -43,6 +43,8 @@ class RunPlan:
     metric: Metric
     point: int = 0
     """The index of its sweep point."""
+    trials: int = 0
+    """How many its point has before it can start."""
 
 
 @dataclass(frozen=True)
@@ -91,11 +93,9 @@ def document_of_run(document: Document, patch: Point, seed: int) -> Document:
     return {**apply_patch(_without_expansions(document), patch), "seeds": [seed]}
 
 
-def value_at(spec: Spec, path: str) -> object:
-    node: object = spec
-    for part in path.split("."):
-        node = node[int(part)] if isinstance(node, list | tuple) else getattr(node, part, None)
-    return node
+def whole_number_paths(paths: Iterable[str], point: Point, spec: Spec) -> set[str]:
+    """Those that take only whole numbers. `spec` is a run's at this point, with a value at each path."""
+    return {path for path in paths if isinstance(_value_at(path, point, spec), int)}
 
 
 def _without_expansions(document: Document) -> Document:
@@ -149,6 +149,10 @@ def _check_tuning(spec: Spec, points: int, limits: Limits) -> None:
             raise Invalid.at(
                 place, "cannot be tuned; tune a path under network or training, but not the metric"
             )
+        if path == "network" or path.split(".")[:2] in (["network", "pretrained"], ["network", "start_from"]):
+            raise Invalid.at(
+                place, "cannot be tuned, since it says which weights a run starts from; sweep it"
+            )
         if swept := next((each for each in spec.sweep if overrides(path, each)), None):
             raise Invalid.at(place, f"would undo the sweep over {shorten(swept)}; either sweep it or tune it")
         if isinstance(values, list):
@@ -167,7 +171,8 @@ def _plan_tuned(planner: "_PointPlanner", point: Point, spec: Spec) -> tuple[Run
         for value in values[1:]:
             places = {fault.place for fault in planner.plan(point | first | {path: value})[1]}
             advice = [fault for fault in advice if fault.place in places]
-    return replace(run, parameters={path: run.parameters[path] for path in point}), advice
+    trials = trial_budget(spec.tune, whole_number_paths(spec.tune, point, run.spec), spec.trials)
+    return replace(run, parameters={path: run.parameters[path] for path in point}, trials=trials), advice
 
 
 class _PointPlanner:
@@ -220,6 +225,11 @@ def _as_understood(path: str, point: Point, spec: Spec) -> JsonValue:
     """A number that arrived as text, as "1e-3" does from a YAML 1.1 reader, is reported as the number."""
     if not isinstance(value := point[path], str):
         return value
+    number = _value_at(path, point, spec)
+    return number if isinstance(number, int | float) and math.isfinite(number) else value
+
+
+def _value_at(path: str, point: Point, spec: Spec) -> object:
     node: object = spec
     parts = path.strip().lower().split(".")
     for depth, part in enumerate(parts):
@@ -230,7 +240,7 @@ def _as_understood(path: str, point: Point, spec: Spec) -> JsonValue:
             node = node[sum(before)] if is_kept and sum(before) < len(node) else None
         else:
             node = getattr(node, part, None)
-    return node if isinstance(node, int | float) and math.isfinite(node) else value
+    return node
 
 
 class _Findings:

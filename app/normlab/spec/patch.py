@@ -1,5 +1,6 @@
 """Assignment by dotted paths, for sweep points and reruns."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,6 +33,22 @@ def apply_patch(document: Document, patch: Mapping[str, Any]) -> Document:
             raise Invalid.at(place, "is not a dotted path, such as training.batch_size")
         document = _assign(document, parts, patch[path], place)
     return document
+
+
+def patch_experiment(document: Document, patch: Mapping[str, Any]) -> Document:
+    """As `apply_patch`, but a path that is set is no longer swept or tuned."""
+    document = dict(document)
+    for key, name in (("sweep", "sweep"), ("tune", "search")):
+        if not isinstance(varied := document.get(key), dict):
+            continue
+        document[key] = {path: values for path, values in varied.items() if path not in patch}
+        for other, path in itertools.product(document[key], patch):
+            if overrides(other, path):
+                message = f"the {name} over {other} would undo it; set {other} too, or edit the {name}"
+                raise Invalid.at(path, message)
+    if document.get("tune") == {}:
+        document.pop("trials", None)
+    return apply_patch(document, patch)
 
 
 def overrides(later: str, earlier: str) -> bool:

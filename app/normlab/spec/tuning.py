@@ -1,6 +1,7 @@
 """What `tune` may search: a range of numbers, or a list of values."""
 
 import math
+from collections.abc import Collection, Mapping
 from typing import Annotated, Self
 
 from pydantic import Field, JsonValue, ValidatorFunctionWrapHandler, WrapValidator, model_validator
@@ -50,3 +51,14 @@ def _one_message(value: object, _: ValidatorFunctionWrapHandler) -> object:
 
 
 Dimension = Annotated[Range | Annotated[list[JsonValue], Field(min_length=1)], WrapValidator(_one_message)]
+
+
+def trial_budget(space: Mapping[str, Range | list[JsonValue]], whole: Collection[str], trials: int) -> int:
+    """Fewer than `trials` where there are fewer combinations. `whole` are the ranges of whole numbers."""
+    combinations = 1
+    for path, dimension in space.items():
+        if isinstance(dimension, list):
+            combinations *= len(dimension)
+        else:
+            combinations *= int(dimension.high - dimension.low) + 1 if path in whole else trials
+    return min(trials, combinations)

@@ -5,7 +5,6 @@ import statistics
 import warnings
 from collections.abc import Sequence
 
-from normlab.metrics import Metric
 from normlab.records import Record
 
 
@@ -16,11 +15,6 @@ class Estimate(Record):
     """Divides by n − 1. Null for fewer than two runs."""
     ci95: tuple[float, float] | None = None
     """Student's 95% interval for the mean. Null for fewer than two runs."""
-
-
-def possible_interval(score: Estimate, metric: Metric) -> tuple[float, float] | None:
-    """Student's interval over a few seeds can reach past what the metric can be."""
-    return score.ci95 and (metric.clip(score.ci95[0]), metric.clip(score.ci95[1]))
 
 
 def estimate(values: Sequence[float]) -> Estimate:

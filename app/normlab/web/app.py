@@ -12,6 +12,7 @@ from normlab.service.context import Service
 from normlab.web.access import AccessControl
 from normlab.web.api import (
     checkpoints,
+    comparisons,
     datasets,
     events,
     experiments,
@@ -64,6 +65,7 @@ def create_app(service: Service) -> FastAPI:
     api = APIRouter(prefix=PREFIX, responses=problems(Unauthorized, Forbidden, Invalid, Unavailable))
     for module in (
         experiments,
+        comparisons,
         summary,
         runs,
         results,

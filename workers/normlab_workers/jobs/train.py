@@ -4,9 +4,10 @@ import traceback
 from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib.metadata import version
 
+from normlab.tuning.trials import TrialResult
 from normlab_workers.models.export import require_onnx
 from normlab_workers.models.network import uses_own_kernels
-from normlab_workers.protocol import Failed, Outcome, Started, Stopped, Succeeded, Train
+from normlab_workers.protocol import Failed, Outcome, Started, Stopped, Succeeded, Train, TrialEnded
 from normlab_workers.runtime.channel import Channel, Interrupted
 from normlab_workers.runtime.devices import check_device, job_environment, rank_devices
 from normlab_workers.runtime.failures import CannotTrain, Diverged, describe_failure
@@ -88,8 +89,10 @@ class _Attempt:
         if trainer.step:
             self._channel.log(f"Going on from step {trainer.step:,}.")
 
-    def _succeed(self) -> Succeeded:
+    def _succeed(self) -> Succeeded | TrialEnded:
         trainer = self._trainer
+        if self._command.trial:
+            return TrialEnded(result=trainer.trial_result())
         assert trainer.final is not None
         outcome, checkpoints = conclude(trainer.setup, trainer.model, trainer.final, self._channel)
         if self._publisher is not None:
@@ -110,7 +113,10 @@ class _Attempt:
         self._channel.log(f"Stopped at step {self._trainer.step:,}.")
         return Stopped()
 
-    def _diverge(self, divergence: Diverged) -> Failed:
+    def _diverge(self, divergence: Diverged) -> Failed | TrialEnded:
+        if self._command.trial:
+            self._channel.log(f"{divergence}.")
+            return TrialEnded(result=TrialResult(outcome="diverged"))
         assert self._trainer.final is not None
         self._save(self._trainer.final.checkpoints)
         failure = explain_divergence(self._trainer.setup, self._trainer.model, divergence)
@@ -119,4 +125,4 @@ class _Attempt:
 
     def _save(self, checkpoints: Checkpoints, state: State | None = None) -> None:
         if self._publisher is not None:
-            self._publisher.save(checkpoints, state)
+            self._publisher.save({} if self._command.trial else checkpoints, state)

@@ -7,10 +7,11 @@ from normlab.records import WEIGHTS_FILE, InterruptionCause, RunError
 from normlab.service import sources
 from normlab.service.context import Service
 from normlab.service.integrity import Damaged, Stored, require_whole, whole_folder
+from normlab.service.queue import trials
 from normlab.service.store.checkpoints import remove_unused_folders
 from normlab.service.store.tables import Dataset, Run
 from normlab.spec import Spec
-from normlab_workers.protocol import Event, Failed, Outcome, Succeeded, Train
+from normlab_workers.protocol import Event, Failed, Outcome, Succeeded, Train, TrialEnded, TrialOrders
 from normlab_workers.supervisor.attempt import Attempt, CannotBegin
 from normlab_workers.supervisor.capacity import Allocation
 from normlab_workers.supervisor.process import Exited
@@ -39,6 +40,7 @@ class RunAttempt(Attempt[Run]):
             spec=Spec.model_validate(self._job.spec),
             architecture=architecture,
             first_weights=self._local(weights) / WEIGHTS_FILE if weights else None,
+            trial=None if self._job.trial is None else self._trial_orders(),
             dataset_folder=self._local(dataset),
             work_folder=folder / "work",
             resume_folder=rewind_to_saved_state(self._journal, self._service.storage, folder),
@@ -54,6 +56,9 @@ class RunAttempt(Attempt[Run]):
         self._in_use.append((row, folder))
         return folder
 
+    def _trial_orders(self) -> TrialOrders:
+        return TrialOrders(completed_curves=self._journal.write(trials.completed_curves))
+
     def _record(self, event: Event) -> None:
         self._journal.record(event)
 
@@ -68,6 +73,10 @@ class RunAttempt(Attempt[Run]):
             outcome = Failed(code="internal", message=str(damage))
         if isinstance(outcome, Succeeded):
             return self._journal.succeed(outcome)
+        if isinstance(outcome, TrialEnded):
+            trial = self._journal.end_trial(outcome.result)
+            self._service.reconciler.nudge()
+            return trial
         assert isinstance(outcome, Failed)
         return self._journal.fail(RunError(code=outcome.code, message=outcome.message), outcome.measurements)
 

@@ -11,11 +11,12 @@ from normlab.diagnosis import Measurements
 from normlab.records import InterruptionCause, RunError, StoredFile
 from normlab.service import ingest
 from normlab.service.context import Service
-from normlab.service.queue import transitions
+from normlab.service.queue import transitions, trials
 from normlab.service.queue.leases import Lease
 from normlab.service.store import checkpoints
 from normlab.service.store.files import describe_files
 from normlab.service.store.tables import ResumeState, Run
+from normlab.tuning.trials import TrialResult
 from normlab_workers import protocol
 from normlab_workers.supervisor.journal import Journal
 
@@ -48,7 +49,15 @@ class RunJournal(Journal[Run]):
                 outcome.confusion_matrix,
                 outcome.evaluation,
                 outcome.measurements,
+                outcome.jackknife,
             )
+            return run
+
+        return self.write(change)
+
+    def end_trial(self, result: TrialResult) -> Run:
+        def change(session: Session, run: Run) -> Run:
+            trials.end(session, run, result)
             return run
 
         return self.write(change)

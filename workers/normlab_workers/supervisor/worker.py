@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 
 from celery import signals
 from celery.apps.worker import Worker
@@ -14,6 +15,7 @@ from celery.worker import state
 
 from normlab.errors import CannotStart
 from normlab.records import DeviceReport
+from normlab.service import tuning
 from normlab.service.context import Service, starting
 from normlab.service.logging_setup import configure_logging
 from normlab.service.queue.broker import WAKE_UP_TASK, Broker, queue_name
@@ -62,7 +64,8 @@ def run_worker(
         dispatcher = Dispatcher(service, name, capacity, pool, reserved, scratch)
         broker = Broker(settings)
         broker.declare(len(gpus))
-        with _announced(service, name, capacity, devices, dispatcher.stopping), service.reconciler.running():
+        reconciling = service.reconciler.running(partial(tuning.advance, service))
+        with _announced(service, name, capacity, devices, dispatcher.stopping), reconciling:
             _consume(broker, name, len(gpus), dispatcher)
 
 

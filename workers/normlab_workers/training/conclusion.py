@@ -35,7 +35,9 @@ def conclude(
     def evaluate(scored: nn.Module, split: DeviceSplit) -> ScoredSplit:
         return setup.evaluate(scored, split, Ranks(), channel.check_stop)
 
-    test = evaluate(_copy_with(model, best), test_split)
+    best_model = _copy_with(model, best)
+    val, test = evaluate(best_model, setup.val), evaluate(best_model, test_split)
+    del best_model  # The examination makes copies of its own.
     best = replace(best, scores=Scores(val=best.scores.val, test=test.scores))
     checkpoints: dict[CheckpointRef, Checkpoint] = {"best": best, "last": last}
     examination = examine(setup, _copy_with(model, last), last.step, channel.check_stop)
@@ -48,6 +50,7 @@ def conclude(
     results = Results(
         best_step=best.step,
         samples_per_second=setup.batches.samples_up_to(last.step) / final.state.position.training_seconds,
+        activation_bytes=final.state.position.activation_bytes,
         scores=SplitScores(val=best.scores.val, test=best.scores.test),
         baseline=SplitScores(val=setup.val_baseline, test=setup.task.baseline(test.targets)),
         **best.scores.model_dump(exclude={"val", "test"}),
@@ -63,6 +66,7 @@ def conclude(
         results=results,
         confusion_matrix=confusion,
         evaluation=evaluation,
+        jackknife=setup.task.jackknife(val.outputs, val.targets),
         measurements=examination.measurements,
     )
     return outcome, checkpoints

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from normlab.records import CheckpointRef, Record, Scores
 from normlab_workers.models.files import Tensors, read_tensors, write_tensors
 from normlab_workers.models.weights import Checkpoint
@@ -22,12 +24,16 @@ class ValidationHistory(Record):
     score_to_beat: float | None = None
     since_improvement: int = 0
     """Validations in a row that early stopping counts as no progress."""
+    checks: list[float] = Field(default_factory=list)
+    """A trial's best score so far, at each step at which it could have been pruned."""
+    is_pruned: bool = False
 
 
 class Position(Record):
     step: int
     training_seconds: float
     validation: ValidationHistory
+    activation_bytes: int | None = None
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from normlab.datasets.format import PreparedDataset
-from normlab.metrics import MOST_RANKED_CLASSES, TASK_METRICS, Metric, positive_class
-from normlab.records import Evaluation, Mistake, SparseConfusionMatrix
+from normlab.metrics import AUC, AVERAGE_PRECISION, MOST_RANKED_CLASSES, TASK_METRICS, Metric, positive_class
+from normlab.records import Evaluation, Jackknife, Mistake, SparseConfusionMatrix
 from normlab.scoring import ClassChoices, ClassPredictions, class_scores, regression_scores
 from normlab.spec import Training
 from normlab.spec.training import class_weights, deciding_metric
 
+JACKKNIFE_GROUPS = 32
 MOST_CURVES = 6
 MOST_POINTS = 1000
 MOST_MISTAKES = 12
@@ -45,12 +46,23 @@ class Task(ABC):
         return outputs
 
     @abstractmethod
-    def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
-        """All that are defined, from a split's condensed outputs and its targets, on the CPU."""
+    def scores(self, outputs: Tensor, targets: Tensor, only: str | None = None) -> dict[str, float]:
+        """All that are defined, or at least the `only` one, from condensed outputs and targets on the CPU."""
 
     def score(self, outputs: Tensor, targets: Tensor, metric: Metric | None = None) -> float:
         """The deciding metric, or another. NaN where these targets leave it undefined."""
-        return self.scores(outputs, targets).get((metric or self.metric).name, math.nan)
+        name = (metric or self.metric).name
+        return self.scores(outputs, targets, name).get(name, math.nan)
+
+    def jackknife(self, outputs: Tensor, targets: Tensor) -> Jackknife | None:
+        """None where leaving some samples out leaves the score undefined, as with a single positive one."""
+        count = min(JACKKNIFE_GROUPS, len(targets))
+        if count < 2:
+            return None
+        # RandomState's stream never changes, so the runs of different releases still share their groups.
+        groups = torch.from_numpy(np.random.RandomState(0).permutation(len(targets)) % count)
+        scores = [self.score(outputs[groups != each], targets[groups != each]) for each in range(count)]
+        return Jackknife(samples=len(targets), scores=scores) if all(map(math.isfinite, scores)) else None
 
     def baseline(self, targets: Tensor) -> dict[str, float]:
         return self.scores(self.condense(self.baseline_output.expand(len(targets), -1), targets), targets)
@@ -103,8 +115,9 @@ class Classification(Task):
     def summed_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return functional.cross_entropy(outputs, targets, reduction="sum")
 
-    def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
-        return self._seen(outputs, targets).scores()
+    def scores(self, outputs: Tensor, targets: Tensor, only: str | None = None) -> dict[str, float]:
+        seen = self._seen(outputs, targets)
+        return seen.scores() if only in (None, AUC.name, AVERAGE_PRECISION.name) else seen.counted_scores()
 
     def predict(self, outputs: Tensor) -> Tensor:
         return outputs.argmax(1)
@@ -183,7 +196,7 @@ class Regression(Task):
     def summed_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self._squared_errors(outputs.squeeze(1), targets).sum()
 
-    def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+    def scores(self, outputs: Tensor, targets: Tensor, only: str | None = None) -> dict[str, float]:
         return regression_scores(self.predict(outputs).numpy(), targets.numpy(), self._std)
 
     def predict(self, outputs: Tensor) -> Tensor:

@@ -5,13 +5,18 @@ import math
 import time
 from collections.abc import Callable
 
+from torch import Tensor
+
 from normlab.probes.recorder import Recorder
 from normlab.records import CheckpointRef
+from normlab.tuning.trials import TrialResult
 from normlab_workers.models.weights import Checkpoint, copy_weights
 from normlab_workers.protocol import StatisticsRecorded, Train
+from normlab_workers.runtime.activations import saved_activations
 from normlab_workers.runtime.channel import Channel, Interrupted
 from normlab_workers.runtime.devices import rank_devices
 from normlab_workers.runtime.failures import Diverged
+from normlab_workers.training.data.batches import Batch
 from normlab_workers.training.examination import planned_norms
 from normlab_workers.training.learner import Learner, reads_each_loss
 from normlab_workers.training.optimizers import learning_rate
@@ -39,7 +44,7 @@ class Action(enum.IntEnum):
 class Trainer:
     def __init__(self, command: Train, channel: Channel, ranks: Ranks) -> None:
         self.setup = setup = Setup(command, rank_devices(command)[ranks.rank])
-        self._learner, self._validation = Learner(setup, ranks), Validation(setup, channel)
+        self._learner, self._validation = Learner(setup, ranks), Validation(setup, channel, command.trial)
         self.model = self._learner.model
         self.step = 0
         self.final: Snapshot | None = None
@@ -48,8 +53,10 @@ class Trainer:
         self._channel, self._ranks = channel, ranks
         self._training_seconds = 0.0
         self._series, self._train_score = SeriesLog(channel), TrainScore(setup.task, ranks)
-        norms = planned_norms(self.model, setup.plan)
+        # Nobody reads a trial's layer statistics.
+        norms = [] if command.trial else planned_norms(self.model, setup.plan)
         self._recorder = Recorder(norms, setup.total_steps, self._validation.early_steps())
+        self._activation_bytes: int | None = None
         self._summary_steps = min(math.ceil(setup.total_steps / SUMMARY_POINTS), MOST_STEPS_IN_A_SUMMARY)
         self._report_at, self._save_at = 0.0, math.inf
         if command.resume_folder is not None:
@@ -75,11 +82,11 @@ class Trainer:
             self._record_statistics(0)
         self._validate()  # A stop may have cut it short.
         self._save_at = time.monotonic() + self.setup.spec.checkpoints.every_seconds
-        while self.step < self.setup.total_steps and not self._validation.out_of_patience:
+        while self.step < self.setup.total_steps and not self._validation.has_given_up:
             started = time.monotonic()
             self._train_step()
             action = self._ranks.agree(self._due_action())
-            if action or self._validation.is_due(self.step):
+            if action or self._validation.is_due(self.step) or self._validation.is_check_due(self.step):
                 self.report()
             self._training_seconds += time.monotonic() - started
             if action == Action.STOP:
@@ -93,7 +100,7 @@ class Trainer:
         step = self.step + 1
         batch = self.setup.batches.at(step, self._ranks)
         with self._recorder.watching(step):
-            outputs, loss = self._learner.differentiate(batch)
+            outputs, loss = self._learner.differentiate(batch) if step > 1 else self._measured(batch)
         self._series.add(TRAIN_LOSS, step, loss)
         if isinstance(loss, float) and not math.isfinite(loss):
             self._series.flush()  # raises Diverged
@@ -106,6 +113,12 @@ class Trainer:
             self._series.add("lr", step, lr)
         if self._recorder.is_due(step):
             self._record_statistics(step)
+
+    def _measured(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
+        with saved_activations(self.model) as sizes:
+            outputs_and_loss = self._learner.differentiate(batch)
+        self._activation_bytes = sum(sizes.values())
+        return outputs_and_loss
 
     def _due_action(self) -> Action:
         if self._channel.stop is not None:
@@ -120,12 +133,14 @@ class Trainer:
         self._report_at = time.monotonic() + REPORT_SECONDS
 
     def _validate(self) -> None:
-        if not self._validation.is_due(self.step):
-            return
-        with self._ranks.averaged(self.model):
-            self._validation.score(self.model, self.step, self._ranks, self._check_stop)
-        if self._validation.out_of_patience and not self._recorder.is_due(self.step):
-            self._record_statistics(self.step)
+        if self._validation.is_due(self.step):
+            with self._ranks.averaged(self.model):
+                self._validation.score(self.model, self.step, self._ranks, self._check_stop)
+            if self._validation.out_of_patience and not self._recorder.is_due(self.step):
+                self._record_statistics(self.step)
+        if self._validation.is_check_due(self.step):
+            with self._ranks.averaged(self.model):
+                self._validation.check_trial(self.model, self.step, self._ranks, self._check_stop)
 
     def _check_stop(self) -> None:
         if self._ranks.agree(self._channel.stop is not None):
@@ -146,9 +161,15 @@ class Trainer:
     def checkpoints(self) -> dict[CheckpointRef, Checkpoint]:
         return self._validation.checkpoints(self.step, copy_weights(self.model))
 
+    def trial_result(self) -> TrialResult:
+        return self._validation.trial_result()
+
     def _snapshot(self) -> Snapshot:
         position = Position(
-            step=self.step, training_seconds=self._training_seconds, validation=self._validation.history
+            step=self.step,
+            training_seconds=self._training_seconds,
+            validation=self._validation.history,
+            activation_bytes=self._activation_bytes,
         )
         sections = {
             **self._learner.state(),
@@ -160,6 +181,7 @@ class Trainer:
 
     def _restore(self, state: State) -> None:
         self.step, self._training_seconds = state.position.step, state.position.training_seconds
+        self._activation_bytes = state.position.activation_bytes
         self._learner.load_state(state.sections)
         self._validation.history = state.position.validation
         self._validation.best_weights = state.sections.get("best", {})

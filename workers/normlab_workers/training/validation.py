@@ -8,9 +8,11 @@ from torch import nn
 from normlab.metrics import LOSS
 from normlab.records import CheckpointRef, Scores, Series
 from normlab.spec import steps_per_epoch
+from normlab.tuning.pruning import check_steps, is_hopeless
+from normlab.tuning.trials import TrialResult
 from normlab_workers.models.files import Tensors
 from normlab_workers.models.weights import Checkpoint, copy_weights
-from normlab_workers.protocol import Progress
+from normlab_workers.protocol import Progress, TrialOrders
 from normlab_workers.runtime.channel import Channel
 from normlab_workers.runtime.failures import Diverged
 from normlab_workers.training.ranks.group import Ranks
@@ -23,7 +25,7 @@ MOST_EPOCHS_BETWEEN_CHANCES_TO_STOP = 10
 
 
 class Validation:
-    def __init__(self, setup: Setup, channel: Channel) -> None:
+    def __init__(self, setup: Setup, channel: Channel, trial: TrialOrders | None = None) -> None:
         self.history = ValidationHistory()
         self.best_weights: Tensors = {}
         self._setup, self._channel = setup, channel
@@ -35,6 +37,7 @@ class Validation:
         self._interval = epoch * (
             min(epochs, MOST_EPOCHS_BETWEEN_CHANCES_TO_STOP) if self._early_stopping else epochs
         )
+        self._trial, self._check_steps = trial, check_steps(self._last_step) if trial else []
 
     def is_due(self, step: int) -> bool:
         return (step % self._interval == 0 or step == self._last_step) and step > self.history.latest_step
@@ -48,6 +51,10 @@ class Validation:
     def out_of_patience(self) -> bool:
         rule = self._early_stopping
         return rule is not None and self.history.since_improvement >= rule.patience
+
+    @property
+    def has_given_up(self) -> bool:
+        return self.out_of_patience or self.history.is_pruned
 
     def score(self, model: nn.Module, step: int, ranks: Ranks, check_stop: Callable[[], None]) -> None:
         scores = self._setup.evaluate(model, self._setup.val, ranks, check_stop).scores
@@ -70,6 +77,34 @@ class Validation:
             f"Step {step:,} of {self._last_step:,}: {shown}{' (best)' if history.best_step == step else ''}"
         )
         self._count_patience(scores[self._metric.name], step)
+
+    def is_check_due(self, step: int) -> bool:
+        return step in self._check_steps[len(self.history.checks) :]
+
+    def check_trial(self, model: nn.Module, step: int, ranks: Ranks, check_stop: Callable[[], None]) -> None:
+        """Prunes it if it is hopeless. Between validations it takes a score that chooses no checkpoint."""
+        assert self._trial is not None
+        history, metric = self.history, self._metric
+        seen = [*history.checks, *([history.best.val[metric.name]] if history.best_step else [])]
+        if history.latest_step != step:
+            seen.append(self._setup.evaluate(model, self._setup.val, ranks, check_stop).scores[metric.name])
+        history.checks = [*history.checks, min(seen, key=metric.sort_key)]
+        history.is_pruned = is_hopeless(history.checks, self._trial.completed_curves, metric)
+        if history.is_pruned:
+            shown = metric.show(history.checks[-1])
+            self._channel.log(
+                f"Pruned at step {step:,}: val {metric.label} {shown} trails the earlier trials."
+            )
+
+    def trial_result(self) -> TrialResult:
+        history = self.history
+        score = history.checks[-1] if history.is_pruned else history.best.val[self._metric.name]
+        return TrialResult(
+            outcome="pruned" if history.is_pruned else "completed",
+            score=score if math.isfinite(score) else None,
+            loss=history.best.val_loss,
+            curve=history.checks,
+        )
 
     def checkpoints(self, step: int, weights: Tensors) -> dict[CheckpointRef, Checkpoint]:
         """`last`, which has these weights, and `best`, as far as they exist yet."""

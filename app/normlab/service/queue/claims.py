@@ -19,6 +19,9 @@ SMALL_INPUT_BYTES = 1_000_000
 # About what it takes to start a process. A small prediction waits this long for the one that is warm.
 SMALL_INPUT_PATIENCE_SECONDS = 3
 
+IS_READY = Run.trials_awaited == 0
+"""A run is queued from the start, but is for no worker to take until its values are tuned."""
+
 
 def threads_for(requested: int | None, multiply_adds_per_step: int) -> int | None:
     """A run's threads as far as its spec settles them. None leaves them to the cores of its first worker."""
@@ -44,7 +47,7 @@ class JobQueue(Generic[J]):
 
 
 def gpu_runs(cores: int, gpus: int) -> JobQueue[Run]:
-    accepts = and_(Run.wanted_device != "cpu", Run.ranks <= gpus)
+    accepts = and_(IS_READY, Run.wanted_device != "cpu", Run.ranks <= gpus)
     threads = func.coalesce(Run.threads, max(cores // max(gpus, 1), 1))
     return JobQueue(Run, accepts, Run.ranks.expression, (Run.priority.desc(),), {"threads": threads})
 
@@ -53,7 +56,7 @@ def cpu_runs(cores: int, gpus: int) -> JobQueue[Run]:
     accepts = or_(Run.wanted_device == "cpu", and_(Run.wanted_device == "auto", Run.ranks > gpus))
     threads = func.coalesce(Run.threads, case((Run.ranks < cores, cores // Run.ranks), else_=1))
     takes = case((threads * Run.ranks < cores, threads * Run.ranks), else_=cores)
-    return JobQueue(Run, accepts, takes, (Run.priority.desc(),), {"threads": threads})
+    return JobQueue(Run, and_(IS_READY, accepts), takes, (Run.priority.desc(),), {"threads": threads})
 
 
 _IS_SMALL = Prediction.input_bytes <= SMALL_INPUT_BYTES
@@ -64,7 +67,7 @@ OTHER_PREDICTIONS = JobQueue(Prediction, or_(~_IS_SMALL, _IS_OVERDUE), takes=lit
 
 def any_waits(session: Session, gpus: int) -> bool:
     """Whether a job waits that a worker with so many GPUs could take."""
-    could_take = {Run: or_(Run.wanted_device != "cuda", Run.ranks <= gpus), Prediction: true()}
+    could_take = {Run: IS_READY & or_(Run.wanted_device != "cuda", Run.ranks <= gpus), Prediction: true()}
     waiting = (exists().where(table.status == "queued", fits) for table, fits in could_take.items())
     return bool(session.scalar(select(or_(*waiting))))
 

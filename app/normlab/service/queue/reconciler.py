@@ -7,7 +7,7 @@ and a message that is lost is sent again a moment later.
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -39,8 +39,9 @@ class Reconciler:
         self._stopped = threading.Event()
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        thread = threading.Thread(target=self._loop, name="reconciler", daemon=True)
+    def running(self, add_due_jobs: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """`add_due_jobs` is called ahead of each reconciliation."""
+        thread = threading.Thread(target=self._loop, args=(add_due_jobs,), name="reconciler", daemon=True)
         thread.start()
         # A thread of its own: slow storage must not hold up a wake-up.
         threading.Thread(target=self._sweep, name="sweeper", daemon=True).start()
@@ -60,11 +61,12 @@ class Reconciler:
             self._requeue_lost_jobs()
         self._wake_idle_workers()
 
-    def _loop(self) -> None:
+    def _loop(self, add_due_jobs: Callable[[], None]) -> None:
         last_problem, reachable_since = None, time.monotonic()
         while not self._stopped.is_set():
             self._nudged.clear()
             try:
+                add_due_jobs()
                 # While the database is down every lease runs out, so workers get time to renew theirs.
                 self.reconcile(
                     trust_leases=time.monotonic() - reachable_since > self._settings.lease_seconds / 2

@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, case, func, or_, select
 from sqlalchemy.orm import Session, load_only, selectinload
 
 from normlab.answers import ExperimentOverview
-from normlab.diagnosis import Health
+from normlab.diagnosis.findings import HEALTH_PRECEDENCE, Health, worst_health
 from normlab.errors import NotFound
 from normlab.records import FINISHED, Status
 from normlab.service.store.paging import PageRequest, SortKey, read_page
@@ -16,15 +16,15 @@ from normlab.service.store.tables import Experiment, ExperimentTag, Run, RunTag
 from normlab.summary import best_run, ranking_metric
 from normlab.text import caseless
 
-# An experiment has the first of these that any of its runs has.
+# An experiment has the first of these that any of its runs has. Of its trials, only a running one counts.
 STATUS_PRECEDENCE: tuple[Status, ...] = ("running", "queued", "paused", "failed", "cancelled", "succeeded")
-HEALTH_PRECEDENCE: tuple[Health, ...] = ("error", "warning", "healthy")
 
 
 def overview_of(experiment: Experiment) -> ExperimentOverview:
     runs = experiment.runs
     counts = Counter(run.status for run in runs)
-    healths = {run.health for run in runs}
+    trials, trials_to_come = experiment.trials, _trials_to_come(experiment)
+    is_trying = any(trial.status == "running" for trial in trials)
     metric = ranking_metric(runs)
     best = best_run(runs, metric)
     return ExperimentOverview(
@@ -33,9 +33,11 @@ def overview_of(experiment: Experiment) -> ExperimentOverview:
         kind=experiment.kind,
         tags=experiment.tags,
         notes=experiment.notes,
-        status=min(counts, key=STATUS_PRECEDENCE.index),
+        status="running" if is_trying else min(counts, key=STATUS_PRECEDENCE.index),
         run_counts=counts,
-        progress=_progress(runs),
+        trials=len(trials) + len(trials_to_come),
+        trials_ended=sum(trial.status in FINISHED for trial in trials),
+        progress=_progress([*runs, *trials], sum(trials_to_come)),
         datasets=sorted({run.dataset for run in runs if run.dataset}),
         best_run_id=best.id if best else None,
         metric=metric,
@@ -43,24 +45,34 @@ def overview_of(experiment: Experiment) -> ExperimentOverview:
         best_val_accuracy=max(
             (run.val_accuracy for run in runs if run.val_accuracy is not None), default=None
         ),
-        health=next((health for health in HEALTH_PRECEDENCE if health in healths), None),
+        health=worst_health(run.health for run in runs),
         origin_run_id=experiment.origin_run_id,
         created_at=experiment.created_at,
     )
 
 
-def _progress(runs: Sequence[Run]) -> float:
+def _trials_to_come(experiment: Experiment) -> list[int]:
+    """The steps of each, which are taken to be those of the runs that wait for it."""
+    made = Counter(trial.point for trial in experiment.trials)
+    waiting = {run.point: run for run in experiment.runs if run.trials_awaited and run.status not in FINISHED}
+    return [
+        run.total_steps for point, run in waiting.items() for _ in range(run.trials_awaited - made[point])
+    ]
+
+
+def _progress(runs: Sequence[Run], steps_to_come: int) -> float:
     """A tracked run may overshoot its total, or have none: that one counts once it has ended."""
     totals = [run.total_steps or max(run.step, 1) for run in runs]
     done = (
         total if run.status in FINISHED else min(run.step, run.total_steps)
         for run, total in zip(runs, totals, strict=True)
     )
-    return sum(done) / sum(totals)
+    return sum(done) / (sum(totals) + steps_to_come)
 
 
 def _over_runs(aggregate: ColumnElement[Any]) -> ColumnElement[Any]:
-    return select(aggregate).where(Run.experiment_id == Experiment.id).scalar_subquery()
+    counts = or_(Run.trial.is_(None), Run.status == "running")
+    return select(aggregate).where(Run.experiment_id == Experiment.id, counts).scalar_subquery()
 
 
 def _first_rank(column: Any, precedence: Sequence[str]) -> ColumnElement[int]:
@@ -114,7 +126,10 @@ def list_experiments(
             Run.metric,
             Run.score,
             Run.health,
+            Run.point,
+            Run.trials_awaited,
         ),
+        selectinload(Experiment.trials).load_only(Run.status, Run.step, Run.total_steps, Run.point),
     )
     for tag in tags:
         its_own = Experiment.id.in_(select(ExperimentTag.experiment_id).filter_by(tag=tag))

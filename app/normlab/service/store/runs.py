@@ -1,4 +1,4 @@
-"""Finding and listing runs."""
+"""Finding and listing runs. A trial can be found by its id, but is in no list or count."""
 
 from collections.abc import Collection
 
@@ -41,7 +41,7 @@ def list_runs(
     wanted = {"experiment_id": experiment_id, "dataset": dataset, "health": health}
     query = (
         select(Run)
-        .filter_by(**{column: value for column, value in wanted.items() if value is not None})
+        .filter_by(trial=None, **{column: value for column, value in wanted.items() if value is not None})
         .options(
             selectinload(Run.interruptions),
             selectinload(Run.tag_rows),
@@ -64,7 +64,7 @@ def list_tags(session: Session) -> list[str]:
 
 
 def count_by_status(session: Session, experiment_id: int | None = None) -> dict[Status, int]:
-    query = select(Run.status, func.count()).group_by(Run.status)
+    query = select(Run.status, func.count()).filter_by(trial=None).group_by(Run.status)
     if experiment_id is not None:
         query = query.where(Run.experiment_id == experiment_id)
     return dict(session.execute(query).all())

@@ -27,6 +27,7 @@ from normlab.records import (
     DeviceReport,
     Evaluation,
     InterruptionCause,
+    Jackknife,
     PredictionError,
     PredictionSummary,
     ResultFormat,
@@ -42,6 +43,7 @@ from normlab.records import (
 from normlab.service.store.columns import Id, Instant, Prose, Serialized, SortedProse, now
 from normlab.spec.architecture import Architecture
 from normlab.text import caseless
+from normlab.tuning.trials import TrialResult
 
 NEVER_REUSE_IDS = {"sqlite_autoincrement": True}
 
@@ -174,8 +176,20 @@ class Experiment(Table):
     # For searching and sorting. SQLite knows letter case only in ASCII, and PostgreSQL by its locale.
     caseless_name: Mapped[str] = mapped_column(SortedProse, server_default="")
 
+    # As submitted, if it tunes. The defaults in `spec` would not follow a tuned field that they depend on.
+    document: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)
+
     runs: Mapped[list["Run"]] = relationship(
-        back_populates="experiment", order_by="Run.id", cascade="all, delete-orphan", passive_deletes=True
+        primaryjoin="and_(Run.experiment_id == Experiment.id, Run.trial.is_(None))",
+        back_populates="experiment",
+        order_by="Run.id",
+        cascade="all, delete-orphan",
+        passive_deletes=True,
+    )
+    trials: Mapped[list["Run"]] = relationship(
+        primaryjoin="and_(Run.experiment_id == Experiment.id, Run.trial.is_not(None))",
+        order_by="Run.id",
+        viewonly=True,
     )
     tag_rows: Mapped[list[ExperimentTag]] = relationship(cascade="all, delete-orphan", passive_deletes=True)
 
@@ -241,6 +255,14 @@ class Run(Job):
     wanted_device: Mapped[str]
     ranks: Mapped[int]
     threads: Mapped[int | None]
+    trials_awaited: Mapped[int] = mapped_column(default=0, server_default="0")
+
+    # For tuning. `trial` counts within a sweep point, and `round_start` is the first trial of its round.
+    point: Mapped[int | None]
+    trial: Mapped[int | None]
+    round_start: Mapped[int | None]
+    tuned: Mapped[dict[str, Any] | None]
+    trial_result: Mapped[TrialResult | None] = mapped_column(Serialized(TrialResult))
 
     # The attempt in hand.
     step: Mapped[int] = mapped_column(default=0)
@@ -269,6 +291,7 @@ class Run(Job):
 
     # Long values come last: SQLite reads a row from its start.
     results: Mapped[Results | None] = mapped_column(Serialized(Results))
+    jackknife: Mapped[Jackknife | None] = mapped_column(Serialized(Jackknife))
     error: Mapped[RunError | None] = mapped_column(Serialized(RunError))
     parameters: Mapped[dict[str, Any]]
     spec: Mapped[dict[str, Any]]
@@ -321,6 +344,7 @@ def _if_finite(value: float | None) -> float | None:
 
 
 Index("ix_runs_queue", Run.status, Run.priority.desc(), Run.id)
+Index("ix_runs_trial", Run.experiment_id, Run.point, Run.trial, unique=True)
 
 
 class Prediction(Job):

@@ -56,6 +56,7 @@ def validate_experiment(document: Document, service: CurrentService) -> Validati
     return Validation(
         spec=plan.spec.model_dump(mode="json"),
         runs=len(plan.runs),
+        trials=sum({run.point: run.trials for run in plan.runs}.values()),
         layers=first.network.describe(),
         parameter_count=first.network.parameter_count,
         total_steps=first.total_steps,

@@ -19,6 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from normlab.errors import Unavailable
 from normlab.records import Status
+from normlab.service.queue.claims import IS_READY
 from normlab.service.store.columns import now
 from normlab.service.store.database import Database
 from normlab.service.store.runs import count_by_status
@@ -59,7 +60,7 @@ class QueueCollector(Collector):
         with self._database.reading() as session:
             counts, workers = count_by_status(session), list_workers(session)
             oldest, clock = session.execute(
-                select(func.min(Run.created_at), now()).where(Run.status == "queued")
+                select(func.min(Run.created_at), now()).where(Run.status == "queued", IS_READY)
             ).one()
 
         runs = GaugeMetricFamily("normlab_runs", "Runs by status.", labels=["status"])

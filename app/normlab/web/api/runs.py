@@ -14,7 +14,7 @@ from normlab.records import Status
 from normlab.service import experiments, labeling
 from normlab.service.context import Service
 from normlab.service.describe import describe_run, describe_runs
-from normlab.service.queue import transitions
+from normlab.service.queue import transitions, trials
 from normlab.service.store import runs as stored
 from normlab.service.store import tables
 from normlab.service.store.checkpoints import tidy_up_after
@@ -190,8 +190,9 @@ def _steer(service: Service, run_id: int, transition: Callable[[Session, tables.
     with service.database.writing() as session:
         row = stored.find_run(session, run_id, lock=True)
         transition(session, row)
+        followers = trials.follow(session, row)
         session.flush()
         run = describe_run(session, row)
     service.reconciler.nudge()
-    tidy_up_after(service.database, service.storage, [row])
+    tidy_up_after(service.database, service.storage, [row, *followers])
     return run

@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Response
 
 from normlab.errors import NotFound
+from normlab.service.describe import summary_of
 from normlab.service.store.experiments import find_experiment
-from normlab.summary import Summary, summarize, to_csv
+from normlab.summary import Summary, to_csv
 from normlab.web.dependencies import Reading, RowId
 from normlab.web.problems import problems
 
@@ -23,8 +24,8 @@ def get_summary(
     session: Reading,
     form: Annotated[Literal["json", "csv"], Query(alias="format")] = "json",
 ) -> Summary | Response:
-    """Each sweep point's scores over its seeds, their ranking, and whether the lead is only noise."""
-    summary = summarize(find_experiment(session, experiment_id).runs)
+    """Each sweep point's scores over its seeds, and which norms are best under each condition."""
+    summary = summary_of(find_experiment(session, experiment_id))
     if form == "json":
         return summary
     disposition = f'attachment; filename="experiment-{experiment_id}-summary.csv"'

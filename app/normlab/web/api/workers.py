@@ -4,6 +4,7 @@ from fastapi import APIRouter
 from sqlalchemy import func, select
 
 from normlab.answers import Worker, Workers
+from normlab.service.queue.claims import IS_READY
 from normlab.service.store import workers as stored
 from normlab.service.store.tables import Run
 from normlab.web.dependencies import Reading
@@ -18,5 +19,5 @@ def list_workers(session: Reading) -> Workers:
     workers = [Worker.model_validate(row) for row in stored.list_workers(session)]
     for worker in workers:
         worker.run_ids = [run_id for name, run_id in running if name == worker.name]
-    queued = session.execute(select(func.count()).where(Run.status == "queued")).scalar_one()
+    queued = session.execute(select(func.count()).where(Run.status == "queued", IS_READY)).scalar_one()
     return Workers(items=workers, queued_runs=queued)

@@ -36,6 +36,8 @@ class Line(Record):
     low: list[float] = Field(default_factory=list)
     """With `high`, a band around the line."""
     high: list[float] = Field(default_factory=list)
+    hollow: list[bool] = Field(default_factory=list)
+    """If given, every point is drawn, and these as outlines."""
     faint: bool = False
     dots: bool = False
     """Whether to draw the points alone."""

@@ -6,14 +6,16 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 
 from normlab.answers import ExperimentOverview
-from normlab.service.scores import recommended_first
-from normlab.service.store.checkpoints import list_checkpoints
+from normlab.service.describe import summary_of
 from normlab.service.store.experiments import find_experiment, overview_of
-from normlab.service.store.tables import Checkpoint, Experiment, Run
-from normlab.summary import best_run, summarize
+from normlab.service.store.tables import Experiment, Run
+from normlab.summary import SummaryItem
+from normlab.summary.verdicts import caveats
+from normlab.tuning.trials import Trial
 from normlab.web.api.runs import Order as RunOrder
 from normlab.web.dependencies import Reading, RowId
 from normlab.web.pages.charts import LineChart
+from normlab.web.pages.comparisons import Panel, panels
 from normlab.web.pages.lists import ListPage, RunFilters, run_list
 from normlab.web.pages.mean_curves import MeanCurves, mean_curves, series_of, telling_metric
 from normlab.web.pages.rendering import render
@@ -35,11 +37,12 @@ class ExperimentPage:
     experiment: Experiment
     overview: ExperimentOverview
     sweep: Sweep
+    is_tuned: bool
+    panels: list[Panel]
+    caveats: list[str]
     standings: list[Standing]
-    best_run: Run | None
-    """The best seed of the leading point."""
-    checkpoints: list[Checkpoint]
-    """Those of the best run, the recommended one first."""
+    """Empty where the panels show every point."""
+    trials: list[tuple[SummaryItem, Trial]]
     sick_runs: list[Run]
     score_chart: LineChart | None
     curves: MeanCurves
@@ -54,19 +57,20 @@ def show_experiment(
     experiment = find_experiment(session, experiment_id)
     is_tracked = experiment.kind == "tracked"
     norm_type = "" if is_tracked else experiment.spec["network"]["norm"]["type"]
-    sweep = Sweep(summarize(experiment.runs), norm_type, varied_only=is_tracked)
-    standings = sweep.standings()[:MOST_STANDINGS]
-    leading_ids = set(standings[0].item.run_ids)
-    leading = [run for run in experiment.runs if run.id in leading_ids and run.status == "succeeded"]
+    summary, is_tuned = summary_of(experiment), bool(experiment.spec.get("tune"))
+    sweep = Sweep(summary, norm_type, varied_only=is_tracked)
+    shown = list(panels(session, sweep))
+    shows_every_point = is_tuned and sum(len(panel.entries) for panel in shown) == len(summary.items)
     axis = view.axis if view.axis in sweep.axes else next(iter(sweep.axes), None)
-    best = best_run(leading, sweep.summary.metric) or next(iter(leading), None)
     page = ExperimentPage(
         experiment=experiment,
         overview=overview_of(experiment),
         sweep=sweep,
-        standings=standings,
-        best_run=best,
-        checkpoints=recommended_first(best, list_checkpoints(session, best.id)) if best else [],
+        is_tuned=is_tuned,
+        panels=shown,
+        caveats=caveats(summary.comparisons, summary.items),
+        standings=sweep.standings()[:MOST_STANDINGS] if sweep.paths and not shows_every_point else [],
+        trials=[(item, trial) for item in summary.items for trial in item.trials],
         sick_runs=[run for run in experiment.runs if run.health in ("warning", "error")],
         score_chart=sweep.score_chart(axis) if axis and sweep.summary.ranking else None,
         curves=mean_curves(session, sweep, view.metric or telling_metric(session, experiment.runs)),

@@ -20,9 +20,10 @@ from normlab.service.store.experiments import find_experiment
 from normlab.service.store.runs import find_run
 from normlab.service.store.tables import Dataset, Model
 from normlab.spec import ExperimentPlan, Spec, read_document
+from normlab.spec.writing import to_yaml, without_defaults
 from normlab.web.dependencies import CurrentService, Reading
 from normlab.web.pages.rendering import render
-from normlab.web.pages.spec_text import line_of, to_yaml, without_defaults
+from normlab.web.pages.spec_text import line_of
 from normlab.web.pages.styles import NORMS
 from normlab.web.turns import turn
 

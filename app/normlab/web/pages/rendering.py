@@ -9,7 +9,8 @@ from jinja2.runtime import Context
 
 from normlab.metrics import metrics_in
 from normlab.spec import label_point, label_value
-from normlab.web.pages import formats, spec_text, styles
+from normlab.spec.writing import to_yaml
+from normlab.web.pages import formats, styles
 from normlab.web.pages.assets import PLOTLY_ADDRESS, STYLE_SHEETS
 
 THEME_COOKIE = "normlab_theme"
@@ -74,5 +75,5 @@ _templates.filters |= {
     "metrics_in": metrics_in,
     "norm_style": styles.norm_style,
     "run_style": styles.run_style,
-    "yaml": spec_text.to_yaml,
+    "yaml": to_yaml,
 }

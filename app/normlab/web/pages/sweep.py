@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from pydantic import JsonValue
 
 from normlab.metrics import Metric
-from normlab.spec import label_point, label_value
-from normlab.summary import Estimate, Summary, SummaryItem
-from normlab.summary.estimates import possible_interval
+from normlab.summary import Summary, SummaryItem
+from normlab.summary.roles import name_of, norm_type
 from normlab.web.pages.charts import Line, LineChart
 from normlab.web.pages.formats import capitalized
-from normlab.web.pages.styles import NORMS, Style, norm_style, numbered_style, told_apart
+from normlab.web.pages.styles import Style, norm_style, numbered_style, told_apart
 
 MOST_LINES = 12
 # Values that span this ratio, as batch sizes and learning rates do, get a logarithmic axis.
@@ -29,13 +28,13 @@ class Standing:
 
 
 class Sweep:
-    def __init__(self, summary: Summary, norm_type: str, *, varied_only: bool = False) -> None:
+    def __init__(self, summary: Summary, only_norm: str, *, varied_only: bool = False) -> None:
         """`varied_only` is for tracked runs, which state many parameters that never change."""
         self.summary = summary
         stated = list(summary.items[0].parameters)
         self.paths = [path for path in stated if not varied_only or len(self._values(path)) > 1]
         self.colour_path = min(self.paths, key=self._claim_to_colour, default="")
-        values = self._values(self.colour_path) if self.paths else {"": norm_type}
+        values = self._values(self.colour_path) if self.paths else {"": only_norm}
         styles = told_apart(_style(value, index) for index, value in enumerate(values.values()))
         self.styles = dict(zip(values, styles, strict=True))
         """By the label of each value of `colour_path`."""
@@ -54,16 +53,10 @@ class Sweep:
     def style(self, item: SummaryItem) -> Style:
         return self.styles[self.colour_label(item)]
 
-    def headline(self, item: SummaryItem) -> tuple[str, str]:
-        """Such as "batch_norm" and "batch_size=32"."""
-        rest = {path: item.parameters[path] for path in self.paths}
-        coloured = {self.colour_path: rest.pop(self.colour_path)}
-        return _name(coloured), label_point(rest)
-
     def standings(self) -> list[Standing]:
         """The best first, and the points without a score last."""
         ranked = [self.summary.items[index] for index in self.summary.ranking]
-        spans = [_span(item.val_score, self.summary.metric) for item in ranked]
+        spans = [_span(item) for item in ranked]
         end = max((high for _, _, high in spans), default=0.0)
         width = end - min((low for low, _, _ in spans), default=0.0) or 1.0
         scored = [
@@ -104,7 +97,7 @@ class Sweep:
         """The points that differ only in `path`, under a name for what they share."""
         groups = defaultdict(list)
         for item in items:
-            groups[_name({other: item.parameters[other] for other in self.paths if other != path})].append(
+            groups[name_of({other: item.parameters[other] for other in self.paths if other != path})].append(
                 item
             )
         return groups
@@ -118,7 +111,7 @@ class Sweep:
     def _claim_to_colour(self, path: str) -> tuple[bool, bool, int]:
         """Norms first, then other named things, then whatever has the fewest values."""
         values = self._values(path).values()
-        return not all(map(_norm_type, values)), self._is_numeric(path), len(values)
+        return not all(map(norm_type, values)), self._is_numeric(path), len(values)
 
 
 def best_groups(groups: Mapping[str, list[SummaryItem]], count: int) -> dict[str, list[SummaryItem]]:
@@ -127,25 +120,14 @@ def best_groups(groups: Mapping[str, list[SummaryItem]], count: int) -> dict[str
     return {name: items for name, items in groups.items() if name in best}
 
 
-def _name(parameters: Mapping[str, JsonValue]) -> str:
-    """A norm on its own needs no "norm=" before it."""
-    values = list(parameters.values())
-    return label_value(values[0]) if len(values) == 1 and _norm_type(values[0]) else label_point(parameters)
-
-
-def _norm_type(value: JsonValue) -> str | None:
-    name = value.get("type") if isinstance(value, dict) else value
-    return name if isinstance(name, str) and name in NORMS else None
-
-
 def _style(value: JsonValue, index: int) -> Style:
-    norm_type = _norm_type(value)
-    return norm_style(norm_type) if norm_type else numbered_style(index)
+    name = norm_type(value)
+    return norm_style(name) if name else numbered_style(index)
 
 
-def _span(score: Estimate, metric: Metric) -> tuple[float, float, float]:
-    mean = score.mean or 0.0
-    low, high = possible_interval(score, metric) or (mean, mean)
+def _span(item: SummaryItem) -> tuple[float, float, float]:
+    mean = item.val_score.mean or 0.0
+    low, high = item.val_interval or (mean, mean)
     return low, mean, high
 
 

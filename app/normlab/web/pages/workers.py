@@ -8,6 +8,7 @@ from sqlalchemy import select
 from normlab import answers
 from normlab.answers import Workers
 from normlab.service.describe import describe_runs
+from normlab.service.queue.claims import IS_READY
 from normlab.service.store.tables import Run
 from normlab.web.api.workers import list_workers
 from normlab.web.dependencies import Reading
@@ -28,7 +29,12 @@ class WorkersPage:
 @router.get("/workers")
 def show_workers(request: Request, session: Reading) -> Response:
     running = select(Run).filter_by(status="running", kind="trained").order_by(Run.id)
-    queued = select(Run).filter_by(status="queued").order_by(Run.priority.desc(), Run.id).limit(QUEUE_SHOWN)
+    queued = (
+        select(Run)
+        .where(Run.status == "queued", IS_READY)
+        .order_by(Run.priority.desc(), Run.id)
+        .limit(QUEUE_SHOWN)
+    )
     page = WorkersPage(
         workers=list_workers(session),
         running=describe_runs(session, session.scalars(running).all()),

@@ -17,15 +17,17 @@ export class LineChart extends Chart {
   }
 }
 
-function trace({ name, style, x, y, faint, dots }, { ticks, x_is_step }) {
+function trace({ name, style, x, y, hollow, faint, dots }, { ticks, x_is_step }) {
   const color = colour(style.colour, dots ? DOT_OPACITY : faint ? 0.75 : 1);
+  const hasMarkers = hollow.length || (x_is_step && x.length <= FEW_POINTS);
+  const symbol = hollow.length ? hollow.map((is) => style.marker + (is ? "-open" : "")) : style.marker;
   return {
     name: asText(name),
     x,
     y: y.map(finiteOrGap),
-    mode: dots ? "markers" : x_is_step && x.length <= FEW_POINTS ? "lines+markers" : "lines",
+    mode: dots ? "markers" : hasMarkers ? "lines+markers" : "lines",
     line: { color, width: faint ? 1 : 2, dash: style.dash },
-    marker: { color, size: ticks ? 8 : 6, symbol: style.marker },
+    marker: { color, size: ticks ? 8 : 6, symbol },
   };
 }
 
@@ -40,7 +42,7 @@ function band({ style, x, low, high }) {
 }
 
 function xAxis({ x_title, log_x, ticks, x_is_step }) {
-  if (!x_is_step) return axis(x_title, { hoverformat: ".4~g", showline: true });
+  if (!x_is_step && !ticks) return axis(x_title, { hoverformat: ".4~g", showline: true });
   const marks = ticks
     ? { tickvals: ticks.map(([at]) => at), ticktext: ticks.map(([, label]) => asText(label)) }
     : { hoverformat: ",d", autorangeoptions: { include: [0] } };

@@ -1,0 +1,64 @@
+"""Compares the norms on a dataset, for a user who has written no spec."""
+
+from typing import Any
+
+from pydantic import Field, JsonValue
+
+from normlab.errors import Fault, Invalid, NotFound
+from normlab.labels import Name, Request
+from normlab.service import experiments, sources
+from normlab.service.context import Service
+from normlab.spec import Document, label_value
+from normlab.spec.base import Count
+from normlab.spec.comparison import candidate_norms, comparison_spec
+from normlab.spec.network_plan import NORM_PLACE
+from normlab.spec.patch import patch_experiment
+from normlab.spec.sources import ModelFacts
+
+
+class ComparisonRequest(Request):
+    batch_sizes: list[Count] = Field(default_factory=list, max_length=20)
+    """The norms are compared at each. By default 32."""
+    pretrained: Name | None = None
+    """A stored model. The question is then what to make of its batch norms when fine-tuning it."""
+    patch: dict[str, Any] = Field(default_factory=dict)
+    """Changes to the spec that is chosen, such as {"training.steps": 5000}."""
+
+
+def compare(
+    service: Service, dataset: str, request: ComparisonRequest, *, idempotency_key: str | None
+) -> int:
+    """Queue the comparison, and return its experiment's id."""
+    with service.database.reading() as session:
+        facts = experiments.data_facts(session, dataset)
+    model = _model(service, request.pretrained) if request.pretrained else None
+    base = comparison_spec(dataset, facts, request.batch_sizes, request.pretrained, model)
+
+    def spec_with(norms: list[JsonValue]) -> Document:
+        return patch_experiment({**base, "sweep": {NORM_PLACE: norms, **base["sweep"]}}, request.patch)
+
+    fitting, refusals = [], []
+    for norm in candidate_norms(facts, model):
+        try:
+            experiments.plan(service, spec_with([norm]))
+        except Invalid as refusal:
+            refusals.append((norm, refusal))
+        else:
+            fitting.append(norm)
+    if not fitting:
+        raise refusals[-1][1]
+    left_out = [
+        Fault(place=NORM_PLACE, message=f"{label_value(norm)} is left out: {refusal.faults[0].message}")
+        for norm, refusal in refusals
+    ]
+    return experiments.submit(service, spec_with(fitting), idempotency_key=idempotency_key, warnings=left_out)
+
+
+def _model(service: Service, name: str) -> ModelFacts:
+    try:
+        model = sources.stored_weights(service).find_model(name)
+    except NotFound as error:
+        raise Invalid.at("pretrained", str(error)) from None
+    if not any(layer.role == "batch_norm" for layer in model.architecture.layers):
+        raise Invalid.at("pretrained", f"{name} has no batch norm to replace, so there is nothing to compare")
+    return model

@@ -1,0 +1,90 @@
+"""The spec behind `normlab compare`: a network, a metric and a length that suit the data."""
+
+import math
+from collections.abc import Sequence
+
+from pydantic import JsonValue
+
+from normlab.metrics import is_lopsided
+from normlab.spec.architecture import PERIOD
+from normlab.spec.document import Document
+from normlab.spec.network_plan import DataFacts
+from normlab.spec.sources import ModelFacts
+
+_BATCH_SIZE = 32
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 8, 300, 3000
+_FINE_TUNING_EPOCHS, _FEWEST_FINE_TUNING_STEPS, _MOST_FINE_TUNING_STEPS = 3, 100, 500
+_SMALLEST_FINE_TUNING_SIDE = 64
+_WARM_UP_SHARE = 0.05
+# Stages are added until an image's side is no longer than this.
+_LAST_SIDE = 7
+_SMALL_TABLE_ROWS = 2000
+
+
+def comparison_spec(
+    dataset: str,
+    facts: DataFacts,
+    batch_sizes: Sequence[int],
+    pretrained: str | None,
+    model: ModelFacts | None,
+) -> Document:
+    """Without its norms, which `candidate_norms` proposes."""
+    batch_sizes = batch_sizes or [min(_BATCH_SIZE, facts.train_rows)]
+    steps = _steps(facts.train_rows // max(min(batch_sizes), 1), is_fine_tuning=pretrained is not None)
+    training = {"steps": steps, "warmup_steps": round(_WARM_UP_SHARE * steps), "optimizer": {"type": "adamw"}}
+    lr = {"low": 1e-5, "high": 0.01} if pretrained else {"low": 1e-4, "high": 1.0}
+    several = len(batch_sizes) > 1
+    return {
+        "name": f"Norms for {dataset}" + (f", from {pretrained}" if pretrained else ""),
+        "dataset": dataset,
+        "network": _fine_tuned(pretrained, model, facts) if model else {"preset": _preset(facts)},
+        "training": training | ({} if several else {"batch_size": batch_sizes[0]}) | _scoring(facts),
+        "seeds": [0, 1, 2] if pretrained else [0, 1, 2, 3, 4],
+        "sweep": {"training.batch_size": list(batch_sizes)} if several else {},
+        "tune": {"training.optimizer.lr": lr | {"log": True}},
+    }
+
+
+def candidate_norms(facts: DataFacts, model: ModelFacts | None) -> list[JsonValue]:
+    """Some may not fit the network or the batch size, which only planning can tell."""
+    if model is not None:
+        # The other norms would drop the shifts that the model has learned.
+        frozen: list[JsonValue] = [{"type": "batch_norm", "frozen": True}]
+        return ["batch_norm", *frozen * model.has_trained_statistics, "online_batch_norm", "group_norm"]
+    # On a vector, instance norm is layer norm.
+    instance: list[JsonValue] = ["instance_norm"] if len(facts.features) > 1 else []
+    per_sample: list[JsonValue] = ["group_norm", "layer_norm", *instance, "rms_norm"]
+    return ["batch_norm", "online_batch_norm", *per_sample, "l2_norm", "normalize_scale", "none"]
+
+
+def _steps(epoch: int, *, is_fine_tuning: bool) -> int:
+    if is_fine_tuning:
+        steps = min(max(_FINE_TUNING_EPOCHS * epoch, _FEWEST_FINE_TUNING_STEPS), _MOST_FINE_TUNING_STEPS)
+    else:
+        steps = min(max(_EPOCHS * epoch, _FEWEST_STEPS), _MOST_STEPS)
+    return round(steps, -2)
+
+
+def _fine_tuned(name: str | None, model: ModelFacts, facts: DataFacts) -> Document:
+    """Small images are not enlarged all the way to the model's own size, which would take far longer."""
+    size = max(PERIOD * math.ceil(max(facts.features[1:], default=0) / PERIOD), _SMALLEST_FINE_TUNING_SIDE)
+    is_smaller = size < model.architecture.image_size and model.architecture.shapes_at(size) is not None
+    return {"pretrained": name} | ({"image_size": size} if is_smaller else {})
+
+
+def _preset(facts: DataFacts) -> Document:
+    if len(facts.features) == 1:
+        width = 64 if facts.train_rows < _SMALL_TABLE_ROWS else 128
+        return {"type": "mlp", "hidden_channels": [width, width], "bias": "auto"}
+    stages = max(math.ceil(math.log2(max(facts.features[1:]) / _LAST_SIDE)), 2)
+    channels = [min(16 * 2**stage, 128) for stage in range(stages)]
+    return {"type": "convnet", "channels": channels, "hidden_channels": [2 * channels[-1]], "bias": "auto"}
+
+
+def _scoring(facts: DataFacts) -> Document:
+    """Accuracy would reward a model that never predicts a rare class."""
+    if not is_lopsided(facts.class_counts):
+        return {}
+    if facts.classes == 2:
+        return {"metric": "average_precision"}
+    return {"metric": "balanced_accuracy", "class_weights": "balanced"}

@@ -1,0 +1,51 @@
+"""Specs as short YAML."""
+
+from typing import Any
+
+import yaml
+
+from normlab.spec.base import SpecModel
+
+LONGEST_INLINE_MAPPING = 64
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes short mappings and lists of plain values on one line, and indents the other lists."""
+
+    def represent_mapping(self, tag: str, mapping: Any, flow_style: bool | None = None) -> yaml.MappingNode:
+        inline = _are_plain(mapping.values()) and len(str(mapping)) <= LONGEST_INLINE_MAPPING
+        return super().represent_mapping(tag, mapping, inline)
+
+    def represent_sequence(
+        self, tag: str, sequence: Any, flow_style: bool | None = None
+    ) -> yaml.SequenceNode:
+        return super().represent_sequence(tag, sequence, _are_plain(sequence))
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, indentless=False)
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _are_plain(values: Any) -> bool:
+    return not any(isinstance(value, dict | list) for value in values)
+
+
+def to_yaml(document: dict[str, Any]) -> str:
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=160)
+
+
+def without_defaults(part: object) -> Any:
+    """A spec or a part of one, as plain data with only what someone had to write."""
+    if isinstance(part, list | tuple):
+        return [without_defaults(item) for item in part]
+    if isinstance(part, dict):
+        return {key: without_defaults(value) for key, value in part.items()}
+    if not isinstance(part, SpecModel):
+        return part
+    fields = type(part).model_fields
+    written = {name: without_defaults(value) for name, value in part if value != fields[name].default}
+    if "steps" in written:
+        del written["epochs"]
+    return {"type": dict(part)["type"], **written} if "type" in fields else written

@@ -1,0 +1,118 @@
+"""An experiment's comparisons: who stands where under each condition, and how the learning rate matters."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sqlalchemy.orm import Session
+
+from normlab.service.scores import recommended_first
+from normlab.service.store.checkpoints import list_checkpoints
+from normlab.service.store.tables import Run
+from normlab.summary import Comparison, Contender, SummaryItem
+from normlab.summary.roles import is_learning_rate
+from normlab.web.pages.charts import Line, LineChart
+from normlab.web.pages.formats import capitalized
+from normlab.web.pages.styles import Style, told_apart
+from normlab.web.pages.sweep import MOST_LINES, Sweep
+
+MOST_PANELS = 12
+MOST_CONTENDERS = 50
+
+
+@dataclass(frozen=True)
+class Entry:
+    contender: Contender
+    item: SummaryItem
+    style: Style
+
+
+@dataclass(frozen=True)
+class Panel:
+    comparison: Comparison
+    entries: list[Entry]
+    featured: Entry
+    """The recommended one, or else the first."""
+    run: Run | None
+    """Its best seed."""
+    ref: str | None
+    """That run's checkpoint to download."""
+    chart: LineChart | None
+
+
+def panels(session: Session, sweep: Sweep) -> Iterator[Panel]:
+    for comparison in sweep.summary.comparisons[:MOST_PANELS]:
+        contenders = comparison.contenders[:MOST_CONTENDERS]
+        items = [sweep.summary.items[each.item] for each in contenders]
+        entries = list(map(Entry, contenders, items, told_apart(map(sweep.style, items))))
+        featured = next((each for each in entries if each.contender is comparison.choice), entries[0])
+        item = featured.item
+        run = session.get(Run, item.best_run_id) if item.best_run_id else None
+        checkpoints = recommended_first(run, list_checkpoints(session, run.id)) if run else []
+        chart = learning_rate_chart(sweep, comparison, entries[:MOST_LINES])
+        yield Panel(comparison, entries, featured, run, checkpoints[0].ref if checkpoints else None, chart)
+
+
+def learning_rate_chart(sweep: Sweep, comparison: Comparison, entries: list[Entry]) -> LineChart | None:
+    """From the trials where the learning rate is tuned, and from the grid where it is swept."""
+    tried = (path for entry in entries for trial in entry.item.trials[:1] for path in trial.values)
+    path = next(filter(is_learning_rate, [*tried, *comparison.chosen_paths]), None)
+    if path is None:
+        return None
+    lines = [line for entry in entries if (line := _line(sweep, entry, path)).x]
+    if not lines:
+        return None
+    metric, rates = sweep.summary.metric, [rate for line in lines for rate in line.x]
+    powers = range(math.floor(math.log10(min(rates))), math.ceil(math.log10(max(rates))) + 1)
+    factors = (1,) if len(powers) > 3 else (1, 3)
+    title = f"{capitalized(metric.on('validation'))} against learning rate"
+    return LineChart(
+        title=", ".join(filter(None, [title, comparison.label])),
+        lines=lines,
+        x_title=path,
+        x_is_step=False,
+        ticks=[(tick := factor * 10.0**power, f"{tick:g}") for power in powers for factor in factors],
+        log_x=True,
+        percent=metric.percent,
+    )
+
+
+def _line(sweep: Sweep, entry: Entry, path: str) -> Line:
+    """The best score at each learning rate. One that only diverged is drawn at the baseline."""
+    summary, floor = sweep.summary, entry.item.val_baseline
+    if path in entry.item.parameters:
+        shared = [each for each in sweep.paths if each not in entry.contender.chosen]
+        rivals = [
+            item
+            for item in summary.items
+            if all(item.labels[each] == entry.item.labels[each] for each in shared)
+        ]
+        found = [
+            (item.parameters[path], item.val_score.mean if item.rank else floor, not item.rank)
+            for item in rivals
+            if item.rank or item.failed == item.runs
+        ]
+    else:
+        found = [
+            (
+                trial.values[path],
+                floor if trial.score is None else trial.score,
+                trial.result.outcome != "completed",
+            )
+            for trial in entry.item.trials
+            if trial.result
+        ]
+    worst_first = sorted(found, key=lambda point: summary.metric.sort_key(point[1]), reverse=True)
+    points = {
+        float(rate): (score, is_partial)
+        for rate, score, is_partial in worst_first
+        if isinstance(rate, int | float) and rate > 0 and score is not None
+    }
+    rates = sorted(points)
+    return Line(
+        name=entry.contender.label or "score",
+        style=entry.style,
+        x=rates,
+        y=[points[rate][0] for rate in rates],
+        hollow=[points[rate][1] for rate in rates],
+    )
