@@ -168,7 +168,7 @@ def test_its_specs_train_again_and_their_answers_have_every_value_that_they_had(
             assert lost_from(recorded[before], working.get(paths[before])) == [], before
         overview = overviews[old["experiment_id"]] | {"origin_run_id": None}
         assert lost_from(overview, working.get(f"/experiments/{new['experiment_id']}")) == []
-        # No diagnosis is recorded, since a rule may be corrected. It must still have the release's shape.
+        # No diagnosis is recorded, since rules are corrected and added. It must keep the release's shape.
         diagnosis = working.get(f"/runs/{new['id']}/diagnosis")
         jsonschema.validate(diagnosis, answer_schema(release, "/runs/{run_id}/diagnosis"))
 
@@ -176,4 +176,5 @@ def test_its_specs_train_again_and_their_answers_have_every_value_that_they_had(
 def answer_schema(release, route):
     document = json.loads((release / "openapi.json").read_text())
     content = document["paths"][f"/api/v1{route}"]["get"]["responses"]["200"]["content"]
+    del document["components"]["schemas"]["Finding"]["properties"]["code"]["enum"]
     return content["application/json"]["schema"] | {"components": document["components"]}

@@ -65,7 +65,7 @@ def _outcome_of_order(measured: Measurements) -> tuple[Severity, str, bool]:
     if reading and reading.exceeds(NOTABLE):
         scores = reading.sentence("in its own training batches", "with the true statistics")
         return reading.severity, f"The network has learnt to read its batch. {scores} {in_the_weights}", False
-    if reading and (signals.fits_training_data(measured) or not failed):
+    if reading and signals.fits_training_data(measured):
         scores = f"The model scores {measured.show('train')} on its training data with the true statistics"
         return (
             "info",

@@ -24,6 +24,8 @@ def _words(measured: Measurements, remedy: Remedy) -> str:
             return f"{build} for longer."
         case "lower_momentum":
             return _lower_momentum(remedy)
+        case "catch_up" if not layers[0].averaging.updates:
+            return "Average or copy the buffers along with the weights, and train after model.train()."
         case "catch_up":
             slow = "Build the norms with momentum=0.1. " if 0 < layers[0].averaging.momentum < 0.05 else ""
             return (

@@ -4,7 +4,7 @@ import copy
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -57,6 +57,7 @@ class Verdict:
 class Bench:
     scratch: Path
     fashion_mnist: Path
+    _twin_scores: dict[Recipe, float] = field(default_factory=dict)
 
     def report(self, part: Part) -> Iterator[str]:
         healthy = {each: self._alarms(each) for each in track(list(healthy_recipes(part)), "Healthy models")}
@@ -114,12 +115,18 @@ class Bench:
         return Verdict(
             case,
             _alarms(report),
-            twin=models.score(self.trained(case.twin)[0], self._splits(recipe)[2], _TEST_BATCH),
+            twin=self._twin_score(case.twin),
             planted=models.score(model, test, served),
             train_mode=models.score(_with_batch_statistics(model), test, recipe.batch_size),
             repaired=models.score(report.repaired(), test, served),
             update_bn=models.score(updated, test, served),
         )
+
+    def _twin_score(self, recipe: Recipe) -> float:
+        if recipe not in self._twin_scores:
+            test = self._splits(recipe)[2]
+            self._twin_scores[recipe] = models.score(self.trained(recipe)[0], test, _TEST_BATCH)
+        return self._twin_scores[recipe]
 
     def _splits(self, recipe: Recipe) -> tuple[Data, ...]:
         return models.splits(recipe.model, self.fashion_mnist)

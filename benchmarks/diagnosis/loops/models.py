@@ -93,7 +93,7 @@ class Pretrained(nn.Module):
 def build(recipe: Recipe) -> nn.Module:
     torch.manual_seed(recipe.seed)
     if recipe.model in PRETRAINED:
-        return Pretrained(recipe)
+        return Pretrained(recipe).to(memory_format=torch.channels_last)
     if recipe.model == "convnet":
         convolutions = [nn.Conv2d(1, 12, 4, 2, 1), nn.Conv2d(12, 12, 4, 2, 1), nn.Conv2d(12, 12, 3, 1, 1)]
         return Blocks(recipe, [*convolutions], 12, nn.Sequential(nn.Flatten(), nn.Linear(12 * 49, 10)))
