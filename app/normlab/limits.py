@@ -17,7 +17,7 @@ class Limits(BaseModel):
     max_parameters: PositiveInt = 1_000_000_000
     """The parameters of a network."""
     max_upload_bytes: PositiveInt = 4_000_000_000
-    """The size of an uploaded dataset, of data to predict for, or of a tracked run's weights."""
+    """The size of an uploaded dataset or model, of data to predict for, or of a tracked run's weights."""
     max_unpacked_bytes: PositiveInt = 16_000_000_000
     """The size of an uploaded dataset once it is unpacked and decoded."""
     max_archive_entries: PositiveInt = 1_000_000

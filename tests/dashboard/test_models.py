@@ -17,10 +17,12 @@ def test_upload_fine_tune_and_continue(page, service, tmp_path):
     expect(page.locator("#spec")).to_have_value(re.compile("pretrained: tiny.*frozen: true", re.DOTALL))
     expect(page.locator("#preview")).to_contain_text("layer4.0.bn2")
 
-    first = service.train(fine_tuning_spec("tiny", norm={"momentum": 0.001}))["id"]
+    first = service.train(fine_tuning_spec("tiny", steps=2))["id"]
     page.goto(f"/runs/{first}")
     bars = page.locator("#layer-gaps a")
     expect(bars).to_have_count(len(traced("test_resnet").batch_norms))
+    heights = bars.evaluate_all("bars => bars.map(bar => +bar.style.getPropertyValue('--level'))")
+    expect(bars.nth(heights.index(max(heights)))).to_have_attribute("aria-current", "true")
     bars.last.click()
     expect(page.locator("#choose-layer select")).to_have_value(traced("test_resnet").batch_norms[-1].name)
     page.locator("#choose-layer select").select_option("bn1")

@@ -34,7 +34,7 @@ def find_model(name):
     if name == "other-eps":
         architecture = traced("test_resnet").model_copy(deep=True)
         for layer in architecture.batch_norms:
-            layer.eps = 1e-3
+            layer.eps = 0.5 if layer.name == "bn1" else 1e-3
         return ModelFacts(architecture, True)
     return ModelFacts(traced(name.removeprefix("untrained-")), not name.startswith("untrained-"))
 
@@ -151,6 +151,8 @@ def test_a_model_keeps_its_own_eps_unless_the_spec_gives_one():
 
     assert [run.spec.network.norm.eps for run in planned.runs] == [1e-3, 1e-3, 1e-5]
     assert planned.spec.network.norm.eps == 1e-3
+    odd_one = [each.layer.eps for run in planned.runs for each in run.network.layers if each.name == "bn1"]
+    assert odd_one == [0.5, 0.5, 1e-5]
 
 
 def test_start_from_takes_whatever_the_spec_leaves_out():

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import sys
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import timm
 import torch
+import yaml
 
 from normlab.errors import Invalid
 from normlab.pretrained.hub import read_config
@@ -117,3 +119,15 @@ def test_the_hubs_config_gives_the_input_and_no_arguments():
     ]:
         with pytest.raises(Invalid, match=cause):
             read_config(json.dumps(other).encode(), "someone/x")
+
+
+@pytest.mark.parametrize("source", ["examples/freeze-batch-norm.yaml", "docs/fine-tuning.md"])
+def test_the_example_and_the_manuals_spec_are_sound(api, source):
+    text = (Path(__file__).parents[2] / source).read_text()
+    text = text.replace("groups: 32", "groups: 2")  # The stand-in has few channels.
+    spec = yaml.safe_load(text.partition("```yaml")[2].partition("```")[0] or text)
+    upload(api, spec["network"]["pretrained"])
+
+    answer = api.post("/experiments/validate", json=spec | {"dataset": "digits"})
+
+    assert answer.json().get("warnings") == [], answer.text

@@ -12,7 +12,6 @@ from torch.nn import functional
 
 import normlab_kernels as kernels
 from normlab.datasets.format import open_dataset
-from normlab.pretrained import modules
 from normlab_workers import protocol
 from normlab_workers.runtime.devices import CPU, check_device
 from normlab_workers.training import load_checkpoint
@@ -40,14 +39,19 @@ def first_network(command):
     return Learner(Setup(command, CPU), Ranks()).model.eval()
 
 
-def as_a_script_would(name, weights, pixels, size=32):
-    """timm's own module with these weights, on images that are prepared by hand."""
-    architecture, model = traced(name), timm.create_model(name, num_classes=3).eval()
-    modules.resize(model, architecture.image_size, size)
+def timm_with(name, weights):
+    model = timm.create_model(name, num_classes=3).eval()
     model.load_state_dict(weights)
-    mean, std = (torch.tensor(each).view(3, 1, 1) for each in (architecture.mean, architecture.std))
-    rgb = functional.interpolate(pixels / 255, size, mode="bilinear").expand(-1, 3, -1, -1)
-    return model((rgb - mean) / std)
+    return model
+
+
+def prepared(name, pixels):
+    mean, std = (torch.tensor(each).view(3, 1, 1) for each in (traced(name).mean, traced(name).std))
+    return (functional.interpolate(pixels / 255, 32, mode="bilinear").expand(-1, 3, -1, -1) - mean) / std
+
+
+def as_a_script_would(name, weights, pixels):
+    return timm_with(name, weights)(prepared(name, pixels))
 
 
 def succeeded(command):
@@ -158,6 +162,25 @@ def test_the_backbone_takes_its_share_of_the_learning_rate(command):
     learner.update(0.5)
 
     torch.testing.assert_close(dict(learner.model.named_parameters()), expected)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_it_takes_the_steps_that_a_plain_script_does(command, frozen):
+    optimizer = {"type": "sgd", "lr": 0.01}
+    setup = Setup(command(RESNET | {"norm": {"frozen": frozen}}, {"training.optimizer": optimizer}), CPU)
+    learner = Learner(setup, Ranks())
+    plain = timm_with("test_resnet", learner.model.state_dict()).train(not frozen)
+    stepper = torch.optim.SGD(plain.parameters(), lr=0.01, momentum=0.9)
+
+    for step in (1, 2, 3):
+        batch = setup.batches.at(step, Ranks())
+        learner.differentiate(batch)
+        learner.update(0.01)
+        stepper.zero_grad()
+        functional.cross_entropy(plain(prepared("test_resnet", batch.inputs)), batch.targets).backward()
+        stepper.step()
+
+    torch.testing.assert_close(learner.model.state_dict(), plain.state_dict(), rtol=1e-3, atol=1e-4)
 
 
 def test_a_paused_run_ends_with_the_same_bits(command, trained):

@@ -38,7 +38,7 @@ from normlab.listings import Listing, SeriesByName, SeriesByRun
 from normlab.predictions.results import Predictions, format_of, read_json_lines, warn_about
 from normlab.pretrained import hub
 from normlab.pretrained.child import trace_in_child
-from normlab.pretrained.description import Model, read_options
+from normlab.pretrained.description import Model, ModelOptions
 from normlab.pretrained.extra import require_timm
 from normlab.pretrained.weights import check_format
 from normlab.records import ConfusionMatrix, Evaluation, PredictionSummary, ResultFormat
@@ -430,7 +430,7 @@ class Client:
         """
         require_timm("on this machine")
         check_format(Path(path))
-        trace = trace_in_child(read_options({"architecture": architecture, **options}))
+        trace = trace_in_child(checked_options({"architecture": architecture, **options}, ModelOptions))
         fields = {"name": name, "architecture": architecture, "trace": trace.model_dump_json()}
         with open_upload(Path(path), on_progress) as upload:
             return self._connection.ask(

@@ -146,9 +146,10 @@ def _larger_batches(spec: Spec, measured: Measurements) -> Advice:
         needed = min(measured.steps, _AMPLE_STEPS)
         if training.epochs is not None and training.epochs * (measured.train_rows // wanted) < needed:
             fix["training.steps"] = needed
+    freezing = "keep the pretrained statistics with frozen: true, or " if spec.network.pretrained else ""
     return Advice(
         f"To normalize more samples together, {' and '.join(ways) or 'add more data'}. Where batches must "
-        "stay small, use online_batch_norm, group_norm or layer_norm, which need no batch.",
+        f"stay small, {freezing}use online_batch_norm, group_norm or layer_norm, which need no batch.",
         fix,
     )
 

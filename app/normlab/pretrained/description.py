@@ -1,11 +1,9 @@
 """What an upload says about a model, and what the API answers."""
 
 from datetime import datetime
-from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from normlab.errors import Fault, Invalid
 from normlab.records import Record
 from normlab.spec.architecture import TimmName
 from normlab.spec.base import Number, Pixels, Positive
@@ -24,15 +22,6 @@ class ModelOptions(BaseModel):
     """What its training subtracted from red, green and blue, which run from 0 to 1."""
     std: list[Positive] | None = Field(default=None, min_length=3, max_length=3)
     """What its training then divided them by."""
-
-
-def read_options(fields: dict[str, Any]) -> ModelOptions:
-    try:
-        return ModelOptions.model_validate(fields)
-    except ValidationError as error:
-        raise Invalid(
-            [Fault(place=str(each["loc"][0]), message=each["msg"]) for each in error.errors()]
-        ) from None
 
 
 class Model(Record):

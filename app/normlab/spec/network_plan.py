@@ -13,7 +13,7 @@ from normlab.spec.architecture import Architecture, BuiltInLayer, TracedLayer, i
 from normlab.spec.base import INT32_MAX, Shape, show_shape
 from normlab.spec.layers import Conv, Linear, Misfit
 from normlab.spec.model import BACKBONE, Network
-from normlab.spec.norms import BaseNorm, NoNorm, NormSlot
+from normlab.spec.norms import AnyNorm, BaseNorm, BatchNorm, NoNorm, NormSlot
 from normlab.spec.residual import AnyLayer, Residual
 
 _PRESET = "network.preset"
@@ -174,15 +174,19 @@ def _plan_pretrained(network: Network, facts: DataFacts, architecture: Architect
             "network.image_size",
             f"{architecture.name} cannot take images of {size} pixels; the nearest that fits is {closest}",
         )
-    layers = [_traced(layer, shapes, network, facts.outputs) for layer in architecture.layers]
+    layers = [_traced(layer, architecture, shapes, network, facts.outputs) for layer in architecture.layers]
     return NetworkPlan(layers, *_totals(layers), architecture.heads, architecture, size)
 
 
-def _traced(traced: TracedLayer, shapes: list[Shape], network: Network, outputs: int) -> PlannedLayer:
+def _traced(
+    traced: TracedLayer, architecture: Architecture, shapes: list[Shape], network: Network, outputs: int
+) -> PlannedLayer:
     shape, output, count = shapes[traced.input], shapes[traced.output], traced.parameter_count
     match traced.role:
         case "batch_norm":
-            return _fit(network.norm, shape, traced.name, NORM_PLACE, NORM_PLACE)
+            return _fit(
+                _with_own_eps(network.norm, traced, architecture), shape, traced.name, NORM_PLACE, NORM_PLACE
+            )
         case "head":
             output, count = (outputs,), count * outputs
         case "parameter":
@@ -190,6 +194,12 @@ def _traced(traced: TracedLayer, shapes: list[Shape], network: Network, outputs:
     layer = BuiltInLayer(type=traced.type, is_norm=traced.role == "other_norm")
     costs = count, traced.weights_per_output * math.prod(output)
     return PlannedLayer(traced.name, _PRETRAINED, _PRETRAINED, layer, shape, output, *costs)
+
+
+def _with_own_eps(norm: AnyNorm, traced: TracedLayer, architecture: Architecture) -> AnyNorm:
+    """The spec holds the eps of the model's first batch norm, unless its author has changed that."""
+    is_unchanged = isinstance(norm, BatchNorm) and norm.eps == architecture.batch_norms[0].eps
+    return norm.model_copy(update={"eps": traced.eps}) if is_unchanged else norm
 
 
 def _totals(layers: list[PlannedLayer]) -> tuple[int, int]:

@@ -100,7 +100,7 @@ def find_source(network: Network, weights: Weights) -> Source:
 
 
 def _inherit(network: Network, earlier: Network) -> Network:
-    if network.layers is network.preset is network.pretrained is None:
+    if not (network.layers or network.preset or network.pretrained):
         given = {name: value for name, value in network if name in network.model_fields_set}
         return earlier.model_copy(update={name: value for name, value in given.items() if value is not None})
     if network.pretrained != earlier.pretrained:

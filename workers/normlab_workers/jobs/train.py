@@ -72,8 +72,9 @@ class _Attempt:
         backend = "reference" if self._reference else check_device(setup.device).backend
         own_layers = uses_own_kernels(trainer.model)
         self._channel.send(Started(device=device, backend=backend if own_layers else None, versions=VERSIONS))
+        trained = sum(each.numel() for each in trainer.model.parameters() if each.requires_grad)
         self._channel.log(
-            f"Training {setup.plan.parameter_count:,} parameters on {len(setup.dataset.train):,} samples "
+            f"Training {trained:,} parameters on {len(setup.dataset.train):,} samples "
             f"of {command.spec.dataset}, for {setup.total_steps:,} steps "
             f"at batch size {command.spec.training.batch_size}."
         )
@@ -88,6 +89,10 @@ class _Attempt:
                 )
         if trainer.step:
             self._channel.log(f"Going on from step {trainer.step:,}.")
+        elif start := command.spec.network.start_from:
+            self._channel.log(f"Starting from the {start.ref} checkpoint of run {start.run}.")
+        elif model := command.spec.network.pretrained:
+            self._channel.log(f"Starting from {model}, on images of {setup.plan.image_size} pixels.")
 
     def _succeed(self) -> Succeeded | TrialEnded:
         trainer = self._trainer

@@ -58,6 +58,8 @@ class LayerView:
     charts: list[LayerChart]
     alarm_levels: dict[str, float]
     """How far each layer's running statistics are off, where 1 is too far. Empty until they are measured."""
+    is_frozen: bool
+    """Whether all of those keep their statistics on purpose, so that no level is too far."""
 
 
 def layer_view(session: Session, run: Run, wanted: str | None) -> LayerView | None:
@@ -65,7 +67,8 @@ def layer_view(session: Session, run: Run, wanted: str | None) -> LayerView | No
     layers = list_layers(session, run.id)
     if not layers:
         return None
-    levels = {each.layer: alarm_level(each) for each in run.measurements.layers} if run.measurements else {}
+    measured = run.measurements.layers if run.measurements else []
+    levels = {each.layer: alarm_level(each) for each in measured}
     shown = max(layers, key=lambda layer: (layer.layer == wanted, levels.get(layer.layer, 0)))
     snapshots = select(LayerSnapshot).filter_by(run_id=run.id, layer=shown.layer)
     newest = session.scalar(snapshots.order_by(LayerSnapshot.step.desc()).limit(1))
@@ -84,4 +87,4 @@ def layer_view(session: Session, run: Run, wanted: str | None) -> LayerView | No
         for chart in CHARTS
         if recorded.issuperset(chart.series)
     ]
-    return LayerView(layers, shown, charts, levels)
+    return LayerView(layers, shown, charts, levels, is_frozen=all(each.frozen for each in measured))

@@ -19,7 +19,8 @@ def draw_boxes(crop: RandomResizedCrop, shape: Shape, random: np.random.Generato
     """
     samples, _, height, width = shape
     area = random.uniform(*crop.scale, (samples, _TRIES))
-    ratio = np.exp(random.uniform(*np.log(crop.ratio), (samples, _TRIES))) * height / width
+    lowest, highest = np.log(crop.ratio)
+    ratio = np.exp(random.uniform(lowest, highest, (samples, _TRIES))) * height / width
     tries = np.sqrt(np.stack([area * ratio, area / ratio], -1))
     fits = (tries <= 1).all(-1)
     fits[:, -1] = True
