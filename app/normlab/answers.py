@@ -116,6 +116,8 @@ class Run(FromRow):
     device: str | None
     """Such as `cpu` or `cuda:0`. Several ranks' GPUs are joined by commas."""
     threads: int | None
+    memory_bytes: int | None = None
+    """An estimate of its peak, apart from what a GPU holds. Null for tracked runs and for those of 0.1.0."""
     backend: Backend | None
     """What really ran the project's layers. Null where the network has none."""
     versions: dict[str, str] | None
@@ -224,6 +226,8 @@ class Validation(Record):
     layers: list[LayerSummary]
     parameter_count: int
     total_steps: int
+    memory_bytes: int
+    """An estimate of the peak of the run that needs the most, apart from what a GPU holds."""
     warnings: list[Fault]
 
 
@@ -321,6 +325,8 @@ class Prediction(FromRow):
 class Worker(FromRow):
     name: str
     cores: int
+    memory_bytes: int
+    """What it shares among its jobs."""
     devices: list[DeviceReport]
     run_ids: list[int] = Field(default_factory=list)
     """The runs that it is training now."""

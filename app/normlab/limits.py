@@ -14,8 +14,14 @@ class Limits(BaseModel):
     """How deep residual blocks may nest."""
     max_runs_per_experiment: PositiveInt = 1_000
     """The runs of one experiment: sweep points times seeds."""
+    max_experiment_bytes: PositiveInt = 10_000_000
+    """The size of an experiment's spec, with its defaults filled in, times its runs."""
+    max_experiment_layers: PositiveInt = 100_000
+    """The layers of an experiment's largest network, times the sweep points and tuned values to check."""
     max_parameters: PositiveInt = 1_000_000_000
     """The parameters of a network."""
+    max_run_memory_bytes: PositiveInt = 16_000_000_000
+    """The [estimated memory](runs.md#memory) of one run."""
     max_upload_bytes: PositiveInt = 4_000_000_000
     """The size of an uploaded dataset or model, of data to predict for, or of a tracked run's weights."""
     max_unpacked_bytes: PositiveInt = 16_000_000_000

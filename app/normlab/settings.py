@@ -29,6 +29,8 @@ class Settings(BaseSettings, Limits):
     """How long a worker may stay silent before its runs go to another."""
     worker_cores: PositiveInt | None = None
     """The CPU cores that a worker shares among its runs. Unset: all that its affinity and CPU quota allow."""
+    worker_memory_bytes: PositiveInt | None = None
+    """The memory that a worker shares among its jobs. Unset: 85% of its machine's or container's."""
     worker_max_cpu_runs: PositiveInt = 8
     """The most runs that a worker trains at once on the CPU. Each takes a process of its own."""
     prediction_hours: float = Field(default=24, gt=0, le=87_600)

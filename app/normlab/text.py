@@ -1,4 +1,4 @@
-"""Users' text, in the forms in which it is printed and compared."""
+"""Text, in the forms in which it is printed and compared."""
 
 import re
 import unicodedata
@@ -15,3 +15,10 @@ def printable(text: str) -> str:
 def caseless(text: str) -> str:
     """The same for texts that differ only in letter case, in any script, or in how an accent is encoded."""
     return unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold())
+
+
+def show_bytes(count: int) -> str:
+    """As memory is spoken of: 480 MB, 1.3 GB or 2,100 GB."""
+    if count < 10**9:
+        return f"{count / 1e6:.0f} MB"
+    return f"{count / 1e9:,.{1 if count < 10**11 else 0}f} GB"

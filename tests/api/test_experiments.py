@@ -7,6 +7,7 @@ import yaml
 from normlab.service.store import workers
 from tests.api.conftest import assert_problem
 from tests.support.specs import MLP, tiny_spec
+from tests.support.stores import PLENTY
 
 SWEEP = tiny_spec(name="sweep", seeds=[3, 4], sweep={"training.batch_size": [8, 32]})
 
@@ -94,7 +95,7 @@ def test_a_queued_run_says_what_it_is_waiting_for(api):
     assert "none is running" in reasons()[0]
     assert reasons()[1] == "Waiting for a worker with a GPU: none that is running has one."
     with api.service.database.writing() as session:
-        workers.announce(session, "gpu", cores=4, gpus=1, devices=[], seconds=60)
+        workers.announce(session, "gpu", cores=4, gpus=1, memory_bytes=PLENTY, devices=[], seconds=60)
     assert reasons() == [None, None, "Waiting for a worker with 2 GPUs: the most that one has is 1."]
     assert api.get("/workers").json()["queued_runs"] == 3
 

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 from tests.api.conftest import assert_problem
+from tests.datasets.prepared import zipped
+from tests.datasets.test_refusals import IMAGES, png_header
 from tests.support.live import LiveService
 from tests.support.specs import MLP, tiny_spec
 
@@ -42,10 +44,18 @@ def doubled_by_aliases(times):
     return f"{{dataset: digits, network: {{layers: [&l0 {{type: relu}}, {', '.join(blocks)}]}}}}"
 
 
+def mlp(widths):
+    return {"preset": {"type": "mlp", "hidden_channels": widths}}
+
+
 HUNDRED = list(range(1, 101))
 WIDE = [MLP[0], *[{"type": "linear", "features": 100_000}] * 2, MLP[-1]]
-DEEP = {"dataset": "digits", "network": {"preset": {"type": "mlp", "hidden_channels": [8] * 5000}}}
+DEEP = {"dataset": "digits", "network": mlp([8] * 5000)}
 SWEEP = dict.fromkeys(["training.steps", "training.batch_size", "priority", "training.warmup_steps"], HUNDRED)
+LONG = [{"type": "relu"}] * 995 + MLP
+RATES = {"training.optimizer.lr": [rate / 1000 for rate in range(1000)]}
+DEEP_AND_SWEPT = tiny_spec(network=mlp([8] * 300), sweep={"network.norm.eps": list(range(1, 1001))})
+PADDED = [{"type": "conv", "channels": 64, "padding": 1024}, "global_avg_pool", "linear"]
 
 PAST_A_LIMIT = {
     "bytes": (" " * 1_000_001, 413, "MAX_SPEC_BYTES"),
@@ -56,6 +66,15 @@ PAST_A_LIMIT = {
     "brackets": ("[" * 500_000, 422, "MAX_NESTING"),
     "runs": (json.dumps(tiny_spec(seeds=HUNDRED, sweep=SWEEP)), 422, "MAX_RUNS_PER_EXPERIMENT"),
     "parameters": (json.dumps(tiny_spec(layers=WIDE)), 422, "MAX_PARAMETERS"),
+    "layers times runs": (json.dumps(tiny_spec(layers=LONG, sweep=RATES)), 422, "MAX_EXPERIMENT_BYTES"),
+    "layers times networks": (json.dumps(DEEP_AND_SWEPT), 422, "MAX_EXPERIMENT_LAYERS"),
+    "activations": (json.dumps(tiny_spec(layers=PADDED)), 422, "MAX_RUN_MEMORY_BYTES); use a smaller batch"),
+    "ranks": (
+        json.dumps(tiny_spec(resources={"ranks": 64}, training={"batch_size": 128})),
+        422,
+        "BYTES); each rank",
+    ),
+    "weights": (json.dumps(tiny_spec(network=mlp([31500, 31500]))), 422, "BYTES); most is for copies"),
 }
 
 
@@ -97,3 +116,9 @@ def test_arrays_that_would_unpack_past_the_limit_are_refused(capped):
         "/datasets", data={"name": "huge"}, files={"file": ("huge.npz", upload.getvalue())}
     )
     assert_problem(answer, 413, "NORMLAB_MAX_UNPACKED_BYTES")
+
+
+@pytest.mark.parametrize("side", [13_000, 20_000])
+def test_an_image_past_the_limit_is_refused_before_it_is_decoded(capped, side):
+    upload = {"file": zipped(IMAGES | {"a/9.png": png_header(side)})}
+    assert_problem(capped.api.post("/datasets", data={"name": "wide"}, files=upload), 413, "MAX_IMAGE_PIXELS")

@@ -18,7 +18,7 @@ from normlab.web.watcher import Watcher
 from normlab_workers.protocol import Logged, Progress
 from tests.support.live import LiveService, kill
 from tests.support.specs import tiny_spec
-from tests.support.stores import journal_of_next_claim, queue_runs
+from tests.support.stores import PLENTY, journal_of_next_claim, queue_runs
 from tests.support.waiting import eventually
 
 TOKEN = "the token of this test"
@@ -88,7 +88,7 @@ def test_whatever_a_runs_stream_shows_changes_its_state(store):
 
     def announce_a_worker():
         with store.database.writing() as session:
-            workers.announce(session, "new", cores=1, gpus=0, devices=[], seconds=60)
+            workers.announce(session, "new", cores=1, gpus=0, memory_bytes=PLENTY, devices=[], seconds=60)
 
     def state_of(run_id):
         with store.database.reading() as session:

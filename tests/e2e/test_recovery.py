@@ -137,7 +137,7 @@ def test_a_failed_allocation_is_out_of_memory_and_the_next_run_starts(service):
     for process in service.family(TRAINING):
         limit = process.memory_info().vms + 2**29
         process.rlimit(resource.RLIMIT_AS, (limit, limit))
-    wide = [{"type": "flatten"}, {"type": "linear", "features": 5_000_000}, {"type": "linear"}]
+    wide = [{"type": "flatten"}, {"type": "linear", "features": 800_000}, {"type": "linear"}]
 
     assert service.train(tiny_spec(layers=wide), "failed")["error"]["code"] == "out_of_memory"
     service.train(tiny_spec())

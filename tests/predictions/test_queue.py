@@ -18,7 +18,7 @@ from normlab.service.store.columns import now
 from normlab.service.store.tables import Prediction, Run
 from normlab_workers.supervisor.capacity import Capacity
 from tests.queue.test_lifecycle import EXPIRED, assert_fenced_out
-from tests.support.stores import claim, queue_runs
+from tests.support.stores import PLENTY, claim, queue_runs
 
 
 @pytest.fixture
@@ -136,7 +136,7 @@ def test_the_sweep_removes_what_has_expired_and_what_no_row_names(store, run_id,
 
 def test_a_large_prediction_takes_what_is_free_and_never_waits_for_a_run():
     def allocate_after(runs, gpus):
-        capacity = Capacity(cores=4, gpus=gpus, max_cpu_runs=8)
+        capacity = Capacity(cores=4, gpus=gpus, max_cpu_runs=8, memory_bytes=PLENTY)
         for threads in runs:
             queue = next(queue for queue, _ in capacity.openings() if queue.table is Run)
             capacity.allocate(queue, Run(threads=threads, ranks=1))

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from normlab.service.queue.claims import cpu_runs, gpu_runs
-from tests.support.stores import claim, queue_runs, read
+from tests.support.stores import PLENTY, claim, queue_runs, read
 
 LARGE = [{"type": "flatten"}, {"type": "linear", "features": 20_000}, {"type": "linear"}]
 
@@ -31,10 +31,10 @@ def test_a_run_goes_only_to_a_worker_that_has_its_devices_and_holds_up_no_other(
     four_gpus, one_gpu = queued(device="cuda", ranks=4), queued(device="cuda")
     cpu, either, wide = queued(device="cpu"), queued(device="auto"), queued(device="auto", ranks=4)
 
-    assert drain(store, gpu_runs(cores=8, gpus=2)) == [one_gpu, either]
-    assert drain(store, cpu_runs(cores=8, gpus=2)) == [cpu, wide]
-    assert drain(store, cpu_runs(cores=8, gpus=0)) == []
-    assert drain(store, gpu_runs(cores=8, gpus=4)) == [four_gpus]
+    assert drain(store, gpu_runs(cores=8, gpus=2, memory_bytes=PLENTY)) == [one_gpu, either]
+    assert drain(store, cpu_runs(cores=8, gpus=2, memory_bytes=PLENTY)) == [cpu, wide]
+    assert drain(store, cpu_runs(cores=8, gpus=0, memory_bytes=PLENTY)) == []
+    assert drain(store, gpu_runs(cores=8, gpus=4, memory_bytes=PLENTY)) == [four_gpus]
 
 
 def test_small_runs_do_not_overtake_one_that_needs_every_core(store):
@@ -54,4 +54,7 @@ def test_small_runs_do_not_overtake_one_that_needs_every_core(store):
 )
 def test_threads_are_settled_by_the_spec_and_the_workers_cores(store, fields, threads):
     queue_runs(store, **fields)
-    assert read(store, claim(store, cpu_runs(cores=8, gpus=0), free=8).job.id).threads == threads
+    assert (
+        read(store, claim(store, cpu_runs(cores=8, gpus=0, memory_bytes=PLENTY), free=8).job.id).threads
+        == threads
+    )

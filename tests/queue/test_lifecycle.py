@@ -10,7 +10,7 @@ from normlab.service.queue.claims import cpu_runs
 from normlab.service.queue.leases import LeaseLost
 from normlab.service.queue.transitions import cancel, interrupt, pause, resume
 from tests.queue.test_claims import LARGE
-from tests.support.stores import change, claim, queue_runs, read
+from tests.support.stores import PLENTY, change, claim, queue_runs, read
 from tests.support.waiting import eventually
 
 EXPIRED = -1
@@ -65,7 +65,7 @@ def test_deleting_waits_for_a_workers_write_without_a_deadlock(store, delete):
 
 def test_a_run_resumes_with_the_threads_that_it_began_with(store):
     (run_id,) = queue_runs(store, layers=LARGE)
-    claim(store, cpu_runs(cores=8, gpus=0), free=8)
+    claim(store, cpu_runs(cores=8, gpus=0, memory_bytes=PLENTY), free=8)
     change(store, run_id, interrupt, "shutdown", "")
     assert read(store, claim(store).job.id).threads == 8
 

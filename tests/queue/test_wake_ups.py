@@ -6,7 +6,7 @@ import pytest
 
 from normlab.service.queue.broker import Broker, queue_name
 from normlab.service.store import workers
-from tests.support.stores import claim, queue_runs
+from tests.support.stores import PLENTY, claim, queue_runs
 
 pytestmark = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 def announce(store, name, gpus=0, seconds=60):
     Broker(store.settings).declare(gpus)
     with store.database.writing() as session:
-        workers.announce(session, name, cores=2, gpus=gpus, devices=[], seconds=seconds)
+        workers.announce(session, name, cores=2, gpus=gpus, memory_bytes=PLENTY, devices=[], seconds=seconds)
 
 
 def take_wake_ups(store, gpus):

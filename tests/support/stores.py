@@ -14,6 +14,9 @@ from normlab.settings import Settings
 from normlab_workers.supervisor.run_journal import RunJournal
 from tests.support.specs import tiny_spec
 
+PLENTY = 10**12
+"""Of memory, in bytes."""
+
 
 @pytest.fixture(params=["sqlite", "postgresql"])
 def store(request, settings):
@@ -36,10 +39,11 @@ def queue_runs(service, count=1, **fields):
         return [run.id for run in session.query(Run).filter_by(experiment_id=experiment_id).order_by(Run.id)]
 
 
-def claim(service, queue=None, free=2, worker="worker", seconds=60):
+def claim(service, queue=None, free=2, worker="worker", seconds=60, free_memory=PLENTY):
     """The lease on the next job, or None."""
     with service.database.writing() as session:
-        job = claims.claim(session, queue or claims.cpu_runs(cores=2, gpus=0), free, worker, seconds)
+        queue = queue or claims.cpu_runs(cores=2, gpus=0, memory_bytes=PLENTY)
+        job = claims.claim(session, queue, free, free_memory, worker, seconds)
     return job and Lease(job, seconds)
 
 

@@ -30,7 +30,9 @@ CONVNET = [
 def make_command(dataset, scratch, patch=None, resume=None):
     document = {"dataset": "data", "network": {"layers": CONVNET}, "training": {"epochs": 2}}
     facts = read_manifest(dataset).facts()
-    (run,) = plan_experiment(apply_patch(document, patch or {}), lambda name: facts, Limits()).runs
+    (run,) = plan_experiment(
+        apply_patch(document, patch or {}), lambda name: facts, Limits(max_run_memory_bytes=2**60)
+    ).runs
     return protocol.Train(
         spec=run.spec,
         dataset_folder=dataset,

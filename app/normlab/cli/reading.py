@@ -14,7 +14,7 @@ from normlab.cli.terminal import (
     transfer_bar,
     warn,
 )
-from normlab.text import printable
+from normlab.text import printable, show_bytes
 
 app = typer.Typer()
 
@@ -207,12 +207,13 @@ def workers(as_json: AsJson = False, url: Url = None) -> None:
         (
             worker.name,
             worker.cores,
+            show_bytes(worker.memory_bytes),
             ", ".join(f"{device.device} ({device.backend} kernels)" for device in worker.devices),
             ", ".join(map(str, worker.run_ids)) or None,
         )
         for worker in found
     ]
-    print_table(("worker", "cores", "devices", "runs"), rows)
+    print_table(("worker", "cores", "memory", "devices", "runs"), rows)
 
 
 def _first(limit: int, found: list[Item]) -> list[Item]:

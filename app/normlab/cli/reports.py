@@ -10,6 +10,7 @@ from normlab.metrics import ACCURACY, F1, Metric, metrics_in
 from normlab.records import Evaluation, Results
 from normlab.spec import label_point
 from normlab.spec.base import show_shape
+from normlab.text import show_bytes
 
 
 def counted(count: int, noun: str) -> str:
@@ -38,6 +39,7 @@ def print_validation(validation: Validation) -> None:
     which = ", the first" if validation.runs > 1 else ""
     trials = f", after {counted(validation.trials, 'trial')}" if validation.trials else ""
     say(f"\nValid: {counted(validation.runs, 'run')}{which} with {size}{trials}.")
+    say(f"A run needs up to about {show_bytes(validation.memory_bytes)} of memory.")
     for warning in validation.warnings:
         warn(str(warning))
 

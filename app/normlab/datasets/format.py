@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
 from normlab.spec import DataFacts
+from normlab.spec.memory import MAX_RESIDENT_BYTES
 
 SplitName = Literal["train", "val", "test"]
 SPLITS: tuple[SplitName, ...] = ("train", "val", "test")
@@ -20,9 +21,6 @@ DecimalMark = Literal["point", "comma"]
 DateOrder = Literal["day-first", "month-first"]
 Fit = Literal["stretch", "crop", "pad"]
 MANIFEST_FILE = "manifest.json"
-
-# Mapped pages count as resident memory once touched, so past this size a batch is read instead.
-MAX_RESIDENT_BYTES = 64 * 2**20
 
 
 class Description(BaseModel):
@@ -162,6 +160,7 @@ class Manifest(Contents):
             features=features,
             classes=len(self.classes),
             train_rows=self.splits.train,
+            held_out_rows=self.splits.val + self.splits.test,
             task=self.task,
             class_names=tuple(self.classes),
             class_counts=tuple(self.class_counts[name] for name in self.classes),

@@ -14,6 +14,7 @@ from normlab.service.store.experiments import overview_of
 from normlab.service.store.workers import list_workers
 from normlab.spec import Spec
 from normlab.summary import Summary, summarize
+from normlab.text import show_bytes
 from normlab.tuning.trials import Trial
 
 NO_WORKER = "Waiting for a worker: none is running, or the first is still warming up."
@@ -30,10 +31,10 @@ def describe_run(session: Session, row: tables.Run) -> Run:
 
 def describe_runs(session: Session, rows: Sequence[tables.Run]) -> list[Run]:
     any_queued = any(row.status == "queued" for row in rows)
-    gpu_counts = [worker.gpus for worker in list_workers(session)] if any_queued else []
+    workers = list_workers(session) if any_queued else []
     runs = [Run.model_validate(row) for row in rows]
     for run, row in zip(runs, rows, strict=True):
-        run.waiting_for = _waiting_for(row, gpu_counts)
+        run.waiting_for = _waiting_for(row, workers)
     _add_sources(session, {run.id: run for run in runs})
     return runs
 
@@ -83,13 +84,29 @@ def _reported_diagnosis(tracking: tables.Tracking) -> Diagnosis | None:
     return (tracking.diagnosis or Diagnosis(accuracy=Accuracies(), findings=[])).after(tracking.findings)
 
 
-def _waiting_for(run: tables.Run, gpu_counts: Sequence[int]) -> str | None:
+def _waiting_for(run: tables.Run, workers: Sequence[tables.Worker]) -> str | None:
     if run.status != "queued":
         return None
-    if run.wanted_device == "cuda" and run.ranks > (most := max(gpu_counts, default=0)):
+    if run.wanted_device == "cuda" and run.ranks > (most := max((each.gpus for each in workers), default=0)):
         wanted = "a GPU" if run.ranks == 1 else f"{run.ranks} GPUs"
         available = f"the most that one has is {most}" if most else "none that is running has one"
         return f"Waiting for a worker with {wanted}: {available}."
-    if not gpu_counts:
+    if not workers:
         return NO_WORKER
-    return WAITING_FOR_TRIALS if run.trials_awaited else None
+    return _lack_of_memory(run, workers) or (WAITING_FOR_TRIALS if run.trials_awaited else None)
+
+
+def _lack_of_memory(run: tables.Run, workers: Sequence[tables.Worker]) -> str | None:
+    """Why none of these workers could take the run even when idle, if its memory is the reason."""
+    ways = [(run.cpu_memory_bytes, each.memory_bytes) for each in workers if run.wanted_device != "cuda"]
+    if run.wanted_device != "cpu":
+        ways += [(run.gpu_host_memory_bytes, each.memory_bytes) for each in workers if each.gpus >= run.ranks]
+    if not ways:
+        return None
+    needed, offered = min(ways, key=lambda way: way[0] - way[1])
+    if needed <= offered:
+        return None
+    return (
+        f"Waiting for a worker with {show_bytes(needed)} of memory: the most that one has is "
+        f"{show_bytes(offered)}. Make the run smaller, or raise NORMLAB_WORKER_MEMORY_BYTES."
+    )

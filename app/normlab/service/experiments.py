@@ -171,6 +171,7 @@ def follow_plan(run: Run, planned: RunPlan) -> None:
     samples_per_rank = -(-spec.training.batch_size // spec.resources.ranks)
     run.spec, run.total_steps = _as_document(spec) | {"seeds": [run.seed]}, planned.total_steps
     run.threads = threads_for(spec.resources.threads, planned.network.multiply_adds * samples_per_rank)
+    run.cpu_memory_bytes, run.gpu_host_memory_bytes = planned.memory.on_cpu, planned.memory.beside_gpus
 
 
 def _as_document(spec: Spec) -> dict[str, Any]:

@@ -78,7 +78,8 @@ def _activities(
         counts[None] = count_by_status(session)
     if named := [each for each in experiment_ids if each is not None]:
         groups = (Run.experiment_id, Run.status)
-        counted = select(*groups, func.count()).where(Run.experiment_id.in_(named)).group_by(*groups)
+        listed = Run.experiment_id.in_(named), Run.trial.is_(None)
+        counted = select(*groups, func.count()).where(*listed).group_by(*groups)
         for experiment_id, status, count in session.execute(counted):
             counts[experiment_id][status] = count
     running = select(Run.experiment_id, Run.id, Run.step).filter_by(status="running")

@@ -18,9 +18,11 @@ from normlab.spec.checks import find_faults
 from normlab.spec.document import Document, clean_document
 from normlab.spec.faults import MAX_FAULTS, parse_spec
 from normlab.spec.labels import label_point, label_value, shorten
+from normlab.spec.memory import Memory, estimate_memory, memory_fault
 from normlab.spec.model import Spec
-from normlab.spec.network_plan import DataFacts, NetworkPlan, plan_network
+from normlab.spec.network_plan import DataFacts, NetworkPlan, TooManyLayers, plan_network
 from normlab.spec.patch import apply_patch, overrides
+from normlab.spec.size import check_stored_size, limits_per_network, too_many_layers
 from normlab.spec.sources import NO_WEIGHTS, Source, Weights, find_source, source_faults
 from normlab.spec.training import deciding_metric, total_steps
 from normlab.spec.tuning import DEFAULT_TRIALS, Range, trial_budget
@@ -41,6 +43,7 @@ class RunPlan:
     total_steps: int
     network: NetworkPlan
     metric: Metric
+    memory: Memory
     point: int = 0
     """The index of its sweep point."""
     trials: int = 0
@@ -52,6 +55,11 @@ class ExperimentPlan:
     spec: Spec
     runs: list[RunPlan]
     warnings: list[Fault]
+
+    @property
+    def memory_bytes(self) -> int:
+        """Of the run that needs the most."""
+        return max(run.memory.on(run.spec.resources.device) for run in self.runs)
 
 
 def plan_experiment(
@@ -65,12 +73,19 @@ def plan_experiment(
     spec = parse_spec(document)
     points = _points(spec, limits)
     _check_tuning(spec, len(points), limits)
-    planner = _PointPlanner(document, find_dataset, limits, weights)
+    check_stored_size(spec, len(points), limits)
+    per_network = limits_per_network(spec, len(points), limits)
+    planner = _PointPlanner(document, find_dataset, per_network, weights)
     faults, warnings = _Findings(len(points)), _Findings(len(points))
     planned = []
     for index, point in enumerate(points):
         try:
             run, advice = _plan_tuned(planner, point, spec) if spec.tune else planner.plan(point)
+        except TooManyLayers as error:
+            faults.add(
+                [too_many_layers(limits, per_network)] if per_network != limits else error.faults, point
+            )
+            break  # Each further point could take as long to refuse.
         except Invalid as error:
             faults.add(error.faults, point)
         else:
@@ -204,12 +219,15 @@ class _PointPlanner:
         network = self._plans[variant, spec.dataset]
         if faults := [*source_faults(source, network, facts), *find_faults(spec, network, facts)]:
             raise Invalid(faults)
+        memory = estimate_memory(spec, network, facts)
+        if fault := memory_fault(spec, memory, self._limits):
+            raise Invalid([fault])
         parameters = {path: _as_understood(path, point, spec) for path in point}
         steps, metric = (
             total_steps(spec.training, facts.train_rows),
             deciding_metric(spec.training, facts.task),
         )
-        run = RunPlan(spec, spec.seeds[0], parameters, steps, network, metric)
+        run = RunPlan(spec, spec.seeds[0], parameters, steps, network, metric, memory)
         return run, list(run_warnings(spec, source, network, facts))
 
     def _facts(self, name: str) -> DataFacts:

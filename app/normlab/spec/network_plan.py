@@ -21,6 +21,10 @@ _PRETRAINED = "network.pretrained"
 NORM_PLACE = "network.norm"
 
 
+class TooManyLayers(Invalid):
+    pass
+
+
 @dataclass(frozen=True)
 class DataFacts:
     shape: Shape
@@ -36,6 +40,7 @@ class DataFacts:
     """The rows of each class, over all splits."""
     feature_names: tuple[str, ...] = ()
     """Of a table, after one-hot encoding."""
+    held_out_rows: int = 0
 
     @property
     def outputs(self) -> int:
@@ -254,7 +259,7 @@ class _Planner:
         self._count += 1
         if self._limits and self._count > self._limits.max_layers:
             limit = f"{self._limits.max_layers:,} layers ({setting_name('max_layers')})"
-            raise Invalid.at("network", f"may have {limit}; use fewer")
+            raise TooManyLayers.at("network", f"may have {limit}; use fewer")
         if self._limits and depth > self._limits.max_nesting:
             limit = f"{self._limits.max_nesting} deep ({setting_name('max_nesting')})"
             raise Invalid.at(place, f"residual blocks may nest {limit}; put them in a row instead")

@@ -27,7 +27,13 @@ def upgrade() -> None:
     )
     for table in ("datasets", "models"):
         op.add_column(table, sa.Column("damaged", sa.Boolean(), nullable=False, server_default=sa.false()))
-    op.add_column("runs", sa.Column("revision", sa.BigInteger(), nullable=False, server_default="0"))
+    for table, column in (
+        ("runs", "revision"),
+        ("runs", "cpu_memory_bytes"),
+        ("runs", "gpu_host_memory_bytes"),
+        ("workers", "memory_bytes"),
+    ):
+        op.add_column(table, sa.Column(column, sa.BigInteger(), nullable=False, server_default="0"))
     _add_caseless_names()
     _drop_zeros_from_confusion_matrices()
 

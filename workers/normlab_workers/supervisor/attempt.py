@@ -11,9 +11,11 @@ from normlab.records import InterruptionCause
 from normlab.service.context import Service
 from normlab.service.queue.claims import J
 from normlab.service.queue.leases import Lease, LeaseLost
+from normlab.text import show_bytes
 from normlab_workers.protocol import Event, JobCommand, Outcome, Stopped
 from normlab_workers.supervisor.capacity import Allocation
 from normlab_workers.supervisor.journal import Abandoned, Journal
+from normlab_workers.supervisor.memory import MemoryGuard
 from normlab_workers.supervisor.pool import ProcessPool
 from normlab_workers.supervisor.process import Exited, JobProcess
 from normlab_workers.supervisor.watch import Watch
@@ -37,12 +39,12 @@ class Attempt(ABC, Generic[J]):
         self._lease = Lease(job, service.settings.lease_seconds)
         self._watch = Watch(service.database, self._lease, worker_stopping)
 
-    def run(self, pool: ProcessPool, allocation: Allocation, scratch: Path) -> None:
+    def run(self, pool: ProcessPool, allocation: Allocation, guard: MemoryGuard, scratch: Path) -> None:
         label = self._job.log_label
         logger.info("%s claimed", label)
         try:
             with self._watch.watching():
-                job = self._work(pool, allocation, scratch)
+                job = self._work(pool, allocation, guard, scratch)
             logger.info("%s %s", label, job.status)
         except LeaseLost:
             logger.warning("%s is no longer this worker's, and was stopped", label)
@@ -74,11 +76,17 @@ class Attempt(ABC, Generic[J]):
     @abstractmethod
     def _explain(self, exited: Exited) -> str: ...
 
+    def _overflow(self, taken: int, allocation: Allocation, memory_bytes: int) -> J:
+        """Store that the job was killed when it had `taken` too much of its worker's `memory_bytes`."""
+        return self._interrupt(
+            "crash", f"It was stopped at {show_bytes(taken)}, when its worker's memory ran out."
+        )
+
     @abstractmethod
     def _tidy(self) -> None:
         """Remove the stored files that nothing needs any more."""
 
-    def _work(self, pool: ProcessPool, allocation: Allocation, scratch: Path) -> J:
+    def _work(self, pool: ProcessPool, allocation: Allocation, guard: MemoryGuard, scratch: Path) -> J:
         try:
             made = self._journal.patiently(
                 lambda: tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True)
@@ -88,8 +96,13 @@ class Attempt(ABC, Generic[J]):
                 command = self._prepare(allocation, Path(folder))
                 with pool.borrow(allocation.gpus) as process:
                     process.send(command)
-                    with self._watch.steering(process):
+                    with (
+                        self._watch.steering(process),
+                        guard.watching(process, allocation.memory_bytes) as usage,
+                    ):
                         ending = self._follow(process)
+                if isinstance(ending, Exited) and usage.was_killed:
+                    return self._overflow(usage.taken, allocation, guard.memory_bytes)
                 if not isinstance(ending, Stopped | Exited):
                     return self._conclude(ending)
         except LeaseLost:

@@ -1,4 +1,4 @@
-"""A worker's cores and GPUs, and which of them its jobs hold."""
+"""A worker's cores, GPUs and memory, and which of them its jobs hold."""
 
 import threading
 from collections import Counter
@@ -9,6 +9,8 @@ import joblib
 
 from normlab.service.queue.claims import OTHER_PREDICTIONS, SMALL_PREDICTIONS, JobQueue, cpu_runs, gpu_runs
 from normlab.service.store.tables import Job, Run
+from normlab.spec.memory import PROCESS_BYTES
+from normlab_workers.supervisor.memory import MemoryGuard, usable_memory
 
 
 @dataclass(frozen=True)
@@ -22,31 +24,38 @@ class Share:
         usable: int = joblib.cpu_count()  # Within the CPU affinity, and within a container's quota.
         return max(usable // self.count, 1)
 
+    def memory_bytes(self) -> int:
+        return usable_memory() // self.count
+
     def gpus(self, found: Sequence[int]) -> list[int]:
         return list(found[self.index :: self.count])
 
 
 @dataclass(frozen=True, eq=False)
 class Allocation:
-    """What one job holds: GPUs, or else cores."""
+    """What one job holds: memory, and GPUs or else cores."""
 
     queue: JobQueue[Job]
     gpus: tuple[int, ...] = ()
     cores: int = 0
+    memory_bytes: int = PROCESS_BYTES
 
 
 class Capacity:
-    """Runs share the cores and the GPUs. Predictions never wait for them, since training can take days.
+    """Runs share the cores, GPUs and memory. Predictions never wait for them, since training can take days.
 
     There is room for one small prediction, which holds nothing, and for one other. That takes a free GPU, or
     else the free cores, or else one core beside the runs.
     """
 
-    def __init__(self, cores: int, gpus: Sequence[int], max_cpu_runs: int) -> None:
+    def __init__(self, cores: int, gpus: Sequence[int], max_cpu_runs: int, memory_bytes: int) -> None:
         self.cores = cores
         self.gpus = list(gpus)
+        self.guard = MemoryGuard(memory_bytes)
+        self.memory_bytes = memory_bytes
         self._max_cpu_runs = max_cpu_runs
-        self._gpu_runs, self._cpu_runs = gpu_runs(cores, len(gpus)), cpu_runs(cores, len(gpus))
+        self._gpu_runs = gpu_runs(cores, len(gpus), memory_bytes)
+        self._cpu_runs = cpu_runs(cores, len(gpus), memory_bytes)
         self._allocations: set[Allocation] = set()
         self._lock = threading.Lock()
 
@@ -65,6 +74,9 @@ class Capacity:
         if (free_cores := self._free_cores()) > 0 and jobs[self._cpu_runs] < self._max_cpu_runs:
             yield self._cpu_runs, free_cores
 
+    def free_memory(self) -> int:
+        return self.memory_bytes - sum(allocation.memory_bytes for allocation in self._held())
+
     def allocate(self, queue: JobQueue[Job], job: Job) -> Allocation:
         allocation = self._allocation_for(queue, job)
         with self._lock:
@@ -79,8 +91,10 @@ class Capacity:
         if isinstance(job, Run):
             assert job.threads is not None, "a claim settles the threads"
             if queue is self._gpu_runs:
-                return Allocation(queue, gpus=tuple(self._free_gpus()[: job.ranks]))
-            return Allocation(queue, cores=min(job.threads * job.ranks, self.cores))
+                gpus = tuple(self._free_gpus()[: job.ranks])
+                return Allocation(queue, gpus=gpus, memory_bytes=job.gpu_host_memory_bytes)
+            cores = min(job.threads * job.ranks, self.cores)
+            return Allocation(queue, cores=cores, memory_bytes=job.cpu_memory_bytes)
         if queue is SMALL_PREDICTIONS:
             return Allocation(queue)
         if free_gpus := self._free_gpus():

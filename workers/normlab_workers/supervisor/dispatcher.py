@@ -10,6 +10,7 @@ from normlab.service.context import Service
 from normlab.service.queue import claims
 from normlab.service.store.database import OUTAGES, describe_outage
 from normlab.service.store.tables import Job, Prediction, Run
+from normlab.spec.memory import PROCESS_BYTES
 from normlab_workers.supervisor.attempt import Attempt
 from normlab_workers.supervisor.capacity import Allocation, Capacity
 from normlab_workers.supervisor.pool import ProcessPool
@@ -63,18 +64,22 @@ class Dispatcher:
         for queue, free in self._capacity.openings():
             if job := self._claim(queue, free):
                 allocation = self._capacity.allocate(queue, job)
+                # One for this job, and those that the memory left over has room for.
+                self._pool.keep_at_most(1 + max(self._capacity.free_memory(), 0) // PROCESS_BYTES)
                 threading.Thread(target=self._attempt, args=(job, allocation), name=job.log_label).start()
                 return True
         return False
 
     def _claim(self, queue: claims.JobQueue[Job], free: int) -> Job | None:
-        database = self._service.database
+        database, memory = self._service.database, self._capacity.free_memory()
         try:
             with database.reading() as session:
-                if not claims.next_fits(session, queue, free):
+                if not claims.next_fits(session, queue, free, memory):
                     return None
             with database.writing() as session:
-                return claims.claim(session, queue, free, self._name, self._service.settings.lease_seconds)
+                return claims.claim(
+                    session, queue, free, memory, self._name, self._service.settings.lease_seconds
+                )
         except OUTAGES as error:
             logger.debug("Cannot claim a job for now: %s", describe_outage(error))
             return None
@@ -82,7 +87,9 @@ class Dispatcher:
     def _attempt(self, job: Job, allocation: Allocation) -> None:
         pool = self._reserved if allocation.queue is claims.SMALL_PREDICTIONS else self._pool
         try:
-            ATTEMPTS[type(job)](self._service, job, self.stopping).run(pool, allocation, self._scratch)
+            ATTEMPTS[type(job)](self._service, job, self.stopping).run(
+                pool, allocation, self._capacity.guard, self._scratch
+            )
         finally:
             self._capacity.release(allocation)
             self._job_ended.set()

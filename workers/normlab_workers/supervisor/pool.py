@@ -32,6 +32,13 @@ class ProcessPool:
             process.has_listener = False
             self._give_back(process)
 
+    def keep_at_most(self, count: int) -> None:
+        """Of the idle processes on the CPU, whose memory a job needs."""
+        with self._lock:
+            for process in [each for each in self._idle if not each.gpus][count:]:
+                self._idle.remove(process)
+                process.close()
+
     def close(self) -> None:
         with self._lock:
             self._closed = True

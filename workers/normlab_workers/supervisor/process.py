@@ -1,16 +1,19 @@
 """The child process that trains or predicts, seen from its supervisor."""
 
 import logging
+import math
 import os
 import queue
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+import psutil
 from pydantic import ValidationError
 
 from normlab_workers.protocol import EVENTS, Command, Event, Logged, Ready
@@ -54,6 +57,8 @@ class JobProcess:
         self._events: queue.Queue[Event | Exited] = queue.Queue(BACKLOG)
         self._killed = threading.Event()
         self._sending = threading.Lock()
+        self._ranks: list[psutil.Process] = []
+        self._ranks_found_at = -math.inf
         self._guard = subprocess.Popen(GUARD, stdin=subprocess.PIPE, process_group=0)
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", module, *(["--gpus", named] if named else [])],
@@ -72,6 +77,14 @@ class JobProcess:
     @property
     def is_alive(self) -> bool:
         return self._child.returncode is None and not self._killed.is_set()
+
+    def ranks(self) -> list[psutil.Process]:
+        """It and its children. Finding those reads every process, so it is done once a second."""
+        if time.monotonic() > self._ranks_found_at + 1:
+            with suppress(psutil.NoSuchProcess):
+                first = psutil.Process(self._child.pid)
+                self._ranks, self._ranks_found_at = [first, *first.children()], time.monotonic()
+        return self._ranks if self.is_alive else []
 
     def send(self, command: Command) -> None:
         """A dead process takes no command, and `events` tells of its end."""

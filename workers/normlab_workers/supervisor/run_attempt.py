@@ -3,6 +3,8 @@
 import threading
 from pathlib import Path
 
+from sqlalchemy.orm import Session
+
 from normlab.records import WEIGHTS_FILE, InterruptionCause, RunError
 from normlab.service import sources
 from normlab.service.context import Service
@@ -11,6 +13,7 @@ from normlab.service.queue import trials
 from normlab.service.store.checkpoints import remove_unused_folders
 from normlab.service.store.tables import Dataset, Run
 from normlab.spec import Spec
+from normlab.text import show_bytes
 from normlab_workers.protocol import Event, Failed, Outcome, Succeeded, Train, TrialEnded, TrialOrders
 from normlab_workers.supervisor.attempt import Attempt, CannotBegin
 from normlab_workers.supervisor.capacity import Allocation
@@ -85,6 +88,24 @@ class RunAttempt(Attempt[Run]):
 
     def _explain(self, exited: Exited) -> str:
         return exited.explain()
+
+    def _overflow(self, taken: int, allocation: Allocation, memory_bytes: int) -> Run:
+        """It tries again with more room, unless it has had all that there is."""
+        if max(taken, allocation.memory_bytes) >= memory_bytes:
+            message = (
+                f"The run took more than its worker's {show_bytes(memory_bytes)} of memory. "
+                "Lower training.batch_size, or use a smaller network."
+            )
+            return self._journal.fail(RunError(code="out_of_memory", message=message), None)
+
+        def ask_for_more(_: Session, run: Run) -> None:
+            if allocation.gpus:
+                run.gpu_host_memory_bytes = min(2 * taken, memory_bytes)
+            else:
+                run.cpu_memory_bytes = min(2 * taken, memory_bytes)
+
+        self._journal.write(ask_for_more)
+        return super()._overflow(taken, allocation, memory_bytes)
 
     def _tidy(self) -> None:
         remove_unused_folders(self._service.database, self._service.storage, self._job.id, self._job.attempt)

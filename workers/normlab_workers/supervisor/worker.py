@@ -60,7 +60,11 @@ def run_worker(
     ):
         devices, gpus = _warm_up(pool, device, share)
         reserved.add(JobProcess(module=PREDICTIONS_ONLY))
-        capacity = Capacity(settings.worker_cores or share.cores(), gpus, settings.worker_max_cpu_runs)
+        cores, memory = (
+            settings.worker_cores or share.cores(),
+            settings.worker_memory_bytes or share.memory_bytes(),
+        )
+        capacity = Capacity(cores, gpus, settings.worker_max_cpu_runs, memory)
         dispatcher = Dispatcher(service, name, capacity, pool, reserved, scratch)
         broker = Broker(settings)
         broker.declare(len(gpus))
@@ -114,6 +118,7 @@ def _announced(
                     name,
                     cores=capacity.cores,
                     gpus=len(capacity.gpus),
+                    memory_bytes=capacity.memory_bytes,
                     devices=devices,
                     seconds=seconds,
                 )

@@ -40,23 +40,40 @@ class JobQueue(Generic[J]):
     """Jobs go in this order, and then by age."""
     settles: Mapping[str, ColumnElement[Any]] = field(default_factory=dict)
     """The further columns that a claim sets."""
+    memory: ColumnElement[Any] = field(default_factory=lambda: literal(0))
+    """The bytes that have to be free before a job starts."""
+
+    def fits(self, free: int, free_memory: int) -> ColumnElement[bool]:
+        return and_(self.takes <= free, self.memory <= max(free_memory, 0))
 
     def head(self, column: Any) -> Select[Any]:
         waiting = select(column).select_from(self.table).where(self.table.status == "queued", self.accepts)
         return waiting.order_by(*self.precedence, self.table.id).limit(1)
 
 
-def gpu_runs(cores: int, gpus: int) -> JobQueue[Run]:
-    accepts = and_(IS_READY, Run.wanted_device != "cpu", Run.ranks <= gpus)
+def gpu_runs(cores: int, gpus: int, memory_bytes: int) -> JobQueue[Run]:
+    memory = Run.gpu_host_memory_bytes.expression
     threads = func.coalesce(Run.threads, max(cores // max(gpus, 1), 1))
-    return JobQueue(Run, accepts, Run.ranks.expression, (Run.priority.desc(),), {"threads": threads})
+    accepts, takes = _suits_gpus(gpus, memory_bytes), Run.ranks.expression
+    return JobQueue(Run, accepts, takes, (Run.priority.desc(),), {"threads": threads}, memory)
 
 
-def cpu_runs(cores: int, gpus: int) -> JobQueue[Run]:
-    accepts = or_(Run.wanted_device == "cpu", and_(Run.wanted_device == "auto", Run.ranks > gpus))
+def cpu_runs(cores: int, gpus: int, memory_bytes: int) -> JobQueue[Run]:
+    memory = Run.cpu_memory_bytes.expression
     threads = func.coalesce(Run.threads, case((Run.ranks < cores, cores // Run.ranks), else_=1))
     takes = case((threads * Run.ranks < cores, threads * Run.ranks), else_=cores)
-    return JobQueue(Run, and_(IS_READY, accepts), takes, (Run.priority.desc(),), {"threads": threads})
+    accepts = and_(_suits_cores(memory_bytes), ~_suits_gpus(gpus, memory_bytes))
+    return JobQueue(Run, accepts, takes, (Run.priority.desc(),), {"threads": threads}, memory)
+
+
+def _suits_gpus(gpus: int, memory_bytes: int) -> ColumnElement[bool]:
+    return and_(
+        IS_READY, Run.wanted_device != "cpu", Run.ranks <= gpus, Run.gpu_host_memory_bytes <= memory_bytes
+    )
+
+
+def _suits_cores(memory_bytes: int) -> ColumnElement[bool]:
+    return and_(IS_READY, Run.wanted_device != "cuda", Run.cpu_memory_bytes <= memory_bytes)
 
 
 _IS_SMALL = Prediction.input_bytes <= SMALL_INPUT_BYTES
@@ -65,27 +82,28 @@ SMALL_PREDICTIONS = JobQueue(Prediction, _IS_SMALL, takes=literal(1))
 OTHER_PREDICTIONS = JobQueue(Prediction, or_(~_IS_SMALL, _IS_OVERDUE), takes=literal(1))
 
 
-def any_waits(session: Session, gpus: int) -> bool:
-    """Whether a job waits that a worker with so many GPUs could take."""
-    could_take = {Run: IS_READY & or_(Run.wanted_device != "cuda", Run.ranks <= gpus), Prediction: true()}
+def any_waits(session: Session, gpus: int, memory_bytes: int) -> bool:
+    """Whether a job waits that a worker with so many GPUs and so much memory could take."""
+    could_take = {Run: or_(_suits_cores(memory_bytes), _suits_gpus(gpus, memory_bytes)), Prediction: true()}
     waiting = (exists().where(table.status == "queued", fits) for table, fits in could_take.items())
     return bool(session.scalar(select(or_(*waiting))))
 
 
-def next_fits(session: Session, queue: JobQueue[Job], free: int) -> bool:
+def next_fits(session: Session, queue: JobQueue[Job], free: int, free_memory: int) -> bool:
     """Whether a claim would succeed. It only reads, so a busy worker can ask often."""
-    takes = session.scalar(queue.head(queue.takes))
-    return takes is not None and takes <= free
+    return bool(session.scalar(queue.head(queue.fits(free, free_memory))))
 
 
-def claim(session: Session, queue: JobQueue[J], free: int, worker: str, lease_seconds: float) -> J | None:
+def claim(
+    session: Session, queue: JobQueue[J], free: int, free_memory: int, worker: str, lease_seconds: float
+) -> J | None:
     """Lease the queue's first job if it fits. Smaller ones do not overtake it, or it could wait for ever."""
     table = queue.table
     head = queue.head(table.id).with_for_update(skip_locked=True).correlate(None).scalar_subquery()
     # On PostgreSQL it takes both SKIP LOCKED and the second look at the status to rule out a double claim.
     return session.scalar(
         update(table)
-        .where(table.id == head, table.status == "queued", queue.takes <= free)
+        .where(table.id == head, table.status == "queued", queue.fits(free, free_memory))
         .values(
             status="running",
             attempt=table.attempt + 1,

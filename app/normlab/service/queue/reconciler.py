@@ -111,7 +111,7 @@ class Reconciler:
             needed = [
                 worker
                 for worker in list_workers(session)
-                if worker.name not in busy and any_waits(session, worker.gpus)
+                if worker.name not in busy and any_waits(session, worker.gpus, worker.memory_bytes)
             ]
         for worker in needed:
             self._broker.wake_up(worker.gpus)

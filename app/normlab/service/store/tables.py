@@ -255,6 +255,9 @@ class Run(Job):
     wanted_device: Mapped[str]
     ranks: Mapped[int]
     threads: Mapped[int | None]
+    # Estimates, on the CPU and beside GPUs. 0 for runs of release 0.1.0, which made none.
+    cpu_memory_bytes: Mapped[int] = mapped_column(default=0, server_default="0")
+    gpu_host_memory_bytes: Mapped[int] = mapped_column(default=0, server_default="0")
     trials_awaited: Mapped[int] = mapped_column(default=0, server_default="0")
 
     # For tuning. `trial` counts within a sweep point, and `round_start` is the first trial of its round.
@@ -316,6 +319,10 @@ class Run(Job):
     @tags.setter
     def tags(self, tags: list[str]) -> None:
         self.tag_rows = [RunTag(tag=tag) for tag in tags]
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return (self.gpu_host_memory_bytes if self.wanted_device == "cuda" else self.cpu_memory_bytes) or None
 
     @property
     def test_score(self) -> float | None:
@@ -468,6 +475,7 @@ class Worker(Table):
     name: Mapped[str] = mapped_column(primary_key=True)
     cores: Mapped[int]
     gpus: Mapped[int]
+    memory_bytes: Mapped[int] = mapped_column(server_default="0")
     devices: Mapped[list[DeviceReport]] = mapped_column(Serialized(list[DeviceReport]))
     started_at: Mapped[datetime] = mapped_column(default=now())
     expires_at: Mapped[datetime]

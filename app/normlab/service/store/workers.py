@@ -22,11 +22,27 @@ def host_of(worker_name: str) -> str:
 
 
 def announce(
-    session: Session, name: str, *, cores: int, gpus: int, devices: list[DeviceReport], seconds: float
+    session: Session,
+    name: str,
+    *,
+    cores: int,
+    gpus: int,
+    memory_bytes: int,
+    devices: list[DeviceReport],
+    seconds: float,
 ) -> None:
     """Say that a worker is alive, and will say so again within `seconds`."""
     session.execute(delete(Worker).where(Worker.expires_at < now(), Worker.name != name))
-    session.merge(Worker(name=name, cores=cores, gpus=gpus, devices=devices, expires_at=now(seconds)))
+    session.merge(
+        Worker(
+            name=name,
+            cores=cores,
+            gpus=gpus,
+            memory_bytes=memory_bytes,
+            devices=devices,
+            expires_at=now(seconds),
+        )
+    )
 
 
 def withdraw(session: Session, name: str) -> None:

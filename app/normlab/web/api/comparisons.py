@@ -9,11 +9,17 @@ from normlab.service.comparisons import ComparisonRequest
 from normlab.web.api.experiments import created
 from normlab.web.dependencies import CurrentService, IdempotencyKey
 from normlab.web.problems import problems
+from normlab.web.turns import taking_turns
 
 router = APIRouter(prefix="/datasets", tags=["Experiments"])
 
 
-@router.post("/{name}/compare", status_code=201, responses=problems(NotFound, Conflict))
+@router.post(
+    "/{name}/compare",
+    status_code=201,
+    responses=problems(NotFound, Conflict),
+    dependencies=[taking_turns("planning")],
+)
 def compare_norms(
     name: str,
     service: CurrentService,

@@ -60,6 +60,7 @@ def validate_experiment(document: Document, service: CurrentService) -> Validati
         layers=first.network.describe(),
         parameter_count=first.network.parameter_count,
         total_steps=first.total_steps,
+        memory_bytes=plan.memory_bytes,
         warnings=plan.warnings,
     )
 

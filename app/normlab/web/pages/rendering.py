@@ -10,6 +10,7 @@ from jinja2.runtime import Context
 from normlab.metrics import metrics_in
 from normlab.spec import label_point, label_value
 from normlab.spec.writing import to_yaml
+from normlab.text import show_bytes
 from normlab.web.pages import formats, styles
 from normlab.web.pages.assets import PLOTLY_ADDRESS, STYLE_SHEETS
 
@@ -65,6 +66,7 @@ _templates.filters |= {
     "counted": formats.counted,
     "duration": formats.duration,
     "highlighted": formats.highlighted,
+    "memory": show_bytes,
     "number": formats.number,
     "percent": formats.percent,
     "quantity": formats.quantity,
