@@ -3,9 +3,9 @@
 import pytest
 
 from normlab.service.describe import describe_run
-from normlab.service.queue.claims import any_waits, cpu_runs, gpu_runs
+from normlab.service.queue.claims import SMALL_PREDICTIONS, any_waits, cpu_runs, gpu_runs, next_fits
 from normlab.service.store import workers
-from normlab.service.store.tables import Run
+from normlab.service.store.tables import Prediction, Run
 from normlab_workers.supervisor import memory
 from normlab_workers.supervisor.capacity import Capacity
 from tests.support.specs import tiny_spec
@@ -72,3 +72,11 @@ def test_a_containers_limit_counts_as_the_machines_memory(tmp_path, monkeypatch,
     whole_machine = memory.usable_memory()
     (tmp_path / "memory.max").write_text(limit)
     assert memory.usable_memory() == (850_000 if is_binding else whole_machine)
+
+
+def test_a_prediction_starts_however_much_memory_is_free(store):
+    (run_id,) = queue_runs(store)
+    with store.database.writing() as session:
+        fields = {"input_name": "", "input_bytes": 1, "input_sha256": "", "options": {}, "format": "csv"}
+        session.add(Prediction(run_id=run_id, ref="best", keep_seconds=1, folder="", **fields))
+        assert all(next_fits(session, SMALL_PREDICTIONS, 1, free) for free in (-GB, 0, 1000 * GB))

@@ -4,7 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from sqlalchemy import ColumnElement, Select, and_, case, exists, func, literal, or_, select, true, update
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Select,
+    and_,
+    case,
+    exists,
+    func,
+    literal,
+    or_,
+    select,
+    true,
+    update,
+)
 from sqlalchemy.orm import Session
 
 from normlab.service.store.columns import now
@@ -40,7 +53,7 @@ class JobQueue(Generic[J]):
     """Jobs go in this order, and then by age."""
     settles: Mapping[str, ColumnElement[Any]] = field(default_factory=dict)
     """The further columns that a claim sets."""
-    memory: ColumnElement[Any] = field(default_factory=lambda: literal(0))
+    memory: ColumnElement[Any] = field(default_factory=lambda: literal(0, BigInteger))
     """The bytes that have to be free before a job starts."""
 
     def fits(self, free: int, free_memory: int) -> ColumnElement[bool]:
