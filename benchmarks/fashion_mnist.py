@@ -24,13 +24,16 @@ def train_split(folder: Path) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
     return images.reshape(-1, 1, 28, 28), read("train-labels-idx1-ubyte.gz", header=8)
 
 
+def zipped(folder: Path, scratch: Path) -> Path:
+    with zipfile.ZipFile(path := scratch / "fashion-mnist.zip", "w") as archive:
+        for file in folder.glob("*-ubyte.gz"):
+            archive.write(file, file.name)
+    return path
+
+
 def upload(client: Client, folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch) / "fashion-mnist.zip"
-        with zipfile.ZipFile(path, "w") as archive:
-            for file in folder.glob("*-ubyte.gz"):
-                archive.write(file, file.name)
-        client.add_dataset(path, "fashion-mnist")
+        client.add_dataset(zipped(folder, Path(scratch)), "fashion-mnist")
 
 
 def upload_small(client: Client, folder: Path) -> None:

@@ -52,7 +52,7 @@ def comparisons(client: Client, experiment: Experiment) -> Iterator[str]:
                 f"`{each.label}`",
                 each.chosen["training.optimizer.lr"],
                 test_error(summary.items[each.item]),
-                each.show_behind(summary.metric, 1) or "–",
+                each.show_behind(summary.metric) or "–",
                 each.standing,
             ]
             yield f"| {' | '.join(map(str, cells))} |"

@@ -23,7 +23,8 @@ def test_a_sweep_is_followed_to_its_summary(normlab, client):
     (experiment,) = client.experiments(limit=1)
     assert f"{client.url}/experiments/{experiment.id}" in printed
     assert printed.count(") succeeded with") == 4
-    assert "lr=0.05 leads with" in printed
+    assert client.summary(experiment.id).verdict.startswith("lr=0.05 ")
+    assert client.summary(experiment.id).verdict in printed
     assert printed.endswith(normlab("summary", experiment.id).out)
     rows = list(csv.DictReader(io.StringIO(normlab("summary", experiment.id, "--csv").out)))
     assert [(row["training.optimizer.lr"], row["rank"]) for row in rows] == [("0", "2"), ("0.05", "1")]

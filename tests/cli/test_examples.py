@@ -28,14 +28,14 @@ def changes(*assignments):
 
 def test_the_comparison_of_norms(normlab, client):
     spec = EXAMPLES / "compare-norms.yaml"
-    small = changes("training.steps=10", "training.batch_size=2", "seeds=[0]")
+    small = changes("training.steps=10", "training.batch_size=2", "seeds=[0]", "trials=1")
 
     full = client.validate(spec)
     printed = normlab("submit", spec, *small, "--wait").out
 
-    assert (full.runs, full.warnings) == (45, [])
+    assert (full.runs, full.trials, full.warnings) == (45, 120, [])
     assert printed.count(") succeeded with") == 5
-    assert re.search(r"^group_norm\(groups=4\) +1/1 ", printed, re.MULTILINE)
+    assert re.search(r"^group_norm\(groups=4\) +0\.01 ", printed, re.MULTILINE)
 
 
 def test_the_images(normlab, client):
@@ -85,7 +85,7 @@ def test_the_own_loop_fills_the_dashboard(client, monkeypatch, tmp_path):
 
     experiment = client.experiment(client.experiments(search="own-loop")[0].id)
     assert [run.health != "healthy" for run in experiment.runs] == [False, False, True, True]
-    assert client.summary(experiment.id).ranking == [0, 1]
+    assert client.summary(experiment.id).ranking == [1, 0]
 
 
 @pytest.mark.parametrize(("page", "runs"), [("spec.md", 1), ("sweeps.md", 12), ("tuning.md", 18)])

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from sqlalchemy import or_, select
+from sqlalchemy import exists, or_, select
 from sqlalchemy.orm import Session, joinedload
 
 from normlab.answers import WAITING_FOR_TRIALS, Experiment, Run, StartingPoint
@@ -47,7 +47,8 @@ def _add_sources(session: Session, runs: dict[int, Run]) -> None:
         .where(or_(table.run_id.in_(runs), table.start_run_id.in_(runs)))
         .options(joinedload(table.starting_point))
     )
-    for source in session.scalars(query.order_by(table.run_id)):
+    is_trial = exists().where(tables.Run.id == table.run_id, tables.Run.trial.is_not(None))
+    for source in session.scalars(query.where(or_(table.run_id.in_(runs), ~is_trial)).order_by(table.run_id)):
         if run := runs.get(source.run_id):
             run.model, run.model_hash = source.model, source.model_hash
             run.started_from = (

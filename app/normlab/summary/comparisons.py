@@ -30,12 +30,12 @@ class Contender(Record):
     ci95: tuple[float, float] | None = None
     """For `behind`. All such intervals of a summary hold together, 95 times in 100."""
 
-    def show_behind(self, metric: Metric, decimals: int = 2) -> str | None:
+    def show_behind(self, metric: Metric) -> str | None:
         """Such as "1.20 ± 0.85", in points for a percentage."""
         if self.behind is None:
             return None
         figures = [self.behind, *([self.ci95[1] - self.behind] if self.ci95 else [])]
-        return " ± ".join(metric.show_spread(figure, decimals) for figure in figures)
+        return " ± ".join(metric.show_spread(figure) for figure in figures)
 
 
 class Comparison(Record):

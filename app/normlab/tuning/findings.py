@@ -17,9 +17,9 @@ def search_warnings(
     space: Mapping[str, Range | list[JsonValue]], ranked: Sequence[Trial], point_label: str
 ) -> Iterator[Fault]:
     """`ranked` has the best trial first."""
-    where = f" for {point_label}" if point_label else ""
+    where = f" (at the sweep point {point_label})" if point_label else ""
     if ranked[0].score is None:
-        message = f"no trial reached a score{where}, so its runs take the values that lasted the longest"
+        message = f"no trial reached a score, so the runs take the values that lasted the longest{where}"
         yield Fault(place="tune", message=message)
         return
     for path, dimension in space.items():
@@ -27,8 +27,8 @@ def search_warnings(
         if side := _edge(dimension, best, others):
             yield Fault(
                 place=f"tune.{path}",
-                message=f"the best value{where}, {label_value(best)}, is at the {side} edge of the search, "
-                f"so a {side}er one may be better; widen it",
+                message=f"the best value, {label_value(best)}, is at the {side} edge of the search, "
+                f"so a {side}er one may be better; widen it{where}",
             )
 
 

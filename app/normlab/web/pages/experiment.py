@@ -61,6 +61,7 @@ def show_experiment(
     sweep = Sweep(summary, norm_type, varied_only=is_tracked)
     shown = list(panels(session, sweep))
     shows_every_point = is_tuned and sum(len(panel.entries) for panel in shown) == len(summary.items)
+    is_drawn_already = any(panel.chart and [panel.chart.x_title] == sweep.axes for panel in shown)
     axis = view.axis if view.axis in sweep.axes else next(iter(sweep.axes), None)
     page = ExperimentPage(
         experiment=experiment,
@@ -72,7 +73,7 @@ def show_experiment(
         standings=sweep.standings()[:MOST_STANDINGS] if sweep.paths and not shows_every_point else [],
         trials=[(item, trial) for item in summary.items for trial in item.trials],
         sick_runs=[run for run in experiment.runs if run.health in ("warning", "error")],
-        score_chart=sweep.score_chart(axis) if axis and sweep.summary.ranking else None,
+        score_chart=sweep.score_chart(axis) if axis and summary.ranking and not is_drawn_already else None,
         curves=mean_curves(session, sweep, view.metric or telling_metric(session, experiment.runs)),
         series=series_of(session, experiment.runs),
         runs=run_list(session, view, experiment_id),
