@@ -11,7 +11,7 @@ Status = Literal["queued", "running", "paused", "succeeded", "failed", "cancelle
 StopRequest = Literal["pause", "cancel"]
 InterruptionCause = Literal["pause", "shutdown", "crash", "worker_lost"]
 ErrorCode = Literal["diverged", "out_of_memory", "crashed", "internal"]
-PredictionErrorCode = Literal["invalid", "too_large", "out_of_memory", "crashed", "internal"]
+PredictionErrorCode = Literal["invalid", "too_large", "damaged", "out_of_memory", "crashed", "internal"]
 ResultFormat = Literal["csv", "jsonl"]
 
 FINISHED: tuple[Status, ...] = ("succeeded", "failed", "cancelled")
@@ -171,7 +171,7 @@ class RunError(Record):
 
 class PredictionError(Record):
     code: PredictionErrorCode
-    """`invalid` and `too_large` are about the data."""
+    """`invalid` and `too_large` are about the data, and `damaged` about the storage."""
     message: str
 
 

@@ -84,7 +84,10 @@ class ClassPredictions(ClassChoices):
     """Logits beside the true classes. They also give the AUC and the average precision, averaged as F1 is."""
 
     def __init__(self, logits: Array, labels: Array, positive: int | None) -> None:
-        self._logits, predicted = logits, logits.argmax(1)
+        self._logits = logits
+        # In parts: `argmax` copies a baseline's logits, which are a view of one row.
+        parts = np.array_split(logits, 1 + logits.size // 2**20)
+        predicted = np.concatenate([part.argmax(1) for part in parts])
         with np.errstate(invalid="ignore"):
             self._log_totals = np.logaddexp.reduce(logits, axis=1, dtype=np.float64)
         losses, confidences = -self.log_probabilities(labels), np.exp(self.log_probabilities(predicted))

@@ -12,8 +12,11 @@ import normlab
 from normlab.datasets.new_data import Chunk
 from normlab.datasets.options import ReadingOptions
 from normlab.limits import Limits
+from normlab.metrics import MOST_RANKED_CLASSES
+from normlab.predictions.scorer import Scorer
 from normlab.predictions.stream import in_batches
 from normlab_workers.jobs import predict as job
+from normlab_workers.models.weights import restore_network
 from normlab_workers.protocol import Predict, Predicted, Stop, Stopped
 from normlab_workers.runtime.channel import Channel
 from tests.support.fake_gpu import fake_gpu
@@ -113,3 +116,16 @@ def test_a_model_without_running_statistics_predicts_as_it_was_scored_and_warns(
         assert model.predict(defaults.test_file).scores == pytest.approx(run.results.scores.test, rel=1e-5)
     with pytest.warns(UserWarning, match="other rows"):
         assert len(model.predict(pd.read_csv(defaults.test_file)[:49])) == 49
+
+
+def test_very_many_classes_are_scored_as_a_run_scores_them(defaults, tmp_path):
+    names = [str(each) for each in range(MOST_RANKED_CLASSES + 1)]
+    manifest = restore_network(defaults.folder / "model.safetensors").manifest
+    manifest = manifest.model_copy(
+        update={"classes": names, "class_counts": dict.fromkeys(names, 1) | {"2": 9}}
+    )
+    with (tmp_path / "spool").open("w+b") as spool:
+        scorer = Scorer(manifest, spool)
+        scorer.add(np.eye(4, len(names)), np.array([0, 1, 2, 7]))
+        scores, baseline = scorer.scores()
+    assert (scores["accuracy"], baseline["accuracy"], "auc" in scores) == (0.75, 0.25, False)

@@ -169,6 +169,8 @@ def test_a_model_loads_from_what_a_browser_saves_and_says_what_it_takes(defaults
     model = normlab.load(tmp_path)
 
     assert (model.task, model.classes, model.columns) == ("classification", ["no", "yes"], list(ROW))
+    with pytest.raises(Invalid, match="Load its checkpoint's"):
+        normlab.load(defaults.folder / "model.pt2")
     (tmp_path / "run-1-last-model.safetensors").write_bytes(b"cut off")
     with pytest.raises(Invalid, match="several models"):
         normlab.load(tmp_path)

@@ -13,6 +13,7 @@ from normlab.records import Scores
 from normlab.service import experiments, ingest, predictions
 from normlab.service.queue import claims
 from normlab.service.queue.claims import OTHER_PREDICTIONS, SMALL_PREDICTIONS
+from normlab.service.store import discards
 from normlab.service.store import predictions as stored
 from normlab.service.store.columns import now
 from normlab.service.store.tables import Prediction, Run
@@ -115,23 +116,22 @@ def test_a_full_queue_and_a_run_without_a_checkpoint_refuse(store, run_id):
     assert len(folders(store)) == 1
 
 
-def test_the_sweep_removes_what_has_expired_and_what_no_row_names(store, run_id, monkeypatch):
+def test_the_sweep_removes_what_has_expired_and_the_rest_goes_with_its_run(store, run_id):
     old, recent, waiting = (submit(store, run_id) for _ in range(3))
     for each, hours in ((old, 24.1), (recent, 23.9)):
         change(store, each, status="cancelled", finished_at=now(-3600 * hours))
 
     def sweep():
-        stored.remove_expired(store.database, store.storage)
+        stored.discard_expired(store.database)
+        discards.remove_due(store.database, store.storage)
         return len(folders(store))
 
     assert (sweep(), read(store, recent).status, read(store, waiting).status) == (2, "cancelled", "queued")
     with pytest.raises(NotFound, match="expired"):
         read(store, old)
 
-    monkeypatch.setattr(stored, "ORPHAN_SECONDS", -60)
-    assert sweep() == 2
     experiments.delete_run(store, run_id)
-    assert sweep() == 0
+    assert folders(store) == []
 
 
 def test_a_large_prediction_takes_what_is_free_and_never_waits_for_a_run():

@@ -77,6 +77,22 @@ def test_a_failed_prediction_says_why_and_has_no_result(service, defaults):
     assert (answer.status_code, "'share'" in answer.json()["detail"]) == (409, True)
 
 
+def test_a_damaged_checkpoint_fails_the_prediction_at_once(service, losses):
+    originals = {
+        path: path.read_bytes()
+        for path in service.data_dir.glob(f"files/runs/{losses.run.id}/*/*.safetensors")
+    }
+    try:
+        for path, content in originals.items():
+            path.write_bytes(content[:-4] + b"1234")
+        failed = post(service, losses, json=[ROW]).json()
+    finally:
+        for path, content in originals.items():
+            path.write_bytes(content)
+    assert (failed["error"]["code"], failed["attempt"]) == ("damaged", 1)
+
+
+@pytest.mark.slow
 def test_small_and_large_files_are_predicted_while_every_core_trains(service, defaults):
     (run_id,) = service.submit(
         tiny_spec(ENDLESS, resources={"threads": service.get("/workers")["items"][0]["cores"]})

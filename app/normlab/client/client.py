@@ -337,6 +337,7 @@ class Client:
         headers = {"Idempotency-Key": idempotency_key} if idempotency_key else None
         path = f"/runs/{run_id}/predictions"
         with as_path(data) as source, open_upload(source, on_progress) as upload:
+            query["name"] = source.absolute().name.encode(errors="replace").decode() or None
             # No timeout: storing a large file takes minutes.
             return self._connection.ask(
                 Prediction, "POST", path, params=query, files={"file": upload}, headers=headers, timeout=None

@@ -6,7 +6,7 @@ from typing import IO
 import numpy as np
 
 from normlab.datasets.format import Manifest
-from normlab.metrics import positive_class
+from normlab.metrics import MOST_RANKED_CLASSES, positive_class
 from normlab.scoring import Array, ClassPredictions, regression_scores
 
 Scores = dict[str, float]
@@ -39,4 +39,5 @@ class Scorer:
     def _score(self, outputs: Array, labels: Array) -> Scores:
         if self._target:
             return regression_scores(outputs[:, 0], labels, self._target.std)
-        return ClassPredictions(outputs, labels, positive_class(self._class_counts)).scores()
+        seen = ClassPredictions(outputs, labels, positive_class(self._class_counts))
+        return seen.scores() if outputs.shape[1] <= MOST_RANKED_CLASSES else seen.counted_scores()

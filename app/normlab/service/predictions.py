@@ -19,6 +19,7 @@ from normlab.service.deleting import delete_with_files
 from normlab.service.describe import NO_WORKER
 from normlab.service.queue import prediction_transitions
 from normlab.service.scores import recommended_first
+from normlab.service.store import discards
 from normlab.service.store import predictions as stored
 from normlab.service.store.checkpoints import find_checkpoint, list_checkpoints
 from normlab.service.store.files import describe_files
@@ -38,7 +39,7 @@ class PredictionRequest(ReadingOptions):
     """What to call the data. A single image's name is carried into the result."""
 
 
-def choose_checkpoint(session: Session, run_id: int, ref: str | None) -> CheckpointRef:
+def _choose_checkpoint(session: Session, run_id: int, ref: str | None) -> CheckpointRef:
     run = find_run(session, run_id)
     if run.kind == "tracked":
         raise Conflict(f"Run {run_id} cannot predict: it is tracked, so only its own script has its network.")
@@ -52,7 +53,7 @@ def choose_checkpoint(session: Session, run_id: int, ref: str | None) -> Checkpo
 def admit(service: Service, run_id: int, ref: str | None) -> CheckpointRef:
     """The checkpoint to predict with. It refuses what it can before any data has been read."""
     with service.database.reading() as session:
-        chosen = choose_checkpoint(session, run_id, ref)
+        chosen = _choose_checkpoint(session, run_id, ref)
         waiting = session.execute(select(func.count()).where(Prediction.status == "queued")).scalar_one()
     if waiting >= service.settings.max_queued_predictions:
         raise Unavailable(
@@ -85,12 +86,14 @@ def submit(
         options=request.model_dump(include=set(ReadingOptions.model_fields), exclude_defaults=True),
         format=request.format,
     )
-    service.storage.put(upload, stored.input_folder(prediction))
+    input_folder = stored.input_folder(prediction)
+    discards.put_provisionally(service.database, service.storage, upload, input_folder)
     try:
         with service.database.writing() as session:
+            discards.keep(session, input_folder)
             session.add(prediction)
     except IntegrityError:
-        service.storage.remove(prediction.folder)
+        discards.remove_early(service.storage, [prediction.folder])
         return _submitted_earlier(service, prediction, request.ref)
     service.reconciler.nudge()
     return prediction.id
@@ -107,8 +110,7 @@ def delete(service: Service, prediction_id: int) -> None:
     """One that is running stops by itself, as its lease goes with its row."""
 
     def delete_row(session: Session) -> list[str]:
-        prediction = stored.find_prediction(session, prediction_id, lock=True)
-        session.delete(prediction)
+        session.delete(prediction := stored.find_prediction(session, prediction_id, lock=True))
         return [prediction.folder]
 
     delete_with_files(service, delete_row)

@@ -132,6 +132,10 @@ class Predictor:
 
 def _find_weights(path: Path) -> Path:
     """A browser saves the file under a longer name, which has its run and checkpoint in front."""
+    if path.is_file() and path.suffix in (".pt2", ".onnx", ".json"):
+        raise Invalid.at(
+            "", f"{path} does not say how to read raw data. Load its checkpoint's {WEIGHTS_FILE}."
+        )
     if path.is_file():
         return path
     if not path.is_dir():

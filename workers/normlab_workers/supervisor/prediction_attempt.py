@@ -8,8 +8,7 @@ from pathlib import Path
 from sqlalchemy.orm import Session
 
 from normlab.datasets.options import ReadingOptions
-from normlab.errors import NotFound
-from normlab.records import WEIGHTS_FILE, InterruptionCause, StoredFile
+from normlab.records import WEIGHTS_FILE, InterruptionCause, PredictionError, StoredFile
 from normlab.service.context import Service
 from normlab.service.queue import prediction_transitions as transitions
 from normlab.service.store import predictions
@@ -25,7 +24,7 @@ from normlab_workers.protocol import (
     PredictionFailed,
     RowsPredicted,
 )
-from normlab_workers.supervisor.attempt import Attempt
+from normlab_workers.supervisor.attempt import Attempt, CannotBegin
 from normlab_workers.supervisor.capacity import Allocation
 from normlab_workers.supervisor.journal import Journal
 from normlab_workers.supervisor.process import Exited
@@ -40,18 +39,13 @@ class PredictionAttempt(Attempt[Prediction]):
 
     def _prepare(self, allocation: Allocation, folder: Path) -> Predict:
         job, gpu = self._job, next(iter(allocation.gpus), None)
-
-        def begin(session: Session, prediction: Prediction) -> Checkpoint:
-            checkpoint = find_checkpoint(session, prediction.run_id, prediction.ref)
-            prediction.step, prediction.device = checkpoint.step, "cpu" if gpu is None else f"cuda:{gpu}"
-            return checkpoint
-
-        checkpoint = self._journal.write(begin)
-        weights = next(file for file in checkpoint.files if file.name == WEIGHTS_FILE)
         data = StoredFile(name=predictions.INPUT_FILE, size=job.input_bytes, sha256=job.input_sha256)
+        if not self._fetch(predictions.input_folder(job), data, folder):
+            raise _damaged("The data", "Send it again.")
+        self._fetch_weights(folder, "cpu" if gpu is None else f"cuda:{gpu}")
         return Predict(
-            weights=self._fetch(checkpoint.folder, weights, folder, f"The checkpoint {job.ref}"),
-            data=self._fetch(predictions.input_folder(job), data, folder, "The uploaded file"),
+            weights=folder / WEIGHTS_FILE,
+            data=folder / data.name,
             name=job.input_name,
             options=ReadingOptions(**job.options),
             format=job.format,
@@ -61,11 +55,23 @@ class PredictionAttempt(Attempt[Prediction]):
             threads=max(allocation.cores, 1),
         )
 
-    def _fetch(self, stored: str, file: StoredFile, folder: Path, description: str) -> Path:
-        """A run that trains may just have replaced its checkpoint. The next attempt finds the new one."""
-        if not self._journal.patiently(lambda: self._service.storage.get_whole(stored, file, folder)):
-            raise NotFound(f"{description} is missing from storage or damaged.")
-        return folder / file.name
+    def _fetch_weights(self, folder: Path, device: str) -> None:
+        """A run that is training may replace its checkpoint meanwhile. The new one is fetched then."""
+
+        def begin(session: Session, prediction: Prediction) -> Checkpoint:
+            checkpoint = find_checkpoint(session, prediction.run_id, prediction.ref)
+            prediction.step, prediction.device = checkpoint.step, device
+            return checkpoint
+
+        tried = None
+        while (checkpoint := self._journal.write(begin)).folder != tried:
+            weights = next(file for file in checkpoint.files if file.name == WEIGHTS_FILE)
+            if self._fetch(tried := checkpoint.folder, weights, folder):
+                return
+        raise _damaged(f"The checkpoint {checkpoint.ref}", "Restore it, or run the run again.")
+
+    def _fetch(self, stored: str, file: StoredFile, folder: Path) -> bool:
+        return self._journal.patiently(lambda: self._service.storage.get_whole(stored, file, folder))
 
     def _record(self, event: Event) -> None:
         def advance(prediction: Prediction, rows: RowsPredicted) -> None:
@@ -97,9 +103,7 @@ class PredictionAttempt(Attempt[Prediction]):
     def _tidy(self) -> None:
         with self._service.database.reading() as session:
             prediction = session.get(Prediction, self._job.id)
-        if prediction is None:
-            self._service.storage.remove(self._job.folder)
-        else:
+        if prediction is not None:
             predictions.remove_all_but_result(self._service.storage, prediction)
 
     def _change(self, change: Callable[[Prediction], None]) -> Prediction:
@@ -108,3 +112,8 @@ class PredictionAttempt(Attempt[Prediction]):
             return prediction
 
         return self._journal.write(apply)
+
+
+def _damaged(what: str, remedy: str) -> CannotBegin:
+    error = PredictionError(code="damaged", message=f"{what} is missing from storage or damaged. {remedy}")
+    return CannotBegin(PredictionFailed(error=error))

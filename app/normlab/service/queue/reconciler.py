@@ -85,8 +85,8 @@ class Reconciler:
         while True:
             try:
                 remove_orphans(self._settings.scratch_dir)
+                predictions.discard_expired(self._database)
                 discards.remove_due(self._database, self._storage)
-                predictions.remove_expired(self._database, self._storage)
                 if self._database.reserve:
                     self._database.reserve.refill()
             except Exception as error:  # Whatever is down will be tried again.

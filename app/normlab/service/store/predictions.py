@@ -1,17 +1,16 @@
 """Finding predictions, and their stored files.
 
-Each has a folder `predictions/<time>-<random>`, with `input` in it and a folder for each attempt's result.
+Each has a folder `predictions/<random>`, with `input` in it and a folder for each attempt's result.
 """
 
-import secrets
-import time
-from collections.abc import Iterator
+import uuid
 
 from sqlalchemy import delete, exists, select
 from sqlalchemy.orm import Session
 
 from normlab.errors import NotFound
 from normlab.records import FINISHED
+from normlab.service.store import discards
 from normlab.service.store.columns import now
 from normlab.service.store.database import Database
 from normlab.service.store.files import Storage
@@ -20,12 +19,10 @@ from normlab.service.store.tables import Prediction
 
 PREDICTIONS_FOLDER = "predictions"
 INPUT_FILE = "data"
-# An input is stored before its row is written. No row names a folder of this age unless none ever will.
-ORPHAN_SECONDS = 3600
 
 
 def new_folder() -> str:
-    return f"{PREDICTIONS_FOLDER}/{int(time.time())}-{secrets.token_hex(8)}"
+    return f"{PREDICTIONS_FOLDER}/{uuid.uuid4().hex}"
 
 
 def input_folder(prediction: Prediction) -> str:
@@ -59,22 +56,10 @@ def remove_all_but_result(storage: Storage, prediction: Prediction) -> None:
                 storage.remove(folder)
 
 
-def remove_expired(database: Database, storage: Storage) -> None:
-    """Also the folders that no row names: those of deleted runs, and of uploads that were cut off."""
+def discard_expired(database: Database) -> None:
     has_expired = Prediction.finished_at < now(-Prediction.keep_seconds)
     with database.reading() as session:
-        named = set(session.scalars(select(Prediction.folder)))
-        any_expired = session.scalar(select(exists().where(has_expired)))
-    unwanted = [folder for folder in _old_folders(storage) if folder not in named]
-    if any_expired:
-        with database.writing() as session:
-            unwanted += session.scalars(delete(Prediction).where(has_expired).returning(Prediction.folder))
-    for folder in unwanted:
-        storage.remove(folder)
-
-
-def _old_folders(storage: Storage) -> Iterator[str]:
-    for name in storage.names(PREDICTIONS_FOLDER):
-        made_at = name.partition("-")[0]
-        if made_at.isdecimal() and int(made_at) < time.time() - ORPHAN_SECONDS:
-            yield f"{PREDICTIONS_FOLDER}/{name}"
+        if not session.scalar(select(exists().where(has_expired))):
+            return
+    expire = delete(Prediction).where(has_expired).returning(Prediction.folder)
+    database.write_even_if_full(lambda session: discards.add(session, session.scalars(expire).all()))
