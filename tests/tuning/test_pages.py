@@ -34,7 +34,8 @@ def test_a_tuned_experiment_shows_its_trials_and_never_calls_the_only_score_best
         0.01: TrialResult(outcome="pruned", score=0.5),
         0.1: TrialResult(outcome="completed", score=0.9),
     }
-    play_trials(api.service, lambda values: results[values[LR]])
+    for _ in runs:
+        play_trials(api.service, lambda values: results[values[LR]])
     finish(api.service, runs[0]["id"], 0.9)
 
     text = visit("/experiments/1").text
