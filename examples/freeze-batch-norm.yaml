@@ -1,5 +1,5 @@
 # Should I freeze batch norm when I fine-tune? ResNet-18 on the ants and bees of PyTorch's transfer-learning
-# tutorial. docs/fine-tuning.md has the result.
+# tutorial. The images are small and the steps few, so that a CPU can run it.
 #
 #   normlab models fetch timm/resnet18.a1_in1k
 #   normlab datasets add hymenoptera_data --name ants-and-bees --image-size 96 --fit crop
@@ -8,7 +8,7 @@ name: freeze-batch-norm
 dataset: ants-and-bees
 network:
   pretrained: resnet18.a1_in1k
-  image_size: 64  # Small enough for a CPU. Leave it out for the model's own 224.
+  image_size: 64
 training:
   steps: 30
   optimizer: {type: adamw, lr: 0.002, backbone_lr_factor: 0.1}
