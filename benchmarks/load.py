@@ -52,7 +52,10 @@ def idle_streams(service: LiveService, count: int, seconds: float) -> None:
             streams.append(stream)
         for stream in streams:
             read_until(stream, b"event: ")
-        time.sleep(5)  # Each stream looks once more after its first poll.
+        # Each stream looks once more after its first poll. A later change waits behind all of those.
+        time.sleep(1)
+        service.post(f"/runs/{run_ids[2]}/pause")
+        read_until(streams[2], b"paused")
         with cost_of(service, f"{count:,} idle streams, for {seconds:g} s"):
             time.sleep(seconds)
 

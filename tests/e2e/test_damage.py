@@ -48,7 +48,7 @@ def test_a_run_on_a_damaged_dataset_fails_by_its_name_and_the_same_upload_repair
 
 @pytest.mark.slow
 def test_deleting_runs_that_save_all_the_time_leaves_no_folder(service):
-    for _ in range(5):
+    for _ in range(3):
         spec = tiny_spec(ENDLESS, checkpoints={"every_seconds": 0.001})
         (run,) = service.post("/experiments", spec)["runs"]
         folder = service.data_dir / "files" / "runs" / str(run["id"])

@@ -1,8 +1,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from sqlalchemy import event
 
 from normlab.service.queue.claims import cpu_runs, gpu_runs
+from normlab.service.store import workers
 from tests.support.stores import PLENTY, claim, queue_runs, read
 
 LARGE = [{"type": "flatten"}, {"type": "linear", "features": 20_000}, {"type": "linear"}]
@@ -58,3 +60,19 @@ def test_threads_are_settled_by_the_spec_and_the_workers_cores(store, fields, th
         read(store, claim(store, cpu_runs(cores=8, gpus=0, memory_bytes=PLENTY), free=8).job.id).threads
         == threads
     )
+
+
+def test_a_worker_that_is_late_to_announce_itself_survives_anothers_clearing_up(store):
+    if store.database.engine.name == "sqlite":
+        pytest.skip("SQLite has one writer at a time")
+
+    def announce(name, seconds=60, meanwhile=lambda *_: None):
+        with store.database.writing() as session:
+            event.listen(session, "before_flush", meanwhile, once=True)
+            workers.announce(session, name, cores=2, gpus=0, memory_bytes=PLENTY, devices=[], seconds=seconds)
+
+    announce("late", seconds=-1)
+    announce("late", meanwhile=lambda *_: announce("punctual"))
+
+    with store.database.reading() as session:
+        assert [worker.name for worker in workers.list_workers(session)] == ["late", "punctual"]

@@ -15,7 +15,8 @@ from normlab.web.access import login_of
 
 logger = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.25
+# A poll's cost grows with its listeners, so from a few hundred on it comes half as often.
+POLL_SECONDS, CROWD, CROWDED_POLL_SECONDS = 0.25, 300, 0.5
 _UNKNOWN = object()
 
 
@@ -81,7 +82,7 @@ class Watcher:
                     listener.tell(states[listener.topic])
                 else:
                     listener.dismiss()
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS if len(listeners) < CROWD else CROWDED_POLL_SECONDS)
 
     def _read(self, listeners: list[_Listener]) -> tuple[dict[Topic, object], set[str]]:
         digests = {listener.login for listener in listeners if listener.login is not None}

@@ -32,7 +32,10 @@ def announce(
     seconds: float,
 ) -> None:
     """Say that a worker is alive, and will say so again within `seconds`."""
-    session.execute(delete(Worker).where(Worker.expires_at < now(), Worker.name != name))
+    # Its own row may have expired too, and must not be deleted by another worker half-way through this.
+    session.get(Worker, name, with_for_update=True)
+    expired = select(Worker.name).where(Worker.expires_at < now(), Worker.name != name)
+    session.execute(delete(Worker).where(Worker.name.in_(expired.with_for_update(skip_locked=True))))
     session.merge(
         Worker(
             name=name,
