@@ -62,12 +62,14 @@ class MemoryGuard:
 
     def _look(self, usage: Usage) -> None:
         ranks = usage.process.ranks()
-        usage.taken = sum(map(private_memory, ranks))
+        taken = sum(map(private_memory, ranks))
         for rank in ranks:
             with suppress(OSError):  # It has ended, or this is not Linux.
-                score = OVER_ESTIMATE if usage.taken > usage.estimate else WITHIN_ESTIMATE
+                score = OVER_ESTIMATE if taken > usage.estimate else WITHIN_ESTIMATE
                 Path(f"/proc/{rank.pid}/oom_score_adj").write_text(str(score))
         with self._lock:
+            if not usage.was_killed:  # Its next attempt asks for more by what it had at the end.
+                usage.taken = taken
             alive = [each for each in self._usages if not each.was_killed]
             if sum(each.taken for each in alive) > self.memory_bytes:
                 culprit = max(alive, key=lambda each: each.taken - each.estimate)

@@ -50,16 +50,18 @@ class Setup:
     ) -> ScoredSplit:
         """Always in float32, as the exported model runs. Leaves the model in eval mode."""
         model.eval()
-        losses = []
+        batches = torch.arange(len(split)).split(self._evaluation_batch_size * ranks.size)
+        # Allocated ahead: a small tensor that outlives its batch can keep malloc from reusing a large block.
+        losses = torch.zeros(len(batches), device=self.device)
         outputs = torch.zeros(len(split), self.task.condensed_width, device=self.device)
-        for batch in torch.arange(len(split)).split(self._evaluation_batch_size * ranks.size):
+        for index, batch in enumerate(batches):
             check_stop()
             rows = batch[ranks.shard(len(batch))]
             inputs, targets = split.take(rows)
             own = model(inputs)
             outputs[rows] = self.task.condense(own, targets)
-            losses.append(self.task.summed_loss(own, targets))
+            losses[index] = self.task.summed_loss(own, targets)
         outputs = ranks.total(outputs).cpu()  # Each rank has filled in its own rows.
         # The loss keeps the arithmetic of release 0.1.0 to the last bit, since it breaks ties for `best`.
-        loss = ranks.total(torch.stack(losses).double().sum()).item() / len(split)
+        loss = ranks.total(losses.double().sum()).item() / len(split)
         return ScoredSplit(self.task.scores(outputs, split.targets) | {"loss": loss}, outputs, split.targets)

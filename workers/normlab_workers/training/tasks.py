@@ -168,7 +168,12 @@ class ManyClasses(Classification):
 
         # In parts, because the baseline's outputs are a view of one row.
         rows = max(LOGITS_AT_ONCE // outputs.shape[1], 1)
-        return torch.cat(list(map(choices, outputs.split(rows), targets.split(rows))))
+        condensed = outputs.new_empty(len(outputs), self.condensed_width)
+        for part, logits, labels in zip(
+            *(each.split(rows) for each in (condensed, outputs, targets)), strict=True
+        ):
+            part.copy_(choices(logits, labels))
+        return condensed
 
     def _seen(self, outputs: Tensor, targets: Tensor) -> ClassChoices:
         predicted, losses, confidences = outputs.numpy().T
