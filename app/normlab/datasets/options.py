@@ -42,7 +42,7 @@ class ReadingOptions(BaseModel):
         return encoding
 
 
-Options = TypeVar("Options", bound=ReadingOptions)
+Options = TypeVar("Options", bound=BaseModel)
 
 
 def checked_options(given: Mapping[str, Any], shape: type[Options]) -> Options:
