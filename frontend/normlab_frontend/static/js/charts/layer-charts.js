@@ -80,10 +80,8 @@ class LayerCurves extends LineChart {
       style: figure.styles[index],
       x: steps,
       y: series[name].flat(),
-      low: [],
     }));
-    const axes = { x_title: "step", x_is_step: true, y_title: "", y_include: [0] };
-    const { traces, layout } = super.plot({ ...axes, lines });
+    const { traces, layout } = super.plot({ x_title: "step", x_is_step: true, y_include: [0], lines });
     return { traces, layout: { ...layout, uirevision: figure.source } };
   }
 }

@@ -17,7 +17,7 @@ export class LineChart extends Chart {
   }
 }
 
-function trace({ name, style, x, y, hollow, faint, dots }, { ticks, x_is_step }) {
+function trace({ name, style, x, y, hollow = [], faint, dots }, { ticks, x_is_step }) {
   const color = colour(style.colour, dots ? DOT_OPACITY : faint ? 0.75 : 1);
   const hasMarkers = hollow.length || (x_is_step && x.length <= FEW_POINTS);
   const symbol = hollow.length ? hollow.map((is) => style.marker + (is ? "-open" : "")) : style.marker;
@@ -31,7 +31,7 @@ function trace({ name, style, x, y, hollow, faint, dots }, { ticks, x_is_step })
   };
 }
 
-function band({ style, x, low, high }) {
+function band({ style, x, low = [], high }) {
   if (!low.length) return [];
   const edge = { x, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
   const fill = { fill: "tonexty", fillcolor: colour(style.colour, BAND_OPACITY) };
@@ -49,7 +49,7 @@ function xAxis({ x_title, log_x, ticks, x_is_step }) {
   return axis(x_title, { type: log_x ? "log" : "linear", showgrid: false, showline: true, ...marks });
 }
 
-function yAxis({ percent, log_y, y_include, y_title }) {
+function yAxis({ percent, log_y, y_include, y_title = "" }) {
   return axis(y_title, {
     type: log_y ? "log" : "linear",
     hoverformat: percent ? ".1%" : ".4~g",
