@@ -18,7 +18,7 @@ LR = "training.optimizer.lr"
 
 
 def tuned_spec(steps=40):
-    tune = {LR: {"low": 1e-4, "high": 1e5, "log": True}}
+    tune = {LR: {"low": 1e-6, "high": 1e18, "log": True}}
     return tiny_spec(steps, sweep={"network.norm": ["batch_norm", "none"]}, tune=tune, trials=5, seeds=[0, 1])
 
 
