@@ -27,3 +27,13 @@ def test_the_openapi_document_is_valid_and_its_examples_work(api):
     validate(api.get("http://localhost/openapi.json").json())
     for example in SPEC_EXAMPLES.values():
         assert api.post("/experiments/validate", json=example["value"]).status_code == 200
+
+
+def test_a_broken_form_gets_a_documented_answer(api):
+    paths = api.get("http://localhost/openapi.json").json()["paths"]
+    for path in ("/datasets", "/models"):
+        answer = api.post(
+            path, content=b"--x\r\n[]", headers={"Content-Type": "multipart/form-data; boundary=x"}
+        )
+        documented = paths[f"/api/v1{path}"]["post"]["responses"][str(answer.status_code)]
+        assert (answer.status_code, [answer.headers["Content-Type"]]) == (400, list(documented["content"]))

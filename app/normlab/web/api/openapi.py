@@ -117,6 +117,7 @@ def complete_openapi(app: FastAPI, *, needs_token: bool) -> None:
         schemas = bodies["$defs"] | components["schemas"] | definitions["$defs"]
         components["schemas"] = dict(sorted(schemas.items()))
         _describe_event_streams_as_text(document)
+        _describe_unreadable_bodies(document)
         if needs_token:
             components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
             document["security"] = [{"token": []}]
@@ -131,3 +132,10 @@ def _describe_event_streams_as_text(document: dict[str, Any]) -> None:
         content = operations.get("get", {}).get("responses", {}).get("200", {}).get("content", {})
         if "text/event-stream" in content:
             content["text/event-stream"] = {"schema": {"type": "string"}}
+
+
+def _describe_unreadable_bodies(document: dict[str, Any]) -> None:
+    """A broken form, or a body that breaks off, is refused before any route sees it."""
+    for operation in (each for operations in document["paths"].values() for each in operations.values()):
+        if "requestBody" in operation:
+            operation["responses"]["400"] = operation["responses"]["422"] | {"description": "Bad Request"}
