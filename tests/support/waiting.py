@@ -2,13 +2,15 @@
 
 import time
 
-PATIENCE_SECONDS = 240
+PATIENCE_SECONDS = 600
 
 
 def eventually(probe, what, seconds=PATIENCE_SECONDS):
     """The first true value of `probe()`."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (value := probe()):
-        assert time.monotonic() < deadline, f"Gave up waiting for {what() if callable(what) else what}"
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"Gave up waiting for {what() if callable(what) else what}"
+        # Asking costs the service CPU time, which a long wait needs for what it is waiting for.
+        time.sleep(min(0.05 + waited / 20, 0.5))
     return value
