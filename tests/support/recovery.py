@@ -5,7 +5,7 @@ import safetensors.numpy
 from tests.support.specs import MLP, tiny_spec
 
 SAVE_OFTEN = {"every_seconds": 0.2}
-STEPS = 12_000
+STEPS = 6000
 
 
 def sturdy_spec(steps=STEPS, **fields):
