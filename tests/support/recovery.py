@@ -4,7 +4,7 @@ import safetensors.numpy
 
 from tests.support.specs import MLP, tiny_spec
 
-SAVE_OFTEN = {"every_seconds": 0.2}
+SAVE_OFTEN = {"every_seconds": 0.4}
 STEPS = 6000
 
 
