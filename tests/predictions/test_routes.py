@@ -6,14 +6,14 @@ import json
 import pandas as pd
 import pytest
 
+from normlab.web.api.predictions import LONGEST_WAIT_SECONDS
 from tests.predictions.test_predicting import ROW
 from tests.support.specs import ENDLESS, tiny_spec
 from tests.support.tables import loan_table
-from tests.support.waiting import PATIENCE_SECONDS
 
 
 def post(service, trained, params=(), **request):
-    params = {"wait": PATIENCE_SECONDS - 1, **dict(params)}
+    params = {"wait": LONGEST_WAIT_SECONDS, **dict(params)}
     return service.api.post(f"/runs/{trained.run.id}/predictions", params=params, **request)
 
 

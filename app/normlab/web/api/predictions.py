@@ -42,6 +42,7 @@ router = APIRouter(tags=["Predictions"], responses=problems(NotFound))
 MEDIA_TYPES = {"csv": "text/csv; charset=utf-8", "jsonl": "application/x-ndjson"}
 # A request looks for itself at first, so that a small prediction is answered at once. Then it shares a poll.
 SHORTEST_POLL_SECONDS, BRISK_SECONDS = 0.02, 1
+LONGEST_WAIT_SECONDS = 300
 
 _FILE = {"type": "string", "format": "binary"}
 DATA_BODY = {
@@ -61,7 +62,10 @@ DATA_BODY = {
 }
 
 Wait = Annotated[
-    float, Field(ge=0, le=300, description="Answer once it has finished, or after so many seconds.")
+    float,
+    Field(
+        ge=0, le=LONGEST_WAIT_SECONDS, description="Answer once it has finished, or after so many seconds."
+    ),
 ]
 
 
