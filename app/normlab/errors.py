@@ -1,8 +1,8 @@
 """Errors that a user can act on. The API answers with them as problem+json."""
 
 import errno
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field
 
@@ -19,6 +19,8 @@ __all__ = [
 ]
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+MOST_FAULTS = 20
+LONGEST_PLACE = 300
 
 
 class Fault(BaseModel, frozen=True):
@@ -70,6 +72,19 @@ class Invalid(NormlabError):
     @classmethod
     def at(cls, place: str, message: str) -> "Invalid":
         return cls([Fault(place=place, message=message)])
+
+    @classmethod
+    def from_validation(cls, errors: Sequence[Mapping[str, Any]], *, skip: int = 0) -> "Invalid":
+        """From pydantic's errors, without the first `skip` parts of their places."""
+        return cls(
+            [
+                Fault(
+                    place=".".join(map(str, each["loc"][skip:]))[:LONGEST_PLACE],
+                    message=each["msg"].removeprefix("Value error, ").replace("Input should", "It must", 1),
+                )
+                for each in errors[:MOST_FAULTS]
+            ]
+        )
 
 
 class Unavailable(NormlabError):

@@ -17,6 +17,10 @@ def caseless(text: str) -> str:
     return unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold())
 
 
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
 def show_bytes(count: int) -> str:
     """As memory is spoken of: 480 MB, 1.3 GB or 2,100 GB."""
     if count < 10**9:

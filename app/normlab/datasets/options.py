@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from normlab.datasets.format import DateOrder, DecimalMark, Delimiter, Fit, TaskName
-from normlab.errors import Fault, Invalid
+from normlab.errors import Invalid
 
 
 class ReadingOptions(BaseModel):
@@ -50,8 +50,7 @@ def checked_options(given: Mapping[str, Any], shape: type[Options]) -> Options:
     try:
         return shape(**{name: value for name, value in given.items() if value is not None})
     except ValidationError as error:
-        faults = [Fault(place=str(each["loc"][0]), message=each["msg"]) for each in error.errors()]
-        raise Invalid(faults) from None
+        raise Invalid.from_validation(error.errors()) from None
 
 
 class DatasetOptions(ReadingOptions):

@@ -8,6 +8,7 @@ from normlab.diagnosis.costs import NOTABLE, Cost, cost_of
 from normlab.diagnosis.findings import Code
 from normlab.diagnosis.measurements import LayerMeasurements, Measurements
 from normlab.diagnosis.remedies import HIGHEST_MOMENTUM, Cause, Remedy, is_hasty
+from normlab.text import counted
 
 _INITIAL_SHARE_ALARM = 0.5
 # Off by a factor of two: worth a warning, unless the scores rule a cost out.
@@ -141,8 +142,8 @@ def _never_arrived(layers: list[LayerMeasurements]) -> _Reason:
     return _Reason(
         "stale_statistics",
         f"Each update moves them only {100 * averaging.momentum:.3g}% of the way to the data, so after "
-        f"{averaging.updates:,} updates {signals.initial_share(layers[0]):.0%} of the running variance is "
-        "still its starting value.",
+        f"{counted(averaging.updates, 'update')} {signals.initial_share(layers[0]):.0%} of the running "
+        "variance is still its starting value.",
         Remedy("raise_momentum", layers),
     )
 

@@ -13,6 +13,7 @@ from normlab.diagnosis.remedies import Advice, Remedy
 from normlab.diagnosis.rules import explain
 from normlab.diagnosis.shift import ADAPTING_PAYS
 from normlab.spec import Spec
+from normlab.text import counted
 
 _USUAL_LEARNING_RATE = {"sgd": 0.05, "adamw": 0.001}
 _USUAL_WEIGHT_DECAY = {"sgd": 0.0005, "adamw": 0.01}
@@ -190,7 +191,9 @@ def _too_weak(spec: Spec, measured: Measurements) -> Advice:
             f"A learning rate of {peak:g} hardly moves the weights: raise it.", _learning_rate(spec, usual)
         )
     if measured.steps < _FEW_STEPS and not signals.fits_training_data(measured):
-        return Advice(f"It took only {measured.steps} steps: train for longer.", _more_steps(measured))
+        return Advice(
+            f"It took only {counted(measured.steps, 'step')}: train for longer.", _more_steps(measured)
+        )
     if measured.metric.name == "accuracy" and (measured.value("baseline") or 0) > 0.8:
         fix: Patch = {"training.metric": "balanced_accuracy", "training.class_weights": "balanced"}
         return Advice("One class is most of the data, so weight the classes and choose another metric.", fix)

@@ -15,13 +15,18 @@ from normlab.spec.training import deciding_metric, total_steps
 
 
 def find_faults(spec: Spec, network: NetworkPlan, facts: DataFacts) -> Iterator[Fault]:
-    batch_faults = list(_batch_faults(spec, facts))
-    yield from batch_faults or _length_faults(spec, facts)
+    yield from training_faults(spec, facts)
+    if not any(_batch_faults(spec, facts)):
+        for planned in network.walk():
+            if isinstance(planned.layer, BatchNorm):
+                yield from _batch_norm_faults(spec, planned, planned.layer)
+
+
+def training_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
+    """Those that any network would have."""
+    yield from list(_batch_faults(spec, facts)) or _length_faults(spec, facts)
     yield from _augmentation_faults(spec, facts)
     yield from _task_faults(spec, facts)
-    for planned in network.walk():
-        if isinstance(planned.layer, BatchNorm) and not batch_faults:
-            yield from _batch_norm_faults(spec, planned, planned.layer)
 
 
 def _batch_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:

@@ -21,17 +21,21 @@ def read_document(content: bytes, limits: Limits) -> Document:
     """Reads a spec in YAML or JSON."""
     if len(content) > limits.max_spec_bytes:
         raise TooLarge(f"a spec may have {limits.max_spec_bytes:,} bytes ({setting_name('max_spec_bytes')})")
-    try:
-        # A spec that was copied from a web page has no-break spaces.
-        text = content.decode(json.detect_encoding(content)).replace("\xa0", " ")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise Invalid.at("", f"line {line} is not UTF-8; save the spec as UTF-8") from None
+    text = decode_spec(content)
     try:
         document = json.loads(text, object_pairs_hook=_without_duplicates)
     except (ValueError, RecursionError):
         document = read_yaml(text, limits)
     return clean_document(document, limits)
+
+
+def decode_spec(content: bytes) -> str:
+    try:
+        # A spec that was copied from a web page has no-break spaces.
+        return content.decode(json.detect_encoding(content)).replace("\xa0", " ")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise Invalid.at("", f"line {line} is not UTF-8; save the spec as UTF-8") from None
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> Document:

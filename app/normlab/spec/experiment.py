@@ -10,14 +10,15 @@ from dataclasses import dataclass, replace
 
 from pydantic import JsonValue
 
-from normlab.errors import Fault, Invalid, NotFound
+from normlab.errors import MOST_FAULTS, Fault, Invalid, NotFound
 from normlab.limits import Limits, setting_name
 from normlab.metrics import Metric
 from normlab.spec.advice import run_warnings, uneven_steps_warning
-from normlab.spec.checks import find_faults
+from normlab.spec.checks import find_faults, training_faults
 from normlab.spec.document import Document, clean_document
-from normlab.spec.faults import MAX_FAULTS, parse_spec
-from normlab.spec.labels import label_point, label_value, shorten
+from normlab.spec.faults import mend, parse_spec
+from normlab.spec.findings import Findings, Point
+from normlab.spec.labels import label_value, shorten
 from normlab.spec.memory import Memory, estimate_memory, memory_fault
 from normlab.spec.model import Spec
 from normlab.spec.network_plan import DataFacts, NetworkPlan, TooManyLayers, plan_network
@@ -27,9 +28,6 @@ from normlab.spec.sources import NO_WEIGHTS, Source, Weights, find_source, sourc
 from normlab.spec.training import deciding_metric, total_steps
 from normlab.spec.tuning import DEFAULT_TRIALS, Range, trial_budget
 
-Point = dict[str, JsonValue]
-
-_FAULTS_PER_PLACE = 3
 _EXPANSIONS = ("seeds", "sweep", "tune", "trials")
 """The keys that say which runs there are, and so are no part of any one of them."""
 
@@ -70,13 +68,29 @@ def plan_experiment(
 ) -> ExperimentPlan:
     """Raises `Invalid` unless every run can be trained. `find_dataset` raises `NotFound`."""
     document = clean_document(document, limits)
-    spec = parse_spec(document)
+    try:
+        spec = parse_spec(document)
+    except Invalid as refusal:
+        mended = mend(document)
+        try:
+            _plan_runs(parse_spec(mended.document), mended.document, find_dataset, limits, weights)
+        except Invalid as further:
+            known = {fault.place for fault in refusal.faults}
+            hidden = [each for each in further.faults if each.place not in known and mended.stands_by(each)]
+            raise Invalid([*refusal.faults, *hidden][:MOST_FAULTS]) from None
+        raise
+    return _plan_runs(spec, document, find_dataset, limits, weights)
+
+
+def _plan_runs(
+    spec: Spec, document: Document, find_dataset: Callable[[str], DataFacts], limits: Limits, weights: Weights
+) -> ExperimentPlan:
     points = _points(spec, limits)
     _check_tuning(spec, len(points), limits)
     check_stored_size(spec, len(points), limits)
     per_network = limits_per_network(spec, len(points), limits)
     planner = _PointPlanner(document, find_dataset, per_network, weights)
-    faults, warnings = _Findings(len(points)), _Findings(len(points))
+    faults, warnings = Findings(spec, len(points)), Findings(spec, len(points))
     planned = []
     for index, point in enumerate(points):
         try:
@@ -96,11 +110,27 @@ def plan_experiment(
     if len(metrics := sorted({run.metric.name for run in planned})) > 1:
         message = f"one metric ranks all runs, and these have {' and '.join(metrics)}; submit a spec for each"
         raise Invalid.at("sweep", message)
+    planned = _without_twins(planned, points, warnings)
     uneven = uneven_steps_warning([(run.spec, run.total_steps) for run in planned])
     runs = [_seeded(run, seed) for run in planned for seed in spec.seeds]
     with suppress(Invalid):  # The sweep may replace a model or a run that does not exist.
         spec = spec.model_copy(update={"network": find_source(spec.network, weights).network})
     return ExperimentPlan(spec, runs, warnings.merged() + ([uneven] if uneven else []))
+
+
+def _without_twins(planned: list[RunPlan], points: list[Point], warnings: Findings) -> list[RunPlan]:
+    """Two spellings of one value, such as `batch_norm` and `{type: batch_norm}`, make one variant."""
+    networks = {id(run.spec.network): run.spec.network for run in planned}
+    texts = {key: network.model_dump_json() for key, network in networks.items()}
+    distinct: dict[tuple[str, str], RunPlan] = {}
+    for run in planned:
+        key = texts[id(run.spec.network)], run.spec.model_dump_json(exclude={"network"})
+        if (first := distinct.setdefault(key, run)) is not run:
+            point, earlier = points[run.point], points[first.point]
+            path = next(path for path in point if repr(point[path]) != repr(earlier[path]))
+            message = f"is the same as {shorten(label_value(earlier[path]))} before it, and is trained once"
+            warnings.add([Fault(place=path, message=message)], point)
+    return list(distinct.values())
 
 
 def document_of_run(document: Document, patch: Point, seed: int) -> Document:
@@ -213,9 +243,7 @@ class _PointPlanner:
         spec = parse_spec({**document, "network": source.network})
         facts = self._facts(spec.dataset)
         if (variant, spec.dataset) not in self._plans:
-            self._plans[variant, spec.dataset] = plan_network(
-                spec.network, facts, self._limits, source.architecture
-            )
+            self._plans[variant, spec.dataset] = self._plan_network(spec, facts, source)
         network = self._plans[variant, spec.dataset]
         if faults := [*source_faults(source, network, facts), *find_faults(spec, network, facts)]:
             raise Invalid(faults)
@@ -229,6 +257,14 @@ class _PointPlanner:
         )
         run = RunPlan(spec, spec.seeds[0], parameters, steps, network, metric, memory)
         return run, list(run_warnings(spec, source, network, facts))
+
+    def _plan_network(self, spec: Spec, facts: DataFacts, source: Source) -> NetworkPlan:
+        try:
+            return plan_network(spec.network, facts, self._limits, source.architecture)
+        except TooManyLayers:
+            raise
+        except Invalid as refusal:
+            raise Invalid([*refusal.faults, *training_faults(spec, facts)]) from None
 
     def _facts(self, name: str) -> DataFacts:
         if name not in self._datasets:
@@ -259,30 +295,3 @@ def _value_at(path: str, point: Point, spec: Spec) -> object:
         else:
             node = getattr(node, part, None)
     return node
-
-
-class _Findings:
-    """Faults over a sweep, each told once, with the first point that has it."""
-
-    def __init__(self, point_count: int) -> None:
-        self._point_count = point_count
-        self._points: dict[Fault, list[Point]] = {}
-
-    def add(self, faults: Iterable[Fault], point: Point) -> None:
-        for fault in dict.fromkeys(faults):
-            self._points.setdefault(fault, []).append(point)
-
-    def merged(self) -> list[Fault]:
-        told: Counter[str] = Counter()
-        merged = []
-        for fault, points in self._points.items():
-            told[fault.place] += 1
-            if told[fault.place] <= _FAULTS_PER_PLACE:
-                merged.append(Fault(place=fault.place, message=fault.message + self._where(points)))
-        return merged[:MAX_FAULTS]
-
-    def _where(self, points: list[Point]) -> str:
-        if len(points) == self._point_count:
-            return ""
-        others = f" and {len(points) - 1} more" if len(points) > 1 else ""
-        return f" (at the sweep point {shorten(label_point(points[0]), 200)}{others})"

@@ -1,18 +1,20 @@
 """Validates a document, and turns pydantic's errors into faults with a place and a remedy."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from normlab.errors import Fault, Invalid
+from normlab.errors import MOST_FAULTS, Fault, Invalid
 from normlab.spec.base import SpecModel, models_in, nearest, tag_of
+from normlab.spec.document import Document
 from normlab.spec.labels import label_value, shorten
 from normlab.spec.model import Spec
+from normlab.spec.patch import apply_patch
 from normlab.spec.tuning import Range
-
-MAX_FAULTS = 20
 
 # What other libraries call our fields and types, where the spelling is no guide.
 _SYNONYMS = {
@@ -40,7 +42,46 @@ def parse_spec(document: Mapping[str, Any]) -> Spec:
         return Spec.model_validate(document)
     except ValidationError as error:
         causes = _without_echoes(error.errors(include_url=False))
-        raise Invalid([_explain(cause) for cause in causes[:MAX_FAULTS]]) from None
+        raise Invalid([_explain(cause) for cause in causes[:MOST_FAULTS]]) from None
+
+
+@dataclass(frozen=True)
+class Mended:
+    """A faulty document as it was probably meant, in which further faults can be looked for."""
+
+    document: Document
+    left_out: list[list[str]]
+    """The path of each value that could not be guessed."""
+
+    def stands_by(self, fault: Fault) -> bool:
+        """Whether a fault of it is one of the original too, whatever those values were meant to be."""
+        section = fault.place.partition(".")[0]
+        return not any(path[0] == section or path[-1] in fault.message for path in self.left_out)
+
+
+def mend(document: Document) -> Mended:
+    errors: list[ErrorDetails] = []
+    try:
+        Spec.model_validate(document)
+    except ValidationError as error:
+        errors = _without_echoes(error.errors(include_url=False))
+    left_out = []
+    for cause in reversed(errors[:MOST_FAULTS]):  # So that a list's indices stay right.
+        path, owner, choices = _locate(cause["loc"])
+        if path[:1] in (["sweep"], ["tune"]):  # Without its values, there is no telling what the runs are.
+            continue
+        patch: dict[str, Any] = {".".join(path): None}
+        if cause["type"] == "extra_forbidden" and (key := _guess(path[-1], list(owner.model_fields))):
+            patch[".".join([*path[:-1], key])] = cause["input"]
+        elif cause["type"] == "union_tag_invalid" and (
+            tag := _guess(label_value(cause["input"]["type"]), [tag_of(model) for model in choices])
+        ):
+            patch = {".".join([*path, "type"]): tag}
+        else:
+            left_out.append(path or [""])
+        with suppress(Invalid):
+            document = apply_patch(document, patch)
+    return Mended(document, left_out)
 
 
 def _without_echoes(errors: list[ErrorDetails]) -> list[ErrorDetails]:
@@ -74,6 +115,8 @@ def _explain(error: ErrorDetails) -> Fault:
         message = str(error["ctx"]["error"])
     elif kind == "list_type" and path[0] == "sweep" and isinstance(given, dict):
         message = "a sweep maps whole dotted paths to lists, as in training.batch_size: [8, 32]"
+    elif path[0] == "seeds" and isinstance(given, str):
+        message = f"must list each seed, such as [0, 1, 2], not {shorten(given)}"
     elif kind in ("too_short", "string_too_short"):
         message = "must not be empty"
     else:
@@ -120,8 +163,12 @@ def _unknown_key(key: str, owner: type[SpecModel]) -> str:
     return f"{tag_of(owner)} has an {message}" if "type" in known else message
 
 
+def _guess(word: str, known: list[str]) -> str | None:
+    return _SYNONYMS[word] if _SYNONYMS.get(word) in known else nearest(word, known)
+
+
 def _unknown(what: str, word: str, known: list[str]) -> str:
-    guess = _SYNONYMS[word] if _SYNONYMS.get(word) in known else nearest(word, known)
+    guess = _guess(word, known)
     remedy = f"did you mean '{guess}'?" if guess else f"use one of {', '.join(known)}"
     return f"unknown {what} '{shorten(word)}'; {remedy}"
 

@@ -11,7 +11,7 @@ import torch
 from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
-from normlab.errors import Fault, Invalid
+from normlab.errors import Invalid
 from normlab.events import Ended, Started, TrackingRequest
 from normlab.records import ErrorCode, RunError
 
@@ -26,10 +26,7 @@ def make_request(*, parameters: Any, seed: int | None, **fields: Any) -> Trackin
     try:
         return TrackingRequest(parameters=stated, seed=seed or 0, started_at=datetime.now(UTC), **fields)
     except ValidationError as error:
-        faults = [
-            Fault(place=".".join(map(str, each["loc"])), message=each["msg"]) for each in error.errors()
-        ]
-        raise Invalid(faults) from None
+        raise Invalid.from_validation(error.errors()) from None
 
 
 def describe_start(device: torch.device) -> Started:

@@ -4,6 +4,7 @@ import traceback
 from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib.metadata import version
 
+from normlab.text import counted
 from normlab.tuning.trials import TrialResult
 from normlab_workers.models.export import require_onnx
 from normlab_workers.models.network import uses_own_kernels
@@ -75,7 +76,7 @@ class _Attempt:
         trained = sum(each.numel() for each in trainer.model.parameters() if each.requires_grad)
         self._channel.log(
             f"Training {trained:,} parameters on {len(setup.dataset.train):,} samples "
-            f"of {command.spec.dataset}, for {setup.total_steps:,} steps "
+            f"of {command.spec.dataset}, for {counted(setup.total_steps, 'step')} "
             f"at batch size {command.spec.training.batch_size}."
         )
         self._channel.log(

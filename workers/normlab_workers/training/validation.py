@@ -8,6 +8,7 @@ from torch import nn
 from normlab.metrics import LOSS
 from normlab.records import CheckpointRef, Scores, Series
 from normlab.spec import steps_per_epoch
+from normlab.text import counted
 from normlab.tuning.pruning import check_steps, is_hopeless
 from normlab.tuning.trials import TrialResult
 from normlab_workers.models.files import Tensors
@@ -131,4 +132,6 @@ class Validation:
         else:
             history.since_improvement += 1
         if self.out_of_patience and step < self._last_step:
-            self._channel.log(f"Stopping early: {history.since_improvement} validations without improvement.")
+            self._channel.log(
+                f"Stopping early: {counted(history.since_improvement, 'validation')} without improvement."
+            )
