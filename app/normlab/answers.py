@@ -112,6 +112,8 @@ class Run(FromRow):
     started_from: StartingPoint | None = None
     continued_by: list[int] = Field(default_factory=list)
     """The runs that started from one of its checkpoints."""
+    reruns: list[int] = Field(default_factory=list)
+    """The runs that were made by running it again."""
     worker: str | None
     device: str | None
     """Such as `cpu` or `cuda:0`. Several ranks' GPUs are joined by commas."""
@@ -134,6 +136,8 @@ class Run(FromRow):
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
+    duration_seconds: float | None = None
+    """Once it has finished: the time between those two, less what it spent paused or queued again."""
 
     @field_validator("dataset", mode="before")
     @classmethod

@@ -35,8 +35,17 @@ def describe_runs(session: Session, rows: Sequence[tables.Run]) -> list[Run]:
     runs = [Run.model_validate(row) for row in rows]
     for run, row in zip(runs, rows, strict=True):
         run.waiting_for = _waiting_for(row, workers)
-    _add_sources(session, {run.id: run for run in runs})
+    by_id = {run.id: run for run in runs}
+    _add_sources(session, by_id)
+    _add_reruns(session, by_id)
     return runs
+
+
+def _add_reruns(session: Session, runs: dict[int, Run]) -> None:
+    origin = tables.Experiment.origin_run_id
+    query = select(origin, tables.Run.id).join(tables.Experiment.runs).where(origin.in_(runs))
+    for origin_id, run_id in session.execute(query.order_by(tables.Run.id)):
+        runs[origin_id].reruns.append(run_id)
 
 
 def _add_sources(session: Session, runs: dict[int, Run]) -> None:

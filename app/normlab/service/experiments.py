@@ -52,7 +52,9 @@ def submit(
         name=planned.spec.name or planned.spec.dataset,
         spec=_as_document(planned.spec),
         warnings=[warning.model_dump() for warning in (*warnings, *planned.warnings)],
-        document=clean_document(document, service.settings) if planned.spec.tune else None,
+        document=clean_document(document, service.settings)
+        if planned.spec.tune or planned.spec.sweep
+        else None,
         origin_run_id=origin_run_id,
         idempotency_key=idempotency_key,
     )

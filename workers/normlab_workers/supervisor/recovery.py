@@ -7,6 +7,7 @@ from sqlalchemy import delete
 from sqlalchemy.orm import Session
 
 from normlab.service.store import checkpoints, logs, metrics, statistics
+from normlab.service.store.columns import now
 from normlab.service.store.files import Storage, describe_files
 from normlab.service.store.tables import Checkpoint, ResumeState, Run
 from normlab_workers.supervisor.journal import Journal
@@ -46,4 +47,5 @@ def _rewind(session: Session, run: Run, saved_step: int | None) -> None:
     session.execute(delete(Checkpoint).where(Checkpoint.run_id == run.id, Checkpoint.step > kept_step))
 
     run.step = run.resumed_from_step = run.interruptions[-1].resumed_from_step = saved_step or 0
+    run.interruptions[-1].resumed_at = now()
     logs.write(session, run.id, f"Attempt {run.attempt} resumes from step {run.step:,} on {run.worker}.")

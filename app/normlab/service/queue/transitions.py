@@ -11,6 +11,7 @@ from normlab.records import FINISHED, InterruptionCause, RunError, Status
 from normlab.service.store import checkpoints, logs
 from normlab.service.store.columns import now
 from normlab.service.store.tables import Interruption, Job, LogLine, ResumeState, Run
+from normlab.text import counted
 
 MAX_CRASHES_IN_A_ROW = 3
 
@@ -76,7 +77,7 @@ def resume(session: Session, run: Run) -> None:
 
 
 def succeed(session: Session, run: Run) -> None:
-    _enter(session, run, "succeeded", f"Succeeded after {run.step:,} steps.")
+    _enter(session, run, "succeeded", f"Succeeded after {counted(run.step, 'step')}.")
 
 
 def fail(session: Session, run: Run, error: RunError) -> None:
@@ -98,7 +99,8 @@ def interrupt(session: Session, run: Run, cause: InterruptionCause, explanation:
         fail(session, run, RunError(code="crashed", message=message))
     else:
         status: Status = "paused" if run.stop_request == "pause" else "queued"
-        _enter(session, run, status, f"Interrupted at step {run.step:,}, and now {status}. {explanation}")
+        message = f"Interrupted at step {run.step:,}, and now {status}. {explanation}"
+        _enter(session, run, status, f"Paused at step {run.step:,}." if cause == "pause" else message)
 
 
 def fall_silent(session: Session, run: Run) -> None:

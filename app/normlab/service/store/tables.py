@@ -168,7 +168,7 @@ class Experiment(Table):
     spec: Mapped[dict[str, Any]]
     warnings: Mapped[list[dict[str, str]]] = mapped_column(JSON)
     # No foreign key: an experiment remembers its origin after that run is deleted.
-    origin_run_id: Mapped[int | None]
+    origin_run_id: Mapped[int | None] = mapped_column(index=True)
     idempotency_key: Mapped[str | None] = mapped_column(unique=True)
     created_at: Mapped[datetime] = mapped_column(default=now())
     kind: Mapped[RunKind] = mapped_column(Text, default="trained", server_default="trained")
@@ -176,7 +176,7 @@ class Experiment(Table):
     # For searching and sorting. SQLite knows letter case only in ASCII, and PostgreSQL by its locale.
     caseless_name: Mapped[str] = mapped_column(SortedProse, server_default="")
 
-    # As submitted, if it tunes. The defaults in `spec` would not follow a tuned field that they depend on.
+    # As submitted, if it sweeps or tunes. The defaults in `spec` would not follow a varied field.
     document: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)
 
     runs: Mapped[list["Run"]] = relationship(
@@ -325,6 +325,18 @@ class Run(Job):
         return (self.gpu_host_memory_bytes if self.wanted_device == "cuda" else self.cpu_memory_bytes) or None
 
     @property
+    def duration_seconds(self) -> float | None:
+        """Unknown if it was interrupted under release 0.1.0, which did not note when it went on."""
+        if self.started_at is None or self.finished_at is None:
+            return None
+        if any(each.resumed_from_step is not None and each.resumed_at is None for each in self.interruptions):
+            return None
+        waits = (((each.resumed_at or each.at) - each.at).total_seconds() for each in self.interruptions)
+        is_left_waiting = self.interruptions and self.interruptions[-1].attempt == self.attempt
+        end = self.interruptions[-1].at if is_left_waiting else self.finished_at
+        return (end - self.started_at).total_seconds() - sum(waits)
+
+    @property
     def test_score(self) -> float | None:
         if self.results and self.metric:
             return _if_finite(self.results.scores.test.get(self.metric.name))
@@ -411,6 +423,7 @@ class Interruption(Table):
     step: Mapped[int]
     resumed_from_step: Mapped[int | None]
     at: Mapped[datetime] = mapped_column(default=now())
+    resumed_at: Mapped[datetime | None]
 
 
 class MetricBlock(Table):
