@@ -20,7 +20,7 @@ PAGES = ["/", "/runs?order_by=val_rank", "/experiments/1", "/runs/1", "/compare?
 
 # Milliseconds from the start of the navigation: until the controls act, and until every chart has its points.
 WAIT_UNTIL_DRAWN = """async () => {
-  const isDrawn = (chart) => chart.firstChild?.data?.some((trace) => trace.x.length);
+  const isDrawn = (chart) => chart.frame && chart.drawing.values.x.some((values) => values.length);
   while (![...document.querySelectorAll("[figure]")].every(isDrawn)) await new Promise(requestAnimationFrame);
   return [performance.getEntriesByType("navigation")[0].domContentLoadedEventEnd, performance.now()];
 }"""

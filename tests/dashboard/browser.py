@@ -60,10 +60,20 @@ def forgive(page, text):
 
 
 def chart(page, title):
-    """The element that Plotly has drawn the chart of this title in."""
-    return page.get_by_role("img", name=title, exact=True).and_(page.locator(".js-plotly-plot"))
+    """The element of the chart with this title, once it has drawn."""
+    return page.locator("[figure]").filter(has=page.get_by_role("img", name=title, exact=True))
 
 
-def traces(chart):
-    """What a chart holds, by the names of its traces."""
-    return {trace.get("name"): trace for trace in chart.evaluate("chart => chart.data")}
+def lines(chart):
+    """What a chart holds, by the names of its lines."""
+    return {line.get("name"): line for line in chart.evaluate("chart => chart.drawing.lines")}
+
+
+def colours(chart):
+    """Of its lines, as they are on the screen."""
+    return chart.locator(".line").evaluate_all("lines => lines.map((line) => getComputedStyle(line).stroke)")
+
+
+def confirm(page, action):
+    page.get_by_role("main").get_by_role("button", name=action).click()
+    page.get_by_role("dialog").get_by_role("button", name=action).click()

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from tests.dashboard.browser import chromium, watched_page
@@ -5,6 +7,13 @@ from tests.support.specs import tiny_spec
 
 # As an experiment's name, a class or a swept value, it must come out as these very characters.
 MARKUP = '<b>x</b> & <a href="/y">%{y}</a>'
+
+
+def table_of_two_classes():
+    draw = random.Random(0).gauss
+    rows = [f"{draw(kind, 0.3):.3f}\t{draw(0, 1):.3f}\t{['<i>a</i>', 'b'][kind]}" for kind in [0, 1] * 60]
+    content = "\n".join(["length\tnoise\tkind", *rows]).encode()
+    return {"name": "two kinds.tsv", "mimeType": "text/plain", "buffer": content}
 
 
 # Playwright keeps an event loop running in this thread, which other suites must not meet.

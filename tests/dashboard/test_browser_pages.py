@@ -1,8 +1,12 @@
 """What holds on every page, and the pages that stand alone."""
 
+import operator
+
 from playwright.sync_api import expect
 
-from tests.dashboard.browser import chart, traces
+from tests.dashboard.browser import chart, colours
+from tests.dashboard.conftest import table_of_two_classes
+from tests.support.specs import tiny_spec
 from tests.support.waiting import eventually
 
 UNLABELLED = """[...document.querySelectorAll("input, select, textarea, button, a, progress")]
@@ -13,7 +17,7 @@ UNLABELLED = """[...document.querySelectorAll("input, select, textarea, button, 
 
 def test_every_page_fits_a_phone_and_labels_its_controls(page, sweep):
     first, second = (run["id"] for run in sweep["runs"][:2])
-    page.set_viewport_size({"width": 400, "height": 800})
+    page.set_viewport_size({"width": 360, "height": 800})
     for address in [
         "/",
         "/runs",
@@ -23,25 +27,27 @@ def test_every_page_fits_a_phone_and_labels_its_controls(page, sweep):
         f"/compare?run={first}&run={second}",
         "/datasets",
         "/datasets/digits",
+        "/models",
         "/workers",
     ]:
         page.goto(address)
-        expect(page.locator("[figure]:not(:has(.main-svg))")).to_have_count(0)
-        assert page.evaluate("document.documentElement.scrollWidth") == 400, address
+        expect(page.locator("[figure]:not(:has(.baseline))")).to_have_count(0)
+        assert page.evaluate("document.documentElement.scrollWidth") == 360, address
         assert page.evaluate(UNLABELLED) == [], address
-        has_charts = page.locator("[figure]").count() > 0
-        assert page.evaluate("'Plotly' in window") == has_charts, address
+        expect(page.get_by_role("link", name="API", exact=True)).to_be_in_viewport(ratio=1)
 
 
 def test_the_theme_reaches_the_charts_and_the_next_page(page, sweep):
     page.goto(f"/runs/{sweep['runs'][0]['id']}")
 
-    def line_colour():
-        return traces(chart(page, "Learning rate"))["lr"]["line"]["color"]
+    def looks():
+        heat_map = chart(page, "Running mean").locator(".cells").evaluate("canvas => canvas.toDataURL()")
+        return heat_map, colours(chart(page, "Learning rate"))
 
-    light = line_colour()
+    eventually(lambda: looks()[1], "a chart")
+    light = looks()
     page.get_by_role("button", name="Switch between light and dark").click()
-    eventually(lambda: line_colour() != light, "a dark chart")
+    eventually(lambda: all(map(operator.ne, looks(), light)), "dark charts")
     page.goto("/workers")
     expect(page.locator("html")).to_have_css("color-scheme", "dark")
 
@@ -79,3 +85,29 @@ def test_the_api_docs_work_offline_under_the_policy(page):
     page.get_by_role("button", name="Try it out").click()
     page.get_by_role("button", name="Execute").click()
     expect(page.locator(".live-responses-table")).to_contain_text("queued_runs")
+
+
+def test_the_api_docs_upload_a_table_with_only_its_name_and_label_filled_in(page, service):
+    page.goto("/docs")
+    operation = page.locator(".opblock-post").filter(has=page.locator("[data-path='/api/v1/datasets']"))
+    operation.locator(".opblock-summary-control").click()
+    operation.get_by_role("button", name="Try it out").click()
+    operation.locator("[type=file]").set_input_files(table_of_two_classes())
+    for field, value in {"name": "from the docs", "label": "kind"}.items():
+        operation.locator(f"[data-property-name={field}] input[type=text]").fill(value)
+    operation.get_by_role("button", name="Execute").click()
+    expect(operation.locator(".live-responses-table tbody .response-col_status")).not_to_be_empty()
+    assert service.get("/datasets/from the docs")["options"] == {"label": "kind"}
+
+
+def test_the_scores_of_a_ranking_with_three_long_paths_stay_in_view(page, service):
+    sweep = {
+        "network.norm": [{"type": "group_norm", "groups": 2, "eps": 0.001, "affine": False}, "layer_norm"],
+        "training.optimizer": [{"type": "sgd", "lr": 0.01, "nesterov": True, "weight_decay": 0.0001}],
+        "training.batch_size": [4, 8],
+    }
+    experiment = service.post("/experiments", tiny_spec(1, sweep=sweep))
+    service.wait_for(experiment["runs"][-1]["id"])
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.goto(f"/experiments/{experiment['id']}")
+    assert page.locator("#ranking .card").evaluate("card => card.scrollWidth - card.clientWidth") == 0

@@ -16,10 +16,11 @@ from normlab.spec.base import models_in, tag_of
 from normlab.spec.norms import AnyNorm
 from normlab.spec.writing import to_yaml, without_defaults
 from normlab.summary import summarize
+from normlab.web.pages.differences import differences
 from normlab.web.pages.evaluation import MOST_CLASSES, most_confused
+from normlab.web.pages.formats import abridged
 from normlab.web.pages.mean_curves import mean_line, window_means
-from normlab.web.pages.spec_text import differences
-from normlab.web.pages.styles import NEUTRAL, NORMS, norm_style
+from normlab.web.pages.styles import NEUTRAL, NORMS, norm_style, run_style, run_styles
 from normlab.web.pages.sweep import MOST_LINES, Sweep
 from tests.support.outcomes import scored_run
 from tests.support.specs import tiny_spec
@@ -130,6 +131,38 @@ def test_only_the_fields_that_differ_are_listed():
         "network.norm": ["batch_norm", "group_norm(groups=2)"],
         "network.layers.0.features": ["8", "16"],
     }
+
+
+def test_a_layer_that_only_some_networks_have_is_shown_by_itself():
+    def spec(*last):
+        layers = [*[{"type": "linear", "features": 8}, "relu"] * 20, *last, "linear"]
+        return Spec.model_validate({"dataset": "digits", "network": {"layers": layers}})
+
+    specs = [spec(), spec({"type": "dropout", "p": 0.1}), spec({"type": "dropout", "p": 0.3})]
+    assert list(differences(specs)) == [("network.layers.40", ["–", "dropout(p=0.1)", "dropout(p=0.3)"])]
+
+
+def test_a_field_that_differs_is_shown_although_each_has_its_default():
+    specs = [Spec.model_validate(tiny_spec(training={"optimizer": name})) for name in ("sgd", "adamw")]
+    ((_, cells),) = differences(specs)
+    for cell, spec in zip(cells, specs, strict=True):
+        assert f"lr={spec.training.optimizer.lr}" in cell
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.integers(1, 100), min_size=1, max_size=8, unique=True))
+def test_up_to_eight_compared_runs_have_a_colour_each(run_ids):
+    styles = run_styles(run_ids)
+    assert len({style.colour for style in styles}) == len(run_ids)
+    assert styles[0] == run_style(run_ids[0])
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.sets(st.lists(st.sampled_from(["a", "b", "a" * 30]), max_size=6).map("".join)), st.integers(4, 24))
+def test_abridged_texts_stay_distinct_and_grow_no_longer(texts, width):
+    short = abridged(texts, width)
+    assert len(set(short.values())) == len(texts)
+    assert all(len(short[text]) <= len(text) for text in texts)
 
 
 NAMES = st.sampled_from(["1e-3", "010", "no", "null", "a: b # c"]) | st.text(

@@ -1,25 +1,17 @@
 """The whole job, done in the browser against the real service."""
 
-import random
 import re
 
 from playwright.sync_api import expect
 
-from tests.dashboard.browser import chart, forgive, traces
-from tests.dashboard.conftest import MARKUP
+from tests.dashboard.browser import chart, colours, forgive, lines
+from tests.dashboard.conftest import MARKUP, table_of_two_classes
 from tests.support.specs import tiny_spec
 from tests.support.waiting import eventually
 
 
 def id_in(page):
     return int(page.url.rpartition("/")[2])
-
-
-def table_of_two_classes():
-    draw = random.Random(0).gauss
-    rows = [f"{draw(kind, 0.3):.3f}\t{draw(0, 1):.3f}\t{['<i>a</i>', 'b'][kind]}" for kind in [0, 1] * 60]
-    content = "\n".join(["length\tnoise\tkind", *rows]).encode()
-    return {"name": "two kinds.tsv", "mimeType": "text/plain", "buffer": content}
 
 
 def test_from_an_upload_to_a_ranking_and_a_download(page, service):
@@ -52,7 +44,7 @@ def test_from_an_upload_to_a_ranking_and_a_download(page, service):
     expect(page.locator("#ranking tbody tr")).to_contain_text(
         [item["labels"]["network.norm"] for item in ranked]
     )
-    assert traces(chart(page, "Training accuracy")).keys() >= {"batch_norm", "layer_norm"}
+    assert lines(chart(page, "Training accuracy")).keys() >= {"batch_norm", "layer_norm"}
 
     page.get_by_role("link", name="Open its best run").click()
     expect(page.locator("#confusion").get_by_role("rowheader")).to_have_text(["<i>a</i>", "b"])
@@ -74,11 +66,12 @@ def test_from_a_diagnosis_to_a_healthy_rerun(page, service):
         service.get(f"/runs/{sick}/diagnosis")["findings"][0]["message"]
     )
     statistics = service.get(f"/runs/{sick}/statistics/norm")
-    _, dots = chart(page, "Variance, running against true").evaluate("chart => chart.data")
+    _, dots = chart(page, "Variance, running against true").evaluate("chart => chart.drawing.lines")
     assert (dots["x"], dots["y"]) == (statistics["true_var"], statistics["series"]["running_var"][-1])
     heat_map = chart(page, "Running mean")
     eventually(
-        lambda: traces(heat_map)[None]["z"] == statistics["series"]["running_mean"], "the last snapshot"
+        lambda: heat_map.evaluate("chart => chart.drawing.columns") == statistics["series"]["running_mean"],
+        "the last snapshot",
     )
 
     page.get_by_role("button", name="Run again with this fix").first.click()
@@ -87,7 +80,13 @@ def test_from_a_diagnosis_to_a_healthy_rerun(page, service):
 
     page.get_by_role("link", name="Compare with the original").click()
     expect(page.locator("#differences code")).to_have_text(["network.norm.momentum"])
-    assert list(traces(chart(page, "Training loss"))) == [f"Run {sick}", f"Run {cured}"]
+    assert list(lines(chart(page, "Training loss"))) == [f"Run {sick}", f"Run {cured}"]
+
+    page.goto(f"/runs/{sick}")
+    expect(page.locator("#reruns a")).to_have_text([f"run {cured}"])
+    expect(page.locator(".finding").first.get_by_role("button")).to_have_count(0)
+    page.get_by_role("link", name="which has this fix").first.click()
+    page.wait_for_url(f"/runs/{cured}")
 
 
 def test_markup_in_a_name_stays_text_in_pages_and_charts(page, sweep):
@@ -96,8 +95,8 @@ def test_markup_in_a_name_stays_text_in_pages_and_charts(page, sweep):
     drawn = chart(page, "Validation accuracy against batch size")
 
     def hover_label():
-        drawn.locator(".nsewdrag").hover(position={"x": 40, "y": 40}, force=True)
-        return drawn.locator(".hoverlayer").text_content()
+        drawn.hover()
+        return drawn.locator(".tooltip").text_content()
 
     assert f"name={MARKUP}" in eventually(hover_label, "a hover label")
     assert drawn.locator("a").count() == 0
@@ -106,12 +105,12 @@ def test_markup_in_a_name_stays_text_in_pages_and_charts(page, sweep):
 def test_ticked_runs_are_compared_and_each_keeps_its_colour(page, sweep):
     first, second = (run["id"] for run in sweep["runs"][:2])
     page.goto(f"/runs/{first}")
-    colour = traces(chart(page, "Accuracy"))["val/accuracy"]["line"]["color"]
+    _, colour = eventually(lambda: colours(chart(page, "Accuracy")), "a chart")
 
     page.goto(f"/experiments/{sweep['id']}")
     for run_id in (first, second):
         page.get_by_label(f"Select run {run_id}", exact=True).check()
     page.get_by_role("button", name="Compare selected").click()
     expect(page.locator("#differences code")).to_have_text(["training.batch_size"])
-    lines = traces(chart(page, "Validation accuracy"))
-    assert lines[f"Run {first}"]["line"]["color"] == colour != lines[f"Run {second}"]["line"]["color"]
+    of_first, of_second = eventually(lambda: colours(chart(page, "Validation accuracy")), "a chart")
+    assert of_first == colour != of_second

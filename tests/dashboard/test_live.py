@@ -1,11 +1,12 @@
 """Pages follow the service by themselves, and leave alone what the reader is doing."""
 
 import re
+from datetime import datetime
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.browser import chart, forgive, traces, watched_page
+from tests.dashboard.browser import chart, confirm, forgive, lines, watched_page
 from tests.support.live import LiveService
 from tests.support.specs import ENDLESS, tiny_spec
 from tests.support.waiting import eventually
@@ -19,24 +20,18 @@ def endless_run(service):
         service.wait_for(run_id, "cancelled")
 
 
-def confirm(page, action):
-    page.get_by_role("main").get_by_role("button", name=action).click()
-    page.get_by_role("dialog").get_by_role("button", name=action).click()
-
-
 def test_new_points_keep_a_zoom_the_focus_and_selected_text(page, endless_run):
     page.goto(f"/runs/{endless_run}")
     loss = chart(page, "Loss")
 
     def last_step():
-        return loss.evaluate("chart => chart.data[0].x.at(-1) ?? 0")
+        return loss.evaluate("chart => chart.drawing.lines[0].x.at(-1) ?? 0")
 
     def zoom():
-        return loss.evaluate("chart => [chart.layout.xaxis.range, chart.layout.yaxis.range]")
+        return loss.evaluate("chart => [chart.frame.x.ends, chart.frame.y.ends]")
 
     eventually(lambda: last_step() > 100, "a curve to zoom into")
-    area = loss.locator(".nsewdrag")
-    area.drag_to(area, source_position={"x": 30, "y": 30}, target_position={"x": 150, "y": 120}, force=True)
+    loss.drag_to(loss, source_position={"x": 90, "y": 30}, target_position={"x": 200, "y": 120})
     expect(page.get_by_role("button", name="Reset zoom")).to_be_visible()
     page.get_by_role("button", name="Pause").focus()
     page.evaluate("getSelection().selectAllChildren(document.querySelector('h1'))")
@@ -83,8 +78,15 @@ def test_a_run_is_paused_resumed_cancelled_and_deleted(page, service, endless_ru
     expect(page.locator("#interruptions tbody tr")).to_have_text(re.compile(rf"Paused\s+{step}\s+{step}\s"))
     confirm(page, "Cancel run")
     expect(page.locator("#log")).to_contain_text("Cancelled at step")
-    steps = traces(chart(page, "Loss"))["train/loss"]["x"]
+    steps = lines(chart(page, "Loss"))["train/loss"]["x"]
     assert steps == sorted(set(steps))
+
+    run = service.get(f"/runs/{endless_run}")
+    began, paused, ended = map(
+        datetime.fromisoformat, (run["started_at"], run["interruptions"][0]["at"], run["finished_at"])
+    )
+    assert (paused - began).total_seconds() <= run["duration_seconds"] < (ended - began).total_seconds()
+    expect(page.locator("#log")).to_contain_text(f"Paused at step {step}.")
 
     confirm(page, "Delete")
     page.wait_for_url("/")
@@ -111,7 +113,10 @@ def test_a_list_survives_a_restart_of_the_server_behind_a_login(browser, tmp_pat
 
         expect(page.locator("tbody tr")).to_contain_text(["after", "before"])
         expect(page.locator("#offline")).to_be_hidden()
-        assert page.evaluate("[document.activeElement.value, document.activeElement.checked]") == ["1", True]
+        assert page.evaluate("[document.activeElement.dataset.run, document.activeElement.checked]") == [
+            "1",
+            True,
+        ]
         forgive(page, "net::ERR_")
 
         page.get_by_role("button", name="Log out").click()

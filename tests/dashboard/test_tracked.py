@@ -4,7 +4,7 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.dashboard.browser import chart, traces
+from tests.dashboard.browser import chart, lines
 from tests.dashboard.conftest import MARKUP
 from tests.support.stores import queue_runs
 from tests.support.tracked import FINDING, LAYER, SUCCEEDED, Reporter, progress
@@ -61,7 +61,7 @@ def test_a_tracked_run_is_live_and_an_edit_survives_its_refreshes(page, service)
 
     expect(page.locator("h1")).to_contain_text("first try")
     assert (run.run()["tags"], run.run()["notes"]) == ([MARKUP, "paper"], "two\nlines")
-    page.wait_for_function("() => document.querySelector('.js-plotly-plot')?.data[0].y.length == 2")
-    assert traces(chart(page, "dice"))["dice"]["y"] == [0.25, 0.5]
+    page.wait_for_function("() => document.querySelector('run-curve')?.drawing?.lines[0].y.length == 2")
+    assert lines(chart(page, "dice"))["dice"]["y"] == [0.25, 0.5]
     page.get_by_role("link", name="paper").click()
     expect(page.locator("tbody tr")).to_have_count(1)

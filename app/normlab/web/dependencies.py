@@ -8,7 +8,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, ValidationError
 from sqlalchemy.orm import Session
 
-from normlab.errors import Fault, Invalid
+from normlab.errors import Invalid
 from normlab.labels import LabelChanges
 from normlab.service.context import Service
 from normlab.service.store.columns import LARGEST_INTEGER
@@ -18,8 +18,6 @@ from normlab.spec import read_document
 from normlab.web.turns import taking_turns, turn
 
 Body = TypeVar("Body", bound=BaseModel)
-
-MOST_FAULTS = 20
 
 RowId = Annotated[int, Path(ge=0, le=LARGEST_INTEGER)]
 Limit = Annotated[int, Query(ge=1, le=1000, description="The most items in one page.")]
@@ -77,10 +75,7 @@ def json_body(shape: type[Body]) -> Any:
         try:
             return shape.model_validate_json(content)
         except ValidationError as error:
-            faults = error.errors(include_input=False)[:MOST_FAULTS]
-            raise Invalid(
-                [Fault(place=".".join(map(str, each["loc"]))[:300], message=each["msg"]) for each in faults]
-            ) from None
+            raise Invalid.from_validation(error.errors(include_input=False)) from None
 
     async def read(request: Request) -> AsyncIterator[Body]:
         content = await request.body()

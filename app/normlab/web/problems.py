@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from normlab.answers import Problem
-from normlab.errors import DISK_FULL, Fault, Invalid, NormlabError, Unavailable
+from normlab.errors import DISK_FULL, Invalid, NormlabError, Unavailable
 from normlab.service.store.database import OUTAGES, describe_outage
 
 logger = logging.getLogger(__name__)
@@ -55,11 +55,7 @@ def answer_errors_as_problems(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     async def parameters(_: Request, error: RequestValidationError) -> Response:
         # FastAPI's own answer echoes the input, and fails on a NaN or a lone surrogate in it.
-        faults = [
-            Fault(place=".".join(map(str, fault["loc"][1:])), message=fault["msg"])
-            for fault in error.errors()
-        ]
-        return problem_response(Invalid(faults))
+        return problem_response(Invalid.from_validation(error.errors(), skip=1))
 
     @app.exception_handler(ClientDisconnect)
     async def gone(_request: Request, _error: ClientDisconnect) -> Response:

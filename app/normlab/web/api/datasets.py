@@ -35,7 +35,7 @@ def add_dataset(
 ) -> Dataset:
     """Answers once the dataset is ready to train on, with the rows, columns and labels it understood."""
     options = DatasetOptions(**upload.model_dump(exclude={"file", "name"}))
-    dataset = datasets.add(service, upload.name, upload.file.file, options)
+    dataset = datasets.add(service, upload.name.strip(), upload.file.file, options)
     response.headers["Location"] = request.app.url_path_for("get_dataset", name=quote(dataset.name))
     return dataset
 

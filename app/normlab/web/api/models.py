@@ -37,7 +37,7 @@ def add_model(
     response: Response,
 ) -> Model:
     """Refused, with the keys at fault, if the file does not fit the architecture."""
-    model = models.add(service, upload.name, upload.file.file, _description(upload))
+    model = models.add(service, upload.name.strip(), upload.file.file, _description(upload))
     response.headers["Location"] = request.app.url_path_for("get_model", name=quote(model.name))
     return model
 

@@ -118,6 +118,7 @@ def complete_openapi(app: FastAPI, *, needs_token: bool) -> None:
         components["schemas"] = dict(sorted(schemas.items()))
         _describe_event_streams_as_text(document)
         _describe_unreadable_bodies(document)
+        _leave_forms_empty(document)
         if needs_token:
             components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
             document["security"] = [{"token": []}]
@@ -139,3 +140,12 @@ def _describe_unreadable_bodies(document: dict[str, Any]) -> None:
     for operation in (each for operations in document["paths"].values() for each in operations.values()):
         if "requestBody" in operation:
             operation["responses"]["400"] = operation["responses"]["422"] | {"description": "Bad Request"}
+
+
+def _leave_forms_empty(document: dict[str, Any]) -> None:
+    """Without an example, Swagger UI fills each field in with "string" or 0, and sends that."""
+    for operation in (each for operations in document["paths"].values() for each in operations.values()):
+        if form := operation.get("requestBody", {}).get("content", {}).get("multipart/form-data"):
+            name = form["schema"].get("$ref", "").rpartition("/")[2]
+            for field in document["components"]["schemas"].get(name, form["schema"])["properties"].values():
+                field["examples"] = [field.get("default") or ([] if field.get("type") == "array" else "")]

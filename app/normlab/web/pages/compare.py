@@ -8,7 +8,6 @@ from pydantic import Field
 from sqlalchemy import select
 from sqlalchemy.orm import Session, joinedload
 
-from normlab.errors import Invalid
 from normlab.frames import flatten
 from normlab.metrics import Metric
 from normlab.service.store import metrics
@@ -18,15 +17,13 @@ from normlab.spec import Spec, label_value
 from normlab.summary import best_run, ranking_metric
 from normlab.web.dependencies import Reading
 from normlab.web.pages.charts import METRIC_TITLES, Line, LineChart, is_fraction, is_training
-from normlab.web.pages.lists import PAGE_SIZE
-from normlab.web.pages.rendering import render
+from normlab.web.pages.differences import differences
+from normlab.web.pages.rendering import MOST_COMPARED, render
 from normlab.web.pages.series import MOST_CHARTS, logged_series
-from normlab.web.pages.spec_text import differences
-from normlab.web.pages.styles import Style, run_style, told_apart
+from normlab.web.pages.styles import Style, run_styles
 
 router = APIRouter()
 
-MOST_RUNS = PAGE_SIZE
 POINTS_PER_CHART = 10_000
 POINTS_PER_LINE = 1000
 
@@ -47,8 +44,10 @@ class ComparePage:
     runs: list[Run]
     styles: list[Style]
     unknown_ids: list[int]
-    best: Run | None
-    """None where the runs rank by different metrics."""
+    left_out: int
+    """Of the runs that were asked for, beyond the most that are compared."""
+    best: list[Run]
+    """Several on a tie, and none where the runs rank by different metrics."""
     scores: list[ScoreRow]
     differences: list[tuple[str, list[str]]]
     charts: list[LineChart]
@@ -56,26 +55,31 @@ class ComparePage:
 
 @router.get("/compare")
 def show_comparison(request: Request, session: Reading, run_ids: RunIds = None) -> Response:
-    wanted = list(dict.fromkeys(run_ids or ()))
-    if len(wanted) > MOST_RUNS:
-        raise Invalid.at("run", f"Choose at most {MOST_RUNS} runs to compare.")
+    asked = list(dict.fromkeys(run_ids or ()))
+    wanted = asked[:MOST_COMPARED]
     query = (
         select(Run).where(Run.id.in_(wanted)).options(joinedload(Run.experiment).load_only(Experiment.name))
     )
     found = {run.id: run for run in session.scalars(query)}
     runs = [found[run_id] for run_id in wanted if run_id in found]
-    styles = told_apart(run_style(run.id) for run in runs)
-    metric = ranking_metric(runs)
+    styles = run_styles([run.id for run in runs])
     page = ComparePage(
         runs=runs,
         styles=styles,
         unknown_ids=[run_id for run_id in wanted if run_id not in found],
-        best=best_run(runs, metric) if all(run.metric in (metric, None) for run in runs) else None,
+        left_out=len(asked) - len(wanted),
+        best=_best(runs),
         scores=_scores(runs),
         differences=_differences(runs),
         charts=_overlaid_curves(session, runs, styles),
     )
     return render(request, "compare.html", page)
+
+
+def _best(runs: list[Run]) -> list[Run]:
+    metric = ranking_metric(runs)
+    first = best_run(runs, metric) if all(run.metric in (metric, None) for run in runs) else None
+    return [run for run in runs if first and run.score == first.score]
 
 
 def _scores(runs: list[Run]) -> list[ScoreRow]:

@@ -1,6 +1,7 @@
 """The list of datasets with the upload form, and each dataset's own page."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from fastapi import APIRouter, Request, Response
 
@@ -14,10 +15,32 @@ from normlab.web.pages.rendering import render
 router = APIRouter(prefix="/datasets")
 
 
+OPTION_LABELS = {
+    "label": "Label column",
+    "task": "Task",
+    "sheet": "Sheet",
+    "ignore": "Columns to leave out",
+    "categorical": "Columns of categories",
+    "missing": "Spellings of a missing value",
+    "encoding": "Encoding",
+    "delimiter": "Delimiter",
+    "decimal": "Decimal mark",
+    "date_order": "Order in dates",
+    "header": "First row has names",
+    "channels": "Channels of arrays",
+    "image_size": "Image size",
+    "fit": "Images of another shape",
+    "seed": "Seed of the splits",
+}
+
+
 @dataclass(frozen=True)
 class DatasetsPage:
     datasets: list[Dataset]
     next_page_token: str | None
+    like: Dataset | None
+    """The one whose options the form starts with."""
+    labels: ClassVar = OPTION_LABELS
 
 
 @dataclass(frozen=True)
@@ -26,11 +49,15 @@ class DatasetPage:
     preview: Preview
     is_built_in: bool
     damage: Damaged | None
+    labels: ClassVar = OPTION_LABELS
 
 
 @router.get("")
-def show_datasets(request: Request, session: Reading, page_token: str | None = None) -> Response:
-    page = DatasetsPage(*datasets.list_datasets(session, PAGE_SIZE, after=page_token))
+def show_datasets(
+    request: Request, session: Reading, page_token: str | None = None, like: str | None = None
+) -> Response:
+    original = datasets.describe(datasets.find(session, like)) if like else None
+    page = DatasetsPage(*datasets.list_datasets(session, PAGE_SIZE, after=page_token), original)
     return render(request, "datasets.html", page)
 
 

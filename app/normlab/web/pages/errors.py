@@ -3,10 +3,13 @@
 from collections.abc import Awaitable, Callable
 
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
 
 from normlab.answers import Problem
+from normlab.errors import NotFound
 from normlab.web.pages.rendering import render
-from normlab.web.problems import MEDIA_TYPE
+from normlab.web.problems import MEDIA_TYPE, problem_response
 
 Handler = Callable[[Request, Exception], Awaitable[Response]]
 
@@ -21,10 +24,18 @@ def _as_page(answer_as_problem: Handler) -> Handler:
         response = await answer_as_problem(request, error)
         if response.media_type != MEDIA_TYPE or not _wants_a_page(request):
             return response
+        if _names_no_page(error):
+            response = problem_response(NotFound("There is no page at this address."))
         problem = Problem.model_validate_json(bytes(response.body))
         return render(request, "error.html", problem, problem.status)
 
     return answer
+
+
+def _names_no_page(error: Exception) -> bool:
+    if isinstance(error, RequestValidationError):
+        return any(fault["loc"][0] == "path" for fault in error.errors())
+    return isinstance(error, HTTPException) and error.status_code == NotFound.status
 
 
 def _wants_a_page(request: Request) -> bool:

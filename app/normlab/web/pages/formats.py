@@ -1,14 +1,19 @@
 """How numbers, times and code are written on a page."""
 
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from functools import lru_cache
+from itertools import takewhile
 
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
 from normlab.metrics import Metric
+from normlab.spec.labels import shorten
 
 MISSING = "–"
 
@@ -37,11 +42,48 @@ def number(value: float | None) -> str:
     """Whole numbers in full, and others to three digits."""
     if value is None:
         return MISSING
-    return f"{value:,.0f}" if isinstance(value, int) or 1000 <= abs(value) < 1e9 else f"{value:.3g}"
+    return f"{value:,.0f}" if isinstance(value, int) or 999.5 <= abs(value) < 1e12 else f"{value:.3g}"
 
 
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+def cell(value: str | float | None) -> str:
+    """Of the user's table. A float32 holds seven digits, and whole numbers of eight."""
+    if isinstance(value, str):
+        return shorten(value, 40)
+    if value is None:
+        return MISSING
+    return f"{value:.0f}" if 1e6 <= abs(value) < 1e16 else f"{value:.7g}"
+
+
+def abridged(texts: Iterable[str], width: int) -> dict[str, str]:
+    """A short form of each. Those that start alike go on at the place where they differ."""
+    alike = defaultdict(list)
+    for text in dict.fromkeys(texts):
+        alike[shorten(text, width)].append(text)
+    forms = {}
+    for start, group in alike.items():
+        if len(group) == 1:
+            forms[group[0]] = start
+            continue
+        shared = takewhile(lambda letters: len(set(letters)) == 1, zip(*group, strict=False))
+        skipped = max(len(list(shared)) - width // 2, width - 1)
+        rests = abridged((text[skipped:] for text in group), width)
+        joint = start if skipped >= width else start.removesuffix("…")
+        forms |= {text: joint + rests[text[skipped:]] for text in group}
+    return forms
+
+
+def with_labels(message: str, labels: Mapping[str, str]) -> Markup:
+    """A message names an option in backticks. A page shows it by its label, if it has one."""
+    first, *rest = re.split(r"`([^`]+)`", message)
+    return escape(first) + Markup().join(
+        (
+            Markup("<b>{}</b>").format(labels[name])
+            if name in labels
+            else Markup("<code>{}</code>").format(name)
+        )
+        + after
+        for name, after in zip(rest[::2], rest[1::2], strict=True)
+    )
 
 
 def words(code: str) -> str:

@@ -10,13 +10,14 @@ from jinja2.runtime import Context
 from normlab.metrics import metrics_in
 from normlab.spec import label_point, label_value
 from normlab.spec.writing import to_yaml
-from normlab.text import show_bytes
+from normlab.text import counted, show_bytes
 from normlab.web.pages import formats, styles
-from normlab.web.pages.assets import PLOTLY_ADDRESS, STYLE_SHEETS
+from normlab.web.pages.assets import STYLE_SHEETS
 
 THEME_COOKIE = "normlab_theme"
+MOST_COMPARED = 50
 
-# Plotly and Swagger UI write style attributes. Scripts have no such exception.
+# Charts, bars and Swagger UI have style attributes. Scripts have no such exception.
 POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; "
     "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
@@ -57,13 +58,15 @@ _templates = Environment(
 )
 _templates.globals |= {
     "address_with": _address_with,
-    "plotly_address": PLOTLY_ADDRESS,
+    "most_compared": MOST_COMPARED,
     "style_sheets": STYLE_SHEETS,
 }
 _templates.filters |= {
+    "abridged": formats.abridged,
     "ago": formats.ago,
     "capitalized": formats.capitalized,
-    "counted": formats.counted,
+    "cell": formats.cell,
+    "counted": counted,
     "duration": formats.duration,
     "highlighted": formats.highlighted,
     "memory": show_bytes,
@@ -71,6 +74,7 @@ _templates.filters |= {
     "percent": formats.percent,
     "quantity": formats.quantity,
     "score": formats.score,
+    "with_labels": formats.with_labels,
     "words": formats.words,
     "label_point": label_point,
     "label_value": label_value,

@@ -18,7 +18,8 @@ from normlab.service.sources import plan_of
 from normlab.service.store.checkpoints import list_checkpoints
 from normlab.service.store.columns import LARGEST_INTEGER
 from normlab.service.store.tables import Checkpoint, LogLine, Run
-from normlab.spec import NetworkPlan, Shape
+from normlab.service.store.workers import list_workers
+from normlab.spec import Document, NetworkPlan, Shape, Spec, apply_patch
 from normlab.web.dependencies import FoundRun, Reading
 from normlab.web.pages.charts import METRIC_TITLES, Line, LineChart
 from normlab.web.pages.evaluation import Confusion, EvaluationView, evaluation_view, most_confused
@@ -31,6 +32,7 @@ from normlab.web.pages.styles import NEUTRAL, run_style
 router = APIRouter()
 
 LOG_LINES = 300
+RERUNS_SEARCHED = 20
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,11 @@ class RunPage:
     origin_run_id: int | None
     can_open_start: bool
     """Whether the run that it started from still exists."""
+    is_abandoned: bool
+    """Whether its worker has gone while it was training."""
     diagnosis: Diagnosis | None
+    fixed_by: list[int | None]
+    """For each finding, the newest rerun that has its fix."""
     log_loss: bool
     curves: list[LineChart]
     curves_left_out: int
@@ -82,7 +88,10 @@ def show_run(
         run=described,
         origin_run_id=run.experiment.origin_run_id,
         can_open_start=bool(described.started_from and session.get(Run, described.started_from.run_id)),
+        is_abandoned=run.status == "running"
+        and all(each.name != run.worker for each in list_workers(session)),
         diagnosis=diagnosis,
+        fixed_by=_fixed_by(session, described, diagnosis) if diagnosis else [],
         log_loss=log_loss,
         curves=curves[:MOST_CHARTS],
         curves_left_out=len(curves[MOST_CHARTS:]),
@@ -96,6 +105,19 @@ def show_run(
         log=_end_of_log(session, run.id),
     )
     return render(request, "run.html", page)
+
+
+def _fixed_by(session: Session, run: answers.Run, diagnosis: Diagnosis) -> list[int | None]:
+    def unnamed(document: Document) -> Spec:
+        return Spec.model_validate(document | {"name": None})
+
+    newest_first = select(Run.id, Run.spec).where(Run.id.in_(run.reruns[-RERUNS_SEARCHED:])).order_by(-Run.id)
+    reruns = {run_id: unnamed(spec) for run_id, spec in session.execute(newest_first)}
+    fixed = (
+        unnamed(apply_patch(run.spec, each.fix)) if each.fix and reruns else None
+        for each in diagnosis.findings
+    )
+    return [next((run_id for run_id, spec in reruns.items() if spec == wanted), None) for wanted in fixed]
 
 
 def _curves(run: Run, task: str, *, log_loss: bool) -> list[LineChart]:

@@ -1,7 +1,7 @@
 """One look for each norm and each run, on every page. Shape and dashes say what the colour says."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 # The most compared come first, where the colours differ most.
@@ -38,6 +38,16 @@ def numbered_style(number: int) -> Style:
 
 def run_style(run_id: int) -> Style:
     return numbered_style(run_id - 1)
+
+
+def run_styles(run_ids: Sequence[int]) -> list[Style]:
+    """Each run's own, unless an earlier one has its colour while another colour is free."""
+    own = [run_style(run_id) for run_id in run_ids]
+    colours = [style.colour for style in own]
+    free = (style for style in map(numbered_style, range(COLOURS)) if style.colour not in colours)
+    return told_apart(
+        next(free, style) if style.colour in colours[:index] else style for index, style in enumerate(own)
+    )
 
 
 def norm_style(norm_type: str) -> Style:

@@ -11,10 +11,11 @@ from normlab.metrics import Metric
 from normlab.summary import Summary, SummaryItem
 from normlab.summary.roles import name_of, norm_type
 from normlab.web.pages.charts import Line, LineChart
-from normlab.web.pages.formats import capitalized
+from normlab.web.pages.formats import abridged, capitalized
 from normlab.web.pages.styles import Style, norm_style, numbered_style, told_apart
 
 MOST_LINES = 12
+LONGEST_TICK = 24
 # Values that span this ratio, as batch sizes and learning rates do, get a logarithmic axis.
 LOG_AXIS_RATIO = 8
 
@@ -78,6 +79,7 @@ class Sweep:
         groups = best_groups(groups, MOST_LINES)
         styles = told_apart(self.style(items[0]) for items in groups.values())
         lowest, highest = min(places.values()), max(places.values())
+        short = abridged(places, LONGEST_TICK)
         field = axis.rpartition(".")[2].replace("_", " ")
         return LineChart(
             title=f"{capitalized(metric.on('validation'))} against {field}",
@@ -88,7 +90,7 @@ class Sweep:
                 for (name, items), style in zip(groups.items(), styles, strict=True)
             ],
             x_title=axis,
-            ticks=[(place, label) for label, place in places.items()],
+            ticks=[(place, short[label]) for label, place in places.items()],
             log_x=numeric and lowest > 0 and highest >= LOG_AXIS_RATIO * lowest,
             percent=metric.percent,
         )

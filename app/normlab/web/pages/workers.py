@@ -23,6 +23,8 @@ QUEUE_SHOWN = 10
 class WorkersPage:
     workers: Workers
     running: list[answers.Run]
+    abandoned: list[answers.Run]
+    """Their workers have gone, and their leases have yet to expire."""
     next_in_queue: list[answers.Run]
 
 
@@ -35,9 +37,12 @@ def show_workers(request: Request, session: Reading) -> Response:
         .order_by(Run.priority.desc(), Run.id)
         .limit(QUEUE_SHOWN)
     )
+    workers, leased = list_workers(session), describe_runs(session, session.scalars(running).all())
+    names = {worker.name for worker in workers.items}
     page = WorkersPage(
-        workers=list_workers(session),
-        running=describe_runs(session, session.scalars(running).all()),
+        workers=workers,
+        running=[run for run in leased if run.worker in names],
+        abandoned=[run for run in leased if run.worker not in names],
         next_in_queue=describe_runs(session, session.scalars(queued).all()),
     )
     return render(request, "workers.html", page)

@@ -1,18 +1,14 @@
 // Buttons that call the API: <button data-request="POST /api/v1/runs/7/pause">, optionally with
-// data-body (JSON), data-confirm (a question) and data-then (the page to go to afterwards).
+// data-body (JSON), data-confirm (a question) and data-then (the list to go to afterwards).
 // A form with data-request sends its fields as the body.
 
-import { pageOf, request } from "./api.js";
+import { pageOf, requestOnce } from "./api.js";
+import { clearFailure, showFailure } from "./failures.js";
+import { asLastSeen } from "./navigation.js";
 import { holdRefreshes, refresh } from "./refresh.js";
 
 const dialog = document.querySelector("#confirm");
-const toast = document.querySelector("#toast");
 const pending = new WeakSet();
-
-export function showFailure(error) {
-  toast.querySelector("p").textContent = error.message;
-  toast.hidden = false;
-}
 
 function confirmed(button) {
   dialog.querySelector("p").textContent = button.dataset.confirm;
@@ -26,8 +22,8 @@ async function perform({ request: line, body, then }) {
   const [method, address] = line.split(" ");
   const release = then ? await holdRefreshes() : null;
   try {
-    const answer = await request(method, address, { body });
-    if (then) return location.assign(then);
+    const answer = await requestOnce(method, address, body);
+    if (then) return location.assign(asLastSeen(then));
     if (answer.status === 201) return location.assign(pageOf(await answer.json()));
   } catch (error) {
     release?.();
@@ -41,7 +37,7 @@ document.addEventListener("click", async ({ target, detail: clicks }) => {
   if (!button || clicks > 1 || pending.has(button)) return;
   const action = { ...button.dataset }; // A refresh may change the button while the question is open.
   if (action.confirm && !(await confirmed(button))) return;
-  toast.hidden = true;
+  clearFailure();
   pending.add(button);
   await perform(action);
   pending.delete(button);
@@ -51,5 +47,3 @@ document.addEventListener("submit", ({ target: form }) => {
   if (!form.matches("[data-request]")) return;
   perform({ ...form.dataset, body: JSON.stringify(Object.fromEntries(new FormData(form))) });
 });
-
-toast.querySelector("button").addEventListener("click", () => (toast.hidden = true));

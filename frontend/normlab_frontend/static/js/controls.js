@@ -1,4 +1,4 @@
-// Small controls that need no server: the theme, copying code, and choosing runs to compare.
+// Small controls that need no server: the theme, and copying code.
 
 const YEAR_SECONDS = 365 * 24 * 3600;
 const COPIED_MS = 1500;
@@ -24,9 +24,4 @@ document.addEventListener("click", async ({ target }) => {
   await navigator.clipboard.writeText(code.textContent);
   target.textContent = "Copied";
   setTimeout(() => (target.textContent = "Copy"), COPIED_MS);
-});
-
-document.addEventListener("change", ({ target }) => {
-  if (!target.matches("[data-select-all]")) return;
-  for (const box of target.form.querySelectorAll("input[name=run]")) box.checked = target.checked;
 });

@@ -1,8 +1,9 @@
 // The new experiment page: the form writes the spec, and the server checks the spec as it is typed.
 
-import { showFailure } from "./actions.js";
-import { pageOf, request } from "./api.js";
+import { pageOf, request, requestOnce } from "./api.js";
+import { clearFailure, showFailure } from "./failures.js";
 import { morph } from "./morph.js";
+import { randomId, recall, remember } from "./session.js";
 
 const TYPING_PAUSE_MS = 250;
 
@@ -11,7 +12,13 @@ const editor = document.querySelector("#spec");
 const gutter = document.querySelector("#gutter");
 const preview = document.querySelector("#preview");
 const submit = document.querySelector("#submit");
+const undo = document.querySelector("#undo");
+const fields = form.querySelector("fieldset");
 
+// Each visit has its own draft, which a reload or Back finds again.
+if (!history.state) history.replaceState(`draft ${randomId()}`, "");
+
+let replacedText = null;
 let typing;
 let newestRound = 0;
 
@@ -32,6 +39,7 @@ function writeSpec() {
   const choices = new URLSearchParams(new FormData(form));
   return ask("GET", `/experiments/new/spec?${choices}`, undefined, (text) => {
     editor.value = text;
+    saveDraft();
     return checkSpec();
   });
 }
@@ -64,8 +72,21 @@ function selectLine(line) {
 
 // Once the spec is edited by hand the form is locked, so that it cannot overwrite those edits.
 function lockForm(locked) {
-  form.querySelector("fieldset").disabled = locked;
+  fields.disabled = locked;
   form.querySelector("#locked").hidden = !locked;
+  undo.hidden = locked || replacedText === null;
+}
+
+function saveDraft() {
+  const choices = [...fields.querySelectorAll("input, select")].map(({ value, checked }) => ({ value, checked }));
+  remember(history.state, { text: editor.value, locked: fields.disabled, choices, replacedText });
+}
+
+function restoreDraft(draft) {
+  fields.querySelectorAll("input, select").forEach((field, index) => Object.assign(field, draft.choices[index]));
+  ({ text: editor.value, replacedText } = draft);
+  lockForm(draft.locked);
+  checkSpec();
 }
 
 function afterTyping(work) {
@@ -77,6 +98,7 @@ function afterTyping(work) {
 
 function noteEdit() {
   lockForm(true);
+  saveDraft();
   numberLines();
   afterTyping(checkSpec);
 }
@@ -84,13 +106,17 @@ function noteEdit() {
 form.addEventListener("input", () => afterTyping(writeSpec));
 form.addEventListener("submit", (event) => {
   event.preventDefault();
+  replacedText = editor.value;
   lockForm(false);
   writeSpec();
 });
 
+undo.querySelector("button").addEventListener("click", () => {
+  editor.value = replacedText;
+  noteEdit();
+});
+
 editor.addEventListener("input", noteEdit);
-// After Back, the browser puts the typed text in again.
-addEventListener("pageshow", () => editor.value === editor.defaultValue || noteEdit());
 
 preview.addEventListener("click", ({ target }) => {
   const place = target.closest("[data-line]");
@@ -100,12 +126,13 @@ preview.addEventListener("click", ({ target }) => {
 submit.addEventListener("click", async ({ detail: clicks }) => {
   if (clicks > 1) return;
   submit.disabled = true;
+  clearFailure();
   try {
     clearTimeout(typing);
-    await (form.querySelector("fieldset").disabled ? checkSpec() : writeSpec());
+    await (fields.disabled ? checkSpec() : writeSpec());
     const fault = preview.querySelector("[data-tone=error]");
     if (fault) return fault.focus();
-    const answer = await request("POST", "/api/v1/experiments", { body: editor.value });
+    const answer = await requestOnce("POST", "/api/v1/experiments", editor.value);
     location.assign(pageOf(await answer.json()));
   } catch (error) {
     showFailure(error);
@@ -114,4 +141,5 @@ submit.addEventListener("click", async ({ detail: clicks }) => {
   }
 });
 
+if (recall(history.state)) restoreDraft(recall(history.state));
 numberLines();

@@ -1,6 +1,7 @@
 // The dialog that edits the name, tags and notes of a run or an experiment.
 
 import { request } from "./api.js";
+import { showFailure } from "./failures.js";
 import { refresh } from "./refresh.js";
 
 document.addEventListener("click", ({ target }) => {
@@ -20,8 +21,7 @@ document.addEventListener("submit", async (event) => {
   try {
     await request("PATCH", form.dataset.labels, { body });
   } catch (error) {
-    form.querySelector("output").value = error.message;
-    return;
+    return showFailure(error, form.querySelector("output"));
   }
   form.closest("dialog").close();
   await refresh();

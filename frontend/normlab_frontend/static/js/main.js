@@ -7,3 +7,4 @@ import "./controls.js";
 import "./labels.js";
 import "./live.js";
 import "./navigation.js";
+import "./selection.js";

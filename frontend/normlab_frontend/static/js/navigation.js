@@ -1,10 +1,23 @@
 // Filters, tabs and sorting live in the address. Changing one morphs the page instead of loading it.
 
 import { refresh } from "./refresh.js";
+import { recall, remember } from "./session.js";
 
 const TYPING_PAUSE_MS = 200;
 
+// A run is opened from either of the first two.
+const LISTS = { "/": "work", "/runs": "work", "/datasets": "datasets", "/models": "models" };
+
 let typing;
+
+// The list as the reader left it, with its search, filters and order.
+export function asLastSeen(list) {
+  return recall(`list of ${LISTS[list]}`) ?? list;
+}
+
+addEventListener("pagehide", () => {
+  if (location.pathname in LISTS) remember(`list of ${LISTS[location.pathname]}`, location.pathname + location.search);
+});
 
 function show(address) {
   history.replaceState(null, "", address);

@@ -1,7 +1,7 @@
 // Sends a file or a typed row to a run's model. The server renders the prediction that the address names.
 
-import { showFailure } from "./actions.js";
 import { getJson, upload } from "./api.js";
+import { clearFailure, showFailure } from "./failures.js";
 import { refresh } from "./refresh.js";
 
 const RETRY_MS = 1000;
@@ -14,7 +14,7 @@ async function predict(body, query = {}) {
   const ref = section.querySelector("#predict-ref").value;
   // Most predictions are finished within this second, and the page is then rendered only once.
   const parameters = new URLSearchParams({ ...query, ...(ref && { ref }), wait: 1 });
-  document.querySelector("#toast").hidden = true;
+  clearFailure();
   progress.removeAttribute("value");
   progress.hidden = false;
   try {

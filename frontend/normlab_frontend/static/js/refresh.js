@@ -52,4 +52,5 @@ async function load() {
   const page = new DOMParser().parseFromString(html, "text/html");
   document.title = page.title;
   morph(document.querySelector("main"), page.querySelector("main"));
+  document.dispatchEvent(new Event("refreshed"));
 }

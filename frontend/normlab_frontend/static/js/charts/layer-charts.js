@@ -1,9 +1,11 @@
 // The charts of one layer's statistics. Each draws a `LayerChart` of normlab.web.pages.layers.
 
 import { getJson } from "../api.js";
+import { Cells } from "./cells.js";
 import { Chart } from "./chart.js";
-import { finiteOrGap, LineChart } from "./line-chart.js";
-import { axis, colour } from "./plotly.js";
+import { LineChart } from "./line-chart.js";
+import { Lines } from "./lines.js";
+import { endsFor } from "./scale.js";
 
 let newest = { key: null, statistics: null };
 
@@ -17,29 +19,10 @@ function statisticsOf({ source, revision }) {
   return newest.statistics;
 }
 
-function scale(...tokens) {
-  return tokens.map((token, index) => [index / (tokens.length - 1), colour(token)]);
-}
-
 class HeatMap extends Chart {
   async plot(figure) {
     const { steps, series } = await statisticsOf(figure);
-    const trace = {
-      type: "heatmap",
-      x: steps,
-      z: series[figure.series[0]].map((row) => row.map(finiteOrGap)),
-      transpose: true,
-      ...(figure.signed
-        ? { colorscale: scale("heat-negative", "heat-zero", "heat-positive"), zmid: 0 }
-        : { colorscale: scale("heat-zero", "heat-middle", "heat-high") }),
-      colorbar: { thickness: 8, outlinewidth: 0, xpad: 4, ypad: 0, nticks: 6, exponentformat: "power" },
-      hovertemplate: "channel %{y}, step %{x:,d}<br><b>%{z:.4~g}</b><extra></extra>",
-    };
-    const bare = { showgrid: false };
-    const wholeChannels = trace.z[0].length < 8 && { dtick: 1 };
-    const xaxis = axis("step", { ...bare, nticks: 4 });
-    const yaxis = axis("channel", { ...bare, ...wholeChannels });
-    return { traces: [trace], layout: { xaxis, yaxis, uirevision: figure.source } };
+    return new Cells({ steps, columns: series[figure.series[0]], signed: figure.signed });
   }
 }
 
@@ -48,26 +31,11 @@ class TruthChart extends Chart {
   async plot(figure) {
     const statistics = await statisticsOf(figure);
     const [runningName, trueName] = figure.series;
-    const x = statistics[trueName].map(finiteOrGap);
-    const y = statistics.series[runningName].at(-1).map(finiteOrGap);
-    const sorted = [...x, ...y].filter((value) => value !== null).sort((first, second) => first - second);
-    const ends = [sorted[0], sorted.at(-1)];
-    const diagonal = {
-      x: ends,
-      y: ends,
-      mode: "lines",
-      line: { color: colour("faint"), width: 1, dash: "dot" },
-      hoverinfo: "skip",
-    };
-    const dots = {
-      x,
-      y,
-      mode: "markers",
-      marker: { color: colour(figure.styles[0].colour, 0.7), size: x.length > 128 ? 4 : 7 },
-      hovertemplate: "channel %{pointNumber}<br>running %{y:.4~g}<br>true %{x:.4~g}<extra></extra>",
-    };
-    const layout = { xaxis: axis("true"), yaxis: axis("running"), uirevision: figure.source };
-    return { traces: [diagonal, dots], layout };
+    const [x, y] = [statistics[trueName], statistics.series[runningName].at(-1)];
+    const ends = endsFor([x, y], { tight: true });
+    const diagonal = { x: ends, y: ends, faint: true, style: { colour: "faint", dash: "dot" } };
+    const dots = { name: "channel", numbered: true, x, y, dots: true, style: { ...figure.styles[0], marker: "circle" } };
+    return new Lines({ lines: [diagonal, dots], x: { title: "true" }, y: { title: "running" } });
   }
 }
 
@@ -81,8 +49,7 @@ class LayerCurves extends LineChart {
       x: steps,
       y: series[name].flat(),
     }));
-    const { traces, layout } = super.plot({ x_title: "step", x_is_step: true, y_include: [0], lines });
-    return { traces, layout: { ...layout, uirevision: figure.source } };
+    return super.plot({ x_title: "step", x_is_step: true, y_include: [0], lines });
   }
 }
 

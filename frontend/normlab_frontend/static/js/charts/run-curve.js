@@ -1,6 +1,6 @@
 // <run-curve metrics="address">: a line chart whose lines are the run's live series of the same names.
 
-import { showFailure } from "../actions.js";
+import { showFailure } from "../failures.js";
 import { LineChart } from "./line-chart.js";
 import { loadDetail, pointsOf } from "./run-metrics.js";
 

@@ -1,0 +1,47 @@
+// The runs that are ticked for a comparison. They stay ticked from page to page, and under any filter.
+
+import { recall, remember } from "./session.js";
+
+const NAME = "selected runs";
+
+const boxes = () => [...document.querySelectorAll("input[data-run]")];
+
+function select(ids) {
+  remember(NAME, [...new Set(ids)]);
+  showSelection();
+}
+
+function showSelection() {
+  const controls = document.querySelector("#selection");
+  if (!controls) return;
+  const ids = recall(NAME) ?? [];
+  const isFull = ids.length >= +controls.dataset.most;
+  for (const box of boxes()) {
+    box.checked = ids.includes(box.dataset.run);
+    box.disabled = isFull && !box.checked;
+  }
+  const ticked = boxes().filter((box) => box.checked).length;
+  const all = document.querySelector("[data-select-all]");
+  if (all) [all.checked, all.indeterminate] = [ticked === boxes().length, ticked > 0 && ticked < boxes().length];
+  const elsewhere = ids.length > ticked ? `, ${ids.length - ticked} not in this list` : "";
+  const limit = isFull ? ", the most that can be compared" : "";
+  controls.querySelector("output").value = ids.length ? `${ids.length} selected${elsewhere}${limit}` : "";
+  controls.querySelector("[data-clears]").hidden = controls.querySelector("[data-compares]").disabled = !ids.length;
+}
+
+document.addEventListener("change", ({ target }) => {
+  if (!target.matches("input[data-run], [data-select-all]")) return;
+  const changed = (target.dataset.run ? [target] : boxes()).map((box) => box.dataset.run);
+  const ids = recall(NAME) ?? [];
+  const wanted = target.checked ? [...new Set([...ids, ...changed])] : ids.filter((id) => !changed.includes(id));
+  select(wanted.slice(0, +document.querySelector("#selection").dataset.most));
+});
+
+document.addEventListener("click", ({ target }) => {
+  if (target.matches("[data-clears]")) select([]);
+  if (target.matches("[data-compares]")) location.assign(`/compare?run=${recall(NAME).join("&run=")}`);
+});
+
+document.addEventListener("refreshed", showSelection);
+addEventListener("pageshow", showSelection);
+showSelection();
