@@ -75,5 +75,6 @@ def colours(chart):
 
 
 def confirm(page, action):
+    page.wait_for_load_state()
     page.get_by_role("main").get_by_role("button", name=action).click()
     page.get_by_role("dialog").get_by_role("button", name=action).click()

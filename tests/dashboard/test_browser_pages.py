@@ -97,7 +97,9 @@ def test_the_api_docs_upload_a_table_with_only_its_name_and_label_filled_in(page
         operation.locator(f"[data-property-name={field}] input[type=text]").fill(value)
     operation.get_by_role("button", name="Execute").click()
     expect(operation.locator(".live-responses-table tbody .response-col_status")).not_to_be_empty()
-    assert service.get("/datasets/from the docs")["options"] == {"label": "kind"}
+    form = {"file": table_of_two_classes(), "name": "from a program", "label": "kind"}
+    plain = page.request.post("/api/v1/datasets", multipart=form).json()
+    assert service.get("/datasets/from the docs")["content_hash"] == plain["content_hash"]
 
 
 def test_the_scores_of_a_ranking_with_three_long_paths_stay_in_view(page, service):

@@ -248,7 +248,7 @@ def test_a_run_whose_worker_has_gone_is_not_said_to_train(api, visit):
 
 
 def test_long_values_that_differ_late_keep_apart_in_every_table(api, visit):
-    presets = [{"type": "mlp", "hidden_channels": [16] * 30 + [last]} for last in (17, 19)]
+    presets = [{"type": "mlp", "hidden_channels": [16] * 50 + [last]} for last in (17, 19)]
     api.post(
         "/experiments",
         json={"dataset": "digits", "sweep": {"network.preset": presets}, "network": {"preset": "mlp"}},

@@ -45,6 +45,7 @@ def _add_reruns(session: Session, runs: dict[int, Run]) -> None:
     origin = tables.Experiment.origin_run_id
     query = select(origin, tables.Run.id).join(tables.Experiment.runs).where(origin.in_(runs))
     for origin_id, run_id in session.execute(query.order_by(tables.Run.id)):
+        assert origin_id is not None
         runs[origin_id].reruns.append(run_id)
 
 

@@ -58,7 +58,7 @@ def _of_layers(parts: Sequence[Any], lists: list[list[SpecModel]], path: str) ->
         return
     start = _shared_length(lists)
     end = _shared_length(layers[start:][::-1] for layers in lists)
-    middles = [part[start : len(part) - end] if part else [] for part in parts]
+    middles: list[Any] = [part[start : len(part) - end] if part else [] for part in parts]
     yield f"{path}.{start}", [", ".join(map(_label, middle)) or MISSING for middle in middles]
 
 

@@ -44,12 +44,11 @@ def _located(faults: list[Fault], content: bytes) -> list[Remark]:
     root = None
     with suppress(yaml.YAMLError):  # JSON that is indented with tabs is not YAML.
         root = yaml.compose(decode_spec(content), yaml.CSafeLoader) if faults else None
-    return [
-        Remark(
-            fault, root and _line_of(fault.written_at if isinstance(fault, SweptFault) else fault.place, root)
-        )
-        for fault in faults
-    ]
+    return [Remark(fault, _line_of(_written_at(fault), root) if root else None) for fault in faults]
+
+
+def _written_at(fault: Fault) -> str:
+    return fault.written_at if isinstance(fault, SweptFault) else fault.place
 
 
 def _line_of(place: str, root: yaml.Node) -> int | None:

@@ -1,4 +1,5 @@
 // The runs that are ticked for a comparison. They stay ticked from page to page, and under any filter.
+// The boxes arrive disabled, since a tick before this script has run would be lost.
 
 import { recall, remember } from "./session.js";
 
@@ -22,7 +23,8 @@ function showSelection() {
   }
   const ticked = boxes().filter((box) => box.checked).length;
   const all = document.querySelector("[data-select-all]");
-  if (all) [all.checked, all.indeterminate] = [ticked === boxes().length, ticked > 0 && ticked < boxes().length];
+  const areAll = ticked === boxes().length;
+  if (all) Object.assign(all, { checked: areAll, indeterminate: ticked > 0 && !areAll, disabled: false });
   const elsewhere = ids.length > ticked ? `, ${ids.length - ticked} not in this list` : "";
   const limit = isFull ? ", the most that can be compared" : "";
   controls.querySelector("output").value = ids.length ? `${ids.length} selected${elsewhere}${limit}` : "";
