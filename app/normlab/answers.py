@@ -114,6 +114,8 @@ class Run(FromRow):
     """The runs that started from one of its checkpoints."""
     reruns: list[int] = Field(default_factory=list)
     """The runs that were made by running it again."""
+    stack_size: int = 1
+    """How many runs, itself included, began its latest attempt together in one process."""
     worker: str | None
     device: str | None
     """Such as `cpu` or `cuda:0`. Several ranks' GPUs are joined by commas."""

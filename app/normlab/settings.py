@@ -32,7 +32,7 @@ class Settings(BaseSettings, Limits):
     worker_memory_bytes: PositiveInt | None = None
     """The memory that a worker shares among its jobs. Unset: 85% of its machine's or container's."""
     worker_max_cpu_runs: PositiveInt = 8
-    """The most runs that a worker trains at once on the CPU. Each takes a process of its own."""
+    """The most runs, or stacks of runs, that a worker trains at once on the CPU. Each takes a process."""
     prediction_hours: float = Field(default=24, gt=0, le=87_600)
     """How long a prediction and its result are kept once it has finished."""
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"

@@ -79,6 +79,8 @@ def soak(cluster: Cluster, folder: Path, options: argparse.Namespace) -> bool:
     again = Counter(kind for kind, _, attempt in claims if attempt != "1")
     twice = [claim for claim, times in claims.items() if times > 1]
     print(f"attempts: {len(claims)}, after an interruption: {dict(again)}, claimed twice: {twice or 0}")
+    stacked = sum(run["stack_size"] > 1 for run in cluster.service.get("/runs", limit=1000)["items"])
+    print(f"runs that ended in a stack: {stacked}")
     return all([*map(judge, workloads), not twice])
 
 

@@ -24,7 +24,7 @@ from tests.support.waiting import eventually
 from tests.tracking.conftest import Loop
 
 POLL_SECONDS = 0.25
-SEEDS = 3
+SEEDS = 8
 
 
 class Workload(ABC):

@@ -1,11 +1,26 @@
 """The two dense layouts that kernels read, and how any tensor gets into one."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
+
+STACKED_NETWORKS = ContextVar("STACKED_NETWORKS", default=1)
+
+
+@contextmanager
+def summing_as_stack(networks: int) -> Iterator[None]:
+    """The channels are those of so many networks, and the CPU sums each as its own network would."""
+    token = STACKED_NETWORKS.set(networks)
+    try:
+        yield
+    finally:
+        STACKED_NETWORKS.reset(token)
 
 
 class Geometry(NamedTuple):

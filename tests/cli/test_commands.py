@@ -120,6 +120,7 @@ def test_each_fault_of_a_spec_has_a_line(normlab, idle):
     assert lines[1:] == [
         "  priority: must be a valid integer, not high",
         "  seed: unknown key 'seed'; did you mean 'seeds'?",
+        "  seeds: must be a list, such as [1, 2], not 1",
     ]
 
 

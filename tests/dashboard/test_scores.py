@@ -74,8 +74,8 @@ def test_the_pages_of_a_regression(page, service, prices):
     assert page.inner_text(".best") == f"{good.score:,.0f}"
     page.goto(f"{service.url}/runs/{good.id}")
     assert f"baseline {good.results.baseline.test['rmse']:,.0f}" in page.inner_text("#answer")
-    page.wait_for_selector("#test-charts .point")
-    assert page.locator("#test-charts .point").count() == 90
+    page.wait_for_selector("#test-charts .dots use")
+    assert page.locator("#test-charts .dots use").count() == 90
     assert page.locator("#worst tbody tr").count() == 12
     assert "ccuracy" not in page.inner_text("#curves") + page.inner_text("#quality")
 
@@ -90,7 +90,7 @@ def test_the_page_of_a_lopsided_table(page, client, service, frauds):
     cells = page.locator("#classes tbody tr").first.locator("th, td").all_inner_texts()
     assert cells[:4] == [MARKUP, str(rare.samples), f"{rare.precision:.1%}", f"{rare.recall:.1%}"]
     assert MARKUP in page.inner_text("#worst")
-    page.wait_for_function("() => document.querySelectorAll('#test-charts .js-line').length === 4")
+    page.wait_for_function("() => document.querySelectorAll('#test-charts .line').length === 4")
 
 
 def test_a_sick_run_offers_its_better_checkpoint_first(page, normlab, client, service):  # noqa: F811

@@ -12,6 +12,7 @@ from normlab.limits import Limits
 from normlab.spec import apply_patch, plan_experiment
 from normlab_workers import protocol
 from normlab_workers.jobs.train import train
+from normlab_workers.jobs.train_stack import train_stack
 from normlab_workers.runtime.channel import Channel
 
 CONVNET = [
@@ -92,6 +93,21 @@ def run_here(command, on_event=None, publish=True):
     channel = Channel(send)
     send(train(command, channel, publish=publish))
     return run
+
+
+def run_stacked(commands, on_event=None):
+    """`on_event(member, event, channel)` sees each event as it is sent, with that member's channel."""
+    runs = [Run() for _ in commands]
+
+    def send(sent):
+        own = protocol.EVENTS.validate_json(sent.model_dump_json())
+        runs[own.member].events.append(own.event)
+        if on_event:
+            on_event(own.member, own.event, channel.members[own.member])
+
+    channel = Channel(send, len(commands))
+    train_stack(protocol.TrainStack(runs=commands), channel)
+    return runs
 
 
 def stop_when(condition, resumable=True):

@@ -12,7 +12,15 @@ from normlab_workers.training import learner
 from tests.kernels.cuda.emulator import Emulator
 from tests.kernels.cuda.plans import emulated
 from tests.support.fake_gpu import CPU, GPU, fake_gpu, on_gpu
-from tests.training.runs import CONVNET, assert_same_run, make_command, run_here, statistics_at, stop_when
+from tests.training.runs import (
+    CONVNET,
+    assert_same_run,
+    make_command,
+    run_here,
+    run_stacked,
+    statistics_at,
+    stop_when,
+)
 
 SHORT = {"training": {"steps": 6}}
 EVERY_NORM = [
@@ -184,3 +192,14 @@ def test_a_card_that_is_listed_but_cannot_compute_is_left_out_with_advice(monkey
     assert all(part in warning for part in ("cuda:99 IS LEFT OUT", "driver 580 or newer", "/whl/cu126"))
     assert doctor.main() == 1
     assert "cuda:99: left out" in capsys.readouterr().out
+
+
+def test_a_stack_trains_as_its_runs_do_alone(command):
+    patches = [{"training": {"steps": 60, "optimizer": {"lr": 1e-3}}, "seeds": [seed]} for seed in range(2)]
+    with fake_gpu():
+        runs = run_stacked([command(patch).model_copy(update={"gpus": [0]}) for patch in patches])
+    for patch, run in zip(patches, runs, strict=True):
+        assert_succeeded(run)
+        assert "take turns" not in run.log
+        alone = run_here(command(patch), publish=False)
+        assert run.values("train/loss") == pytest.approx(alone.values("train/loss"), rel=1e-3)

@@ -170,7 +170,7 @@ def test_frozen_and_unused_parameters_stay_as_they_are(prices, optimizer):
     frozen.requires_grad_(False)
     model.unused = torch.nn.Parameter(torch.ones(2))
     before = [parameter.clone() for parameter in (frozen, model.unused, others[-1])]
-    stepper = Optimizer(model, setup.plan, command.spec.training.optimizer)
+    stepper = Optimizer.of(model, setup.plan, command.spec.training.optimizer)
 
     model(setup.batches.at(1, Ranks()).inputs).sum().backward()
     stepper.step(lr=0.1)

@@ -55,6 +55,13 @@ class Train(Message):
     threads: int = Field(description="For each rank.")
 
 
+class TrainStack(Message):
+    """Train these runs together. They have one device, and steps of one shape."""
+
+    kind: Literal["stack"] = "stack"
+    runs: list[Train]
+
+
 class Predict(Message):
     """Predict for every row or image of a file. All paths are local, and the supervisor removes them."""
 
@@ -75,6 +82,7 @@ class Stop(Message):
 
     kind: Literal["stop"] = "stop"
     resumable: bool = Field(description="Whether to save the state for resuming as well as the weights.")
+    member: int | None = Field(default=None, description="In a stack, the only run that is to stop.")
 
 
 class Ready(Message):
@@ -146,12 +154,30 @@ class PredictionFailed(Message):
     error: PredictionError
 
 
-JobCommand = Train | Predict
+JobCommand = Train | TrainStack | Predict
 Command = JobCommand | Stop
 Outcome = Succeeded | TrialEnded | Failed | Predicted | PredictionFailed | Stopped
 """A job's last event."""
-Report = Started | Progress | StatisticsRecorded | Logged | CheckpointWritten | StateSaved | RowsPredicted
-Event = Ready | Report | Outcome
+Note = Started | Progress | StatisticsRecorded | Logged
+"""A report that goes to the database alone."""
+Report = Note | CheckpointWritten | StateSaved | RowsPredicted
+
+
+class FromMember(Message):
+    """An event of one of a stack's runs."""
+
+    kind: Literal["member"] = "member"
+    member: int
+    event: Report | Outcome = Field(discriminator="kind")
+
+
+class StackEnded(Message):
+    """Each of its runs has sent its outcome."""
+
+    kind: Literal["stack_ended"] = "stack_ended"
+
+
+Event = Ready | Report | Outcome | FromMember | StackEnded
 
 COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="kind")])
 EVENTS: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])

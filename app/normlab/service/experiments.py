@@ -22,6 +22,7 @@ from normlab.service.store.runs import find_run
 from normlab.service.store.tables import Experiment, Prediction, Run
 from normlab.spec import DataFacts, ExperimentPlan, RunPlan, Spec, apply_patch, plan_experiment
 from normlab.spec.document import clean_document
+from normlab.spec.stacking import stack_key
 
 
 def data_facts(session: Session, dataset: str) -> DataFacts:
@@ -174,6 +175,7 @@ def follow_plan(run: Run, planned: RunPlan) -> None:
     run.spec, run.total_steps = _as_document(spec) | {"seeds": [run.seed]}, planned.total_steps
     run.threads = threads_for(spec.resources.threads, planned.network.multiply_adds * samples_per_rank)
     run.cpu_memory_bytes, run.gpu_host_memory_bytes = planned.memory.on_cpu, planned.memory.beside_gpus
+    run.stack_key = stack_key(planned)
 
 
 def _as_document(spec: Spec) -> dict[str, Any]:

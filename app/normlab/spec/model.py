@@ -83,6 +83,8 @@ class Resources(SpecModel):
     """Data-parallel processes, on one worker's devices."""
     threads: Annotated[Count, Field(le=1024)] | None = None
     """CPU threads for each rank. By default the worker chooses, from the network's size and its cores."""
+    stack: bool = True
+    """Whether a worker may train it in one wide network with like runs, which changes only its speed."""
 
 
 class Checkpoints(SpecModel):

@@ -12,7 +12,7 @@ from normlab_kernels.cpu.compiler import Pass, address_of
 from normlab_kernels.cpu.jobs import packer
 from normlab_kernels.cpu.simd import LANES
 from normlab_kernels.cpu.strips import Job
-from normlab_kernels.geometry import Geometry
+from normlab_kernels.geometry import STACKED_NETWORKS, Geometry
 
 _pack = packer(Job)
 _this_thread = threading.local()
@@ -48,7 +48,7 @@ class Plan(NamedTuple):
 
 def plan_for(x: Tensor, groups: int, whole_groups: bool = False) -> Plan:
     """With `whole_groups`, a group is one part, which one thread walks in order."""
-    return _plan(x.shape, x.is_contiguous(), x.dtype, groups, whole_groups)
+    return _plan(x.shape, x.is_contiguous(), x.dtype, groups, whole_groups, STACKED_NETWORKS.get())
 
 
 def address(tensor: Tensor | None) -> int:
@@ -66,23 +66,22 @@ def scratch(doubles: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    shape: torch.Size, is_contiguous: bool, dtype: torch.dtype, groups: int, whole_groups: bool
+    shape: torch.Size, is_contiguous: bool, dtype: torch.dtype, groups: int, whole_groups: bool, networks: int
 ) -> Plan:
     samples, channels, positions, channels_last = Geometry.of_shape(shape, is_contiguous)
     values, size = samples // groups * positions, samples * channels * positions
+    own = channels // networks  # These alone decide the order of sums.
     if channels_last:
         units, pieces = values, 1
-        splits = _power_of_two_within(
-            min(values // tuning.PART_ROWS, values * channels // tuning.PART_VALUES)
-        )
+        splits = _power_of_two_within(min(values // tuning.PART_ROWS, values * own // tuning.PART_VALUES))
         strip_values, least_rows = (
-            tuning.CACHED_STRIP if size <= tuning.CACHED_VALUES else tuning.STREAMED_STRIP
+            tuning.CACHED_STRIP if size // networks <= tuning.CACHED_VALUES else tuning.STREAMED_STRIP
         )
-        strip_units = _clamp(strip_values // channels, least_rows, tuning.MAX_STRIP_ROWS)
+        strip_units = _clamp(strip_values // own, least_rows, tuning.MAX_STRIP_ROWS)
         ahead, grain, block = strip_units * channels, LANES, channels
     else:
         units = samples // groups
-        splits = units if channels < tuning.FEW_CHANNELS else 1
+        splits = units if own < tuning.FEW_CHANNELS else 1
         pieces = -(-positions // tuning.PLANAR_STRIP_VALUES)
         strip_units = max(tuning.PLANAR_STRIP_VALUES // max(positions, LANES), 1)
         ahead = channels * positions if pieces == 1 else tuning.PLANAR_PREFETCH_VALUES

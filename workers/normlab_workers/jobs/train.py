@@ -1,7 +1,8 @@
 """One attempt at a run, from its command to its outcome."""
 
 import traceback
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib.metadata import version
 
 from normlab.text import counted
@@ -18,6 +19,7 @@ from normlab_workers.training.ranks.group import Ranks, SeveralRanks
 from normlab_workers.training.ranks.leader import leading
 from normlab_workers.training.state import State
 from normlab_workers.training.trainer import Trainer
+from normlab_workers.training.turns import Turns, run_alone
 
 VERSIONS = {package: version(package) for package in ("normlab", "torch")}
 
@@ -25,16 +27,31 @@ VERSIONS = {package: version(package) for package in ("normlab", "torch")}
 def train(command: Train, channel: Channel, *, publish: bool = True) -> Outcome:
     """Sends every event but the outcome. Without `publish`, no file is written."""
     try:
-        if command.spec.checkpoints.onnx:
-            require_onnx()
-        devices = rank_devices(command)
-        reference = any(check_device(device).problem for device in devices)
-        with job_environment(command.threads, devices[0], reference):
-            return _Attempt(command, channel, reference, publish).run()
+        with environment_of(command) as reference:
+            return run_alone(attempt(command, channel, reference, publish))
     except Exception as error:
-        if not isinstance(error, CannotTrain):
-            channel.log(traceback.format_exc().rstrip())
-        return describe_failure(error)
+        return explained(error, channel)
+
+
+@contextmanager
+def environment_of(command: Train) -> Iterator[bool]:
+    """Yields whether it has to be the reference back end."""
+    devices = rank_devices(command)
+    reference = any(check_device(device).problem for device in devices)
+    with job_environment(command.threads, devices[0], reference):
+        yield reference
+
+
+def attempt(command: Train, channel: Channel, reference: bool, publish: bool = True) -> Turns[Outcome]:
+    if command.spec.checkpoints.onnx:
+        require_onnx()
+    return _Attempt(command, channel, reference, publish).run()
+
+
+def explained(error: Exception, channel: Channel) -> Failed:
+    if not isinstance(error, CannotTrain):
+        channel.log(traceback.format_exc().rstrip())
+    return describe_failure(error)
 
 
 class _Attempt:
@@ -46,11 +63,13 @@ class _Attempt:
         manifest = self._trainer.setup.dataset.manifest
         self._publisher = Publisher(command, manifest, channel) if publish else None
 
-    def run(self) -> Outcome:
+    def run(self) -> Turns[Outcome]:
         self._announce()
         try:
             with self._other_ranks():
-                self._trainer.run(lambda snapshot: self._save(snapshot.checkpoints, snapshot.state))
+                yield from self._trainer.run(
+                    lambda snapshot: self._save(snapshot.checkpoints, snapshot.state)
+                )
             return self._succeed()
         except Interrupted:
             return self._stop()

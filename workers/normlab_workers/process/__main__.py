@@ -4,6 +4,7 @@ import argparse
 
 from normlab_workers.jobs.predict import predict
 from normlab_workers.jobs.train import train
+from normlab_workers.jobs.train_stack import train_stack
 from normlab_workers.process.serving import serve
 from normlab_workers.process.warm_up import WARM_UPS
 from normlab_workers.runtime.devices import find_devices
@@ -19,7 +20,7 @@ def main() -> None:
         parser.error(str(error))
 
     keep_freed_pages()
-    serve({"train": train, "predict": predict}, devices, WARM_UPS)
+    serve({"train": train, "stack": train_stack, "predict": predict}, devices, WARM_UPS)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import torch
 from PIL import Image
 
-from normlab_workers.protocol import COMMANDS, Event, JobCommand, Outcome, Ready, Stop
+from normlab_workers.protocol import COMMANDS, Event, JobCommand, Outcome, Ready, StackEnded, Stop, TrainStack
 from normlab_workers.runtime.channel import Channel
 from normlab_workers.runtime.devices import check_device
 from normlab_workers.runtime.memory import release_memory
@@ -21,7 +21,7 @@ from normlab_workers.runtime.memory import release_memory
 IDLE_SECONDS = 0.2
 
 Jobs = SimpleQueue[tuple[JobCommand, Channel] | None]
-Handlers = Mapping[str, Callable[[Any, Channel], Outcome]]
+Handlers = Mapping[str, Callable[[Any, Channel], Outcome | StackEnded]]
 """By the `kind` of their command."""
 
 
@@ -62,14 +62,14 @@ def read_commands(jobs: Jobs, send: EventWriter) -> None:
         for line in os.fdopen(os.dup(0), "rb"):
             command = COMMANDS.validate_json(line)
             if isinstance(command, JobCommand):
-                channel = Channel(send)
+                channel = Channel(send, len(command.runs) if isinstance(command, TrainStack) else 0)
                 jobs.put((command, channel))
             else:
-                channel.stop = command  # harmless if that job has ended: the next has its own channel
+                channel.ask_to_stop(command)  # harmless if that job has ended: the next has its own channel
     except ValueError as error:
         print(f"Not a command: {error}", file=sys.stderr, flush=True)
         os._exit(2)
-    channel.stop = channel.stop or Stop(resumable=False)
+    channel.ask_to_stop(Stop(resumable=False))
     jobs.put(None)
 
 

@@ -4,6 +4,7 @@ import logging
 import tempfile
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Generic
 
@@ -12,12 +13,12 @@ from normlab.service.context import Service
 from normlab.service.queue.claims import J
 from normlab.service.queue.leases import Lease, LeaseLost
 from normlab.text import show_bytes
-from normlab_workers.protocol import Event, JobCommand, Outcome, Stopped
+from normlab_workers.protocol import JobCommand, Outcome, Report, Stopped
 from normlab_workers.supervisor.capacity import Allocation
+from normlab_workers.supervisor.hosts import Host
+from normlab_workers.supervisor.inbox import Exited
 from normlab_workers.supervisor.journal import Abandoned, Journal
-from normlab_workers.supervisor.memory import MemoryGuard
-from normlab_workers.supervisor.pool import ProcessPool
-from normlab_workers.supervisor.process import Exited, JobProcess
+from normlab_workers.supervisor.process import Running
 from normlab_workers.supervisor.watch import Watch
 
 logger = logging.getLogger(__name__)
@@ -39,12 +40,12 @@ class Attempt(ABC, Generic[J]):
         self._lease = Lease(job, service.settings.lease_seconds)
         self._watch = Watch(service.database, self._lease, worker_stopping)
 
-    def run(self, pool: ProcessPool, allocation: Allocation, guard: MemoryGuard, scratch: Path) -> None:
+    def run(self, host: Host, allocation: Allocation, scratch: Path) -> None:
         label = self._job.log_label
         logger.info("%s claimed", label)
         try:
-            with self._watch.watching():
-                job = self._work(pool, allocation, guard, scratch)
+            with self._watch.watching(host.pace.poll_seconds):
+                job = self._work(host, allocation, scratch)
             logger.info("%s %s", label, job.status)
         except LeaseLost:
             logger.warning("%s is no longer this worker's, and was stopped", label)
@@ -60,7 +61,7 @@ class Attempt(ABC, Generic[J]):
         """Bring the job's files to this machine. `folder` is the attempt's own, with an empty `work`."""
 
     @abstractmethod
-    def _record(self, event: Event) -> None: ...
+    def _record(self, events: Sequence[Report]) -> None: ...
 
     @abstractmethod
     def _leaves_process_sound(self, outcome: Outcome) -> bool:
@@ -86,7 +87,7 @@ class Attempt(ABC, Generic[J]):
     def _tidy(self) -> None:
         """Remove the stored files that nothing needs any more."""
 
-    def _work(self, pool: ProcessPool, allocation: Allocation, guard: MemoryGuard, scratch: Path) -> J:
+    def _work(self, host: Host, allocation: Allocation, scratch: Path) -> J:
         try:
             made = self._journal.patiently(
                 lambda: tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True)
@@ -94,15 +95,10 @@ class Attempt(ABC, Generic[J]):
             with made as folder:
                 self._journal.patiently(Path(folder, "work").mkdir)
                 command = self._prepare(allocation, Path(folder))
-                with pool.borrow(allocation.gpus) as process:
-                    process.send(command)
-                    with (
-                        self._watch.steering(process),
-                        guard.watching(process, allocation.memory_bytes) as usage,
-                    ):
-                        ending = self._follow(process)
-                if isinstance(ending, Exited) and usage.was_killed:
-                    return self._overflow(usage.taken, allocation, guard.memory_bytes)
+                with host.running(command) as (job, usage), self._watch.steering(job):
+                    ending = self._follow(job, host.pace.write_seconds)
+                if isinstance(ending, Exited) and usage is not None and usage.was_killed:
+                    return self._overflow(usage.taken, allocation, usage.limit)
                 if not isinstance(ending, Stopped | Exited):
                     return self._conclude(ending)
         except LeaseLost:
@@ -121,11 +117,11 @@ class Attempt(ABC, Generic[J]):
             return self._interrupt("shutdown", "Its worker was shut down.")
         return self._interrupt("pause", "It was paused.")
 
-    def _follow(self, process: JobProcess) -> Outcome | Exited:
-        for event in process.events():
-            if isinstance(event, Outcome) and not self._leaves_process_sound(event):
-                process.kill()
-            if isinstance(event, Outcome | Exited):
-                return event
-            self._record(event)
-        raise AssertionError("events end with the process's exit")
+    def _follow(self, job: Running, write_seconds: float) -> Outcome | Exited:
+        for batch in job.inbox.batches(write_seconds):
+            self._record([event for event in batch if isinstance(event, Report)])
+            if isinstance(last := batch[-1], Outcome) and not self._leaves_process_sound(last):
+                job.kill()
+            if isinstance(last, Outcome | Exited):
+                return last
+        raise AssertionError("the batches never end")

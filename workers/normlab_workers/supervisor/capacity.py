@@ -3,11 +3,12 @@
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import joblib
 
 from normlab.service.queue.claims import OTHER_PREDICTIONS, SMALL_PREDICTIONS, JobQueue, cpu_runs, gpu_runs
+from normlab.service.queue.stacks import added_memory
 from normlab.service.store.tables import Job, Run
 from normlab.spec.memory import PROCESS_BYTES
 from normlab_workers.supervisor.memory import MemoryGuard, usable_memory
@@ -33,7 +34,7 @@ class Share:
 
 @dataclass(frozen=True, eq=False)
 class Allocation:
-    """What one job holds: memory, and GPUs or else cores."""
+    """What one job or stack holds: memory, and GPUs or else cores."""
 
     queue: JobQueue[Job]
     gpus: tuple[int, ...] = ()
@@ -54,7 +55,7 @@ class Capacity:
         self.guard = MemoryGuard(memory_bytes)
         self.memory_bytes = memory_bytes
         self._max_cpu_runs = max_cpu_runs
-        self._gpu_runs = gpu_runs(cores, len(gpus), memory_bytes)
+        self.gpu_runs = gpu_runs(cores, len(gpus), memory_bytes)
         self._cpu_runs = cpu_runs(cores, len(gpus), memory_bytes)
         self._allocations: set[Allocation] = set()
         self._lock = threading.Lock()
@@ -70,15 +71,17 @@ class Capacity:
             if not jobs[queue]:
                 yield queue, 1
         if free_gpus := self._free_gpus():
-            yield self._gpu_runs, len(free_gpus)
+            yield self.gpu_runs, len(free_gpus)
         if (free_cores := self._free_cores()) > 0 and jobs[self._cpu_runs] < self._max_cpu_runs:
             yield self._cpu_runs, free_cores
 
     def free_memory(self) -> int:
         return self.memory_bytes - sum(allocation.memory_bytes for allocation in self._held())
 
-    def allocate(self, queue: JobQueue[Job], job: Job) -> Allocation:
+    def allocate(self, queue: JobQueue[Job], job: Job, *companions: Job) -> Allocation:
         allocation = self._allocation_for(queue, job)
+        added = sum(added_memory(run) for run in companions if isinstance(run, Run))
+        allocation = replace(allocation, memory_bytes=allocation.memory_bytes + added)
         with self._lock:
             self._allocations.add(allocation)
         return allocation
@@ -90,7 +93,7 @@ class Capacity:
     def _allocation_for(self, queue: JobQueue[Job], job: Job) -> Allocation:
         if isinstance(job, Run):
             assert job.threads is not None, "a claim settles the threads"
-            if queue is self._gpu_runs:
+            if queue is self.gpu_runs:
                 gpus = tuple(self._free_gpus()[: job.ranks])
                 return Allocation(queue, gpus=gpus, memory_bytes=job.gpu_host_memory_bytes)
             cores = min(job.threads * job.ranks, self.cores)

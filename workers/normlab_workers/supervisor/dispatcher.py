@@ -3,19 +3,23 @@
 import logging
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from normlab.service.context import Service
 from normlab.service.queue import claims
+from normlab.service.queue.stacks import claim_companions
 from normlab.service.store.database import OUTAGES, describe_outage
 from normlab.service.store.tables import Job, Prediction, Run
 from normlab.spec.memory import PROCESS_BYTES
 from normlab_workers.supervisor.attempt import Attempt
 from normlab_workers.supervisor.capacity import Allocation, Capacity
+from normlab_workers.supervisor.hosts import Host, OwnProcess
 from normlab_workers.supervisor.pool import ProcessPool
 from normlab_workers.supervisor.prediction_attempt import PredictionAttempt
 from normlab_workers.supervisor.run_attempt import RunAttempt
+from normlab_workers.supervisor.stack import run_stack
 
 logger = logging.getLogger(__name__)
 
@@ -62,34 +66,43 @@ class Dispatcher:
         if self.stopping.is_set():
             return False
         for queue, free in self._capacity.openings():
-            if job := self._claim(queue, free):
-                allocation = self._capacity.allocate(queue, job)
+            if jobs := self._claim(queue, free):
+                allocation = self._capacity.allocate(queue, *jobs)
                 # One for this job, and those that the memory left over has room for.
                 self._pool.keep_at_most(1 + max(self._capacity.free_memory(), 0) // PROCESS_BYTES)
-                threading.Thread(target=self._attempt, args=(job, allocation), name=job.log_label).start()
+                threading.Thread(target=self._do, args=(jobs, allocation), name=jobs[0].log_label).start()
                 return True
         return False
 
-    def _claim(self, queue: claims.JobQueue[Job], free: int) -> Job | None:
+    def _claim(self, queue: claims.JobQueue[Job], free: int) -> list[Job]:
+        """One job, or a stack of runs."""
         database, memory = self._service.database, self._capacity.free_memory()
+        seconds = self._service.settings.lease_seconds
         try:
             with database.reading() as session:
                 if not claims.next_fits(session, queue, free, memory):
-                    return None
+                    return []
             with database.writing() as session:
-                return claims.claim(
-                    session, queue, free, memory, self._name, self._service.settings.lease_seconds
-                )
+                job = claims.claim(session, queue, free, memory, self._name, seconds)
+                if not isinstance(job, Run):
+                    return [job] if job else []
+                on_gpu = queue is self._capacity.gpu_runs
+                return [job, *claim_companions(session, queue, job, on_gpu, memory, seconds)]
         except OUTAGES as error:
             logger.debug("Cannot claim a job for now: %s", describe_outage(error))
-            return None
+            return []
 
-    def _attempt(self, job: Job, allocation: Allocation) -> None:
+    def _do(self, jobs: list[Job], allocation: Allocation) -> None:
         pool = self._reserved if allocation.queue is claims.SMALL_PREDICTIONS else self._pool
+        host = OwnProcess(pool, self._capacity.guard, allocation)
         try:
-            ATTEMPTS[type(job)](self._service, job, self.stopping).run(
-                pool, allocation, self._capacity.guard, self._scratch
-            )
+            if len(jobs) == 1:
+                self._attempt(jobs[0], host, allocation)
+            else:
+                run_stack(host, [partial(self._attempt, job, allocation=allocation) for job in jobs])
         finally:
             self._capacity.release(allocation)
             self._job_ended.set()
+
+    def _attempt(self, job: Job, host: Host, allocation: Allocation) -> None:
+        ATTEMPTS[type(job)](self._service, job, self.stopping).run(host, allocation, self._scratch)

@@ -30,6 +30,8 @@ def usable_memory() -> int:
 class Usage:
     process: JobProcess
     estimate: int
+    limit: int
+    """Of all of its worker's jobs together."""
     taken: int = 0
     was_killed: bool = False
 
@@ -44,7 +46,7 @@ class MemoryGuard:
 
     @contextmanager
     def watching(self, process: JobProcess, estimate: int) -> Iterator[Usage]:
-        usage, done = Usage(process, estimate), threading.Event()
+        usage, done = Usage(process, estimate, self.memory_bytes), threading.Event()
 
         def loop() -> None:
             while not done.wait(POLL_SECONDS):

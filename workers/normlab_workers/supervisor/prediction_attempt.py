@@ -2,7 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from sqlalchemy.orm import Session
@@ -16,18 +17,18 @@ from normlab.service.store.checkpoints import find_checkpoint
 from normlab.service.store.files import describe_files
 from normlab.service.store.tables import Checkpoint, Prediction
 from normlab_workers.protocol import (
-    Event,
     Logged,
     Outcome,
     Predict,
     Predicted,
     PredictionFailed,
+    Report,
     RowsPredicted,
 )
 from normlab_workers.supervisor.attempt import Attempt, CannotBegin
 from normlab_workers.supervisor.capacity import Allocation
+from normlab_workers.supervisor.inbox import Exited
 from normlab_workers.supervisor.journal import Journal
-from normlab_workers.supervisor.process import Exited
 
 logger = logging.getLogger(__name__)
 
@@ -73,14 +74,15 @@ class PredictionAttempt(Attempt[Prediction]):
     def _fetch(self, stored: str, file: StoredFile, folder: Path) -> bool:
         return self._journal.patiently(lambda: self._service.storage.get_whole(stored, file, folder))
 
-    def _record(self, event: Event) -> None:
+    def _record(self, events: Sequence[Report]) -> None:
         def advance(prediction: Prediction, rows: RowsPredicted) -> None:
             prediction.rows_done, prediction.rows = rows.done, rows.total
 
-        if isinstance(event, RowsPredicted):
-            self._change(lambda prediction: advance(prediction, event))
-        elif isinstance(event, Logged):
-            logger.warning("%s %s", self._job.log_label, event.message)
+        for event in events:
+            if isinstance(event, RowsPredicted):
+                self._change(partial(advance, rows=event))
+            elif isinstance(event, Logged):
+                logger.warning("%s %s", self._job.log_label, event.message)
 
     def _leaves_process_sound(self, outcome: Outcome) -> bool:
         return not isinstance(outcome, PredictionFailed) or outcome.error.code in ("invalid", "too_large")

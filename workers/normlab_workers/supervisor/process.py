@@ -11,12 +11,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import Protocol
 
 import psutil
 from pydantic import ValidationError
 
-from normlab_workers.protocol import EVENTS, Command, Event, Logged, Ready
+from normlab_workers.protocol import EVENTS, Command, Event, Logged, Ready, Stop
+from normlab_workers.supervisor.inbox import BACKLOG, Exited, Inbox
 
 logger = logging.getLogger(__name__)
 
@@ -27,23 +28,15 @@ GUARD = ["sh", "-c", "trap '' TERM; read _; kill -s KILL 0"]
 ALL_JOBS = "normlab_workers.process"
 PREDICTIONS_ONLY = "normlab_workers.process.predictions"
 
-# A job waits when this many events are unstored, as they are while the database is down.
-BACKLOG = 1000
 
+class Running(Protocol):
+    """A job in progress, as its attempt sees it."""
 
-@dataclass(frozen=True)
-class Exited:
-    status: int
+    inbox: Inbox
 
-    def explain(self, work: str = "training", smaller: str = "batch or network") -> str:
-        if self.status == -signal.SIGKILL:
-            return (
-                f"The {work} process was killed. The likely cause is that the machine ran out of memory: "
-                f"try a smaller {smaller}."
-            )
-        if self.status < 0:
-            return f"The {work} process died of a signal: {signal.strsignal(-self.status)}."
-        return f"The {work} process exited with status {self.status}. The log has its last words."
+    def send(self, command: Stop) -> None: ...
+
+    def kill(self) -> None: ...
 
 
 class JobProcess:
@@ -54,7 +47,7 @@ class JobProcess:
         named = "all" if find_gpus else ",".join(map(str, gpus))
         self.gpus = gpus
         self.has_listener = False
-        self._events: queue.Queue[Event | Exited] = queue.Queue(BACKLOG)
+        self.inbox = Inbox(BACKLOG)
         self._killed = threading.Event()
         self._sending = threading.Lock()
         self._ranks: list[psutil.Process] = []
@@ -94,7 +87,7 @@ class JobProcess:
             self._child.stdin.flush()
 
     def events(self) -> Iterator[Event | Exited]:
-        while not isinstance(event := self._events.get(), Exited):
+        while not isinstance(event := self.inbox.get(), Exited):
             yield event
         yield event
 
@@ -113,7 +106,7 @@ class JobProcess:
         self.kill()
         while self._reaper.is_alive():
             with suppress(queue.Empty):
-                self._events.get(timeout=0.01)
+                self.inbox.get(timeout=0.01)
 
     def _read_events(self) -> None:
         assert self._child.stdout is not None
@@ -121,7 +114,7 @@ class JobProcess:
             with self._child.stdout as lines:
                 for line in lines:
                     if line.endswith(b"\n"):  # A process that is killed may stop in mid-line.
-                        self._events.put(EVENTS.validate_json(line))
+                        self.inbox.put(EVENTS.validate_json(line))
         except ValidationError:
             logger.exception("Child process %d broke the protocol", self._child.pid)
             self.kill()
@@ -132,7 +125,7 @@ class JobProcess:
             for line in lines:
                 text = line.decode(errors="replace").rstrip()
                 if self.has_listener:
-                    self._events.put(Logged(message=text))
+                    self.inbox.put(Logged(message=text))
                 else:
                     logger.warning("Child process %d: %s", self._child.pid, text)
 
@@ -145,4 +138,4 @@ class JobProcess:
         assert self._child.stdin is not None
         with self._sending, suppress(BrokenPipeError):
             self._child.stdin.close()
-        self._events.put(Exited(status))
+        self.inbox.put(Exited(status))

@@ -1,6 +1,7 @@
 """An attempt to train a run."""
 
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 from sqlalchemy.orm import Session
@@ -14,10 +15,10 @@ from normlab.service.store.checkpoints import remove_unused_folders
 from normlab.service.store.tables import Dataset, Run
 from normlab.spec import Spec
 from normlab.text import show_bytes
-from normlab_workers.protocol import Event, Failed, Outcome, Succeeded, Train, TrialEnded, TrialOrders
+from normlab_workers.protocol import Failed, Outcome, Report, Succeeded, Train, TrialEnded, TrialOrders
 from normlab_workers.supervisor.attempt import Attempt, CannotBegin
 from normlab_workers.supervisor.capacity import Allocation
-from normlab_workers.supervisor.process import Exited
+from normlab_workers.supervisor.inbox import Exited
 from normlab_workers.supervisor.recovery import rewind_to_saved_state
 from normlab_workers.supervisor.run_journal import RunJournal
 
@@ -62,8 +63,8 @@ class RunAttempt(Attempt[Run]):
     def _trial_orders(self) -> TrialOrders:
         return TrialOrders(completed_curves=self._journal.write(trials.completed_curves))
 
-    def _record(self, event: Event) -> None:
-        self._journal.record(event)
+    def _record(self, events: Sequence[Report]) -> None:
+        self._journal.record(events)
 
     def _leaves_process_sound(self, outcome: Outcome) -> bool:
         return not isinstance(outcome, Failed) or outcome.code == "diverged"

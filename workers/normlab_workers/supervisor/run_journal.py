@@ -3,12 +3,13 @@
 import itertools
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from sqlalchemy.orm import Session
 
 from normlab.diagnosis import Measurements
-from normlab.records import InterruptionCause, RunError, StoredFile
+from normlab.records import InterruptionCause, RunError, Series, StoredFile
 from normlab.service import ingest
 from normlab.service.context import Service
 from normlab.service.queue import transitions, trials
@@ -27,17 +28,16 @@ class RunJournal(Journal[Run]):
         self._serials = itertools.count(1)
         self._first_progress: tuple[float, int] | None = None
 
-    def record(self, event: protocol.Event) -> None:
-        match event:
-            case protocol.Started() | protocol.StatisticsRecorded() | protocol.Logged():
-                self.write(lambda session, run: ingest.record(session, run, event))
-            case protocol.Progress():
-                self.write(lambda session, run: self._advance(session, run, event))
-            case protocol.CheckpointWritten() | protocol.StateSaved() if self._out_of_time.is_set():
-                pass  # Storing large files could hold a cancelled run up for minutes.
-            case protocol.CheckpointWritten():
+    def record(self, events: Sequence[protocol.Report]) -> None:
+        """Any that hands over files comes after the notes."""
+        if notes := [event for event in events if isinstance(event, protocol.Note)]:
+            self.write(lambda session, run: self._keep_notes(session, run, notes))
+        if self._out_of_time.is_set():
+            return  # Storing large files could hold a cancelled run up for minutes.
+        for event in events:
+            if isinstance(event, protocol.CheckpointWritten):
                 self._keep_checkpoint(event)
-            case protocol.StateSaved():
+            elif isinstance(event, protocol.StateSaved):
                 self._keep_state(event)
 
     def succeed(self, outcome: protocol.Succeeded) -> Run:
@@ -75,6 +75,13 @@ class RunJournal(Journal[Run]):
             return run
 
         return self.write(change)
+
+    def _keep_notes(self, session: Session, run: Run, notes: Sequence[protocol.Note]) -> None:
+        for note in notes:
+            if not isinstance(note, protocol.Progress):
+                ingest.record(session, run, note)
+        if reports := [note for note in notes if isinstance(note, protocol.Progress)]:
+            self._advance(session, run, _merged(reports))
 
     def _advance(self, session: Session, run: Run, progress: protocol.Progress) -> None:
         self._first_progress = self._first_progress or (time.monotonic(), progress.step)
@@ -121,3 +128,13 @@ class RunJournal(Journal[Run]):
     def _remove_superseded_files(self) -> None:
         database, storage = self._service.database, self._service.storage
         checkpoints.remove_unused_folders(database, storage, self._lease.job.id, self._lease.job.attempt)
+
+
+def _merged(reports: Sequence[protocol.Progress]) -> protocol.Progress:
+    series: dict[str, Series] = {}
+    for report in reports:
+        for name, points in report.series.items():
+            joined = series.setdefault(name, Series(steps=[], values=[]))
+            joined.steps.extend(points.steps)
+            joined.values.extend(points.values)
+    return protocol.Progress(step=max(report.step for report in reports), series=series)

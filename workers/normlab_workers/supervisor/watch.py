@@ -10,12 +10,10 @@ from normlab.service.queue.leases import Lease, LeaseLost
 from normlab.service.store.database import OUTAGES, Database
 from normlab.service.store.tables import Job
 from normlab_workers.protocol import Stop
-from normlab_workers.supervisor.process import JobProcess
+from normlab_workers.supervisor.process import Running
 
 Reason = Literal["cancel", "pause", "shutdown", "lease_lost"]
 
-# Each look at the database takes a core from training for a moment.
-POLL_SECONDS = 0.25
 POLL_SECONDS_WHILE_STOPPING = 0.05
 # How long a job gets to stop by itself before it is killed. A pause never gives up a step.
 GRACE_SECONDS: dict[Reason, float] = {"cancel": 1.3, "pause": float("inf"), "shutdown": 45, "lease_lost": 0}
@@ -30,16 +28,18 @@ class Watch:
         self._worker_stopping = worker_stopping
         self._deadline = float("inf")
         self._renewed_at = time.monotonic()
-        self._process: JobProcess | None = None
+        self._process: Running | None = None
         self._has_asked = False
         self._lock = threading.Lock()
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, poll_seconds: float) -> Iterator[None]:
         done = threading.Event()
 
         def loop() -> None:
-            while not done.wait(POLL_SECONDS_WHILE_STOPPING if self.reason else POLL_SECONDS):
+            while not done.wait(
+                POLL_SECONDS_WHILE_STOPPING if self.reason else min(poll_seconds, self._lease.seconds / 4)
+            ):
                 self._look()
 
         threading.Thread(target=loop, name=f"watch {self._lease.job.log_label}", daemon=True).start()
@@ -49,7 +49,7 @@ class Watch:
             done.set()
 
     @contextmanager
-    def steering(self, process: JobProcess) -> Iterator[None]:
+    def steering(self, process: Running) -> Iterator[None]:
         """Outside this block the process may be at another job, and must be left alone."""
         self._process = process
         try:

@@ -26,8 +26,9 @@ from normlab.service.store.database import OUTAGES
 from normlab.settings import DeviceChoice, Settings
 from normlab_workers.supervisor.capacity import Capacity, Share
 from normlab_workers.supervisor.dispatcher import Dispatcher
+from normlab_workers.supervisor.inbox import Exited
 from normlab_workers.supervisor.pool import ProcessPool
-from normlab_workers.supervisor.process import PREDICTIONS_ONLY, Exited, JobProcess
+from normlab_workers.supervisor.process import PREDICTIONS_ONLY, JobProcess
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ would delay the first step of every new process.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -31,12 +31,12 @@ def learning_rate(training: Training, step: int, total_steps: int) -> float:
 
 
 @dataclass(frozen=True)
-class _Slot:
+class Slot:
     parameter: Tensor
     state: dict[str, Tensor]
 
 
-class _Group(NamedTuple):
+class Group(NamedTuple):
     weight_decay: float
     lr_factor: float
 
@@ -44,29 +44,31 @@ class _Group(NamedTuple):
 class Optimizer:
     """Leaves alone a parameter that is frozen or has no gradient, as `torch.optim`'s classes do."""
 
-    def __init__(self, model: nn.Module, plan: NetworkPlan, options: SGD | AdamW) -> None:
-        self._options = options
-        self._groups: dict[_Group, list[_Slot]] = {}
+    def __init__(self, groups: Mapping[Group, list[Slot]], options: SGD | AdamW) -> None:
+        self.groups, self._options = groups, options
+
+    @classmethod
+    def of(cls, model: nn.Module, plan: NetworkPlan, options: SGD | AdamW) -> Self:
+        groups: dict[Group, list[Slot]] = {}
         of_norms = set() if options.norm_weight_decay is None else norm_parameters(model, plan)
         for key, parameter in model.named_parameters():
             if parameter.requires_grad:
                 decay = options.norm_weight_decay if parameter in of_norms else options.weight_decay
-                group = _Group(decay or 0.0, 1.0 if is_under(key, plan.head) else options.backbone_lr_factor)
-                self._groups.setdefault(group, []).append(
-                    _Slot(parameter, _initial_state(parameter, options))
-                )
+                group = Group(decay or 0.0, 1.0 if is_under(key, plan.head) else options.backbone_lr_factor)
+                groups.setdefault(group, []).append(Slot(parameter, _initial_state(parameter, options)))
+        return cls(groups, options)
 
     @torch.no_grad()
     def step(self, lr: float, skip: Tensor | None = None) -> None:
         """Changes nothing where `skip`, a scalar on the device, is 1."""
-        for (decay, factor), slots in self._groups.items():
+        for (decay, factor), slots in self.groups.items():
             reached = [slot for slot in slots if slot.parameter.grad is not None]
             self._update(reached, lr * factor, decay, skip)
 
     def state(self) -> dict[str, Tensor]:
         return {
             f"{group}.{name}.{index}": tensor
-            for group, slots in enumerate(self._groups.values())
+            for group, slots in enumerate(self.groups.values())
             for index, slot in enumerate(slots)
             for name, tensor in slot.state.items()
         }
@@ -75,7 +77,7 @@ class Optimizer:
         for key, tensor in self.state().items():
             tensor.copy_(saved[key])
 
-    def _update(self, slots: list[_Slot], lr: float, decay: float, skip: Tensor | None) -> None:
+    def _update(self, slots: list[Slot], lr: float, decay: float, skip: Tensor | None) -> None:
         options, parameters = self._options, [slot.parameter for slot in slots]
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         if isinstance(options, SGD):

@@ -76,9 +76,9 @@ class TrainScore:
 
 
 def _read(points: dict[int, Tensor | float]) -> Series:
-    values = list(points.values())
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    return Series(steps=list(points), values=torch.stack(tensors).tolist() if tensors else values)
+    tensors = {step: value for step, value in points.items() if isinstance(value, Tensor)}
+    read = dict(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True)) if tensors else {}
+    return Series(steps=list(points), values=list((points | read).values()))
 
 
 def _first_non_finite(losses: Series | None) -> Diverged | None:

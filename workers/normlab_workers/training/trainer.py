@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from normlab.probes.recorder import Recorder
 from normlab.records import CheckpointRef
@@ -24,6 +24,7 @@ from normlab_workers.training.ranks.group import Ranks
 from normlab_workers.training.series import TRAIN_LOSS, SeriesLog, TrainScore
 from normlab_workers.training.setup import Setup
 from normlab_workers.training.state import Position, Snapshot, State, read_state
+from normlab_workers.training.turns import Offer, Stepped, Turns
 from normlab_workers.training.validation import Validation
 
 # Storing a report takes a core from training for a moment, and a chart should lag by under a second.
@@ -45,7 +46,6 @@ class Trainer:
     def __init__(self, command: Train, channel: Channel, ranks: Ranks) -> None:
         self.setup = setup = Setup(command, rank_devices(command)[ranks.rank])
         self._learner, self._validation = Learner(setup, ranks), Validation(setup, channel, command.trial)
-        self.model = self._learner.model
         self.step = 0
         self.final: Snapshot | None = None
         """How the run stood when it finished, diverged or was stopped."""
@@ -62,10 +62,14 @@ class Trainer:
         if command.resume_folder is not None:
             self._restore(read_state(command.resume_folder))
 
-    def run(self, save: Callable[[Snapshot], None]) -> None:
+    @property
+    def model(self) -> nn.Module:
+        return self._learner.model
+
+    def run(self, save: Callable[[Snapshot], None]) -> Turns[None]:
         """Trains to the end, or raises `Interrupted` or `Diverged`, on all ranks alike."""
         try:
-            self._loop(save)
+            yield from self._loop(save)
         except Interrupted:
             self.final = self._snapshot()
             raise
@@ -77,14 +81,14 @@ class Trainer:
             raise
         self.final = self._snapshot()
 
-    def _loop(self, save: Callable[[Snapshot], None]) -> None:
+    def _loop(self, save: Callable[[Snapshot], None]) -> Turns[None]:
         if self.step == 0:
             self._record_statistics(0)
         self._validate()  # A stop may have cut it short.
         self._save_at = time.monotonic() + self.setup.spec.checkpoints.every_seconds
         while self.step < self.setup.total_steps and not self._validation.has_given_up:
             started = time.monotonic()
-            self._train_step()
+            yield from self._train_step()
             action = self._ranks.agree(self._due_action())
             if action or self._validation.is_due(self.step) or self._validation.is_check_due(self.step):
                 self.report()
@@ -96,16 +100,15 @@ class Trainer:
                 save(self._snapshot())
                 self._save_at = time.monotonic() + self.setup.spec.checkpoints.every_seconds
 
-    def _train_step(self) -> None:
+    def _train_step(self) -> Turns[None]:
         step = self.step + 1
         batch = self.setup.batches.at(step, self._ranks)
-        with self._recorder.watching(step):
-            outputs, loss = self._learner.differentiate(batch) if step > 1 else self._measured(batch)
-        self._series.add(TRAIN_LOSS, step, loss)
-        if isinstance(loss, float) and not math.isfinite(loss):
-            self._series.flush()  # raises Diverged
         lr = learning_rate(self.setup.spec.training, step, self.setup.total_steps)
-        self._learner.update(lr)
+        stepped = yield from self._offer(Offer(self._learner, step, batch, lr))
+        outputs, loss = (stepped.outputs, stepped.loss) if stepped else self._step_alone(step, batch, lr)
+        self._series.add(TRAIN_LOSS, step, loss)
+        if _has_diverged(loss):
+            self._series.flush()  # raises Diverged
         self.step = step
         self._train_score.add(outputs, batch.targets, batch.samples)
         if step % self._summary_steps == 0 or step == 1 or self._validation.is_due(step):
@@ -113,6 +116,23 @@ class Trainer:
             self._series.add("lr", step, lr)
         if self._recorder.is_due(step):
             self._record_statistics(step)
+
+    def _offer(self, offer: Offer) -> Turns[Stepped | None]:
+        is_watched = offer.step == 1 or self._recorder.is_due(offer.step)
+        if is_watched or offer.batch.samples < self.setup.spec.training.batch_size:
+            return None
+        offered = time.monotonic()
+        stepped = yield offer
+        # The time in between was mostly that of other runs.
+        self._training_seconds += (stepped.seconds if stepped else 0) - (time.monotonic() - offered)
+        return stepped
+
+    def _step_alone(self, step: int, batch: Batch, lr: float) -> tuple[Tensor, Tensor | float]:
+        with self._recorder.watching(step):
+            outputs, loss = self._learner.differentiate(batch) if step > 1 else self._measured(batch)
+        if not _has_diverged(loss):
+            self._learner.update(lr)
+        return outputs, loss
 
     def _measured(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
         with saved_activations(self.model) as sizes:
@@ -186,3 +206,8 @@ class Trainer:
         self._validation.history = state.position.validation
         self._validation.best_weights = state.sections.get("best", {})
         self._train_score.load_state(state.sections["train_score"])
+
+
+def _has_diverged(loss: Tensor | float) -> bool:
+    """A loss that is still on a GPU is looked at later."""
+    return isinstance(loss, float) and not math.isfinite(loss)

@@ -1,6 +1,6 @@
 """Which worker takes which job."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -68,7 +68,7 @@ def gpu_runs(cores: int, gpus: int, memory_bytes: int) -> JobQueue[Run]:
     memory = Run.gpu_host_memory_bytes.expression
     threads = func.coalesce(Run.threads, max(cores // max(gpus, 1), 1))
     accepts, takes = _suits_gpus(gpus, memory_bytes), Run.ranks.expression
-    return JobQueue(Run, accepts, takes, (Run.priority.desc(),), {"threads": threads}, memory)
+    return JobQueue(Run, accepts, takes, (Run.priority.desc(),), _settled(threads), memory)
 
 
 def cpu_runs(cores: int, gpus: int, memory_bytes: int) -> JobQueue[Run]:
@@ -76,7 +76,11 @@ def cpu_runs(cores: int, gpus: int, memory_bytes: int) -> JobQueue[Run]:
     threads = func.coalesce(Run.threads, case((Run.ranks < cores, cores // Run.ranks), else_=1))
     takes = case((threads * Run.ranks < cores, threads * Run.ranks), else_=cores)
     accepts = and_(_suits_cores(memory_bytes), ~_suits_gpus(gpus, memory_bytes))
-    return JobQueue(Run, accepts, takes, (Run.priority.desc(),), {"threads": threads}, memory)
+    return JobQueue(Run, accepts, takes, (Run.priority.desc(),), _settled(threads), memory)
+
+
+def _settled(threads: ColumnElement[Any]) -> dict[str, ColumnElement[Any]]:
+    return {"threads": threads, "stack_size": literal(1)}
 
 
 def _suits_gpus(gpus: int, memory_bytes: int) -> ColumnElement[bool]:
@@ -113,10 +117,18 @@ def claim(
     """Lease the queue's first job if it fits. Smaller ones do not overtake it, or it could wait for ever."""
     table = queue.table
     head = queue.head(table.id).with_for_update(skip_locked=True).correlate(None).scalar_subquery()
+    jobs = lease(session, queue, and_(table.id == head, queue.fits(free, free_memory)), worker, lease_seconds)
+    return jobs[0] if jobs else None
+
+
+def lease(
+    session: Session, queue: JobQueue[J], which: ColumnElement[bool], worker: str, lease_seconds: float
+) -> Sequence[J]:
+    table = queue.table
     # On PostgreSQL it takes both SKIP LOCKED and the second look at the status to rule out a double claim.
-    return session.scalar(
+    return session.scalars(
         update(table)
-        .where(table.id == head, table.status == "queued", queue.fits(free, free_memory))
+        .where(which, table.status == "queued")
         .values(
             status="running",
             attempt=table.attempt + 1,
@@ -127,4 +139,4 @@ def claim(
         )
         .returning(table),
         execution_options={"synchronize_session": False},
-    )
+    ).all()

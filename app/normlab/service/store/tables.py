@@ -259,6 +259,7 @@ class Run(Job):
     cpu_memory_bytes: Mapped[int] = mapped_column(default=0, server_default="0")
     gpu_host_memory_bytes: Mapped[int] = mapped_column(default=0, server_default="0")
     trials_awaited: Mapped[int] = mapped_column(default=0, server_default="0")
+    stack_key: Mapped[str | None]
 
     # For tuning. `trial` counts within a sweep point, and `round_start` is the first trial of its round.
     point: Mapped[int | None]
@@ -271,6 +272,7 @@ class Run(Job):
     step: Mapped[int] = mapped_column(default=0)
     resumed_from_step: Mapped[int | None]
     seconds_left: Mapped[float | None]
+    stack_size: Mapped[int] = mapped_column(default=1, server_default="1")
     device: Mapped[str | None]
     backend: Mapped[Backend | None] = mapped_column(Text)
     versions: Mapped[dict[str, Any] | None]

@@ -1,6 +1,7 @@
 """The batch of each step follows from the seed and the step alone, so there is no position to save."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,9 @@ from normlab.spec import Shape, Spec, Training, steps_per_epoch
 from normlab_workers.training.data.resized_crops import crop_and_resize, draw_boxes
 from normlab_workers.training.data.samples import DeviceSplit
 from normlab_workers.training.ranks.group import Ranks
+
+# Small batches are gathered several at a time, up to this many values.
+GATHERED_VALUES = 65_536
 
 
 class Batch(NamedTuple):
@@ -67,6 +71,8 @@ class _Epoch:
     number: int
     order: Tensor
     augmentation: Augmentation
+    gathered: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """The next few batches, by their index."""
 
 
 class Batches:
@@ -77,6 +83,9 @@ class Batches:
         self._steps_per_epoch = steps_per_epoch(spec.training, len(split))
         self._samples_per_epoch = min(self._steps_per_epoch * spec.training.batch_size, len(split))
         self._latest: _Epoch | None = None
+        self._batches_at_once = max(
+            GATHERED_VALUES // (spec.training.batch_size * math.prod(split.shape[1:])), 1
+        )
 
     def at(self, step: int, ranks: Ranks) -> Batch:
         """Steps count from 1."""
@@ -86,7 +95,9 @@ class Batches:
         samples = min(self._training.batch_size, self._samples_per_epoch - start)
         own = ranks.shard(samples)
         places = slice(start + own.start, start + own.stop)
-        inputs, targets = self.split.take(epoch.order[places])
+        inputs, targets = (
+            self._gathered(epoch, index) if ranks.size == 1 else self.split.take(epoch.order[places])
+        )
         return Batch(epoch.augmentation.apply(inputs, places), targets, samples)
 
     def order_at(self, step: int) -> Tensor:
@@ -96,6 +107,16 @@ class Batches:
     def samples_up_to(self, step: int) -> int:
         epochs, rest = divmod(step, self._steps_per_epoch)
         return epochs * self._samples_per_epoch + rest * self._training.batch_size
+
+    def _gathered(self, epoch: _Epoch, index: int) -> tuple[Tensor, Tensor]:
+        if index not in epoch.gathered:
+            size = self._training.batch_size
+            inputs, targets = self.split.take(
+                epoch.order[index * size : (index + self._batches_at_once) * size]
+            )
+            epoch.gathered.clear()
+            epoch.gathered.update(enumerate(zip(inputs.split(size), targets.split(size), strict=True), index))
+        return epoch.gathered[index]
 
     def _epoch(self, number: int) -> _Epoch:
         if self._latest is None or self._latest.number != number:

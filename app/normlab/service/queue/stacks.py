@@ -1,0 +1,57 @@
+"""The runs that a worker takes along with one that it has claimed, to train them as one stack."""
+
+import math
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from normlab.service.queue.claims import JobQueue, lease
+from normlab.service.store.tables import Job, Run
+from normlab.service.store.workers import list_workers
+from normlab.spec.memory import PROCESS_BYTES
+
+LARGEST_STACK = 32
+
+
+def claim_companions(
+    session: Session, queue: JobQueue[Job], first: Run, on_gpu: bool, free_memory: int, lease_seconds: float
+) -> list[Run]:
+    """In the transaction that claimed `first`. A run that crashed trains alone, in case it was the cause."""
+    if first.stack_key is None or first.crashes_in_a_row:
+        return []
+    assert first.worker is not None
+    own = first.gpu_host_memory_bytes if on_gpu else first.cpu_memory_bytes
+    fitting = 1 + max(free_memory - own, 0) // added_memory(first)
+    size = min(_fair_share(session, queue, on_gpu), fitting, LARGEST_STACK)
+    alike = (
+        select(Run.id)
+        .filter_by(experiment_id=first.experiment_id, stack_key=first.stack_key, priority=first.priority)
+        .where(Run.status == "queued", Run.crashes_in_a_row == 0, queue.accepts)
+        .order_by(Run.id)
+        .limit(size - 1)
+        .with_for_update(skip_locked=True)
+    )
+    ids = session.scalars(alike).all()
+    companions = [
+        run
+        for run in lease(session, queue, Run.id.in_(ids), first.worker, lease_seconds)
+        if isinstance(run, Run)
+    ]
+    for run in (first, *companions):
+        run.stack_size = 1 + len(companions)
+    return sorted(companions, key=lambda run: run.id)
+
+
+def added_memory(run: Run) -> int:
+    """What it takes in a process that is there already."""
+    return max(run.cpu_memory_bytes - PROCESS_BYTES, 1)
+
+
+def _fair_share(session: Session, queue: JobQueue[Job], on_gpu: bool) -> int:
+    """So many that every idle core or GPU gets some, and no more than an even part of all the work."""
+    places = max(sum(worker.gpus if on_gpu else worker.cores for worker in list_workers(session)), 1)
+    waiting = session.execute(select(func.count()).where(Run.status == "queued", queue.accepts)).scalar_one()
+    sizes = session.scalars(select(Run.stack_size).filter_by(status="running", kind="trained")).all()
+    idle = max(places - round(sum(1 / size for size in sizes)), 0)
+    # The first run is running by now, and holds a place.
+    return math.ceil(min((waiting + 1) / (idle + 1), (waiting + len(sizes)) / places))

@@ -1,0 +1,94 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from normlab.service.queue import claims, transitions
+from normlab.service.queue.stacks import LARGEST_STACK, added_memory, claim_companions
+from normlab.service.store import workers
+from tests.queue.test_claims import LARGE
+from tests.support.stores import PLENTY, change, queue_runs, read
+
+STEPS = 200
+
+
+def announce(store, cores, name="worker"):
+    with store.database.writing() as session:
+        workers.announce(session, name, cores=cores, gpus=0, memory_bytes=PLENTY, devices=[], seconds=600)
+
+
+def claim_stack(store, free_memory=PLENTY):
+    queue = claims.cpu_runs(cores=2, gpus=0, memory_bytes=PLENTY)
+    with store.database.writing() as session:
+        first = claims.claim(session, queue, 2, free_memory, "worker", 60)
+        runs = [first, *claim_companions(session, queue, first, False, free_memory, 60)] if first else []
+        return [run.id for run in runs]
+
+
+def drain(store):
+    return list(iter(lambda: claim_stack(store), []))
+
+
+@pytest.mark.parametrize(
+    ("runs", "cores", "sizes"),
+    [(10, (1, 2), [4, 3, 3]), (2, (2,), [1, 1]), (LARGEST_STACK + 2, (1,), [LARGEST_STACK, 2])],
+)
+def test_runs_are_shared_out_among_all_idle_cores(store, runs, cores, sizes):
+    for index, count in enumerate(cores):
+        announce(store, count, f"worker-{index}")
+    run_ids = queue_runs(store, runs, steps=STEPS)
+    stacks = drain(store)
+    assert [run_id for stack in stacks for run_id in stack] == run_ids
+    assert [read(store, stack[-1]).stack_size for stack in stacks] == list(map(len, stacks)) == sizes
+
+
+def test_the_only_idle_core_leaves_a_part_for_the_busy_one(store):
+    announce(store, 2)
+    queue_runs(store)
+    claim_stack(store)
+    queue_runs(store, 9, steps=STEPS)
+    assert len(claim_stack(store)) == 5
+
+
+@pytest.mark.parametrize(
+    ("fields", "sizes"),
+    [
+        ({"sweep": {"training.optimizer.lr": [0.1, 0.2]}}, [4]),
+        ({"sweep": {"training.batch_size": [4, 8]}}, [2, 2]),
+        ({"sweep": {"network.norm": ["batch_norm", "layer_norm"]}}, [2, 2]),
+        ({"sweep": {"priority": [0, 1]}}, [2, 2]),
+        ({"resources": {"stack": False}}, [1, 1]),
+        ({"resources": {"ranks": 2}}, [1, 1]),
+        ({"training": {"precision": "bfloat16"}}, [1, 1]),
+        ({"layers": LARGE}, [1, 1]),
+        ({"steps": 20}, [1, 1]),
+    ],
+)
+def test_only_small_runs_with_steps_of_one_shape_are_stacked(store, fields, sizes):
+    announce(store, 1)
+    queue_runs(store, 2, **{"steps": STEPS} | fields)
+    assert list(map(len, drain(store))) == sizes
+
+
+def test_a_stack_takes_no_more_memory_than_is_free(store):
+    announce(store, 1)
+    run = read(store, queue_runs(store, 5, steps=STEPS)[0])
+    assert len(claim_stack(store, run.cpu_memory_bytes + 2 * added_memory(run) + 1)) == 3
+
+
+def test_a_run_that_crashed_goes_on_alone_and_the_others_together(store):
+    announce(store, 1)
+    run_ids = queue_runs(store, 4, steps=STEPS)
+    assert drain(store) == [run_ids]
+    for run_id, cause in zip(run_ids, ["crash", "shutdown", "crash", "shutdown"], strict=True):
+        change(store, run_id, transitions.interrupt, cause, "")
+    assert drain(store) == [run_ids[:1], run_ids[1::2], run_ids[2:3]]
+    assert read(store, run_ids[0]).stack_size == 1
+
+
+def test_racing_workers_claim_each_run_once(store):
+    announce(store, 24)
+    run_ids = queue_runs(store, 120, steps=STEPS)
+    with ThreadPoolExecutor(6) as pool:
+        stacks = [stack for each in pool.map(drain, [store] * 6) for stack in each]
+    assert sorted(run_id for stack in stacks for run_id in stack) == run_ids
+    assert max(map(len, stacks)) > 1

@@ -1,0 +1,152 @@
+"""One process that a stack of runs shares. Each run's attempt has a seat in it."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from normlab_workers.protocol import (
+    Event,
+    FromMember,
+    JobCommand,
+    Logged,
+    StackEnded,
+    Stop,
+    Train,
+    TrainStack,
+)
+from normlab_workers.supervisor.hosts import Host, OwnProcess, Pace
+from normlab_workers.supervisor.inbox import BACKLOG, Exited, Inbox
+from normlab_workers.supervisor.process import JobProcess
+
+
+def run_stack(host: OwnProcess, attempts: Sequence[Callable[[Host], None]]) -> None:
+    """Returns once every attempt has ended."""
+    stack = Stack(len(attempts))
+    with ThreadPoolExecutor(len(attempts), "seat") as threads:
+        futures = [
+            threads.submit(seat.lend, attempt) for seat, attempt in zip(stack.seats, attempts, strict=True)
+        ]
+        stack.run(host)
+    for future in futures:
+        future.result()
+
+
+class Stack:
+    """Starts its process once every seat is taken or given up, and passes each event on to its seat."""
+
+    def __init__(self, size: int) -> None:
+        self.seats = [Seat(self, Pace.for_jobs(size)) for _ in range(size)]
+        self.changed = threading.Condition()
+        self.has_started = False
+        self._seated: list[Seat] = []
+        self._process: JobProcess | None = None
+        self._is_suspect = False
+
+    def run(self, host: OwnProcess) -> None:
+        with self.changed:
+            self.changed.wait_for(lambda: all(seat.command or seat.is_left for seat in self.seats))
+        commands = {seat: seat.command for seat in self.seats if seat.command}
+        self._seated = list(commands)
+        try:
+            if commands:
+                with host.running(TrainStack(runs=list(commands.values()))) as (process, _):
+                    self._share(process)
+        finally:
+            self._start(None)
+            for seat in self._seated:
+                seat.inbox.put(Exited(1))  # In case there never was a process.
+
+    def stop(self, seat: "Seat", stop: Stop) -> None:
+        with self.changed:
+            if self._process is not None:
+                self._process.send(stop.model_copy(update={"member": self._seated.index(seat)}))
+
+    def abandon(self, seat: "Seat") -> None:
+        """The others go on. The process may be stuck or unsound, and is killed after the last of them."""
+        self._is_suspect = True
+        self.stop(seat, Stop(resumable=False))
+
+    def note_leaving(self) -> None:
+        with self.changed:
+            if self._process is not None and self._is_suspect and self._is_empty():
+                self._process.kill()
+            self.changed.notify_all()
+
+    def _share(self, process: JobProcess) -> None:
+        self._start(process)
+        try:
+            for event in process.events():
+                if isinstance(event, StackEnded):
+                    break
+                if isinstance(event, FromMember):
+                    self._seated[event.member].deliver(event.event)
+                elif isinstance(event, Logged | Exited):
+                    for seat in self._seated:
+                        seat.deliver(event)
+            with self.changed:
+                self.changed.wait_for(self._is_empty)
+        finally:
+            self._start(None)
+
+    def _start(self, process: JobProcess | None) -> None:
+        with self.changed:
+            self._process, self.has_started = process, True
+            self.changed.notify_all()
+
+    def _is_empty(self) -> bool:
+        return all(seat.is_left for seat in self._seated)
+
+
+class Seat:
+    """To its attempt it is both a host and a process, which can be stopped and killed without the others."""
+
+    def __init__(self, stack: Stack, pace: Pace) -> None:
+        self.pace = pace
+        self.inbox = Inbox()
+        self.command: Train | None = None
+        self.is_left = False
+        self._stack = stack
+        self._is_killed = False
+
+    def lend(self, attempt: Callable[[Host], None]) -> None:
+        try:
+            attempt(self)
+        finally:
+            self._leave()  # It may have ended before it had a command.
+
+    @contextmanager
+    def running(self, command: JobCommand) -> Iterator[tuple["Seat", None]]:
+        assert isinstance(command, Train)
+        with self._stack.changed:
+            self.command = command
+            self._stack.changed.notify_all()
+            self._stack.changed.wait_for(lambda: self._stack.has_started)
+        try:
+            yield self, None
+        except BaseException:
+            self.kill()
+            raise
+        finally:
+            self._leave()
+
+    def send(self, command: Stop) -> None:
+        self._stack.stop(self, command)
+
+    def kill(self) -> None:
+        if not self._is_killed:
+            self._is_killed = True
+            self._stack.abandon(self)
+            self.inbox.put(Exited(-signal.SIGKILL))
+
+    def _leave(self) -> None:
+        self.is_left = True
+        self._stack.note_leaving()
+
+    def deliver(self, event: Event | Exited) -> None:
+        while self.inbox.qsize() >= BACKLOG and not self.is_left:
+            time.sleep(0.1)
+        if not self.is_left:
+            self.inbox.put(event)
