@@ -12,12 +12,15 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 
 from normlab import Client
 from tests.release.imports import importable_names
 from tests.release.names import public_names
 from tests.support.live import LiveService
 from tests.support.specs import tiny_spec
+from tests.support.tables import price_table
+from tests.support.tracked import FINDING, LAYER, SUCCEEDED, Reporter, progress
 
 VERSIONS = Path(__file__).parent / "versions"
 RUN_PARTS = [
@@ -28,6 +31,7 @@ RUN_PARTS = [
     "/checkpoints",
     "/network",
     "/confusion-matrix",
+    "/evaluation",
 ]
 SMALL_PRESETS = [
     {"type": "mlp", "hidden_channels": [4], "dropout": 0.1},
@@ -49,6 +53,30 @@ def add_datasets(client, folder):
     client.add_dataset(folder / "table.csv", "table", label="label")
     np.savez(folder / "images.npz", x=random.integers(256, size=(60, 4, 4), dtype=np.uint8), y=[0, 1] * 30)
     client.add_dataset(folder / "images.npz", "images")
+
+
+def add_other_kinds(service, client, folder):
+    """A regression with its prediction and its continuation, a tuned stack, and a tracked run."""
+    (folder / "prices.csv").write_text(price_table())
+    client.add_dataset(folder / "prices.csv", "prices", label="price", task="regression")
+    run_id = service.train(tiny_spec(10, dataset="prices"))["id"]
+    service.api.post(f"/runs/{run_id}/predictions?wait=60", content=price_table(20)).raise_for_status()
+    service.train(tiny_spec(10, dataset="prices", network={"start_from": {"run": run_id}}))
+    tune = {"training.optimizer.lr": [0.01, 0.1]}
+    for run_id in service.submit(
+        tiny_spec(100, dataset="table", training={"batch_size": 8}, seeds=[0, 1], tune=tune)
+    ):
+        service.wait_for(run_id)
+    tracked = Reporter(service.api, parameters={"lr": 0.1}, tags=["kept"], notes="From a loop.")
+    weights = safetensors.numpy.save({"bn.weight": np.ones(2, np.float32)})
+    service.api.put(f"{tracked.path}/checkpoints/last?step=2", content=weights).raise_for_status()
+    statistics = {"kind": "statistics", "step": 2, "layers": [LAYER | {"layer": "norm"}]}
+    tracked.send(
+        progress({"val/loss": {1: 0.9, 2: 0.7}}),
+        statistics,
+        {"kind": "finding", "finding": FINDING},
+        SUCCEEDED,
+    )
 
 
 def add_runs(service):
@@ -73,6 +101,7 @@ def stored_answers(service):
     paths += [f"/datasets/{each['name']}/preview" for each in service.get("/datasets")["items"]]
     paths += [f"/experiments/{each['id']}/summary" for each in service.get("/experiments")["items"]]
     paths += [f"/runs/{run['id']}{part}" for run in service.get("/runs")["items"] for part in RUN_PARTS]
+    paths += ["/predictions/1"]
     return {path: answer.json() for path in paths if (answer := service.api.get(path)).is_success}
 
 
@@ -84,8 +113,12 @@ def main():
     target = VERSIONS / version("normlab")
     target.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as scratch:
-        with LiveService(Path(scratch)) as service, Client(service.url) as client:
+        with (
+            LiveService(Path(scratch), worker_cores=1, prediction_hours=87_600) as service,
+            Client(service.url) as client,
+        ):
             add_datasets(client, Path(scratch))
+            add_other_kinds(service, client, Path(scratch))
             add_runs(service)
         database = service.data_dir / "normlab.sqlite"
         with closing(sqlite3.connect(database, isolation_level=None)) as connection:

@@ -5,7 +5,7 @@ import io
 import json
 import re
 import shutil
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import jsonschema
 import pytest
@@ -52,6 +52,8 @@ def test_every_answer_is_as_it_was(opened):
 def test_every_run_has_its_page_its_log_and_a_spec_that_is_still_valid(opened):
     for run in opened.get("/runs")["items"]:
         assert opened.api.get(f"{opened.url}/runs/{run['id']}").is_success
+        if run["kind"] == "tracked":
+            continue
         assert opened.post("/experiments/validate", run["spec"])["total_steps"] == run["total_steps"]
         if run["status"] in ("succeeded", "failed"):
             assert "Training" in opened.run_log(run["id"])
@@ -65,7 +67,8 @@ def test_every_dataset_passes_its_check(opened):
 
 
 def test_every_run_that_succeeded_has_its_scores_and_its_rank(opened):
-    runs = opened.get("/runs", status="succeeded", order_by="val_rank")["items"]
+    ranked = opened.get("/runs", status="succeeded", order_by="val_rank")["items"]
+    runs = [run for run in ranked if run["dataset"] in ("table", "images")]
     scores = [run["score"] for run in runs]
 
     assert scores == sorted(scores, reverse=True)
@@ -85,6 +88,8 @@ def test_every_checkpoint_downloads_and_its_two_formats_agree(opened, tmp_path):
             for file in checkpoint["files"]:
                 files[file["name"]] = opened.download(run["id"], file["name"], checkpoint["ref"])
                 assert hashlib.sha256(files[file["name"]]).hexdigest() == file["sha256"]
+            if run["kind"] == "tracked":
+                continue
             (tmp_path / "model.safetensors").write_bytes(files["model.safetensors"])
             x = torch.ones(3, *json.loads(files["model.json"])["input_shape"])
 
@@ -141,13 +146,18 @@ def test_its_paused_run_goes_on(working):
     assert working.wait_for(paused["id"])["resumed_from_step"] == paused["step"] > 0
 
 
-def test_its_checkpoints_predict_for_raw_data_as_their_exported_models_do(working, tmp_path):
+def test_its_checkpoints_predict_for_raw_data_as_their_exported_models_do(release, working, tmp_path):
     run_id = working.get("/runs", status="succeeded", dataset="table", order_by="id")["items"][0]["id"]
     exported = torch.export.load(io.BytesIO(working.download(run_id, "model.pt2"))).module()
     expected = exported(torch.tensor([[0.25, 2], [torch.nan, 0]])).softmax(1)[:, 1].tolist()
     (tmp_path / "new.csv").write_text("kind,size\nz,0.25\nx,NA\n")
 
-    with Client(working.url) as client, pytest.warns(UserWarning, match="stored by normlab 0.1.0"):
+    warns = (
+        pytest.warns(UserWarning, match="stored by normlab 0.1.0")
+        if release.name == "0.1.0"
+        else nullcontext()
+    )
+    with Client(working.url) as client, warns:
         found = client.predict(run_id, tmp_path / "new.csv", ref="best")
     assert found["probability_b"] == pytest.approx(expected, abs=1e-6)
 
@@ -156,10 +166,15 @@ def test_its_specs_train_again_and_their_answers_have_every_value_that_they_had(
     recorded = json.loads((working.data_dir / "answers.json").read_text())
     runs = [run for path, run in recorded.items() if re.fullmatch(r"/runs/\d+", path)]
     overviews = {each["id"]: each for each in recorded["/experiments"]["items"]}
-    ended = [run for run in runs if run["status"] in ("succeeded", "failed")]
+    ended = [
+        run
+        for run in runs
+        if run["status"] in ("succeeded", "failed") and run["spec"] and not run.get("tuned")
+    ]
 
     assert len(ended) >= 7
     for old in ended:
+        old |= {"reruns": None, "continued_by": None}
         new = working.train(old["spec"], old["status"])
         assert new["dataset_hash"] == old["dataset_hash"]
         paths = {f"/runs/{old['id']}{part}": f"/runs/{new['id']}{part}" for part in RUN_PARTS}
