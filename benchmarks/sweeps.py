@@ -4,7 +4,8 @@
 
 Each sweep has four learning rates of AdamW, on `digits`. The service is timed from the submission to the last
 result, with validation, statistics, diagnosis and export, once with stacking and once without. The script is
-the plain loop of PyTorch's tutorials: it only trains, with the data already scaled and in memory.
+the plain loop of PyTorch's tutorials: it only trains, with the data already scaled and in memory. Its runs
+all take as long, so a few are timed and the sum is scaled up.
 """
 
 import argparse
@@ -64,13 +65,14 @@ CASES = {
 }
 
 
-def script(case: Case, steps: int, seeds: int) -> float:
+def script(case: Case, steps: int, runs: int) -> float:
+    """Seconds for each run."""
     digits = load_digits()
     images, labels = torch.tensor(digits.images[:, None]).float(), torch.tensor(digits.target)
     images = (images - images.mean()) / images.std()
     whole = len(labels) // case.batch_size * case.batch_size
     started = time.perf_counter()
-    for rate, seed in itertools.product(RATES, range(seeds)):
+    for seed, rate in zip(range(runs), itertools.cycle(RATES)):
         torch.manual_seed(seed)
         model = case.build(case.width)
         optimizer = torch.optim.AdamW(model.parameters(), rate)
@@ -81,7 +83,7 @@ def script(case: Case, steps: int, seeds: int) -> float:
             loss.backward()
             optimizer.step()
             loss.item()
-    return time.perf_counter() - started
+    return (time.perf_counter() - started) / runs
 
 
 def service(client: Client, case: Case, steps: int, seeds: int, stack: bool) -> float:
@@ -94,8 +96,7 @@ def service(client: Client, case: Case, steps: int, seeds: int, stack: bool) -> 
         "sweep": {"training.optimizer.lr": RATES},
     }
     started = time.perf_counter()
-    experiment = client.submit(spec)
-    runs = [client.wait(run.id) for run in experiment.runs]
+    runs = client.wait(client.submit(spec).id).runs
     seconds = time.perf_counter() - started
     assert {run.status for run in runs} == {"succeeded"}
     return seconds
@@ -106,6 +107,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--script-runs", type=int, default=4, help="how many of its runs are timed")
     options = parser.parse_args()
     print("| Network and batch | Script | One by one | Stacked | Sooner than the script | Than one by one |")
     print("| --- " * 6 + "|")
@@ -116,8 +118,8 @@ def main() -> None:
             service(
                 client, case, steps=10, seeds=2, stack=False
             )  # Compiles the kernels, and traces the export.
-            script(case, steps=10, seeds=1)
-            plain = script(case, options.steps, options.seeds)
+            script(case, steps=10, runs=1)
+            plain = script(case, options.steps, options.script_runs) * len(RATES) * options.seeds
             alone, stacked = (
                 service(client, case, options.steps, options.seeds, stack) for stack in (False, True)
             )

@@ -1,5 +1,5 @@
 # Should I freeze batch norm when I fine-tune? ResNet-18 on the ants and bees of PyTorch's transfer-learning
-# tutorial. The images are small and the steps few, so that a CPU can run it.
+# tutorial. The images are small and the epochs few, so that a CPU can run it.
 #
 #   normlab models fetch timm/resnet18.a1_in1k
 #   normlab datasets add hymenoptera_data --name ants-and-bees --image-size 96 --fit crop
@@ -10,8 +10,8 @@ network:
   pretrained: resnet18.a1_in1k
   image_size: 64
 training:
-  steps: 30
-  optimizer: {type: adamw, lr: 0.002, backbone_lr_factor: 0.1}
+  epochs: 4
+  optimizer: {type: adamw, lr: 0.002, base_batch_size: 32, backbone_lr_factor: 0.1}
   random_resized_crop: {scale: [0.5, 1]}
   random_horizontal_flip: {p: 0.5}
 resources: {threads: 1}

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic
 
-from sqlalchemy import ColumnElement, exists, or_, select, union
+from sqlalchemy import ColumnElement, Select, exists, or_, select, union
 from sqlalchemy.orm import Session
 
 from normlab.records import StopRequest
@@ -29,17 +30,25 @@ class Lease(Generic[J]):
 
     def hold(self, session: Session) -> J:
         """Lock the job for this transaction and renew the lease."""
-        job = session.scalar(select(type(self.job)).where(*self._still_ours()).with_for_update())
+        job = session.scalar(self._locked_job)
         if job is None:
             raise LeaseLost
         job.lease_expires_at = now(self.seconds)
         return job
 
     def stop_request(self, session: Session) -> StopRequest | None:
-        row = session.execute(select(type(self.job).stop_request).where(*self._still_ours())).first()
+        row = session.connection().execute(self._stop_request).first()
         if row is None:
             raise LeaseLost
         return row[0]
+
+    @cached_property
+    def _locked_job(self) -> Select[J]:
+        return select(type(self.job)).where(*self._still_ours()).with_for_update()
+
+    @cached_property
+    def _stop_request(self) -> Select[StopRequest | None]:
+        return select(type(self.job).stop_request).where(*self._still_ours())
 
     def _still_ours(self) -> tuple[ColumnElement[bool], ...]:
         table = type(self.job)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sqlalchemy import case, delete, func, insert, select
+from sqlalchemy import bindparam, case, delete, func, insert, select
 from sqlalchemy.orm import Session
 
 from normlab.records import Series
@@ -17,6 +17,18 @@ POINTS_PER_BLOCK = 1024
 
 Points = NDArray[Any]
 
+# Built once, since that takes longer than running them.
+_OF_SERIES = (MetricBlock.run_id == bindparam("of_run"), MetricBlock.name == bindparam("series"))
+_START = select(func.max(MetricBlock.first_step)).where(
+    *_OF_SERIES, MetricBlock.first_step <= bindparam("first")
+)
+_TOUCHED = MetricBlock.first_step.between(
+    func.coalesce(_START.correlate(None).scalar_subquery(), bindparam("first")), bindparam("last")
+)
+_TAKE_BLOCKS = delete(MetricBlock).where(*_OF_SERIES, _TOUCHED).returning(MetricBlock.points)
+"""The block in or after which the first point falls, and those up to the last point: usually one."""
+_ADD_BLOCKS = insert(MetricBlock)
+
 
 def append(session: Session, run_id: int, name: str, series: Series) -> None:
     """Add points in any order. The latest at a step counts, so a repeated write changes nothing."""
@@ -25,22 +37,14 @@ def append(session: Session, run_id: int, name: str, series: Series) -> None:
     if not len(points):
         return
 
-    # The block in or after which the first point falls, and those up to the last point: usually one.
-    first, last = int(points["step"].min()), int(points["step"].max())
-    of_series = (MetricBlock.run_id == run_id, MetricBlock.name == name)
-    start = select(func.max(MetricBlock.first_step)).where(*of_series, MetricBlock.first_step <= first)
-    touched = MetricBlock.first_step.between(
-        func.coalesce(start.correlate(None).scalar_subquery(), first), last
-    )
-    stored = session.scalars(
-        delete(MetricBlock).where(*of_series, touched).returning(MetricBlock.points),
-        execution_options={"synchronize_session": False},
-    )
-
+    span = {"first": int(points["step"].min()), "last": int(points["step"].max())}
+    stored = session.connection().scalars(_TAKE_BLOCKS, {"of_run": run_id, "series": name, **span})
     latest_first = np.concatenate([_unpack(b"".join(stored)), points])[::-1]
     points = latest_first[np.unique(latest_first["step"], return_index=True)[1]]
     blocks = np.split(points, range(POINTS_PER_BLOCK, len(points), POINTS_PER_BLOCK))
-    session.execute(insert(MetricBlock), [{"run_id": run_id, "name": name, **_pack(each)} for each in blocks])
+    session.connection().execute(
+        _ADD_BLOCKS, [{"run_id": run_id, "name": name, **_pack(each)} for each in blocks]
+    )
 
 
 def drop_after(session: Session, run_id: int, step: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import safetensors.numpy
-from sqlalchemy import delete, func, insert, select
+from sqlalchemy import bindparam, delete, func, insert, select
 from sqlalchemy.orm import Session
 
 from normlab.answers import LayerHistory, RecordedLayer
@@ -13,17 +13,21 @@ from normlab.errors import NotFound
 from normlab.records import LayerStatistics
 from normlab.service.store.tables import LayerSnapshot
 
+# Built once, since that takes longer than running them.
+_DROP_STEP = delete(LayerSnapshot).filter_by(run_id=bindparam("of_run"), step=bindparam("at_step"))
+_ADD_LAYERS = insert(LayerSnapshot)
+
 
 def record(session: Session, run_id: int, step: int, layers: Sequence[LayerStatistics]) -> None:
     """Store one step's snapshot, in place of any earlier one of that step."""
-    session.execute(delete(LayerSnapshot).filter_by(run_id=run_id, step=step))
+    session.connection().execute(_DROP_STEP, {"of_run": run_id, "at_step": step})
     rows = [
         {"run_id": run_id, "step": step, "position": position, "vectors": _pack(layer.series)}
         | layer.model_dump(include={"layer", "type", "channels"})
         for position, layer in enumerate(layers)
     ]
     if rows:
-        session.execute(insert(LayerSnapshot), rows)
+        session.connection().execute(_ADD_LAYERS, rows)
 
 
 def drop_after(session: Session, run_id: int, step: int) -> None:
