@@ -70,6 +70,14 @@ def test_a_second_press_after_a_lost_answer_queues_nothing_but_a_later_visit_doe
         page.go_back()
 
 
+def test_a_datasets_button_queues_one_comparison(page, service):
+    page.goto("/datasets/digits")
+    page.get_by_role("button", name="Compare norms").dblclick()
+    page.wait_for_url("/experiments/*")
+    (experiment,) = service.get("/experiments", search="Norms for digits")["items"]
+    service.api.delete(f"/experiments/{experiment['id']}").raise_for_status()
+
+
 def test_ticks_outlast_pages_and_filters_and_stop_at_the_limit(page, service):
     first, *_, last = service.submit(tiny_spec(seeds=list(range(52))))
     page.goto("/runs")

@@ -130,6 +130,14 @@ def test_the_same_few_samples_in_every_seed_settle_nothing(further, standing):
     assert standings(comparison)["none"] == standing
 
 
+def test_a_wide_gap_that_two_seeds_cannot_prove_is_no_tie():
+    scores = {("batch_norm",): [0.983, 0.985], ("none",): [0.503, 0.772]}
+
+    (comparison,) = summarize(runs_of([NORM], scores)).comparisons
+
+    assert standings(comparison) == {"batch_norm": "unclear", "none": "unclear"}
+
+
 def test_an_erratic_variant_is_not_called_tied_and_does_not_blur_the_others():
     scores = {("batch_norm",): 0.9, ("group_norm",): 0.85, ("none",): 0.8, ("l2_norm",): [0.88, 0.1, 0.87]}
 

@@ -14,6 +14,9 @@ from normlab.summary.roles import Roles, grouped, key_of, name_of
 
 Standing = Literal["best", "tied", "behind", "unclear", "alone", "unscored"]
 
+# Of the leader's score. An interval wide enough to hide a larger gap shows too few seeds, and no tie.
+WIDEST_TIE = 0.1
+
 
 class Contender(Record):
     item: int
@@ -132,7 +135,8 @@ def _judge(contenders: list[Contender], variants: list[Variant], metric: Metric,
             continue
         other.ci95 = behind - margin, behind + margin
         is_steady = variant not in differences.erratic and len(variant.seeds) >= len(variants[0].seeds)
-        other.standing = "behind" if behind > margin else "tied" if is_steady else "unclear"
+        is_close = behind <= WIDEST_TIE * abs(lead)
+        other.standing = "behind" if behind > margin else "tied" if is_steady and is_close else "unclear"
     standings = {other.standing for other in others}
     leader.standing = "best" if standings == {"behind"} else "tied" if "tied" in standings else "unclear"
 
