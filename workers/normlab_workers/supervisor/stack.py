@@ -24,17 +24,17 @@ from normlab_workers.supervisor.process import JobProcess
 
 def run_stack(host: OwnProcess, attempts: Sequence[Callable[[Host], None]]) -> None:
     """Returns once every attempt has ended."""
-    stack = Stack(len(attempts))
+    shared = SharedProcess(len(attempts))
     with ThreadPoolExecutor(len(attempts), "seat") as threads:
         futures = [
-            threads.submit(seat.lend, attempt) for seat, attempt in zip(stack.seats, attempts, strict=True)
+            threads.submit(seat.lend, attempt) for seat, attempt in zip(shared.seats, attempts, strict=True)
         ]
-        stack.run(host)
+        shared.run(host)
     for future in futures:
         future.result()
 
 
-class Stack:
+class SharedProcess:
     """Starts its process once every seat is taken or given up, and passes each event on to its seat."""
 
     def __init__(self, size: int) -> None:
@@ -103,12 +103,12 @@ class Stack:
 class Seat:
     """To its attempt it is both a host and a process, which can be stopped and killed without the others."""
 
-    def __init__(self, stack: Stack, pace: Pace) -> None:
+    def __init__(self, shared: SharedProcess, pace: Pace) -> None:
         self.pace = pace
         self.inbox = Inbox()
         self.command: Train | None = None
         self.is_left = False
-        self._stack = stack
+        self._shared = shared
         self._is_killed = False
 
     def lend(self, attempt: Callable[[Host], None]) -> None:
@@ -120,10 +120,10 @@ class Seat:
     @contextmanager
     def running(self, command: JobCommand) -> Iterator[tuple["Seat", None]]:
         assert isinstance(command, Train)
-        with self._stack.changed:
+        with self._shared.changed:
             self.command = command
-            self._stack.changed.notify_all()
-            self._stack.changed.wait_for(lambda: self._stack.has_started)
+            self._shared.changed.notify_all()
+            self._shared.changed.wait_for(lambda: self._shared.has_started)
         try:
             yield self, None
         except BaseException:
@@ -133,17 +133,17 @@ class Seat:
             self._leave()
 
     def send(self, command: Stop) -> None:
-        self._stack.stop(self, command)
+        self._shared.stop(self, command)
 
     def kill(self) -> None:
         if not self._is_killed:
             self._is_killed = True
-            self._stack.abandon(self)
+            self._shared.abandon(self)
             self.inbox.put(Exited(-signal.SIGKILL))
 
     def _leave(self) -> None:
         self.is_left = True
-        self._stack.note_leaving()
+        self._shared.note_leaving()
 
     def deliver(self, event: Event | Exited) -> None:
         while self.inbox.qsize() >= BACKLOG and not self.is_left:
