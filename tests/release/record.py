@@ -122,7 +122,8 @@ def main():
             add_runs(service)
         database = service.data_dir / "normlab.sqlite"
         with closing(sqlite3.connect(database, isolation_level=None)) as connection:
-            connection.execute("UPDATE runs SET worker = 'worker' WHERE worker IS NOT NULL")  # Not this host.
+            for table in ("runs", "predictions"):  # Not this host's name.
+                connection.execute(f"UPDATE {table} SET worker = 'worker' WHERE worker IS NOT NULL")
             connection.execute("VACUUM")
         with zipfile.ZipFile(target / "data.zip", "w", zipfile.ZIP_DEFLATED) as archive:
             for path in [database, *sorted((service.data_dir / "files").rglob("*"))]:
