@@ -64,7 +64,7 @@ class RunAttempt(Attempt[Run]):
         return TrialOrders(completed_curves=self._journal.write(trials.completed_curves))
 
     def _record(self, events: Sequence[Report]) -> None:
-        self._journal.record(events)
+        self._journal.record(*events)
 
     def _leaves_process_sound(self, outcome: Outcome) -> bool:
         return not isinstance(outcome, Failed) or outcome.code == "diverged"

@@ -28,7 +28,7 @@ class RunJournal(Journal[Run]):
         self._serials = itertools.count(1)
         self._first_progress: tuple[float, int] | None = None
 
-    def record(self, events: Sequence[protocol.Report]) -> None:
+    def record(self, *events: protocol.Report) -> None:
         """Any that hands over files comes after the notes."""
         if notes := [event for event in events if isinstance(event, protocol.Note)]:
             self.write(lambda session, run: self._keep_notes(session, run, notes))
