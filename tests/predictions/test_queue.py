@@ -139,7 +139,9 @@ def test_a_large_prediction_takes_what_is_free_and_never_waits_for_a_run():
         capacity = Capacity(cores=4, gpus=gpus, max_cpu_runs=8, memory_bytes=PLENTY)
         for threads in runs:
             queue = next(queue for queue, _ in capacity.openings() if queue.table is Run)
-            capacity.allocate(queue, Run(threads=threads, ranks=1))
+            capacity.allocate(
+                queue, Run(threads=threads, ranks=1, cpu_memory_bytes=0, gpu_host_memory_bytes=0)
+            )
         assert {SMALL_PREDICTIONS, OTHER_PREDICTIONS} <= {queue for queue, _ in capacity.openings()}
         allocation = capacity.allocate(OTHER_PREDICTIONS, Prediction())
         assert OTHER_PREDICTIONS not in {queue for queue, _ in capacity.openings()}
