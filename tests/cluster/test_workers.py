@@ -47,10 +47,14 @@ def run_id(service, undisturbed):
 def assert_every_worker_takes_a_run(service):
     """The runs never end, so a worker that sat idle while one waited would do so for good."""
     experiment = service.post("/experiments", tiny_spec(ENDLESS, seeds=[0, 1, 2]))
-    runs = [service.wait_until(run["id"], lambda run: run["step"] > 0) for run in experiment["runs"]]
-    assert len({run["worker"] for run in runs}) == 3
+
+    def training_workers():
+        runs = (service.get(f"/runs/{run['id']}") for run in experiment["runs"])
+        return {run["worker"] for run in runs if run["status"] == "running" and run["step"] > 0}
+
+    eventually(lambda: len(training_workers()) == 3, training_workers)
     service.post(f"/experiments/{experiment['id']}/cancel")
-    for run in runs:
+    for run in experiment["runs"]:
         service.wait_for(run["id"], "cancelled")
 
 
@@ -126,6 +130,27 @@ def test_another_worker_takes_over(cluster, service, run_id, undisturbed, stop_s
     assert [each["cause"] for each in service.get(f"/runs/{run_id}")["interruptions"]] == [cause]
     eventually(lambda: all(map(is_gone, family)), "the worker's processes to end")
     worker.start()
+
+
+def test_a_stack_is_shared_with_workers_that_come_later(cluster, service):
+    late = cluster.workers[1:]
+    for worker in late:
+        worker.stop()
+    experiment = service.post("/experiments", tiny_spec(ENDLESS, seeds=[0, 1, 2]))
+    run_ids = [run["id"] for run in experiment["runs"]]
+    assert service.wait_until(run_ids[0], lambda run: run["step"] > 0)["stack_size"] == 3
+
+    for worker in late:
+        worker.start()
+    runs = [service.wait_until(each, lambda run: run["stack_size"] == 1) for each in run_ids]
+    service.post(f"/experiments/{experiment['id']}/cancel")
+
+    assert len({run["worker"] for run in runs}) == 3
+    for run_id in run_ids:
+        for interruption in service.wait_for(run_id, "cancelled")["interruptions"]:
+            assert interruption["cause"] == "pause"
+            assert interruption["resumed_from_step"] in (interruption["step"], None)
+        assert "Its stack is shared out anew" in service.run_log(run_id)
 
 
 def test_a_worker_back_from_a_freeze_overwrites_nothing(cluster, service, run_id, undisturbed):

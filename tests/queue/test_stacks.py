@@ -3,24 +3,26 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from normlab.service.queue import claims, transitions
-from normlab.service.queue.stacks import LARGEST_STACK, added_memory, claim_companions
+from normlab.service.queue.stacks import LARGEST_STACK, added_memory, claim_companions, is_hoarding
 from normlab.service.store import workers
 from tests.queue.test_claims import LARGE
 from tests.support.stores import PLENTY, change, queue_runs, read
 
 STEPS = 200
+CPU_RUNS = claims.cpu_runs(cores=2, gpus=0, memory_bytes=PLENTY)
 
 
-def announce(store, cores, name="worker"):
+def announce(store, cores, name="worker", gpus=0, memory_bytes=PLENTY):
     with store.database.writing() as session:
-        workers.announce(session, name, cores=cores, gpus=0, memory_bytes=PLENTY, devices=[], seconds=600)
+        workers.announce(
+            session, name, cores=cores, gpus=gpus, memory_bytes=memory_bytes, devices=[], seconds=600
+        )
 
 
 def claim_stack(store, free_memory=PLENTY):
-    queue = claims.cpu_runs(cores=2, gpus=0, memory_bytes=PLENTY)
     with store.database.writing() as session:
-        first = claims.claim(session, queue, 2, free_memory, "worker", 60)
-        runs = [first, *claim_companions(session, queue, first, False, free_memory, 60)] if first else []
+        first = claims.claim(session, CPU_RUNS, 2, free_memory, "worker", 60)
+        runs = [first, *claim_companions(session, CPU_RUNS, first, False, free_memory, 60)] if first else []
         return [run.id for run in runs]
 
 
@@ -83,6 +85,35 @@ def test_a_run_that_crashed_goes_on_alone_and_the_others_together(store):
         change(store, run_id, transitions.interrupt, cause, "")
     assert drain(store) == [run_ids[:1], run_ids[1::2], run_ids[2:3]]
     assert read(store, run_ids[0]).stack_size == 1
+
+
+@pytest.mark.parametrize(
+    ("seconds_left", "waiting", "spare_memory", "other_worker", "expected"),
+    [
+        ((60, 60), 0, 0, {}, True),
+        ((60, 60), 0, PLENTY, None, True),
+        ((60, 60), 0, 0, None, False),
+        ((60, 60), 1, PLENTY, {}, False),
+        ((60, 5), 0, PLENTY, {}, False),
+        ((60, 60), 0, 0, {"memory_bytes": 1}, False),
+        ((60, 60), 0, 0, {"gpus": 1}, False),
+    ],
+)
+def test_a_stack_hoards_if_it_is_long_and_a_like_place_has_nothing_to_do(
+    store, seconds_left, waiting, spare_memory, other_worker, expected
+):
+    announce(store, 1)
+    queue_runs(store, 2, steps=STEPS)
+    run_ids = claim_stack(store)
+    for run_id, seconds in zip(run_ids, seconds_left, strict=True):
+        change(store, run_id, seconds_left=seconds)
+    if waiting:
+        queue_runs(store, waiting)
+    if other_worker is not None:
+        announce(store, 1, "other", **other_worker)
+    stack = [read(store, run_id) for run_id in run_ids]
+    with store.database.reading() as session:
+        assert is_hoarding(session, CPU_RUNS, stack, False, spare_memory) is expected
 
 
 def test_racing_workers_claim_each_run_once(store):

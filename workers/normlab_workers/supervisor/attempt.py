@@ -115,6 +115,8 @@ class Attempt(ABC, Generic[J]):
             return self._interrupt("crash", self._explain(ending))
         if self._watch.reason == "shutdown":
             return self._interrupt("shutdown", "Its worker was shut down.")
+        if self._watch.reason is None:
+            return self._interrupt("pause", "Its stack is shared out anew, since a core or GPU was idle.")
         return self._interrupt("pause", "It was paused.")
 
     def _follow(self, job: Running, write_seconds: float) -> Outcome | Exited:

@@ -3,13 +3,14 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from normlab.service.context import Service
 from normlab.service.queue import claims
-from normlab.service.queue.stacks import claim_companions
+from normlab.service.queue.stacks import claim_companions, is_hoarding
 from normlab.service.store.database import OUTAGES, describe_outage
 from normlab.service.store.tables import Job, Prediction, Run
 from normlab.spec.memory import PROCESS_BYTES
@@ -99,10 +100,19 @@ class Dispatcher:
             if len(jobs) == 1:
                 self._attempt(jobs[0], host, allocation)
             else:
-                run_stack(host, [partial(self._attempt, job, allocation=allocation) for job in jobs])
+                attempts = [partial(self._attempt, job, allocation=allocation) for job in jobs]
+                run_stack(host, attempts, partial(self._is_hoarding, jobs, allocation))
         finally:
             self._capacity.release(allocation)
             self._job_ended.set()
+
+    def _is_hoarding(self, jobs: list[Job], allocation: Allocation) -> bool:
+        queue, stack = allocation.queue, [job for job in jobs if isinstance(job, Run)]
+        has_place = queue in dict(self._capacity.openings())
+        spare_memory = self._capacity.free_memory() if has_place else 0
+        with suppress(*OUTAGES), self._service.database.reading() as session:
+            return is_hoarding(session, queue, stack, bool(allocation.gpus), spare_memory)
+        return False
 
     def _attempt(self, job: Job, host: Host, allocation: Allocation) -> None:
         ATTEMPTS[type(job)](self._service, job, self.stopping).run(host, allocation, self._scratch)

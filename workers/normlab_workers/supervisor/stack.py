@@ -21,15 +21,31 @@ from normlab_workers.supervisor.hosts import Host, OwnProcess, Pace
 from normlab_workers.supervisor.inbox import BACKLOG, Exited, Inbox
 from normlab_workers.supervisor.process import JobProcess
 
+LOOK_AROUND_SECONDS = 2
 
-def run_stack(host: OwnProcess, attempts: Sequence[Callable[[Host], None]]) -> None:
+
+def run_stack(
+    host: OwnProcess, attempts: Sequence[Callable[[Host], None]], is_hoarding: Callable[[], bool]
+) -> None:
     """Returns once every attempt has ended."""
-    shared = SharedProcess(len(attempts))
-    with ThreadPoolExecutor(len(attempts), "seat") as threads:
+    shared, ended = SharedProcess(len(attempts)), threading.Event()
+
+    def disband_if_hoarding() -> None:
+        was_hoarding = False  # One look could fall between two jobs of a busy worker.
+        while not ended.wait(LOOK_AROUND_SECONDS):
+            if (is_now := is_hoarding()) and was_hoarding:
+                shared.disband()
+            was_hoarding = is_now
+
+    with ThreadPoolExecutor(len(attempts) + 1, "stack") as threads:
         futures = [
             threads.submit(seat.lend, attempt) for seat, attempt in zip(shared.seats, attempts, strict=True)
         ]
-        shared.run(host)
+        futures.append(threads.submit(disband_if_hoarding))
+        try:
+            shared.run(host)
+        finally:
+            ended.set()
     for future in futures:
         future.result()
 
@@ -63,6 +79,12 @@ class SharedProcess:
         with self.changed:
             if self._process is not None:
                 self._process.send(stop.model_copy(update={"member": self._seated.index(seat)}))
+
+    def disband(self) -> None:
+        """Every run saves its state and goes back to the queue, from which they are shared out anew."""
+        with self.changed:
+            if self._process is not None:
+                self._process.send(Stop(resumable=True))
 
     def abandon(self, seat: "Seat") -> None:
         """The others go on. The process may be stuck or unsound, and is killed after the last of them."""

@@ -1,16 +1,20 @@
-"""The runs that a worker takes along with one that it has claimed, to train them as one stack."""
+"""Which runs a worker takes along with one that it has claimed, as one stack, and when it hands them back."""
 
 import math
+from collections.abc import Sequence
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from normlab.service.queue.claims import JobQueue, lease
+from normlab.service.queue.leases import holders
 from normlab.service.store.tables import Job, Run
 from normlab.service.store.workers import list_workers
 from normlab.spec.memory import PROCESS_BYTES
 
 LARGEST_STACK = 32
+# With less than this to go, stopping and starting again costs about what another core would save.
+WORTH_SHARING_SECONDS = 15
 
 
 def claim_companions(
@@ -20,8 +24,7 @@ def claim_companions(
     if first.stack_key is None or first.crashes_in_a_row:
         return []
     assert first.worker is not None
-    own = first.gpu_host_memory_bytes if on_gpu else first.cpu_memory_bytes
-    fitting = 1 + max(free_memory - own, 0) // added_memory(first)
+    fitting = 1 + max(free_memory - _own_memory(first, on_gpu), 0) // added_memory(first)
     size = min(_fair_share(session, queue, on_gpu), fitting, LARGEST_STACK)
     alike = (
         select(Run.id)
@@ -42,9 +45,33 @@ def claim_companions(
     return sorted(companions, key=lambda run: run.id)
 
 
+def is_hoarding(
+    session: Session, queue: JobQueue[Job], stack: Sequence[Run], on_gpu: bool, spare_memory: int
+) -> bool:
+    """Whether some of the stack could train on a core or GPU that idles for want of work.
+
+    `spare_memory` is what the stack's own worker has for another run: 0 if it has no place for one.
+    """
+    first = stack[0]
+    lasting = select(func.count()).where(
+        Run.id.in_([run.id for run in stack]),
+        Run.worker == first.worker,
+        Run.seconds_left > WORTH_SHARING_SECONDS,
+    )
+    if session.execute(lasting).scalar_one() < 2 or session.scalar(queue.head(Run.id)):
+        return False
+    busy = holders(session)
+    idle = [each for each in list_workers(session) if each.name not in busy and bool(each.gpus) == on_gpu]
+    return _own_memory(first, on_gpu) <= max([spare_memory, *(worker.memory_bytes for worker in idle)])
+
+
 def added_memory(run: Run) -> int:
     """What it takes in a process that is there already."""
     return max(run.cpu_memory_bytes - PROCESS_BYTES, 1)
+
+
+def _own_memory(run: Run, on_gpu: bool) -> int:
+    return run.gpu_host_memory_bytes if on_gpu else run.cpu_memory_bytes
 
 
 def _fair_share(session: Session, queue: JobQueue[Job], on_gpu: bool) -> int:

@@ -100,7 +100,8 @@ def interrupt(session: Session, run: Run, cause: InterruptionCause, explanation:
     else:
         status: Status = "paused" if run.stop_request == "pause" else "queued"
         message = f"Interrupted at step {run.step:,}, and now {status}. {explanation}"
-        _enter(session, run, status, f"Paused at step {run.step:,}." if cause == "pause" else message)
+        as_asked = cause == "pause" and status == "paused"
+        _enter(session, run, status, f"Paused at step {run.step:,}." if as_asked else message)
 
 
 def fall_silent(session: Session, run: Run) -> None:
