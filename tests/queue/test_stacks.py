@@ -106,7 +106,7 @@ def test_a_stack_hoards_if_it_is_long_and_a_like_place_has_nothing_to_do(
     queue_runs(store, 2, steps=STEPS)
     run_ids = claim_stack(store)
     for run_id, seconds in zip(run_ids, seconds_left, strict=True):
-        change(store, run_id, seconds_left=seconds)
+        change(store, run_id, lambda _, run, left: setattr(run, "seconds_left", left), seconds)
     if waiting:
         queue_runs(store, waiting)
     if other_worker is not None:
