@@ -95,6 +95,14 @@ def test_severity_follows_the_cost(findings, running, severity):
     assert f"{running:.1%}" in finding.message
 
 
+@pytest.mark.parametrize(
+    ("mean", "words"), [(0.004, "are only slightly off."), (0.5, "are off: the mean by 0.50 standard")]
+)
+def test_a_costly_gap_is_never_worded_as_none(findings, mean, words):
+    (finding,) = findings(measured(layer(running_mean=[mean] * 4), running=0.7))
+    assert words in finding.message
+
+
 def test_a_few_validation_samples_are_luck(findings):
     (finding,) = findings(measured(layer(running_mean=[0.5] * 4), running=0.8, val_samples=20))
     assert finding.severity == "info"

@@ -17,6 +17,8 @@ _GROSS_VARIANCE_GAP = 0.7
 _UNMISTAKABLE_COST = 0.05
 # A gap of up to this many times what chance gives is put down to chance.
 _WITHIN_CHANCE = 2.0
+# Below this, the figures would print as next to no gap at all.
+_SLIGHT_GAP = 0.05
 _INFLATED, _DOUBLED = 1.2, 1.8
 _FEW_SAMPLES = 40
 _SHORT_BATCH = 8
@@ -48,9 +50,8 @@ def wrong_running_statistics(measured: Measurements) -> Cause | None:
         reason.code,
         cost.severity if matters else "info",
         layer.layer,
-        f"Eval mode normalizes with running statistics, and those of layer {layer.layer} are off: "
-        f"the mean by {gap.mean:.2f} standard deviations, and the variance by a factor of "
-        f"{math.exp(gap.variance):,.1f}. {reason.explanation} {cost.sentence('with the true statistics')}"
+        f"Eval mode normalizes with running statistics, and those of layer {layer.layer} are "
+        f"{_how_far_off(gap)}. {reason.explanation} {cost.sentence('with the true statistics')}"
         f"{_whereabouts(cost)}",
         {
             "mean_gap": gap.mean,
@@ -95,6 +96,15 @@ def has_own_cause(cause: Cause) -> bool:
 
 def _rests_on_few_samples(layer: LayerMeasurements, measured: Measurements) -> bool:
     return signals.samples_remembered(layer, measured.last_batch_size) < _FEW_SAMPLES
+
+
+def _how_far_off(gap: signals.Gap) -> str:
+    if max(gap) < _SLIGHT_GAP:
+        return "only slightly off"
+    return (
+        f"off: the mean by {gap.mean:.2f} standard deviations, and the variance by a factor of "
+        f"{math.exp(gap.variance):,.1f}"
+    )
 
 
 def _whereabouts(cost: Cost) -> str:
