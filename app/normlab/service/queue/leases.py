@@ -12,7 +12,8 @@ from normlab.records import StopRequest
 from normlab.service.queue import prediction_transitions, transitions
 from normlab.service.queue.claims import J
 from normlab.service.store.columns import now
-from normlab.service.store.tables import JOB_TABLES, Job, Prediction, Run
+from normlab.service.store.tables import JOB_TABLES, Job, Prediction, Run, Worker
+from normlab.service.store.workers import list_workers
 
 Condition = Callable[[type[Job]], ColumnElement[bool]]
 """One that applies to the table of any kind of job."""
@@ -64,10 +65,11 @@ def any_held(session: Session, which: Condition) -> bool:
     return bool(session.scalar(select(or_(*held))))
 
 
-def holders(session: Session) -> set[str]:
-    """The names of the workers that have a job."""
+def idle_workers(session: Session) -> list[Worker]:
+    """Those that are alive, and hold no job."""
     names = (select(table.worker).where(table.status == "running") for table in JOB_TABLES)
-    return set(session.scalars(union(*names)))
+    busy = set(session.scalars(union(*names)))
+    return [worker for worker in list_workers(session) if worker.name not in busy]
 
 
 def revoke(session: Session, which: Condition) -> list[Job]:

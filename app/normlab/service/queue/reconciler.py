@@ -18,7 +18,6 @@ from normlab.service.scratch import remove_orphans
 from normlab.service.store import checkpoints, discards, predictions
 from normlab.service.store.database import OUTAGES, Database, describe_outage
 from normlab.service.store.files import Storage
-from normlab.service.store.workers import list_workers
 from normlab.settings import Settings
 
 if TYPE_CHECKING:
@@ -107,12 +106,8 @@ class Reconciler:
     def _wake_idle_workers(self) -> None:
         """A busy worker needs no message: it looks for more work by itself."""
         with self._database.reading() as session:
-            busy = leases.holders(session)
-            needed = [
-                worker
-                for worker in list_workers(session)
-                if worker.name not in busy and any_waits(session, worker.gpus, worker.memory_bytes)
-            ]
+            idle = leases.idle_workers(session)
+            needed = [worker for worker in idle if any_waits(session, worker.gpus, worker.memory_bytes)]
         for worker in needed:
             self._broker.wake_up(worker.gpus)
 

@@ -7,7 +7,7 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from normlab.service.queue.claims import JobQueue, lease
-from normlab.service.queue.leases import holders
+from normlab.service.queue.leases import idle_workers
 from normlab.service.store.tables import Job, Run
 from normlab.service.store.workers import list_workers
 from normlab.spec.memory import PROCESS_BYTES
@@ -24,7 +24,7 @@ def claim_companions(
     if first.stack_key is None or first.crashes_in_a_row:
         return []
     assert first.worker is not None
-    fitting = 1 + max(free_memory - _own_memory(first, on_gpu), 0) // added_memory(first)
+    fitting = 1 + max(free_memory - first.host_memory(on_gpu), 0) // added_memory(first)
     size = min(_fair_share(session, queue, on_gpu), fitting, LARGEST_STACK)
     alike = (
         select(Run.id)
@@ -60,18 +60,13 @@ def is_hoarding(
     )
     if session.execute(lasting).scalar_one() < 2 or session.scalar(queue.head(Run.id)):
         return False
-    busy = holders(session)
-    idle = [each for each in list_workers(session) if each.name not in busy and bool(each.gpus) == on_gpu]
-    return _own_memory(first, on_gpu) <= max([spare_memory, *(worker.memory_bytes for worker in idle)])
+    elsewhere = [worker.memory_bytes for worker in idle_workers(session) if bool(worker.gpus) == on_gpu]
+    return first.host_memory(on_gpu) <= max([spare_memory, *elsewhere])
 
 
 def added_memory(run: Run) -> int:
     """What it takes in a process that is there already."""
     return max(run.cpu_memory_bytes - PROCESS_BYTES, 1)
-
-
-def _own_memory(run: Run, on_gpu: bool) -> int:
-    return run.gpu_host_memory_bytes if on_gpu else run.cpu_memory_bytes
 
 
 def _fair_share(session: Session, queue: JobQueue[Job], on_gpu: bool) -> int:

@@ -322,9 +322,12 @@ class Run(Job):
     def tags(self, tags: list[str]) -> None:
         self.tag_rows = [RunTag(tag=tag) for tag in tags]
 
+    def host_memory(self, on_gpu: bool) -> int:
+        return self.gpu_host_memory_bytes if on_gpu else self.cpu_memory_bytes
+
     @property
     def memory_bytes(self) -> int | None:
-        return (self.gpu_host_memory_bytes if self.wanted_device == "cuda" else self.cpu_memory_bytes) or None
+        return self.host_memory(on_gpu=self.wanted_device == "cuda") or None
 
     @property
     def duration_seconds(self) -> float | None:
