@@ -48,7 +48,7 @@ def watched_page(browser, url):
         page.on("pageerror", lambda error: page.complaints.append(str(error)))
         context.on("request", note_request)
         yield page
-        assert page.complaints == []
+        assert page.complaints == [], page.complaints
 
 
 def forgive(page, text):

@@ -75,6 +75,7 @@ def test_a_datasets_button_queues_one_comparison(page, service):
     page.get_by_role("button", name="Compare norms").dblclick()
     page.wait_for_url("/experiments/*")
     (experiment,) = service.get("/experiments", search="Norms for digits")["items"]
+    page.goto("about:blank")  # An open page would go on asking for what is deleted.
     service.api.delete(f"/experiments/{experiment['id']}").raise_for_status()
 
 

@@ -37,6 +37,7 @@ def test_upload_fine_tune_and_continue(page, service, tmp_path):
     page.locator("#started-from a").click()
     expect(page.locator("#continued-by")).to_contain_text(f"run {second}")
 
+    page.goto("about:blank")  # An open page would go on asking for what is deleted.
     service.api.delete(f"/runs/{first}")
     page.goto(f"/runs/{second}")
     expect(page.locator("#started-from")).to_contain_text("the deleted run")
