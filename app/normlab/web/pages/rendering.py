@@ -1,5 +1,6 @@
 """Turns a page's context into a response, with the headers that every page carries."""
 
+from contextvars import ContextVar
 from urllib.parse import urlencode
 
 from fastapi import Request
@@ -30,7 +31,18 @@ HEADERS = {
 }
 
 
+_root_path: ContextVar[str] = ContextVar("root_path", default="")
+
+
+class _Root:
+    """The path prefix under which a proxy serves this request. A global, so that macros see it too."""
+
+    def __str__(self) -> str:
+        return _root_path.get()
+
+
 def render(request: Request, template: str, page: object = None, status: int = 200) -> HTMLResponse:
+    _root_path.set(request.scope.get("root_path", ""))
     html = _templates.get_template(template).render(
         page=page,
         request=request,
@@ -59,6 +71,7 @@ _templates = Environment(
 _templates.globals |= {
     "address_with": _address_with,
     "most_compared": MOST_COMPARED,
+    "root": _Root(),
     "style_sheets": STYLE_SHEETS,
 }
 _templates.filters |= {
