@@ -4,8 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from normlab.checkup import Report, diagnose, recalibrate
     from normlab.client import Client
+    from normlab.diagnosis.library import diagnose, recalibrate
+    from normlab.diagnosis.report.report import Report
     from normlab.tracking import track
     from normlab_workers.models.predictor import Predictor, load
 
@@ -14,10 +15,10 @@ __all__ = ["Client", "Predictor", "Report", "diagnose", "load", "recalibrate", "
 _HOMES = {
     "Client": "normlab.client",
     "Predictor": "normlab_workers.models.predictor",
-    "Report": "normlab.checkup",
-    "diagnose": "normlab.checkup",
+    "Report": "normlab.diagnosis.report.report",
+    "diagnose": "normlab.diagnosis.library",
     "load": "normlab_workers.models.predictor",
-    "recalibrate": "normlab.checkup",
+    "recalibrate": "normlab.diagnosis.library",
     "track": "normlab.tracking",
 }
 

@@ -7,7 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 from benchmarks.diagnosis.runs import Lab
-from normlab.probes.recorder import Recorder
+from normlab.diagnosis.measuring.recorder import Recorder
 from normlab.spec import Document
 from normlab_workers.jobs.train import train
 from normlab_workers.protocol import Succeeded

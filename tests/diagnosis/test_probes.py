@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from normlab.diagnosis import Measurements, diagnose
-from normlab.probes.edits import load_statistics
-from normlab.probes.moments import ChannelMoments
-from normlab.probes.order import dispersion
-from normlab.probes.recorder import Recorder
-from normlab.probes.splits import shuffled
+from normlab.diagnosis.measuring.edits import load_statistics
+from normlab.diagnosis.measuring.moments import ChannelMoments
+from normlab.diagnosis.measuring.order import dispersion
+from normlab.diagnosis.measuring.recorder import Recorder
+from normlab.diagnosis.measuring.splits import shuffled
 from normlab_workers import protocol
 from normlab_workers.models.network import build_network
 from normlab_workers.training.examination import (

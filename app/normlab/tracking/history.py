@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from normlab.diagnosis import Finding
+from normlab.diagnosis.measuring.norms import Norm
+from normlab.diagnosis.measuring.recorder import RECORDED_STEPS
 from normlab.events import StatisticsRecorded
-from normlab.probes.norms import Norm
-from normlab.probes.recorder import RECORDED_STEPS
 from normlab.records import LayerStatistics
 from normlab.tracking import findings
 from normlab.tracking.host_copies import HostCopies

@@ -19,14 +19,15 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
-from normlab.checkup import Report, diagnose
 from normlab.client.connection import Connection
 from normlab.client.spool import Header, Spool, spool_root
 from normlab.diagnosis import Finding
+from normlab.diagnosis.library import diagnose
+from normlab.diagnosis.measuring.norms import find_norms, unwrap
+from normlab.diagnosis.report.report import Report
 from normlab.errors import Invalid
 from normlab.events import LARGEST_STEP, Diagnosed, Noticed, TrackingRequest
 from normlab.labels import Name
-from normlab.probes.norms import find_norms, unwrap
 from normlab.tracking.history import History
 from normlab.tracking.host_copies import HostCopies
 from normlab.tracking.outbox import Outbox, logger

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from normlab.diagnosis import Finding
-from normlab.probes.norms import Norm
+from normlab.diagnosis.measuring.norms import Norm
 from normlab.tracking import findings
 
 # A GAN freezes one of its networks for a step at a time, so a state must last for this many to count.

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from normlab.datasets.preview import show_sample
-from normlab.diagnosis.spec_advice import offers_adapted_checkpoint
-from normlab.probes.edits import Statistics, load_statistics
-from normlab.probes.examination import Examination
+from normlab.diagnosis.advice.spec import offers_adapted_checkpoint
+from normlab.diagnosis.measuring.edits import Statistics, load_statistics
+from normlab.diagnosis.measuring.examination import Examination
 from normlab.records import CheckpointRef, Results, Scores, SplitScores
 from normlab_workers.models.weights import Checkpoint, copy_weights
 from normlab_workers.protocol import Failed, Succeeded

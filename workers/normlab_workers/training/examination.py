@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from normlab.diagnosis.measurements import Divergence, Measurements
+from normlab.diagnosis.measuring import examination
+from normlab.diagnosis.measuring.copies import shadow_of, watching_inputs
+from normlab.diagnosis.measuring.describing import describe
+from normlab.diagnosis.measuring.edits import use_batch_statistics
+from normlab.diagnosis.measuring.examination import Examination
+from normlab.diagnosis.measuring.moments import ChannelMoments
+from normlab.diagnosis.measuring.norms import Norm
+from normlab.diagnosis.measuring.passes import score_of
+from normlab.diagnosis.measuring.splits import Regime, Scorer, Split, shuffled, window_size
 from normlab.metrics import ACCURACY
-from normlab.probes import examination
-from normlab.probes.describing import describe
-from normlab.probes.edits import use_batch_statistics
-from normlab.probes.examination import Examination
-from normlab.probes.moments import ChannelMoments
-from normlab.probes.norms import Norm
-from normlab.probes.passes import score_of
-from normlab.probes.shadows import shadow_of, watching_inputs
-from normlab.probes.splits import Regime, Scorer, Split, shuffled, window_size
 from normlab.spec import NetworkPlan, Training, steps_per_epoch
 from normlab.spec.layers import Dropout
 from normlab.spec.norms import BaseNorm

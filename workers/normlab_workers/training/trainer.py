@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from normlab.probes.recorder import Recorder
+from normlab.diagnosis.measuring.recorder import Recorder
 from normlab.records import CheckpointRef
 from normlab.tuning.trials import TrialResult
 from normlab_workers.models.weights import Checkpoint, copy_weights

@@ -1,0 +1,1 @@
+"""What `normlab.diagnose` returns, as text and as a page."""

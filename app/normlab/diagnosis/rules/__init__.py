@@ -1,0 +1,1 @@
+"""From measurements to causes: pure functions, one file for each group of causes."""
