@@ -41,6 +41,21 @@ class DataFacts:
     feature_names: tuple[str, ...] = ()
     """Of a table, after one-hot encoding."""
     held_out_rows: int = 0
+    """Of the validation and test splits together."""
+    val_rows: int = 0
+    split_by: str = "random"
+
+    def in_folds(self, count: int | None) -> "DataFacts":
+        """With the sizes of an average fold, so that the runs on all folds are planned alike."""
+        if count is None:
+            return self
+        moved = (self.train_rows + self.val_rows) // count - self.val_rows
+        return replace(
+            self,
+            train_rows=self.train_rows - moved,
+            val_rows=self.val_rows + moved,
+            held_out_rows=self.held_out_rows + moved,
+        )
 
     @property
     def outputs(self) -> int:
