@@ -1,1 +1,1 @@
-"""What each release promised: its names keep working, and what it stored still opens."""
+"""What a release promised: its documented examples keep working, and what it stored still opens."""

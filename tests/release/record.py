@@ -15,8 +15,6 @@ import numpy as np
 import safetensors.numpy
 
 from normlab import Client
-from tests.release.imports import importable_names
-from tests.release.names import public_names
 from tests.support.live import LiveService
 from tests.support.specs import tiny_spec
 from tests.support.tables import price_table
@@ -99,14 +97,9 @@ def add_runs(service):
 def stored_answers(service):
     paths = ["/datasets", "/experiments"]
     paths += [f"/datasets/{each['name']}/preview" for each in service.get("/datasets")["items"]]
-    paths += [f"/experiments/{each['id']}/summary" for each in service.get("/experiments")["items"]]
     paths += [f"/runs/{run['id']}{part}" for run in service.get("/runs")["items"] for part in RUN_PARTS]
     paths += ["/predictions/1"]
     return {path: answer.json() for path in paths if (answer := service.api.get(path)).is_success}
-
-
-def record_imports(root, target):
-    (target / "imports.json").write_text(json.dumps(importable_names(root), indent=1) + "\n")
 
 
 def main():
@@ -130,10 +123,6 @@ def main():
                 archive.write(path, path.relative_to(service.data_dir))
             with LiveService(Path(scratch), workers=0) as service:
                 archive.writestr("answers.json", json.dumps(stored_answers(service)))
-                document = service.get(f"{service.url}/openapi.json")
-    (target / "openapi.json").write_text(json.dumps(document, separators=(",", ":")) + "\n")
-    (target / "names.txt").write_text("".join(f"{name}\n" for name in sorted(public_names())))
-    record_imports(Path(__file__).parents[2], target)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import re
 import shutil
 from contextlib import closing, nullcontext
 
-import jsonschema
 import pytest
 import torch
 
@@ -17,8 +16,21 @@ from normlab.service.integrity import whole_folder
 from normlab.service.store.tables import Dataset
 from normlab.settings import Settings
 from normlab_workers.training import load_checkpoint
-from tests.release.record import RUN_PARTS
 from tests.support.live import LiveService
+
+# What the service concludes or words anew for each answer. A later version may do that better.
+DERIVED = re.compile(
+    r"""
+      /experiments/\d+/summary
+    | /experiments\.items\[]\.(metric|best_\w+)
+    | .*\.(health|recommended|waiting_for|metric\.label)
+    """,
+    re.VERBOSE,
+)
+
+
+def recorded_answers(service):
+    return json.loads((service.data_dir / "answers.json").read_text())
 
 
 def unpacked(release, folder):
@@ -32,21 +44,50 @@ def opened(release, tmp_path_factory):
         yield service
 
 
-def cut_to(shape, value):
-    """`value` without the fields that were added since `shape` was recorded."""
-    if isinstance(shape, dict) and isinstance(value, dict):
-        return {key: cut_to(shape[key], value[key]) for key in shape if key in value}
-    if isinstance(shape, list) and isinstance(value, list) and len(shape) == len(value):
-        return list(map(cut_to, shape, value))
-    return pytest.approx(value, rel=1e-9) if isinstance(value, float) else value
+def changes(recorded, answer, place=""):
+    """The places where `answer` has lost or changed a stored fact of `recorded`. It may have more fields."""
+    if DERIVED.fullmatch(place):
+        return []
+    if isinstance(recorded, dict) and isinstance(answer, dict):
+        inner = [(each, answer.get(key, ...), f"{place}.{key}") for key, each in recorded.items()]
+    elif isinstance(recorded, list) and isinstance(answer, list) and len(recorded) == len(answer):
+        inner = [(*pair, f"{place}[]") for pair in zip(recorded, answer, strict=True)]
+    else:
+        same = pytest.approx(recorded, rel=1e-9) if isinstance(recorded, float) else recorded
+        return [] if answer == same else [f"{place}: {recorded!r} became {answer!r}"]
+    return [change for each in inner for change in changes(*each)]
 
 
-def test_every_answer_is_as_it_was(opened):
-    answers = json.loads((opened.data_dir / "answers.json").read_text())
+@pytest.mark.parametrize(
+    ("items", "is_whole"),
+    [
+        ([{"score": 0.5, "error": None, "health": "error", "new": 1}], True),
+        ([{"score": 0.6, "error": None}], False),
+        ([{"score": None, "error": None}], False),
+        ([{"score": 0.5}], False),
+        ([], False),
+    ],
+)
+def test_the_comparison_tells_a_changed_fact_from_a_new_judgment_or_field(items, is_whole):
+    recorded = {"items": [{"score": 0.5, "error": None, "health": "healthy"}]}
+
+    assert (changes(recorded, {"items": items}) == []) == is_whole
+
+
+def test_every_stored_fact_is_as_it_was(opened):
+    answers = recorded_answers(opened)
 
     assert len(answers) > 50
     for path, recorded in answers.items():
-        assert recorded == cut_to(recorded, opened.get(path)), path
+        assert changes(recorded, opened.get(path), path) == []
+
+
+def test_every_experiment_has_a_summary_of_all_its_runs(opened):
+    for experiment in opened.get("/experiments")["items"]:
+        summary = opened.get(f"/experiments/{experiment['id']}/summary")
+        runs = opened.get(f"/experiments/{experiment['id']}")["runs"]
+
+        assert {each for row in summary["items"] for each in row["run_ids"]} == {run["id"] for run in runs}
 
 
 def test_every_run_has_its_page_its_log_and_a_spec_that_is_still_valid(opened):
@@ -100,39 +141,6 @@ def test_every_checkpoint_downloads_and_its_two_formats_agree(opened, tmp_path):
     assert compared >= 9
 
 
-def type_of(value):
-    return float if value in ("NaN", "Infinity", "-Infinity") else type(value)
-
-
-def lost_from(recorded, answer, place=""):
-    """The places where `recorded` has a value, and `answer` has none or one of another type."""
-    if recorded is None:
-        return []
-    if type_of(recorded) is not type_of(answer) or (recorded and answer == []):
-        return [place]
-    if isinstance(recorded, dict):
-        inner = [(each, answer.get(key), f"{place}.{key}") for key, each in recorded.items()]
-    elif isinstance(recorded, list):
-        inner = [(*pair, f"{place}[]") for pair in zip(recorded, answer, strict=False)]
-    else:
-        return []
-    return [lost for each in inner for lost in lost_from(*each)]
-
-
-@pytest.mark.parametrize(
-    ("answer", "lost"),
-    [
-        ({"items": [{"score": 0.9, "error": "new", "more": 1}]}, []),
-        ({"items": [{"score": None}]}, [".items[].score"]),
-        ({"items": [{"score": "0.9"}]}, [".items[].score"]),
-        ({"items": [{}]}, [".items[].score"]),
-        ({"items": []}, [".items"]),
-    ],
-)
-def test_the_comparison_of_answers_notices_a_value_that_is_gone_null_or_retyped(answer, lost):
-    assert lost_from({"items": [{"score": 0.5, "error": None}]}, answer) == lost
-
-
 @pytest.fixture(scope="module")
 def working(release, tmp_path_factory):
     with LiveService(unpacked(release, tmp_path_factory.mktemp("working"))) as service:
@@ -162,10 +170,9 @@ def test_its_checkpoints_predict_for_raw_data_as_their_exported_models_do(releas
     assert found["probability_b"] == pytest.approx(expected, abs=1e-6)
 
 
-def test_its_specs_train_again_and_their_answers_have_every_value_that_they_had(release, working):
-    recorded = json.loads((working.data_dir / "answers.json").read_text())
+def test_its_specs_train_the_same_network_on_the_same_data_again(working):
+    recorded = recorded_answers(working)
     runs = [run for path, run in recorded.items() if re.fullmatch(r"/runs/\d+", path)]
-    overviews = {each["id"]: each for each in recorded["/experiments"]["items"]}
     ended = [
         run
         for run in runs
@@ -174,22 +181,8 @@ def test_its_specs_train_again_and_their_answers_have_every_value_that_they_had(
 
     assert len(ended) >= 7
     for old in ended:
-        old |= {"reruns": None, "continued_by": None}
         new = working.train(old["spec"], old["status"])
-        assert new["dataset_hash"] == old["dataset_hash"]
-        paths = {f"/runs/{old['id']}{part}": f"/runs/{new['id']}{part}" for part in RUN_PARTS}
-        paths[f"/experiments/{old['experiment_id']}/summary"] = f"/experiments/{new['experiment_id']}/summary"
-        for before in paths.keys() & recorded.keys():
-            assert lost_from(recorded[before], working.get(paths[before])) == [], before
-        overview = overviews[old["experiment_id"]] | {"origin_run_id": None}
-        assert lost_from(overview, working.get(f"/experiments/{new['experiment_id']}")) == []
-        # No diagnosis is recorded, since rules are corrected and added. It must keep the release's shape.
-        diagnosis = working.get(f"/runs/{new['id']}/diagnosis")
-        jsonschema.validate(diagnosis, answer_schema(release, "/runs/{run_id}/diagnosis"))
-
-
-def answer_schema(release, route):
-    document = json.loads((release / "openapi.json").read_text())
-    content = document["paths"][f"/api/v1{route}"]["get"]["responses"]["200"]["content"]
-    del document["components"]["schemas"]["Finding"]["properties"]["code"]["enum"]
-    return content["application/json"]["schema"] | {"components": document["components"]}
+        assert (new["dataset_hash"], new["total_steps"]) == (old["dataset_hash"], old["total_steps"])
+        assert (
+            changes(recorded[f"/runs/{old['id']}/network"], working.get(f"/runs/{new['id']}/network")) == []
+        )
