@@ -77,6 +77,11 @@ class Results(Record):
     """Of the best checkpoint."""
     baseline: SplitScores = Field(default_factory=SplitScores)
     """Of always predicting the train split's commonest class, or its mean. Empty for runs of 0.1.0."""
+    val_samples: int | None = None
+    test_samples: int | None = None
+    """How many were scored. Null where the run did not record it."""
+    test_gain_error: float | None = None
+    """The standard error of the deciding test score's gain over the baseline, from the samples' luck."""
 
     @model_validator(mode="after")
     def _fill_scores(self) -> Self:

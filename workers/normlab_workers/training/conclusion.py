@@ -53,6 +53,9 @@ def conclude(
         activation_bytes=final.state.position.activation_bytes,
         scores=SplitScores(val=best.scores.val, test=best.scores.test),
         baseline=SplitScores(val=setup.val_baseline, test=setup.task.baseline(test.targets)),
+        val_samples=len(val.targets),
+        test_samples=len(test.targets),
+        test_gain_error=setup.task.gain_error(test.outputs, test.targets),
         **best.scores.model_dump(exclude={"val", "test"}),
     )
     channel.log(_describe(setup, results))

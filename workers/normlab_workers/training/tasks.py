@@ -65,7 +65,18 @@ class Task(ABC):
         return Jackknife(samples=len(targets), scores=scores) if all(map(math.isfinite, scores)) else None
 
     def baseline(self, targets: Tensor) -> dict[str, float]:
-        return self.scores(self.condense(self.baseline_output.expand(len(targets), -1), targets), targets)
+        return self.scores(self._baseline_outputs(targets), targets)
+
+    def gain_error(self, outputs: Tensor, targets: Tensor) -> float | None:
+        """The standard error of the score's gain over the baseline, on the same samples."""
+        own, base = self.jackknife(outputs, targets), self.jackknife(self._baseline_outputs(targets), targets)
+        if own is None or base is None:
+            return None
+        gains = np.subtract(own.scores, base.scores)
+        return math.sqrt((len(gains) - 1) * gains.var())
+
+    def _baseline_outputs(self, targets: Tensor) -> Tensor:
+        return self.condense(self.baseline_output.expand(len(targets), -1), targets)
 
     @abstractmethod
     def predict(self, outputs: Tensor) -> Tensor:
