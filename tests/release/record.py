@@ -1,6 +1,7 @@
-"""Records what this version promises, for every later one to pass: `python -m tests.release.record`.
+"""Records this version's examples and a small data folder: `python -m tests.release.record`.
 
-Run it once for each release. A released version's folder is never changed.
+Run it once for each release. The examples replace those of the release before, and test_examples.py's tables
+must then be fitted to them. A released version's data folder is never changed.
 """
 
 import json
@@ -15,6 +16,7 @@ import numpy as np
 import safetensors.numpy
 
 from normlab import Client
+from tests.release.examples import record_examples
 from tests.support.live import LiveService
 from tests.support.specs import tiny_spec
 from tests.support.tables import price_table
@@ -105,6 +107,7 @@ def stored_answers(service):
 def main():
     target = VERSIONS / version("normlab")
     target.mkdir(parents=True)
+    record_examples(Path(__file__).parents[2])
     with tempfile.TemporaryDirectory() as scratch:
         with (
             LiveService(Path(scratch), worker_cores=1, prediction_hours=87_600) as service,
