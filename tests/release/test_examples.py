@@ -212,19 +212,24 @@ def users_variables(client):
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 2))
     x = torch.randn(64, 4)
     loader = DataLoader(TensorDataset(x, (x[:, 0] > 0).long()), 16)
-    return {
-        **{
-            "lightning": lightning,
-            "normlab": normlab,
-            "safetensors": safetensors,
-            "timm": timm,
-            "torch": torch,
-        },
-        **dict.fromkeys(["train_loader", "val_loader", "batches"], loader),
-        **{"model": model, "detector": model, "norm": normlab_kernels.BatchNorm1d(4)},
-        **{"client": client, "x": x, "loss": torch.tensor(0.5)},
-        "mean_best_iou": lambda outputs, targets: (outputs.argmax(1) == targets).float().mean(),
-    }
+    variables = SimpleNamespace(
+        lightning=lightning,
+        normlab=normlab,
+        safetensors=safetensors,
+        timm=timm,
+        torch=torch,
+        model=model,
+        detector=model,
+        norm=normlab_kernels.BatchNorm1d(4),
+        client=client,
+        train_loader=loader,
+        val_loader=loader,
+        batches=loader,
+        x=x,
+        loss=torch.tensor(0.5),
+        mean_best_iou=lambda outputs, targets: (outputs.argmax(1) == targets).float().mean(),
+    )
+    return vars(variables)
 
 
 def as_calls(signatures):
