@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 __all__ = [
     "Conflict",
+    "Deleted",
     "Fault",
     "Forbidden",
     "Invalid",
@@ -49,6 +50,11 @@ class Forbidden(NormlabError):
 class NotFound(NormlabError):
     status = 404
     title = "Not found"
+
+
+class Deleted(NotFound):
+    status = 410
+    title = "Deleted"
 
 
 class Conflict(NormlabError):

@@ -18,7 +18,14 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 _CONNECT_SECONDS = 5
 _ERRORS = {
     error.status: error
-    for error in (errors.Forbidden, errors.NotFound, errors.Conflict, errors.TooLarge, errors.Unavailable)
+    for error in (
+        errors.Forbidden,
+        errors.NotFound,
+        errors.Deleted,
+        errors.Conflict,
+        errors.TooLarge,
+        errors.Unavailable,
+    )
 }
 
 
@@ -36,6 +43,7 @@ class Connection:
             headers={"Authorization": f"Bearer {token}"} if token else None,
             timeout=httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
             trust_env=not is_loopback(address.host),  # A proxy cannot reach this machine's loopback.
+            verify=httpx.create_ssl_context(),  # This reads SSL_CERT_FILE on loopback too.
         )
 
     def close(self) -> None:
@@ -67,6 +75,8 @@ class Connection:
                 yield response
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             remedy = "Start it with `normlab serve`, or set NORMLAB_URL."
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                remedy = "If its certificate is from an authority of your own, name that in SSL_CERT_FILE."
             raise errors.Unavailable(f"Cannot reach normlab at {self.url} ({error}). {remedy}") from None
         except httpx.RequestError as error:
             cause = str(error) or type(error).__name__
@@ -77,13 +87,21 @@ class Connection:
             problem = Problem.model_validate_json(response.read())
         except ValidationError:
             # A proxy's own page, or another program at this address.
+            if response.status_code == errors.TooLarge.status:
+                return errors.TooLarge(
+                    f"A proxy in front of {self.url} refuses a request of this size. "
+                    "Raise its limit, which in nginx is client_max_body_size."
+                )
             kind = errors.Unavailable if response.status_code in (502, 503, 504) else errors.NormlabError
             status = f"{response.status_code} {response.reason_phrase}"
             return kind(f"{self.url} answered {status}, and not as normlab does. Check the address.")
         if problem.status == errors.Invalid.status:
             return errors.Invalid(problem.errors)
         if problem.status == errors.Unauthorized.status:
-            return errors.Unauthorized(f"{self.url} needs its token: set NORMLAB_TOKEN to the service's.")
+            return errors.Unauthorized(
+                f"{self.url} needs its token: set NORMLAB_TOKEN to the service's. "
+                "One that was started without a token keeps one in its data folder, in normlab.token."
+            )
         return _ERRORS.get(problem.status, errors.NormlabError)(problem.detail)
 
 
