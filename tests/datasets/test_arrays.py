@@ -13,7 +13,7 @@ Y = np.arange(20) % 2
 
 
 def as_test_split(read, x, y=Y, **options):
-    return read(npz(x_train=x, y_train=y, x_test=x, y_test=y), **options)
+    return read(npz(x_train=x[:, ::-1], y_train=y, x_test=x, y_test=y), **options)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_labels_in_their_usual_forms(read, y, classes):
 
 
 def test_other_spellings_of_the_names_and_unused_arrays(read):
-    dataset = read(npz(train_images=IMAGES, train_labels=Y, X_valid=IMAGES[:4], Y_valid=Y[:4], notes=Y))
+    dataset = read(npz(train_images=IMAGES, train_labels=Y, X_valid=~IMAGES[:4], Y_valid=Y[:4], notes=Y))
     assert dataset.manifest.splits.val == 4
     assert dataset.manifest.warnings == ["These arrays were not used: 'notes'."]
 
@@ -145,9 +145,10 @@ def test_faulty_idx_files_are_refused(refusal, labels, cause):
     [
         (np.arange(60) % 2 / 3, "regression"),
         (np.arange(60), "regression"),
-        (np.arange(60) % 25 * 3, "classification"),
+        (np.arange(60) % 25 * 3, "regression"),
+        (np.arange(60) % 25, "classification"),
     ],
 )
 def test_the_default_task(read, y, task):
     manifest = read(npz(x=np.arange(60)[:, None] % 7, y=y)).manifest
-    assert (manifest.task, "set `task`" in " ".join(manifest.warnings)) == (task, task == "classification")
+    assert manifest.task == task

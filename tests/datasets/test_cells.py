@@ -193,23 +193,6 @@ def labelled(labels):
     return table(names=["size", "label"], rows=[[n % 7, label] for n, label in enumerate(labels)])
 
 
-@pytest.mark.parametrize(
-    ("labels", "task", "warns"),
-    [
-        ([f"{n % 30}.5" for n in range(90)], "regression", False),
-        ([f"${n},000.00" for n in range(1, 91)], "regression", False),
-        ([25 + 3 * (n % 30) for n in range(90)], "classification", True),
-        ([n % 6 / 2 for n in range(90)], "classification", True),
-        ([n % 30 for n in range(90)], "classification", False),
-        ([3 + n % 6 for n in range(90)], "classification", False),
-    ],
-)
-def test_the_default_task(read, labels, task, warns):
-    manifest = read(labelled(labels)).manifest
-    assert (manifest.task, "set `task` to regression" in " ".join(manifest.warnings)) == (task, warns)
-    assert "`task`" not in " ".join(read(labelled(labels), task=task).manifest.warnings)
-
-
 def test_regression_reads_its_label_as_any_number(read, refusal):
     content = labelled(["-" if n == 3 else f"{n},5 kg" for n in range(20)])
     dataset = read(content, task="regression")

@@ -6,7 +6,8 @@ import math
 import numpy as np
 import torch
 
-from normlab.datasets.labels import TEST, split_labels
+from normlab.datasets.labels import TEST, class_labels
+from normlab.datasets.splits import split_samples
 from tests.datasets.prepared import picture
 from tests.support.specs import tiny_spec
 
@@ -59,6 +60,6 @@ def test_a_downloaded_table_model_scores_raw_rows_as_reported(normlab, service, 
     x = [[encode(row[each["name"]], each["categories"]) for each in description["columns"]] for row in rows]
     y = np.array([description["classes"].index(row["grade"]) for row in rows])
     correct = model(torch.tensor(x)).argmax(dim=1).numpy() == y
-    in_test = split_labels(description["classes"], y, None, seed=0).split == TEST
+    in_test = split_samples(class_labels(description["classes"], y, None), seed=0).of_sample == TEST
     assert correct[in_test].sum() == round(run["results"]["test_accuracy"] * in_test.sum())
     assert correct.mean() > 0.6

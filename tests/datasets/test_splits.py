@@ -8,8 +8,9 @@ from normlab.datasets import format as prepared_format
 from normlab.datasets import writer
 from normlab.datasets.digits import prepare_digits
 from normlab.datasets.format import open_dataset
-from normlab.datasets.labels import TEST, TRAIN, VAL, split_labels
+from normlab.datasets.labels import TEST, TRAIN, VAL, class_labels
 from normlab.datasets.names import in_natural_order
+from normlab.datasets.splits import split_samples
 from tests.datasets.prepared import npz
 
 
@@ -18,7 +19,7 @@ from tests.datasets.prepared import npz
 def test_held_out_splits_are_stratified_and_leave_every_class_in_train(others, seed):
     counts = np.array([40, *others])
     y = np.repeat(np.arange(len(counts)), counts)
-    split = split_labels([str(n) for n in range(len(counts))], y, None, seed).split
+    split = split_samples(class_labels([str(n) for n in range(len(counts))], y, None), seed).of_sample
 
     assert set(y[split == TRAIN]) == set(y)
     for held_out in (VAL, TEST):
@@ -29,7 +30,9 @@ def test_held_out_splits_are_stratified_and_leave_every_class_in_train(others, s
 
 def test_the_split_of_a_seed_never_changes():
     def held_out(seed):
-        return np.flatnonzero(split_labels(["a", "b"], np.arange(20) % 2, None, seed).split).tolist()
+        return np.flatnonzero(
+            split_samples(class_labels(["a", "b"], np.arange(20) % 2, None), seed).of_sample
+        ).tolist()
 
     assert held_out(0) == [1, 3, 8, 13, 14, 18]
     assert held_out(1) != held_out(0)

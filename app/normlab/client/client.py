@@ -135,9 +135,17 @@ class Client:
             Page[ExperimentOverview], "/experiments", limit, search=search, status=status, tag=tag
         )
 
-    def summary(self, experiment_id: int) -> Summary:
-        """Each sweep point's scores over its seeds, and which norms are best under each condition."""
-        return self._get(Summary, f"/experiments/{experiment_id}/summary")
+    def summary(
+        self,
+        experiment_id: int,
+        *,
+        compare: str | Sequence[str] = (),
+        best: str | Sequence[str] = (),
+        separate: str | Sequence[str] = (),
+    ) -> Summary:
+        """Which variant to use, and why. The lists name parameters, to give them another role."""
+        path = f"/experiments/{experiment_id}/summary"
+        return self._get(Summary, path, compare=compare, best=best, separate=separate)
 
     def update_experiment(
         self,
@@ -175,7 +183,7 @@ class Client:
         order_by: str = "-id",
         limit: int | None = None,
     ) -> Listing[Run]:
-        """The newest first, or for instance the best first with `order_by="val_rank"`."""
+        """The newest first, or with `order_by="val_rank"` the best first within each dataset and metric."""
         filters = {"experiment": experiment, "status": status, "dataset": dataset, "tag": tag}
         return self._list(Page[Run], "/runs", limit, order_by=order_by, **filters)
 

@@ -1,7 +1,7 @@
 """Makes samples of x and y arrays on disk, whichever file format they came in."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 from normlab.datasets.format import SPLITS, Column, ImageFormat, Reading, SplitName
 from normlab.datasets.labels import (
     Labels,
-    are_too_many_classes,
     check_class_count,
-    quantity_warnings,
-    split_labels,
-    split_targets,
+    class_labels,
+    target_labels,
 )
 from normlab.datasets.names import in_natural_order, some_of
 from normlab.datasets.options import DatasetOptions
+from normlab.datasets.task_choice import choose_task
 from normlab.datasets.writer import Samples, rows_in_a_chunk
 from normlab.errors import Invalid
 
@@ -73,10 +72,8 @@ def read_pairs(pairs: Mapping[SplitName, Pair], options: DatasetOptions) -> Samp
     xs = [pair.x for pair in pairs.values()]
     for x in xs:
         _check_samples(x, like=xs[0])
-    warnings: list[str] = []
-    labels = _read_labels(pairs, options, warnings)
-    samples = _as_table(xs, labels) if len(xs[0].shape) == 2 else _as_images(xs, labels, options)
-    return samples.with_warnings(warnings)
+    labels = _read_labels(pairs, options)
+    return _as_table(xs, labels) if len(xs[0].shape) == 2 else _as_images(xs, labels, options)
 
 
 def _check_samples(x: StoredArray, like: StoredArray) -> None:
@@ -92,26 +89,26 @@ def _check_samples(x: StoredArray, like: StoredArray) -> None:
         )
 
 
-def _read_labels(pairs: Mapping[SplitName, Pair], options: DatasetOptions, warnings: list[str]) -> Labels:
+def _read_labels(pairs: Mapping[SplitName, Pair], options: DatasetOptions) -> Labels:
     ys = [label_of_each_row(pair.y, pair.x) for pair in pairs.values()]
     given = np.repeat([SPLITS.index(split) for split in pairs], [len(y) for y in ys]).astype(np.int8)
     y = np.concatenate(ys)
     values, inverse = np.unique(y, return_inverse=True)
-    are_numbers, are_whole = y.dtype.kind != "U", y.dtype.kind == "i"
-    is_quantity = are_numbers and (not are_whole or are_too_many_classes(len(values), len(y)))
-    if options.task == "regression" or (options.task is None and is_quantity):
-        if not are_numbers:
+    task, decisions = options.task, list[str]()
+    if task is None and y.dtype.kind != "U":
+        task, decisions = choose_task(y) if y.dtype.kind == "i" else ("regression", [])
+    if task == "regression":
+        if y.dtype.kind == "U":
             raise Invalid.at(
                 "task", f"Regression predicts a number, and the labels are {some_of(values.tolist(), 3)}."
             )
-        return split_targets(y.astype(np.float32), given, options.seed)
+        return replace(target_labels(y.astype(np.float32), given), decisions=decisions)
 
     check_class_count(len(values), len(y), "file")
-    if are_numbers and options.task is None:
-        warnings.extend(quantity_warnings(y))
     names = [str(value) for value in values.tolist()]
     index = {name: position for position, name in enumerate(in_natural_order(names))}
-    return split_labels(list(index), np.array([index[name] for name in names])[inverse], given, options.seed)
+    labels = class_labels(list(index), np.array([index[name] for name in names])[inverse], given)
+    return replace(labels, decisions=decisions)
 
 
 def label_of_each_row(labels: StoredArray, x: StoredArray) -> NDArray[Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from normlab.datasets.format import ImageFormat, Manifest
-from normlab.datasets.labels import split_labels
+from normlab.datasets.labels import class_labels
 from normlab.datasets.writer import Samples, write_dataset
 from normlab.limits import Limits
 
@@ -18,7 +18,7 @@ def prepare_digits(folder: Path) -> Manifest:
     rows = np.loadtxt(str(distribution("scikit-learn").locate_file(_FILE)), np.uint8, delimiter=",")
     images, digits = rows[:, :-1].reshape(-1, 1, 8, 8), rows[:, -1].astype(np.int64)
     samples = Samples(
-        labels=split_labels([str(digit) for digit in range(10)], digits, None, seed=0),
+        labels=class_labels([str(digit) for digit in range(10)], digits, None),
         shape=images.shape[1:],
         dtype=images.dtype,
         chunks=[images],

@@ -1,6 +1,5 @@
 """A prepared dataset: a folder with manifest.json, and an x and a y array (.npy) for each split."""
 
-import os
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -20,7 +19,9 @@ Delimiter = Literal["comma", "semicolon", "tab", "pipe", "space"]
 DecimalMark = Literal["point", "comma"]
 DateOrder = Literal["day-first", "month-first"]
 Fit = Literal["stretch", "crop", "pad"]
+SplitBy = Literal["random", "group", "time", "given"]
 MANIFEST_FILE = "manifest.json"
+GROUPS_FILE = "groups.npy"
 
 
 class Description(BaseModel):
@@ -73,6 +74,10 @@ class ImageFormat(Description):
     """Of image files: pixels run to 255, to 65,535, or are whatever numbers the files hold."""
     background: int | None = None
     """The grey, from 0 to 255, behind transparent pixels. If null, transparency is disregarded."""
+    network_size: int | None = None
+    """The side of the square to which a network that is not pretrained shrinks them. If null, it does not."""
+    square_fit: Fit = "stretch"
+    """How a network that resizes them makes a square of them."""
 
 
 class Reading(Description):
@@ -87,6 +92,8 @@ class Reading(Description):
     """The columns in an accounting format."""
     label_unit: str = ""
     missing: list[str] = []
+    missing_codes: dict[str, list[float]] = {}
+    """For each column that has them, the numbers that stand for no value."""
     decimal: DecimalMark = "point"
     date_orders: dict[str, DateOrder] = {}
     """For each column with dates such as 01/02/2024."""
@@ -137,6 +144,8 @@ class Contents(Description):
     target: Target | None = None
     """Null for classification."""
     splits: SplitSizes
+    split_by: SplitBy = "random"
+    """How the splits were made. `given` means that the upload had all three."""
     label: str | None
     """The column that the labels came from."""
     columns: list[Column]
@@ -144,23 +153,29 @@ class Contents(Description):
     image: ImageFormat | None
     content_hash: str
     """SHA-256 of the samples, their labels and splits, and the names of classes and categories."""
+    decisions: list[str] = []
+    """What normlab decided about the data, each with the option that decides otherwise."""
     warnings: list[str]
 
 
 class Manifest(Contents):
-    format_version: Literal[1, 2] = 2
-    """1 is that of release 0.1.0, which knew only classification, and stored no `reading`."""
+    format_version: Literal[1, 2, 3] = 3
+    """1 has no `reading`, and knows only classification. 2 has no decisions, groups or ranges."""
     scaling: Scaling
     reading: Reading = Reading()
 
     def facts(self) -> DataFacts:
         features = (sum(column.width for column in self.columns),) if self.kind == "table" else self.shape
+        if self.image and (side := self.image.network_size):
+            features = (self.shape[0], side, side)
         return DataFacts(
             shape=self.shape,
             features=features,
             classes=len(self.classes),
             train_rows=self.splits.train,
             held_out_rows=self.splits.val + self.splits.test,
+            val_rows=self.splits.val,
+            split_by=self.split_by,
             task=self.task,
             class_names=tuple(self.classes),
             class_counts=tuple(self.class_counts[name] for name in self.classes),
@@ -170,7 +185,7 @@ class Manifest(Contents):
 
 @dataclass(frozen=True)
 class Split:
-    x: np.memmap[Any, np.dtype[Any]]
+    x: NDArray[Any]
     """Read-only. Images are N×C×H×W, uint8 or float32; a table is float32, N×columns."""
     y: NDArray[Any]
     """Each row's class as int64 or, for regression, its target as float32 in the data's units."""
@@ -180,13 +195,14 @@ class Split:
 
     def take(self, rows: NDArray[np.integer]) -> NDArray[Any]:
         """A writable copy of `x[rows]` that, for a large split, leaves nothing else resident."""
-        if self.x.nbytes <= MAX_RESIDENT_BYTES:
+        if not isinstance(self.x, np.memmap) or self.x.nbytes <= MAX_RESIDENT_BYTES:
             return np.asarray(self.x).take(rows, axis=0)
         batch = np.empty((len(rows), *self.x.shape[1:]), self.x.dtype)
         offsets = self.x.offset + rows.astype(np.int64) * self.x.strides[0]
         with Path(str(self.x.filename)).open("rb", buffering=0) as file:
             for sample, offset in zip(batch, offsets.tolist(), strict=True):
-                if os.preadv(file.fileno(), [sample], offset) != sample.nbytes:
+                file.seek(offset)
+                if file.readinto(sample) != sample.nbytes:
                     raise IndexError(f"{self.x.filename} has no sample at byte {offset}")
         return batch
 
@@ -197,6 +213,8 @@ class PreparedDataset:
     train: Split
     val: Split
     test: Split
+    groups: NDArray[np.int64] | None = None
+    """For the samples of train and then val, if some must stay together: equal numbers say which."""
 
 
 def array_path(folder: Path, split: SplitName, array: Literal["x", "y"]) -> Path:
@@ -208,8 +226,9 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def open_dataset(folder: Path) -> PreparedDataset:
-    splits = (
+    train, val, test = (
         Split(np.load(array_path(folder, name, "x"), mmap_mode="r"), np.load(array_path(folder, name, "y")))
         for name in SPLITS
     )
-    return PreparedDataset(read_manifest(folder), *splits)
+    groups = np.load(folder / GROUPS_FILE) if (folder / GROUPS_FILE).exists() else None
+    return PreparedDataset(read_manifest(folder), train, val, test, groups)

@@ -8,7 +8,15 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from normlab.datasets.description import PREVIEW_FILE, Preview
-from normlab.datasets.format import MANIFEST_FILE, SPLITS, Column, Manifest, array_path, read_manifest
+from normlab.datasets.format import (
+    GROUPS_FILE,
+    MANIFEST_FILE,
+    SPLITS,
+    Column,
+    Manifest,
+    array_path,
+    read_manifest,
+)
 
 
 def content_hash(folder: Path, classes: Sequence[str], columns: Sequence[Column]) -> str:
@@ -40,4 +48,5 @@ def find_damage(folder: Path, expected: Manifest) -> str | None:
 
 
 def _arrays(folder: Path) -> list[Path]:
-    return sorted(array_path(folder, split, array) for split in SPLITS for array in ("x", "y"))
+    samples = sorted(array_path(folder, split, array) for split in SPLITS for array in ("x", "y"))
+    return [*samples, *folder.glob(GROUPS_FILE)]

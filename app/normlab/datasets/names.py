@@ -20,10 +20,18 @@ SPLIT_SPELLINGS: dict[str, SplitName] = {
 }
 
 
+def word_set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+def words_of(name: str) -> list[str]:
+    """In lower case, and without digits: patientID_2 has patient and id."""
+    return re.findall(r"t10k|[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
 def split_named_by(name: str) -> SplitName | None:
     """Takes Train, seg_test, trainData.csv, test1 and adult.test alike."""
-    words = re.findall(r"t10k|[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    splits = {SPLIT_SPELLINGS[word] for word in words if word in SPLIT_SPELLINGS}
+    splits = {SPLIT_SPELLINGS[word] for word in words_of(name) if word in SPLIT_SPELLINGS}
     return splits.pop() if len(splits) == 1 else None
 
 
@@ -47,8 +55,8 @@ def loosely(name: str) -> str:
 
 
 def spelling_key(name: str) -> str:
-    """Equal for two spellings of one class or category. The letters a and A stay two."""
-    return loose if len(loose := loosely(name)) > 1 else name.rstrip(".") or name
+    """Equal for two spellings of one class or category. Letters and genotypes stay apart: a, A, aa, Aa."""
+    return loose if len(set(loose := loosely(name))) > 1 else name.rstrip(".") or name
 
 
 def in_natural_order(names: Iterable[str]) -> list[str]:

@@ -57,9 +57,12 @@ class DatasetOptions(ReadingOptions):
     label: str | None = None
     """Tables: the column to predict, by name or by position (1 is the first, -1 the last)."""
     task: TaskName | None = None
-    """Whether the label is a class or a quantity. Default: classes, unless it has too many values."""
+    """Whether the label is a class or a quantity. Default: as its name and values suggest."""
     ignore: list[str] = []
     """Tables: columns to leave out."""
+    keep: list[str] = []
+    """Tables: columns to take as they are, though they look like identifiers or copies of the label, or hold
+    a number that looks like a code for no value."""
     categorical: list[str] = []
     """Tables: columns whose cells are categories just as written, even if they look like numbers or dates."""
     image_size: int | None = Field(default=None, ge=1, le=1024)

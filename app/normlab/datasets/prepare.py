@@ -30,12 +30,13 @@ def prepare_file(
     source: Path, folder: Path, options: DatasetOptions | None = None, limits: Limits | None = None
 ) -> Manifest:
     """Creates `folder`, unless the file is refused."""
+    options = options or DatasetOptions()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as name:
         scratch = Scratch(Path(name), limits or Limits())
         with open_upload(source, scratch) as upload:
-            samples = _read(upload, options or DatasetOptions(), scratch)
-            manifest = write_dataset(samples, scratch.folder / "prepared", scratch.limits)
+            samples = _read(upload, options, scratch)
+            manifest = write_dataset(samples, scratch.folder / "prepared", scratch.limits, options.seed)
         shutil.copytree(scratch.folder / "prepared", folder, copy_function=shutil.move, dirs_exist_ok=True)
     return manifest
 

@@ -1,7 +1,7 @@
 """Streams what a reader understood into a prepared folder, a few megabytes at a time."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from normlab.datasets.archive import check_unpacked_size
+from normlab.datasets.copies import RowFingerprints, equal_images, fingerprints
 from normlab.datasets.degenerate import Inspection
 from normlab.datasets.description import PREVIEW_FILE
 from normlab.datasets.format import (
+    GROUPS_FILE,
     MANIFEST_FILE,
     SPLITS,
     Column,
@@ -27,8 +29,9 @@ from normlab.datasets.format import (
     open_dataset,
 )
 from normlab.datasets.integrity import content_hash
-from normlab.datasets.labels import TRAIN, Labels, class_warnings
+from normlab.datasets.labels import LEFT_OUT, TRAIN, VAL, Labels, class_warnings
 from normlab.datasets.preview import make_preview
+from normlab.datasets.splits import Ids, Splits, join, split_samples
 from normlab.limits import Limits
 
 VALUES_IN_A_CHUNK = 2**19
@@ -46,6 +49,11 @@ class Samples:
     columns: Sequence[Column] = ()
     label: str | None = None
     reading: Reading = field(default_factory=Reading)
+    splits: Splits | None = None
+    """If the reader needed them itself. Otherwise the samples are split once their copies are known."""
+    copies: Ids | None = None
+    """Copies that are not equal value for value, such as a photograph in two sizes."""
+    decisions: Sequence[str] = ()
     warnings: Sequence[str] = ()
 
     def with_warnings(self, warnings: Sequence[str]) -> "Samples":
@@ -56,54 +64,94 @@ def rows_in_a_chunk(sample_shape: Sequence[int]) -> int:
     return max(1, VALUES_IN_A_CHUNK // math.prod(sample_shape))
 
 
-def write_dataset(samples: Samples, folder: Path, limits: Limits) -> Manifest:
+def write_dataset(samples: Samples, folder: Path, limits: Limits, seed: int = 0) -> Manifest:
     labels = samples.labels
     check_unpacked_size(len(labels.y) * math.prod(samples.shape) * samples.dtype.itemsize, limits)
     folder.mkdir(parents=True, exist_ok=True)
-    for index, name in enumerate(SPLITS):
-        np.save(array_path(folder, name, "y"), labels.y[labels.split == index])
     inspection = Inspection(labels, samples.columns)
-    scaling = _write_samples(samples, folder, inspection)
+    if samples.splits:
+        splits = samples.splits
+        scaling = _write_samples(samples, splits, folder, inspection)
+    else:
+        spool = folder / "unsplit"
+        splits = split_samples(labels, seed, join(_spool(samples, spool), samples.copies))
+        scaling = _write_samples(
+            replace(samples, chunks=_spooled(samples, spool)), splits, folder, inspection
+        )
+        spool.unlink()
+    split = splits.of_sample
+    for index, name in enumerate(SPLITS):
+        np.save(array_path(folder, name, "y"), labels.y[split == index])
+    if splits.groups is not None:
+        np.save(folder / GROUPS_FILE, np.concatenate([splits.groups[split == part] for part in (TRAIN, VAL)]))
     manifest = Manifest(
         kind="table" if samples.image is None else "image",
         shape=samples.shape,
         task="classification" if labels.classes else "regression",
         classes=labels.classes,
-        class_counts=_count_classes(labels) if labels.classes else {},
-        target=None if labels.classes else _describe_target(labels),
-        splits=SplitSizes(**dict(zip(SPLITS, np.bincount(labels.split).tolist(), strict=True))),
+        class_counts=_count_classes(labels.classes, labels.y[split != LEFT_OUT]) if labels.classes else {},
+        target=None if labels.classes else _describe_target(labels.y[split == TRAIN].astype(np.float64)),
+        splits=SplitSizes(**{name: int(np.sum(split == index)) for index, name in enumerate(SPLITS)}),
+        split_by=splits.by,
         label=samples.label,
         columns=list(samples.columns),
         image=samples.image,
         scaling=scaling,
         reading=samples.reading,
         content_hash=content_hash(folder, labels.classes, samples.columns),
-        warnings=[*samples.warnings, *class_warnings(labels), *inspection.warnings()],
+        decisions=[*labels.decisions, *samples.decisions, *splits.decisions],
+        warnings=[*samples.warnings, *class_warnings(labels, split), *inspection.warnings()],
     )
     (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
     (folder / PREVIEW_FILE).write_text(make_preview(open_dataset(folder)).model_dump_json(), encoding="utf-8")
     return manifest
 
 
-def _count_classes(labels: Labels) -> dict[str, int]:
-    return dict(zip(labels.classes, np.bincount(labels.y).tolist(), strict=True))
+def _count_classes(classes: list[str], y: NDArray[np.int64]) -> dict[str, int]:
+    return dict(zip(classes, np.bincount(y, minlength=len(classes)).tolist(), strict=True))
 
 
-def _describe_target(labels: Labels) -> Target:
-    train = labels.y[labels.split == TRAIN].astype(np.float64)
+def _describe_target(train: NDArray[np.float64]) -> Target:
     return Target(mean=train.mean(), std=train.std() or 1, min=train.min(), max=train.max())
 
 
-def _write_samples(samples: Samples, folder: Path, inspection: Inspection) -> Scaling:
+def _spool(samples: Samples, path: Path) -> Ids | None:
+    """Writes the samples down, so that they are decoded only once, and returns their copies."""
+    hashes = []
+    with path.open("wb") as file:
+        for chunk in samples.chunks:
+            file.write(chunk.tobytes())
+            hashes.append(fingerprints(chunk))
+    if samples.image:
+        return equal_images(np.concatenate(hashes))
+    if len(np.unique(np.concatenate(hashes))) == len(samples.labels.y):
+        return None
+    rows = RowFingerprints(len(samples.labels.y))
+    width = rows_in_a_chunk([len(samples.labels.y) // 16 + 1])
+    for start in range(0, samples.shape[0], width):
+        block = [chunk[:, start : start + width].copy() for chunk in _spooled(samples, path)]
+        for column in np.concatenate(block).T:
+            rows.add(column)
+    return rows.copies()
+
+
+def _spooled(samples: Samples, path: Path) -> Iterator[NDArray[Any]]:
+    values = rows_in_a_chunk(samples.shape) * math.prod(samples.shape)
+    with path.open("rb") as file:
+        while len(chunk := np.fromfile(file, samples.dtype, values)):
+            yield chunk.reshape(-1, *samples.shape)
+
+
+def _write_samples(samples: Samples, splits: Splits, folder: Path, inspection: Inspection) -> Scaling:
     moments = Moments(samples.shape[0])
     written = 0
     with ExitStack() as stack:
         files = [stack.enter_context(array_path(folder, name, "x").open("wb")) for name in SPLITS]
-        for file, rows in zip(files, np.bincount(samples.labels.split).tolist(), strict=True):
-            _write_header(file, (rows, *samples.shape), samples.dtype)
+        for index, file in enumerate(files):
+            _write_header(file, (int(np.sum(splits.of_sample == index)), *samples.shape), samples.dtype)
         for chunk in samples.chunks:
             assert (chunk.shape[1:], chunk.dtype) == (samples.shape, samples.dtype)
-            split = samples.labels.split[written : written + len(chunk)]
+            split = splits.of_sample[written : written + len(chunk)]
             for index, file in enumerate(files):
                 file.write(chunk[split == index].tobytes())
             moments.add(chunk[split == TRAIN])

@@ -25,7 +25,10 @@ class ColumnEncoder:
         self._decimal = reading.decimal
         self._date_order = reading.date_orders.get(column.name, "month-first")
         self._dash_is_zero = column.name in reading.dash_is_zero
-        self._missing_numbers = list(Missing(reading.missing).numbers)
+        self._missing_numbers = [
+            *Missing(reading.missing).numbers,
+            *reading.missing_codes.get(column.name, ()),
+        ]
         self._lookup = Lookup(column.categories or [], reading.decimal)
 
     def __call__(self, cells: Sequence[Cell]) -> NDArray[np.float64]:

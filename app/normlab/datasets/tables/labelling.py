@@ -1,7 +1,9 @@
 """Reads the label column, as classes or as a quantity."""
 
+import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,18 +14,21 @@ from normlab.datasets.labels import (
     Labels,
     are_too_many_classes,
     check_class_count,
-    quantity_warnings,
-    split_labels,
-    split_targets,
+    class_labels,
+    target_labels,
     usual_spellings,
 )
 from normlab.datasets.names import in_natural_order, some_of
 from normlab.datasets.options import DatasetOptions
 from normlab.datasets.tables.cells import is_symbol, text_of
 from normlab.datasets.tables.encoder import UNREADABLE, as_labels, label_encoder
+from normlab.datasets.tables.missing_codes import find_missing_codes, is_usual_code
+from normlab.datasets.tables.selection import find_columns
 from normlab.datasets.tables.survey import Survey
 from normlab.datasets.tables.table import Table
+from normlab.datasets.task_choice import choose_task
 from normlab.errors import Invalid
+from normlab.text import counted
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ def keep_labelled(
 def may_be_a_quantity(table: Table, survey: Survey, options: DatasetOptions) -> bool:
     if options.task or not survey.is_mostly_numbers:
         return options.task == "regression"
-    return table.has_more_values_than(FEW_CLASSES, survey.name)
+    return table.has_more_values_than(2, survey.name)
 
 
 def read_labels(
@@ -64,48 +69,94 @@ def read_labels(
     warnings: list[str],
 ) -> Labelled:
     """`is_text` if the file declares that it is."""
-    name, verbatim = survey.name, survey.name in reading.verbatim
-    misfit = survey.misfit(reading.decimal)
-    numbers = None
-    if options.task == "regression" or (survey.is_mostly_numbers and not (misfit or verbatim or is_text)):
-        zeros = [*reading.dash_is_zero, *([name] if survey.is_accounting else [])]
-        as_quantity = reading.model_copy(update={"label_unit": survey.unit, "dash_is_zero": zeros})
-        numbers = label_encoder(name, [], as_quantity).whole_column(table)
-        if options.task == "regression" or (options.task is None and _is_a_quantity(numbers, survey)):
-            if misfit:
-                raise misfit if survey.is_mostly_numbers else _no_quantity(survey)
-            return _read_targets(table, name, numbers, as_quantity, options.seed, warnings)
-        if not np.isfinite(numbers).all():
-            numbers = None
+    name, misfit = survey.name, survey.misfit(reading.decimal)
+    if options.task == "regression" and misfit:
+        raise misfit if survey.is_mostly_numbers else _no_quantity(survey)
+    may_be_numbers = survey.is_mostly_numbers and not (misfit or name in reading.verbatim or is_text)
+    if options.task != "regression" and not may_be_numbers:
+        if misfit and survey.is_mostly_numbers and not (options.task or name in reading.verbatim or is_text):
+            _require_few_classes(table, name, misfit)
+        return _read_classes(table, survey, reading, None, warnings)
 
-    counts = Counter(map(text_of, table.cells(name)))
-    if verbatim:
-        classes = set(counts)
-    elif numbers is not None and _are_whole_with_decimals(numbers, survey):  # 1 and 1.0 are one class.
-        classes = {str(int(number)) for number in np.unique(numbers)}
+    zeros = [*reading.dash_is_zero, *([name] if survey.is_accounting else [])]
+    as_quantity = reading.model_copy(update={"label_unit": survey.unit, "dash_is_zero": zeros})
+    numbers = label_encoder(name, [], as_quantity).whole_column(table)
+    task, decisions = options.task, list[str]()
+    if options.task != "classification" and name not in find_columns(reading.names, options.keep, "keep"):
+        known = {code for codes in reading.missing_codes.values() for code in codes}
+        if codes := _missing_codes(name, numbers, known, decisions):
+            is_code = np.isin(numbers, codes)
+            table, numbers = table.where(~is_code), numbers[~is_code]
+            update = {"missing_codes": reading.missing_codes | {name: codes}}
+            reading, as_quantity = reading.model_copy(update=update), as_quantity.model_copy(update=update)
+    if task is None and not _are_written_as_codes(table, survey):
+        task, decided = choose_task(numbers, name, survey.unit)
+        decisions += decided
+    if task == "regression":
+        found = _read_targets(table, name, numbers, as_quantity, warnings)
     else:
-        classes = _merge_spellings(name, counts, warnings)
-    if not verbatim:
-        if (
-            misfit
-            and survey.is_mostly_numbers
-            and not options.task
-            and are_too_many_classes(len(classes), table.rows)
-        ):
-            raise misfit
+        found = _read_classes(
+            table, survey, reading, numbers if np.isfinite(numbers).all() else None, warnings
+        )
+    return replace(found, labels=replace(found.labels, decisions=decisions))
+
+
+def _missing_codes(
+    name: str, numbers: NDArray[np.float64], known: Collection[float], decisions: list[str]
+) -> list[float]:
+    """A row without a label is dropped, so an unusual code in many rows is not taken on trust."""
+    codes = find_missing_codes(numbers, known)
+    rows = int(np.isin(numbers, codes).sum())
+    seen = f"{name!r} is {' or '.join(f'{code:g}' for code in codes)} in {counted(rows, 'row')}"
+    if rows > len(numbers) / 5 and not all(is_usual_code(code) or code in known for code in codes):
+        raise Invalid.at(
+            "missing",
+            f"{seen}, far from its other values. If that means no value, add it to `missing`. "
+            f"If it is real, add {name!r} to `keep`.",
+        )
+    if codes:
+        decisions.append(
+            f"{seen}, far from its other values. That was read as no label, and those rows were left out. "
+            f"If it is real, add {name!r} to `keep`."
+        )
+    return codes
+
+
+def _are_written_as_codes(table: Table, survey: Survey) -> bool:
+    """As 007 is. A few numbers with a letter, such as 1A and 2A, are codes too."""
+    if len(survey.unit) == 1 and not is_symbol(survey.unit):
+        return not table.has_more_values_than(FEW_CLASSES, survey.name)
+    return any(
+        isinstance(cell, str) and re.fullmatch("0[0-9]+", cell) for cell in set(table.cells(survey.name))
+    )
+
+
+def _require_few_classes(table: Table, name: str, misfit: Invalid) -> None:
+    """One stray word must not turn a quantity into classes."""
+    counts = Counter(table.cells(name))
+    if are_too_many_classes(len(counts), table.rows) or (
+        len(counts) > FEW_CLASSES and min(counts.values()) < 3
+    ):
+        raise misfit
+
+
+def _read_classes(
+    table: Table, survey: Survey, reading: Reading, numbers: NDArray[np.float64] | None, warnings: list[str]
+) -> Labelled:
+    name = survey.name
+    counts = Counter(map(text_of, table.cells(name)))
+    if name in reading.verbatim:
+        classes = set(counts)
+    else:
+        if numbers is not None and _are_whole_with_decimals(numbers, survey):  # 1 and 1.0 are one class.
+            classes = {str(int(number)) for number in np.unique(numbers)}
+        else:
+            classes = _merge_spellings(name, counts, warnings)
         check_class_count(len(classes), table.rows, "label")
-    if numbers is not None and options.task is None:
-        warnings.extend(quantity_warnings(numbers))
     ordered = in_natural_order(classes)
     y = as_labels(label_encoder(name, ordered, reading).whole_column(table), ordered)
     assert y.min() >= 0
-    return Labelled(table, split_labels(ordered, y, table.splits(), options.seed), reading)
-
-
-def _is_a_quantity(numbers: NDArray[np.float64], survey: Survey) -> bool:
-    values = np.unique(numbers[~np.isnan(numbers)])
-    are_measured = is_symbol(survey.unit) and len(values) > FEW_CLASSES and (values != np.floor(values)).any()
-    return bool(are_measured) or are_too_many_classes(len(values), len(numbers))
+    return Labelled(table, class_labels(ordered, y, table.splits()), reading)
 
 
 def _are_whole_with_decimals(numbers: NDArray[np.float64], survey: Survey) -> bool:
@@ -119,13 +170,13 @@ def _no_quantity(survey: Survey) -> Invalid:
 
 
 def _read_targets(
-    table: Table, name: str, numbers: NDArray[np.float64], reading: Reading, seed: int, warnings: list[str]
+    table: Table, name: str, numbers: NDArray[np.float64], reading: Reading, warnings: list[str]
 ) -> Labelled:
     for row in np.flatnonzero(numbers == UNREADABLE)[:1]:
         raise Invalid.at("file", f"The number in {table.place(row)} of {name!r} is past float32.")
     has_label = ~np.isnan(numbers)
     table = keep_labelled(table, name, warnings, has_label)
-    return Labelled(table, split_targets(as_labels(numbers[has_label], []), table.splits(), seed), reading)
+    return Labelled(table, target_labels(as_labels(numbers[has_label], []), table.splits()), reading)
 
 
 def _merge_spellings(name: str, counts: Counter[str], warnings: list[str]) -> set[str]:

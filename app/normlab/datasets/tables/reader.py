@@ -11,6 +11,7 @@ from normlab.datasets.archive import Scratch
 from normlab.datasets.format import SPLITS, Column, DecimalMark, Reading, SplitName
 from normlab.datasets.names import left_out, loosely, some_of
 from normlab.datasets.options import DatasetOptions
+from normlab.datasets.splits import split_samples
 from normlab.datasets.tables.columns import ColumnFitter, find_date_orders, usual_date_order
 from normlab.datasets.tables.encoder import ColumnEncoder, as_inputs, encode_columns
 from normlab.datasets.tables.formats import open_table
@@ -139,7 +140,8 @@ def _fit(
 
     labelled = read_labels(table, label, reading, options, label.name in raw.declared_text, warnings)
     table, reading = labelled.table, labelled.reading
-    fitter = ColumnFitter(table, labelled.labels.split, reading, warnings)
+    splits = split_samples(labelled.labels, options.seed)
+    fitter = ColumnFitter(table, splits.of_sample, reading, warnings)
     columns: list[Column] = []
     for survey in features:
         if column := fitter.fit(survey, survey.name in raw.declared_text):
@@ -158,6 +160,7 @@ def _fit(
         columns=columns,
         label=label.name,
         reading=reading,
+        splits=splits,
         warnings=warnings,
     )
 

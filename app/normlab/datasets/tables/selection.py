@@ -28,7 +28,7 @@ def select_columns(table: RawTable, options: DatasetOptions) -> Selection:
     names = table.names
     label = find_column(names, options.label, "label") if options.label else _default_label(table)
     ignored = {find_column(names, name, "ignore") for name in options.ignore if name}
-    categorical = [names[find_column(names, name, "categorical")] for name in options.categorical if name]
+    categorical = find_columns(names, options.categorical, "categorical")
     if label in ignored:
         raise Invalid.at("ignore", f"{names[label]!r} is the label, so it cannot be ignored.")
     used = [position for position in range(len(names)) if position not in ignored]
@@ -57,6 +57,10 @@ def find_column(names: Sequence[str], wanted: str, option: str) -> int:
         case positions:
             counted = [position + 1 for position in positions]
             raise Invalid.at(option, f"The columns {counted} are all named {wanted!r}. Give a position.")
+
+
+def find_columns(names: Sequence[str], wanted: Iterable[str], option: str) -> list[str]:
+    return [names[find_column(names, name, option)] for name in wanted if name]
 
 
 def usual_label(names: Sequence[str]) -> int | None:

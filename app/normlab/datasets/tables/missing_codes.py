@@ -1,0 +1,46 @@
+"""Finds the numbers that stand for no value, such as -200 among concentrations or 999 among ages."""
+
+import re
+from collections.abc import Collection
+
+import numpy as np
+from numpy.typing import NDArray
+
+FEWEST_ROWS = 3
+_USUAL_CODE = re.compile(
+    r"-?(9{2,}[0-9]?|8{3,}|7{3,})(\.9+)?|-9(\.9+)?|3276[78]|-32768|65535|-?214748364[78]"
+)
+
+
+def is_usual_code(value: float) -> bool:
+    return _USUAL_CODE.fullmatch(f"{value:.12g}") is not None
+
+
+def find_missing_codes(values: NDArray[np.float64], known: Collection[float] = ()) -> list[float]:
+    """`known` are the codes of other columns, which need not recur here. 0 is never one."""
+    distinct, counts = np.unique(values[np.isfinite(values)], return_counts=True)
+    codes: list[float] = []
+    for end in (slice(None), slice(None, None, -1)):
+        kept = ~np.isin(distinct, codes)
+        ordered, recurs = distinct[kept][end], counts[kept][end] >= FEWEST_ROWS
+        # Surveys have several in a row: 998 for "refused" and 999 for "unknown".
+        for taken in (3, 2, 1):
+            outer, others = ordered[:taken].tolist(), ordered[taken:]
+            are_possible = all(recurs[at] or code in known for at, code in enumerate(outer))
+            are_alike = taken == 1 or all(map(is_usual_code, outer))
+            if are_possible and are_alike and len(others) > 1 and _is_code(outer[-1], others, known):
+                codes += outer
+                break
+    return sorted(codes)
+
+
+def _is_code(code: float, others: NDArray[np.float64], known: Collection[float]) -> bool:
+    """`others` are distinct, and the one nearest to the code is first."""
+    gap, span = abs(others[0] - code), np.ptp(others)
+    is_usual = is_usual_code(code) or code in known
+    if code < 0 <= others.min() and (is_usual or code.is_integer()):
+        typical_step = np.median(np.abs(np.diff(others[:20])))
+        return bool((code <= -9 and gap > 5 * typical_step) or gap > 2 * span)
+    if is_usual:
+        return bool(gap > (span if code < 0 else 2 * span))
+    return bool(code != 0 and len(others) >= 20 and gap > (2 if code < 0 and code % 100 == 0 else 20) * span)
