@@ -66,9 +66,10 @@ def judge(lab: Lab, case: Case, rerun: bool) -> Verdict:
 
 def _run(lab: Lab, document: Document) -> Run:
     spec = lab.spec(document)
-    diagnosis = diagnose(spec, lab.measurements(spec))
+    measured = lab.measurements(spec)
+    diagnosis = diagnose(spec, measured)
     alarms = [finding for finding in diagnosis.findings if finding.severity != "info"]
-    return Run(diagnosis.accuracy.running or 0, alarms)
+    return Run(measured.scores["running"].accuracy if "running" in measured.scores else 0, alarms)
 
 
 def report(verdicts: list[Verdict], rerun: bool) -> Iterator[str]:

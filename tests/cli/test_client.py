@@ -17,7 +17,7 @@ def test_it_reads_what_a_run_recorded(client, trained):
     assert client.run(trained).results.val_accuracy > 0.5
     assert len(client.metrics(trained, "train/loss")["train/loss"].values) == 100
     assert client.statistics(trained, layer.layer).steps[-1] == 100
-    assert client.diagnosis(trained).accuracy.running > 0.5
+    assert client.diagnosis(trained).scores.running > 0.5
     assert len(client.confusion_matrix(trained).counts) == 10
 
 

@@ -108,21 +108,21 @@ def test_a_fault_is_named_and_its_patch_cures_it(lab, planted, code, paths):
 
     cured = diagnosed(lab, apply_patch(lab.spec(planted).model_dump(mode="json"), finding.fix))
     assert cured.health == "healthy"
-    assert cured.accuracy.running > max(0.93, (sick.accuracy.running or 0) + 0.02)
+    assert cured.scores.running > max(0.93, (sick.scores.running or 0) + 0.02)
 
 
 def test_shifted_validation_data_is_named_and_has_no_patch(lab):
     diagnosis = diagnosed(lab, document({"dataset": "digits-washed"}))
     assert alarms(diagnosis) == ["validation_shift"]
     assert (diagnosis.findings[0].layer, diagnosis.findings[0].fix) == ("2", None)
-    assert diagnosis.accuracy.batch > diagnosis.accuracy.precise + 0.2
+    assert diagnosis.scores.batch > diagnosis.scores.precise + 0.2
 
 
 def test_a_norm_without_running_statistics_depends_on_its_batch(lab):
     planted = document({"network.norm.track_running_stats": False})
     (finding,) = diagnosed(lab, planted).findings
     assert (finding.code, finding.severity, finding.layer) == ("batch_dependent", "error", "2")
-    assert finding.evidence["accuracy_cost"] > 0.7
+    assert finding.evidence["cost"] > 0.7
     assert diagnosed(lab, apply_patch(planted, finding.fix)).health == "healthy"
 
 
@@ -132,10 +132,9 @@ def test_the_patch_removes_every_dropout_before_a_norm(lab):
     assert finding.fix == {"network.layers.2.p": 0, "network.layers.6.p": 0}
 
 
-def test_the_diagnosis_follows_the_runs_metric_and_keeps_the_accuracies(lab):
-    by_accuracy = diagnosed(lab, document({"network.norm": SLOW}))
+def test_the_diagnosis_follows_the_runs_metric(lab):
     by_loss = diagnosed(lab, document({"network.norm": SLOW, "training.metric": "loss"}))
-    assert (alarms(by_loss), by_loss.accuracy) == (["stale_statistics"], by_accuracy.accuracy)
+    assert alarms(by_loss) == ["stale_statistics"]
     assert by_loss.findings[0].evidence["cost"] == by_loss.scores.running - by_loss.scores.precise > 0
 
 
@@ -148,4 +147,4 @@ def test_two_faults_are_both_named(lab):
 def test_a_healthy_run_gets_no_warning(lab, healthy):
     diagnosis = diagnosed(lab, healthy)
     assert (diagnosis.health, alarms(diagnosis)) == ("healthy", [])
-    assert diagnosis.accuracy.running > 0.85
+    assert diagnosis.scores.running > 0.85

@@ -155,7 +155,7 @@ def test_the_three_accuracies_match_plain_loops(lab, patch, together):
     running = score(copy.deepcopy(in_train_mode).eval(), inputs, labels)
     batches = zip(inputs.split(together), labels.split(together), strict=True)
 
-    accuracy = diagnose(bench.spec, result.measurements).accuracy
+    accuracy = diagnose(bench.spec, result.measurements).scores
     assert accuracy.running == pytest.approx(running)
     assert accuracy.precise == pytest.approx(score(result.recalibrated, inputs, labels))
     assert accuracy.batch == pytest.approx(np.mean([score(in_train_mode, *batch) for batch in batches]))
@@ -182,7 +182,7 @@ def test_frozen_layers_keep_their_statistics(lab):
 
 def test_without_running_statistics_there_is_one_accuracy(lab):
     bench = Bench(lab, {"network.norm": "layer_norm"}).trained(20)
-    accuracy = diagnose(bench.spec, bench.examine().measurements).accuracy
+    accuracy = diagnose(bench.spec, bench.examine().measurements).scores
     assert (accuracy.precise, accuracy.batch) == (None, None)
     assert refs_of(lab, {"network.norm": "layer_norm"}) == {"best", "last"}
     assert accuracy.running > 0.3

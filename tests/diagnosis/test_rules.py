@@ -91,7 +91,7 @@ def test_nothing_measured_is_nothing_found(findings):
 def test_severity_follows_the_cost(findings, running, severity):
     (finding,) = findings(measured(layer(running_mean=[0.5] * 4), running=running))
     assert (finding.code, finding.severity) == ("stale_statistics", severity)
-    assert finding.evidence["accuracy_cost"] == pytest.approx(0.9 - running)
+    assert finding.evidence["cost"] == pytest.approx(0.9 - running)
     assert f"{running:.1%}" in finding.message
 
 

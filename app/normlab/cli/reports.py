@@ -112,7 +112,7 @@ def print_diagnosis(run_id: int, diagnosis: Diagnosis) -> None:
         say()
     metric = diagnosis.scores.metric
     if rows := [(label, metric.show(value)) for _, label, value in diagnosis.scores.labelled()]:
-        print_table(("final weights, normalized with", metric.label), rows)
+        print_table((f"{diagnosis.weights}, normalized with", metric.label), rows)
         say()
     if diagnosis.summary:
         say(diagnosis.summary)

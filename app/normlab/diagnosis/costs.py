@@ -71,8 +71,7 @@ class Cost:
 
     @property
     def evidence(self) -> dict[str, float]:
-        names = ("cost", "accuracy_cost") if self.measured.metric.name == "accuracy" else ("cost",)
-        return dict.fromkeys(names, self.gain)
+        return {"cost": self.gain}
 
     def sentence(self, cure: str, fault: str = "as it is") -> str:
         metric, show = self.measured.metric, self.measured.show

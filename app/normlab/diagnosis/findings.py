@@ -6,7 +6,6 @@ from typing import Literal, Self
 
 from pydantic import JsonValue, computed_field
 
-from normlab.diagnosis.measurements import Accuracies
 from normlab.metrics import ACCURACY, Metric
 from normlab.records import Record
 
@@ -30,6 +29,8 @@ Code = Literal[
     "updated_without_training",
     "training_in_eval_mode",
     "updated_twice",
+    "growing_logits",
+    "loss_spike",
 ]
 Severity = Literal["info", "warning", "error"]
 Health = Literal["healthy", "warning", "error"]
@@ -95,14 +96,24 @@ _LABELS = {
 }
 
 
+class Accuracies(Record):
+    running: float | None = None
+
+
 class Diagnosis(Record):
-    accuracy: Accuracies
-    """Of a classifier, whichever metric `scores` has."""
+    accuracy: Accuracies = Accuracies()
     scores: TrialScores = TrialScores()
     summary: str = ""
     """What was measured and, where nothing is wrong with the statistics, what the scores do show."""
     findings: list[Finding]
     """The root cause comes first."""
+    step: int | None = None
+    """Of a tracked run: the step at which it was made. Null: unknown, or a trained run's final weights."""
+
+    @property
+    def weights(self) -> str:
+        """Which weights were examined, in words."""
+        return "final weights" if self.step is None else f"weights of step {self.step:,}"
 
     def after(self, noticed: Sequence[Finding]) -> Self:
         """With what was noticed in training first, since that causes what is measured afterwards."""

@@ -13,7 +13,7 @@ from rich.progress import Progress as ProgressBar
 from torch import nn
 
 from normlab.diagnosis.measurements import Measurements
-from normlab.diagnosis.measuring.copies import device_of, private_randomness, shadow_of
+from normlab.diagnosis.measuring.copies import device_of, light_copy, private_randomness
 from normlab.diagnosis.measuring.edits import load_statistics, use_batch_statistics
 from normlab.diagnosis.measuring.examination import Examination, examine, first_broken_weights
 from normlab.diagnosis.measuring.norms import find_norms, unwrap
@@ -136,11 +136,11 @@ class _Reader:
 
     def first_output(self, drawn: Drawn) -> Any:
         """As train mode gives it, since broken statistics would hide what range the outputs have."""
-        shadow = shadow_of(self.model)
-        learning = (norm for norm in find_norms(shadow) if not norm.is_always_frozen)
-        use_batch_statistics({norm.name: None for norm in learning if norm.type == "batch_norm"}, shadow)
+        copied = light_copy(self.model)
+        learning = (norm for norm in find_norms(copied) if not norm.is_always_frozen)
+        use_batch_statistics({norm.name: None for norm in learning if norm.type == "batch_norm"}, copied)
         try:
-            return self.forward(shadow, to_device(drawn.batches[0], device_of(shadow)))
+            return self.forward(copied, to_device(drawn.batches[0], device_of(copied)))
         except (TypeError, RuntimeError, AttributeError) as error:
             if self.users_forward is not None or isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -182,9 +182,9 @@ def _check_something_was_measured(measured: Measurements) -> None:
 def _add_padding(examination: Examination, model: nn.Module, forward: Forward, train: Split) -> None:
     measured = examination.measurements
     if first := next((layer for layer in measured.layers if not layer.frozen), None):
-        shadow = shadow_of(model)
-        examination.edits["precise"](shadow)
-        measured.padding = measure_padding(shadow, forward, train, first)
+        copied = light_copy(model)
+        examination.edits["precise"](copied)
+        measured.padding = measure_padding(copied, forward, train, first)
 
 
 @contextmanager

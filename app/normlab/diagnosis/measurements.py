@@ -35,17 +35,6 @@ class Score(Record):
     """Of a classifier, whichever metric gave the value."""
 
 
-class Accuracies(Record):
-    """The final weights on the validation data, by the statistics that normalize. Null: not measured."""
-
-    running: float | None = None
-    """With the running statistics: what eval mode scores."""
-    precise: float | None = None
-    """With statistics estimated afresh from the training data."""
-    batch: float | None = None
-    """With each batch's own statistics, as in train mode."""
-
-
 class Averaging(Record):
     """How a layer gathered its running statistics."""
 

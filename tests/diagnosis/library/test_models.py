@@ -274,3 +274,32 @@ def test_no_web_queue_or_database_library_is_imported():
     }
     assert "normlab.diagnosis.library" in modules.split()
     assert not unwanted & set(modules.split())
+
+
+def compiled(model):
+    model.forward = torch.compile(model.forward)
+
+
+def wrapped_in_a_closure(model):
+    forward = model.forward
+    model.forward = torch.autocast("cpu", enabled=False)(lambda x: forward(x))
+
+
+def wrapped_in_a_script(model):
+    exec("inner = model.forward; model.forward = lambda x: inner(x)", {"model": model})
+
+
+def bound_by_a_default(model):
+    model[6].forward = partial(lambda x, forward=model[6].forward: forward(x))
+
+
+@pytest.mark.parametrize("bind", [compiled, wrapped_in_a_closure, wrapped_in_a_script, bound_by_a_default])
+def test_an_attribute_that_is_bound_to_the_original_follows_the_copy(bind):
+    model = spoil(healthy()).train()
+    bind(model)
+    before = copy.deepcopy(model.state_dict())
+    report = normlab.diagnose(model, loader(), val_loader(), samples=256)
+
+    assert (alarms(report), report.findings[0].layer) == (["stale_statistics"], "6")
+    assert accuracy(report.repaired()) > 0.95
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

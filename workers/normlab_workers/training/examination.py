@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from normlab.diagnosis.measurements import Divergence, Measurements
 from normlab.diagnosis.measuring import examination
-from normlab.diagnosis.measuring.copies import shadow_of, watching_inputs
+from normlab.diagnosis.measuring.copies import light_copy, watching_inputs
 from normlab.diagnosis.measuring.describing import describe
 from normlab.diagnosis.measuring.edits import use_batch_statistics
 from normlab.diagnosis.measuring.examination import Examination
@@ -92,15 +92,15 @@ def examine_divergence(setup: Setup, model: nn.Module, inputs: Tensor, step: int
     measured = Measurements(steps=step, metric=setup.task.metric, divergence=Divergence(step=step))
     if not len(inputs):
         return measured
-    regime, shadow = Regime(setup.spec.training.batch_size, setup.spec.resources.ranks), shadow_of(model)
+    regime, copied = Regime(setup.spec.training.batch_size, setup.spec.resources.ranks), light_copy(model)
     norms = [norm for norm in planned_norms(model, setup.plan) if norm.has_running_statistics]
     moments = {norm.name: ChannelMoments() for norm in norms}
-    with watching_inputs([norm.within(shadow) for norm in norms], lambda norm, x: moments[norm.name].add(x)):
+    with watching_inputs([norm.within(copied) for norm in norms], lambda norm, x: moments[norm.name].add(x)):
         learning = (norm for norm in norms if not norm.is_always_frozen)
         use_batch_statistics(
-            {n.name: n.normalized_together(regime.batch_size, regime.ranks) for n in learning}, shadow
+            {n.name: n.normalized_together(regime.batch_size, regime.ranks) for n in learning}, copied
         )
-        broken = _first_broken_layer(shadow, setup.plan, inputs)
+        broken = _first_broken_layer(copied, setup.plan, inputs)
     parameters = () if broken is None else model.get_submodule(broken).parameters()
     measured.divergence = Divergence(step=step, layer=broken, weights_finite=all(map(_is_finite, parameters)))
     measured.layers = [describe(norm, norm.is_always_frozen, regime, moments[norm.name]) for norm in norms]
@@ -156,9 +156,9 @@ def _compare_with_baseline(
     rows = val.scorer.rows(constant.expand(len(val), -1), (None, val_targets))
     result.measurements.scores["baseline"] = score_of(rows, val)
 
-    shadow, (inputs, targets) = shadow_of(model), train.take(train.parts[0])
-    result.edits.get("precise", lambda _: None)(shadow)
-    outputs = shadow(inputs)
+    copied, (inputs, targets) = light_copy(model), train.take(train.parts[0])
+    result.edits.get("precise", lambda _: None)(copied)
+    outputs = copied(inputs)
     # With class weights, equal logits do better than the classes' shares.
     constants = (constant.to(outputs.device).expand_as(outputs), torch.zeros_like(outputs))
     least = min(float(task.training_loss(each, targets)) for each in constants)
@@ -192,7 +192,7 @@ def _last_batch_size(training: Training, rows: int, steps: int) -> int | None:
     return (rows % training.batch_size or None) if ended_an_epoch and not training.drop_last else None
 
 
-def _first_broken_layer(shadow: nn.Module, plan: NetworkPlan, inputs: Tensor) -> str | None:
+def _first_broken_layer(copied: nn.Module, plan: NetworkPlan, inputs: Tensor) -> str | None:
     broken: list[str] = []
 
     def check(name: str, _module: nn.Module, _arguments: object, output: Tensor) -> None:
@@ -201,10 +201,10 @@ def _first_broken_layer(shadow: nn.Module, plan: NetworkPlan, inputs: Tensor) ->
 
     with ExitStack() as hooks:
         planned_names = {planned.name for planned in plan.walk()}
-        for name, module in shadow.named_modules():
+        for name, module in copied.named_modules():
             if name in planned_names:
                 hooks.enter_context(module.register_forward_hook(partial(check, name)))
-        shadow(inputs)
+        copied(inputs)
     return broken[0] if broken else None
 
 

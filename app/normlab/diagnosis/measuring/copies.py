@@ -3,7 +3,7 @@
 import copy
 import random
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -12,18 +12,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader, Dataset
 from torch.utils.hooks import RemovableHandle
 
 from normlab.diagnosis.measuring.norms import Norm
+from normlab.diagnosis.measuring.rebinding import Rebinder
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _PLAIN = (nn.Module, int, float, str, set, type(None))
+# Large, and no forward pass changes them.
+_SHARED = (Dataset, DataLoader, torch.optim.Optimizer)
 
 
-def shadow_of(model: nn.Module) -> nn.Module:
+def light_copy(model: nn.Module) -> nn.Module:
     """An eval-mode copy with its own buffers. It shares the parameters, which a forward pass only reads."""
     return copy_of(model, sharing=model.parameters())
+
+
+shadow_of = light_copy
 
 
 def copy_of(model: nn.Module, sharing: Iterable[Tensor] = ()) -> nn.Module:
@@ -34,16 +41,23 @@ def copy_of(model: nn.Module, sharing: Iterable[Tensor] = ()) -> nn.Module:
         if isinstance(value, Tensor):
             if not value.is_leaf:  # `weight_norm` leaves one, and deepcopy refuses it.
                 memo[id(value)] = value.detach().clone()
-        elif not isinstance(value, _PLAIN) and not _can_be_copied(value, parts):
+        elif isinstance(value, _SHARED) or not (isinstance(value, _PLAIN) or _can_be_copied(value, parts)):
             memo[id(value)] = value
     copied = copy.deepcopy(model, memo)
+    rebinder = Rebinder({key: memo[key] for key in parts if key in memo})
+    for module in copied.modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            rebinder.rebind_attributes(module)
     copied.eval()  # An override of `train` need not return the module.
     return copied
 
 
 def _attributes(module: nn.Module) -> Iterator[object]:
-    """With the items of its dicts and lists, among which are its hooks."""
-    for value in vars(module).values():
+    """Those that a copy takes, with the items of its dicts and lists, among which are its hooks."""
+    state = vars(module)
+    with suppress(RuntimeError):  # A parametrized module refuses.
+        state = own if isinstance(own := module.__getstate__(), dict) else state
+    for value in state.values():
         yield from (
             value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
         )

@@ -6,7 +6,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
+from normlab.diagnosis.measuring.behaviour import norm_type
 from normlab_kernels import L2Norm, NormalizeScale, OnlineBatchNorm
 
 _TYPES: dict[type[nn.Module], str] = {
@@ -20,6 +22,7 @@ _TYPES: dict[type[nn.Module], str] = {
     NormalizeScale: "normalize_scale",
 }
 _DEFAULT_EPS = 1e-5
+_EPS_NAMES = ("eps", "epsilon", "variance_epsilon")
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Norm:
     @classmethod
     def at(cls, model: nn.Module, name: str) -> "Norm":
         module = model.get_submodule(name)
-        return cls(name, module, _type_of(module) or "")
+        return cls(name, module, _declared_type(module) or "")
 
     @property
     def channels(self) -> int:
@@ -50,13 +53,19 @@ class Norm:
         return _has_running_statistics(self.module)
 
     @property
+    def can_keep_statistics(self) -> bool:
+        """Whether running statistics would be used, if it were given some."""
+        return self.has_running_statistics or isinstance(self.module, _BatchNorm)
+
+    @property
     def is_always_frozen(self) -> bool:
         """Whether it keeps its statistics in train mode too. The frozen classes have no momentum."""
         return bool(getattr(self.module, "frozen", not hasattr(self.module, "momentum")))
 
     @property
     def eps(self) -> float:
-        return float(getattr(self.module, "eps", _DEFAULT_EPS))
+        values = (getattr(self.module, name, None) for name in _EPS_NAMES)
+        return next((float(each) for each in values if isinstance(each, int | float)), _DEFAULT_EPS)
 
     @property
     def statistics(self) -> tuple[Tensor, Tensor]:
@@ -112,12 +121,42 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def find_norms(model: nn.Module) -> list[Norm]:
-    """In the order in which the model holds them, and named as its unwrapped state dict names them."""
-    typed = ((name, module, _type_of(module)) for name, module in unwrap(model).named_modules())
-    return [Norm(name, module, kind) for name, module, kind in typed if kind is not None]
+    """In the order in which the model holds them, and named as its unwrapped state dict names them.
+
+    A module of an unknown class is tried on random numbers, once for each class and shape.
+    """
+    norms, tried = list[Norm](), dict[object, str | None]()
+    for name, module in unwrap(model).named_modules():
+        kind = _declared_type(module)
+        if kind is None and _may_be_hand_written(module):
+            settings = [
+                each
+                for each in vars(module).values()
+                if isinstance(each, int | str | tuple) or callable(each)
+            ]
+            key = (
+                type(module),
+                repr([*settings, *(each.size() for each in module.parameters() if not is_lazy(each))]),
+            )
+            kind = tried[key] if key in tried else tried.setdefault(key, norm_type(module))
+        if kind is not None:
+            norms.append(Norm(name, module, kind))
+    return norms
 
 
-def _type_of(module: nn.Module) -> str | None:
+def _may_be_hand_written(module: nn.Module) -> bool:
+    """A wrapper is not the norm that it holds, so its only children may be such as an activation."""
+
+    def is_stock(each: nn.Module) -> bool:
+        return type(each).__module__.startswith("torch.")
+
+    return not is_stock(module) and all(
+        is_stock(child) and not (child._parameters or child._modules or _declared_type(child))
+        for child in module.children()
+    )
+
+
+def _declared_type(module: nn.Module) -> str | None:
     known = next((name for kind, name in _TYPES.items() if isinstance(module, kind)), None)
     # The frozen batch norms of torchvision, timm and DETR share only their buffers' names with PyTorch's.
     owns_statistics = {"running_mean", "running_var"} <= dict(module.named_buffers(recurse=False)).keys()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from normlab.diagnosis.measurements import Score
-from normlab.diagnosis.measuring.copies import device_of, private_randomness, shadow_of, watching_inputs
+from normlab.diagnosis.measuring.copies import device_of, light_copy, private_randomness, watching_inputs
 from normlab.diagnosis.measuring.edits import Edit, Statistics, adopt, give_statistics, in_turn
 from normlab.diagnosis.measuring.moments import ChannelMoments
 from normlab.diagnosis.measuring.norms import Norm
@@ -57,9 +57,9 @@ class Passes:
 
     def rows(self, description: str, split: Split, edit: Edit = in_turn(), multiple_of: int = 1) -> Tensor:  # noqa: B008
         """What the split's scorer keeps of each sample."""
-        shadow = shadow_of(self.model)
-        edit(shadow)
-        return torch.cat(list(self._run(description, shadow, split, multiple_of)))
+        copied = light_copy(self.model)
+        edit(copied)
+        return torch.cat(list(self._run(description, copied, split, multiple_of)))
 
     def estimate(self, description: str, split: Split, *, per_call: bool = False) -> Estimate:
         """Estimates every layer's statistics in one pass, in eval mode.
@@ -68,10 +68,10 @@ class Passes:
         sees what it will see in eval mode, not the jitter of small batches, and without a pass for each
         layer. Frozen layers are measured, but keep the values that the network was trained around.
         """
-        shadow, estimate, calls = shadow_of(self.model), Estimate(), Counter[str]()
-        give_statistics(self.survey.stateless, shadow)
-        norms = [norm for each in self.survey.norms if (norm := each.within(shadow)).has_running_statistics]
-        kept = {name for name in self.survey.frozen if _is_finite(Norm.at(shadow, name))}
+        copied, estimate, calls = light_copy(self.model), Estimate(), Counter[str]()
+        give_statistics(self.survey.stateless, copied)
+        norms = [norm for each in self.survey.norms if (norm := each.within(copied)).has_running_statistics]
+        kept = {name for name in self.survey.frozen if _is_finite(Norm.at(copied, name))}
 
         def observe(norm: Norm, x: Tensor) -> None:
             call = min(calls[norm.name], _MOST_CALLS - 1) if per_call else 0
@@ -88,20 +88,20 @@ class Passes:
                 estimate.statistics.setdefault(norm.name, [])[call : call + 1] = [(moments.mean, variance)]
 
         rows = []
-        with shadow.register_forward_pre_hook(lambda *_: calls.clear()), watching_inputs(norms, observe):
-            for each in self._run(description, shadow, split):
+        with copied.register_forward_pre_hook(lambda *_: calls.clear()), watching_inputs(norms, observe):
+            for each in self._run(description, copied, split):
                 rows.append(each)
                 calls.clear()  # A user's `forward` may never call the model itself.
         estimate.rows = torch.cat(rows) if split.scorer else None
         return estimate
 
     def _run(
-        self, description: str, shadow: nn.Module, split: Split, multiple_of: int = 1
+        self, description: str, copied: nn.Module, split: Split, multiple_of: int = 1
     ) -> Iterator[Tensor]:
         """Each pass draws the same random numbers, so that two differ only by their edits."""
         with private_randomness(device_of(self.model)):
             for batch, samples in self.progress(split.chunks(multiple_of), description, len(split)):
-                output = self.forward(shadow, batch)
+                output = self.forward(copied, batch)
                 rows = split.scorer.rows(output, batch) if split.scorer else torch.empty(0)
                 yield (rows[:samples] if split.can_regroup else rows).cpu()
 

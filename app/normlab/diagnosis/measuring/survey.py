@@ -15,8 +15,8 @@ from normlab.diagnosis.measurements import Instability
 from normlab.diagnosis.measuring.copies import (
     WithoutDropout,
     device_of,
+    light_copy,
     private_randomness,
-    shadow_of,
     watching_inputs,
 )
 from normlab.diagnosis.measuring.norms import Norm, find_norms
@@ -56,17 +56,17 @@ class Survey:
 
 
 def survey(model: nn.Module, forward: Forward, split: Split) -> Survey:
-    shadow, found = shadow_of(model), Survey(frozen=_frozen_layers(model))
+    copied, found = light_copy(model), Survey(frozen=_frozen_layers(model))
     rows, *others = split.few()
 
     def run(rows: Tensor = rows) -> Any:
-        return forward(shadow, split.take(rows))
+        return forward(copied, split.take(rows))
 
     with private_randomness(device_of(model)):
-        output = _follow_calls(model, shadow, run, len(rows), found)
+        output = _follow_calls(model, copied, run, len(rows), found)
         is_random = _differ(output, run())
     with private_randomness(device_of(model)):
-        if is_random and (source := _first_to_differ(shadow, run, run, slice(None))) is not None:
+        if is_random and (source := _first_to_differ(copied, run, run, slice(None))) is not None:
             found.randomness = Instability(module=source)
             with WithoutDropout():
                 found.is_dropout_to_blame = not _differ(run(), run())
@@ -76,13 +76,13 @@ def survey(model: nn.Module, forward: Forward, split: Split) -> Survey:
             return run(rows)
 
     if found.stateless:
-        first = shadow.get_submodule(found.stateless[0])
+        first = copied.get_submodule(found.stateless[0])
         found.batch_dependence = Instability(
             module=found.stateless[0], places=found.stateless, stays_in_train_mode=first.training
         )
     elif others and _differ(output, with_same_draws(others[0]), slice(1), len(rows)):
         runs = (partial(with_same_draws, each) for each in (rows, others[0]))
-        source = _first_to_differ(shadow, next(runs), next(runs), slice(1))
+        source = _first_to_differ(copied, next(runs), next(runs), slice(1))
         found.batch_dependence = None if source is None else Instability(module=source)
     return found
 
@@ -91,7 +91,7 @@ def _frozen_layers(model: nn.Module) -> set[str]:
     """Those that stay in eval mode when the model trains: by their class, its `train`, or a user's call."""
     norms = [norm for norm in find_norms(model) if norm.has_running_statistics]
     is_training = any(each.training and any(True for _ in each.parameters(False)) for each in model.modules())
-    in_train_mode = model if is_training else shadow_of(model)
+    in_train_mode = model if is_training else light_copy(model)
     if not is_training:
         in_train_mode.train()
     return {
@@ -100,7 +100,7 @@ def _frozen_layers(model: nn.Module) -> set[str]:
 
 
 def _follow_calls(
-    model: nn.Module, shadow: nn.Module, run: Callable[[], Any], samples: int, found: Survey
+    model: nn.Module, copied: nn.Module, run: Callable[[], Any], samples: int, found: Survey
 ) -> Any:
     own, calls, dropouts = {norm.name: norm for norm in find_norms(model)}, Counter[str](), list[str]()
 
@@ -109,7 +109,8 @@ def _follow_calls(
             found.norms.append(own[norm.name])
             found.rows_per_sample[norm.name] = max(len(x) // samples, 1)
             found.dropouts[norm.name] = dropouts.copy()
-            if norm.type == "batch_norm" and (norm.module.training or not norm.has_running_statistics):
+            reads_its_batch = norm.module.training or not norm.has_running_statistics
+            if norm.type == "batch_norm" and reads_its_batch and norm.can_keep_statistics:
                 found.stateless += [] if norm.is_always_frozen else [norm.name]
         dropouts.clear()
         calls[norm.name] += 1
@@ -119,9 +120,9 @@ def _follow_calls(
         dropouts.append(name)
 
     with ExitStack() as hooks:
-        hooks.enter_context(shadow.register_forward_pre_hook(lambda *_: calls.clear()))
-        hooks.enter_context(watching_inputs([norm.within(shadow) for norm in own.values()], observe))
-        for name, module in shadow.named_modules():
+        hooks.enter_context(copied.register_forward_pre_hook(lambda *_: calls.clear()))
+        hooks.enter_context(watching_inputs([norm.within(copied) for norm in own.values()], observe))
+        for name, module in copied.named_modules():
             if isinstance(module, _DropoutNd) and module.p:
                 hooks.enter_context(module.register_forward_hook(partial(note_dropout, name)))
         return run()

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from normlab.diagnosis import signals
 from normlab.diagnosis.costs import NOTABLE, cost_of
-from normlab.diagnosis.findings import Code, Diagnosis, Finding, TrialScores
-from normlab.diagnosis.measurements import Accuracies, Measurements, Trial
+from normlab.diagnosis.findings import Accuracies, Code, Diagnosis, Finding, TrialScores
+from normlab.diagnosis.measurements import Measurements, Trial
 from normlab.diagnosis.rules import batches, channels, running, shift, structure, training
 from normlab.diagnosis.rules.remedies import Advice, Cause, Remedy
 
@@ -41,8 +41,7 @@ _ECHOES: dict[Code, set[Code]] = {
 }
 _BAD_BATCHES: set[Code] = {"batches_not_shuffled", "batch_too_small"}
 _GRAVEST_FIRST = ("error", "warning", "info")
-_THREE: tuple[Trial, ...] = ("running", "precise", "batch")
-_REPORTED: tuple[Trial, ...] = (*_THREE, "adapted", "train")
+_REPORTED: tuple[Trial, ...] = ("running", "precise", "batch", "adapted", "train")
 _OVERFITTING = 0.05
 
 
@@ -58,10 +57,9 @@ def find_causes(measured: Measurements) -> list[Cause]:
 def explain(measured: Measurements, advise: Callable[[Remedy], Advice]) -> Diagnosis:
     """The measurements decide what is found. `advise` only puts each remedy in the user's terms."""
     causes = find_causes(measured)
-    accuracies = {name: measured.scores[name].accuracy for name in _THREE if name in measured.scores}
     values = {name: measured.value(name) for name in _REPORTED}
     return Diagnosis(
-        accuracy=Accuracies.model_validate(accuracies),
+        accuracy=Accuracies(running=getattr(measured.scores.get("running"), "accuracy", None)),
         scores=TrialScores.model_validate(
             {"metric": measured.metric, "samples": measured.val_samples, **values}
         ),

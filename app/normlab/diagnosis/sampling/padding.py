@@ -20,10 +20,10 @@ _MOST_CHUNKS = 4
 
 
 def measure_padding(
-    shadow: nn.Module, forward: Forward, train: Split, first: LayerMeasurements
+    copied: nn.Module, forward: Forward, train: Split, first: LayerMeasurements
 ) -> Padding | None:
     """At the first layer with running statistics."""
-    norm, with_padding, without = Norm.at(shadow, first.layer), ChannelMoments(), ChannelMoments()
+    norm, with_padding, without = Norm.at(copied, first.layer), ChannelMoments(), ChannelMoments()
     for batch, _ in itertools.islice(train.chunks(), _MOST_CHUNKS):
         if (real := _real_positions(batch)) is None:
             continue
@@ -35,7 +35,7 @@ def measure_padding(
                 without.add(values[is_real])
 
         with watching_inputs([norm], observe):
-            forward(shadow, batch)
+            forward(copied, batch)
     if not without.count or (share := 1 - without.count / with_padding.count) < _SHARE_OF_NOTE:
         return None
     real_only = first.model_copy(

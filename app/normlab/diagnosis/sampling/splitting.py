@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normlab.diagnosis.measuring.copies import WithoutDropout, device_of, private_randomness, shadow_of
+from normlab.diagnosis.measuring.copies import WithoutDropout, device_of, light_copy, private_randomness
 from normlab.diagnosis.measuring.splits import (
     Forward,
     Regime,
@@ -53,11 +53,11 @@ def as_given(drawn: Drawn, device: torch.device) -> Split:
 
 def rows_are_samples(model: nn.Module, forward: Forward, split: Split) -> bool:
     """Whether swapping two rows of the input only swaps them in the output, unlike time steps or a graph."""
-    shadow, rows = shadow_of(model), split.rows[:2]
+    copied, rows = light_copy(model), split.rows[:2]
 
     def run(rows: Tensor) -> list[Tensor]:
         with private_randomness(device_of(model)), WithoutDropout():
-            return [each for each in tensors_in(forward(shadow, split.take(rows))) if each.dim()]
+            return [each for each in tensors_in(forward(copied, split.take(rows))) if each.dim()]
 
     try:
         pairs = list(zip(run(rows), run(rows.flip(0)), strict=True))
