@@ -27,6 +27,19 @@ def training_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
     yield from list(_batch_faults(spec, facts)) or _length_faults(spec, facts)
     yield from _augmentation_faults(spec, facts)
     yield from _task_faults(spec, facts)
+    if spec.training.folds and (obstacle := obstacle_to_folds(facts)):
+        yield Fault(place="training.folds", message=obstacle)
+
+
+def obstacle_to_folds(facts: DataFacts) -> str | None:
+    """Why this data cannot be cross-validated, if it cannot. `facts` has the sizes of one fold."""
+    if len(facts.features) > 1:
+        return "needs a table, and the data is images; remove it"
+    if facts.split_by == "time":
+        return "would train on later rows than it validates on, and this table is split by time; remove it"
+    if not facts.val_rows:
+        return f"are more than the {facts.train_rows} rows of the train and validation splits; use fewer"
+    return None
 
 
 def _batch_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:

@@ -241,7 +241,7 @@ class _PointPlanner:
             self._sources[variant] = find_source(parse_spec(document).network, self._weights)
         source = self._sources[variant]
         spec = parse_spec({**document, "network": source.network})
-        facts = self._facts(spec.dataset)
+        facts = self._facts(spec.dataset).in_folds(spec.training.folds)
         if (variant, spec.dataset) not in self._plans:
             self._plans[variant, spec.dataset] = self._plan_network(spec, facts, source)
         network = self._plans[variant, spec.dataset]

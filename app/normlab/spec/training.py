@@ -131,6 +131,9 @@ class Training(SpecModel):
     metric: Annotated[MetricName, AnyCase] | None = None
     """The [score](scores.md) that decides the best checkpoint, early stopping and rankings. The default is
     `accuracy`, or `rmse` for regression."""
+    folds: Annotated[Count, Field(ge=2, le=20)] | None = None
+    """Cross-validation, for a table. The train and validation splits are pooled and cut into this many folds.
+    A run with seed s validates on fold s % folds, and trains on the others. The test split stays as it is."""
     random_crop: RandomCrop | None = None
     """For images only."""
     random_resized_crop: RandomResizedCrop | None = None

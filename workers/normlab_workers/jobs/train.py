@@ -37,7 +37,7 @@ def train(command: Train, channel: Channel, *, publish: bool = True) -> Outcome:
 def environment_of(command: Train) -> Iterator[bool]:
     """Yields whether it has to be the reference back end."""
     devices = rank_devices(command)
-    reference = any(check_device(device).problem for device in devices)
+    reference = any(check_device(device).backend == "reference" for device in devices)
     with job_environment(command.threads, devices[0], reference):
         yield reference
 
@@ -107,6 +107,11 @@ class _Attempt:
                 self._channel.log(
                     f"WARNING: the kernels failed their check on {report.device}: {report.problem}"
                 )
+        if folds := command.spec.training.folds:
+            self._channel.log(
+                f"Validating on fold {command.spec.seeds[0] % folds} of the folds 0 to {folds - 1}, "
+                f"which has {counted(len(setup.val), 'row')}."
+            )
         if trainer.step:
             self._channel.log(f"Going on from step {trainer.step:,}.")
         elif start := command.spec.network.start_from:

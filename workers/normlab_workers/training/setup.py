@@ -1,13 +1,14 @@
 """What stays the same from a run's first step to its last: its spec, data, network plan and task."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
-from normlab.datasets.format import open_dataset
-from normlab.spec import plan_network, total_steps
+from normlab.datasets.folds import fold_of
+from normlab.datasets.format import PreparedDataset, open_dataset
+from normlab.spec import Spec, plan_network, total_steps
 from normlab_workers.models.batch_size import evaluation_batch_size
 from normlab_workers.protocol import Train
 from normlab_workers.runtime.failures import CannotTrain
@@ -27,13 +28,14 @@ class ScoredSplit:
 
 class Setup:
     def __init__(self, command: Train, device: torch.device) -> None:
-        self.spec, self.dataset, self.device = command.spec, open_dataset(command.dataset_folder), device
-        self.plan = plan_network(
-            self.spec.network, self.dataset.manifest.facts(), architecture=command.architecture
-        )
-        self.first_weights = command.first_weights
-        self.task = task_for(self.dataset, self.spec.training, device)
-        self.total_steps = total_steps(self.spec.training, len(self.dataset.train))
+        self.spec, self.device, self.first_weights = command.spec, device, command.first_weights
+        stored = open_dataset(command.dataset_folder)
+        facts = stored.manifest.facts().in_folds(self.spec.training.folds)
+        self.dataset = _own_fold(stored, self.spec)
+        self.plan = plan_network(self.spec.network, facts, architecture=command.architecture)
+        # From the stored splits, since the runs of a stack share one loss whatever their folds.
+        self.task = task_for(stored, self.spec.training, device)
+        self.total_steps = total_steps(self.spec.training, facts.train_rows)
         self.batches = Batches(DeviceSplit(self.dataset.train, device), self.spec)
         self.val = DeviceSplit(self.dataset.val, device)
         self.val_baseline = self.task.baseline(self.val.targets)
@@ -65,3 +67,19 @@ class Setup:
         # The loss keeps the arithmetic of release 0.1.0 to the last bit, since it breaks ties for `best`.
         loss = ranks.total(losses.double().sum()).item() / len(split)
         return ScoredSplit(self.task.scores(outputs, split.targets) | {"loss": loss}, outputs, split.targets)
+
+
+def _own_fold(dataset: PreparedDataset, spec: Spec) -> PreparedDataset:
+    """With the stored manifest, since the runs of a stack share one scaling whatever their folds."""
+    if (count := spec.training.folds) is None:
+        return dataset
+    try:
+        fold = fold_of(dataset, spec.seeds[0] % count, count)
+    except ValueError as error:
+        raise CannotTrain(f"{error} Lower training.folds.") from None
+    if len(fold.train) < spec.training.batch_size:
+        raise CannotTrain(
+            f"This run's fold has {len(fold.train):,} rows to train on and {len(fold.val):,} to validate on, "
+            "since related rows stay together. Lower training.folds or training.batch_size."
+        )
+    return replace(fold, manifest=dataset.manifest)
