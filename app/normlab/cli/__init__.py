@@ -20,10 +20,12 @@ from normlab.cli import (
     syncing,
 )
 from normlab.cli.failures import explain
+from normlab.cli.help import Commands
 from normlab.cli.terminal import complain
 
 app = typer.Typer(
     name="normlab",
+    cls=Commands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
