@@ -1,6 +1,5 @@
 """Normalization layers for PyTorch, on fused CPU and CUDA kernels."""
 
-from normlab_kernels import folding
 from normlab_kernels.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from normlab_kernels.conversion import convert, revert
 from normlab_kernels.dispatch import backend_name, threading_layer, use_backend
@@ -22,5 +21,3 @@ __all__ = [
     "threading_layer",
     "use_backend",
 ]
-
-folding.register()

@@ -1,13 +1,11 @@
 """Drop-in replacements for PyTorch's batch norms."""
 
-import functools
-import inspect
-from collections.abc import Callable, Iterator
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from normlab_kernels import checks, functional, stock
 from normlab_kernels.backend import BatchNormOptions, Running
@@ -28,19 +26,6 @@ ADDED_DEFAULTS = {
     "frozen": False,
     "max_pool": False,
 }
-
-
-_Forward = TypeVar("_Forward", bound=Callable[..., Tensor])
-
-
-def _accepting_input_keyword(forward: _Forward) -> _Forward:
-    """PyTorch calls the first argument `input`, and we call it `x`. Either name works."""
-
-    @functools.wraps(forward)
-    def wrapper(self: Any, x: Any = None, residual: Any = None, relu: bool = False, input: Any = None) -> Any:
-        return forward(self, input if x is None else x, residual, relu)
-
-    return cast(_Forward, wrapper)
 
 
 class BatchNormBase(FxLeaf, WideBuffers, _BatchNorm):
@@ -120,30 +105,17 @@ class BatchNormBase(FxLeaf, WideBuffers, _BatchNorm):
         if self.bias is not None:
             torch.nn.init.zeros_(self.bias)
 
-    @_accepting_input_keyword
-    def forward(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
+    def forward(self, input: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
         """`relu` does for one call what `activation="relu"` does for all."""
-        self._check_input_dim(x)  # type: ignore[no-untyped-call]
+        self._check_input_dim(input)  # type: ignore[no-untyped-call]
         relu = relu or self.activation is not None
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
-            return self._scripted_forward(x, residual, relu)
-        return self._eager_forward(x, residual, relu)
+            return self._scripted_forward(input, residual, relu)
+        return self._eager_forward(input, residual, relu)
 
     def extra_repr(self) -> str:
         added = [f"{name}={value!r}" for name, value in added_options(self).items()]
         return ", ".join([super().extra_repr(), *added])  # type: ignore[no-untyped-call]
-
-    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
-        # `convert_sync_batchnorm` builds a stock layer from our attributes, and would silently drop the
-        # added options. This is the one method of ours that it calls, and so our one chance to object.
-        frame = None if torch.compiler.is_compiling() else inspect.currentframe()
-        caller = frame.f_back.f_code.co_name if frame and frame.f_back else None
-        if caller == "convert_sync_batchnorm" and (lost := options_lost_in_stock(self)):
-            raise ValueError(
-                f"convert_sync_batchnorm (Lightning's sync_batchnorm=True) would drop {lost} from {self}. "
-                "Use normlab_kernels.convert(model, statistics_group_size=0) in its place"
-            )
-        return super().named_children()
 
     def _eager_forward(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
         if self.max_pool and (x.dim() != 4 or x.shape[2] < 2 or x.shape[3] < 2):
@@ -242,6 +214,20 @@ def options_lost_in_stock(layer: nn.Module) -> str:
     if options.get("statistics_group_size") == 0:  # as in SyncBatchNorm
         del options["statistics_group_size"]
     return ", ".join(f"{name}={value!r}" for name, value in options.items())
+
+
+def _refuse_lossy_sync(parent: nn.Module, name: str, new: nn.Module | None) -> None:
+    """`convert_sync_batchnorm` builds PyTorch's layer from our tensors, and knows none of our options."""
+    if type(new) is not nn.SyncBatchNorm or not isinstance(old := getattr(parent, name, None), BatchNormBase):
+        return
+    if new.running_mean is old.running_mean and (lost := options_lost_in_stock(old)):
+        raise ValueError(
+            f"convert_sync_batchnorm (Lightning's sync_batchnorm=True) would drop {lost} from {old}. "
+            "Use normlab_kernels.convert(model, statistics_group_size=0) in its place"
+        )
+
+
+register_module_module_registration_hook(_refuse_lossy_sync)
 
 
 def _with_converted_state(

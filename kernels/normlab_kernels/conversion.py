@@ -26,15 +26,15 @@ class SyncBatchNorm(BatchNormBase, nn.SyncBatchNorm):
 
 # A lazy layer's first call looks up `forward`, and only then turns the layer into `cls_to_become`.
 class LazyBatchNorm1d(nn.LazyBatchNorm1d):
-    cls_to_become, forward = BatchNorm1d, BatchNormBase.forward  # type: ignore[assignment]
+    cls_to_become, forward = BatchNorm1d, BatchNormBase.forward
 
 
 class LazyBatchNorm2d(nn.LazyBatchNorm2d):
-    cls_to_become, forward = BatchNorm2d, BatchNormBase.forward  # type: ignore[assignment]
+    cls_to_become, forward = BatchNorm2d, BatchNormBase.forward
 
 
 class LazyBatchNorm3d(nn.LazyBatchNorm3d):
-    cls_to_become, forward = BatchNorm3d, BatchNormBase.forward  # type: ignore[assignment]
+    cls_to_become, forward = BatchNorm3d, BatchNormBase.forward
 
 
 # Exact classes: a subclass may compute something else.
@@ -99,12 +99,12 @@ def revert(model: nn.Module) -> nn.Module:
     fusion.unfuse(model)
     for name, layer in layers.items():
         if name not in left:
-            make_stock(layer, shared=vars(layer)["statistics_group_size"] == 0)
+            _make_stock(layer)
     return model
 
 
-def make_stock(layer: nn.Module, shared: bool = False) -> None:
-    """Turn one of ours into PyTorch's, whatever options it loses by that."""
+def _make_stock(layer: nn.Module) -> None:
+    shared = vars(layer)["statistics_group_size"] == 0
     _change_class(layer, nn.SyncBatchNorm if shared else STOCK[_class_of(layer)])
     for name in ADDED_DEFAULTS:
         delattr(layer, name)

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.ao.quantization import fuse_modules, fuse_modules_qat
 from torch.testing import assert_close
 
 from normlab_kernels import BatchNorm1d, BatchNorm2d, BatchNorm3d, convert, revert
@@ -113,20 +112,10 @@ def test_revert_keeps_what_a_layer_computes():
     ],
     ids=str,
 )
-@pytest.mark.parametrize(
-    "tool",
-    [nn.SyncBatchNorm.convert_sync_batchnorm, lambda model: fuse_modules_qat(model, [["0", "1"]])],
-    ids=["sync", "fold"],
-)
-def test_a_tool_that_would_drop_an_option_is_refused(tool, option):
+def test_convert_sync_batchnorm_is_refused_where_it_would_drop_an_option(option):
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), BatchNorm2d(3, **option))
     with pytest.raises(ValueError, match=f"would drop {next(iter(option))}="):
-        tool(nn.Sequential(nn.Conv2d(3, 3, 1), BatchNorm2d(3, **option)))
+        nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    assert type(model[1]) is BatchNorm2d
 
-
-def test_folding_for_inference_needs_no_option_that_only_training_reads():
-    model = nn.Sequential(nn.Conv2d(3, 3, 1), BatchNorm2d(3, ghost_batch_size=2, bessel="both"))
-    x = torch.randn(4, 3, 2, 2)
-    assert_close(fuse_modules(randomized(model).eval(), [["0", "1"]])(x), model(x))
-    model[1].activation = "relu"
-    with pytest.raises(ValueError, match="would drop activation"):
-        fuse_modules(model, [["0", "1"]])
+    model[1] = nn.SyncBatchNorm(3)  # A new layer is the user's own choice.

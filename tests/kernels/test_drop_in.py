@@ -419,8 +419,8 @@ def jit_tracing(norm):
 
 
 @use(conv_norm=["conv", "norm"], conv_norm_relu=["conv", "norm", "relu"], norm_relu=["norm", "relu"])
-def folding(norm, names):
-    folded = quantization.fuse_modules(network(norm).eval(), [names])
+def folding_after_revert(norm, names):
+    folded = quantization.fuse_modules(revert(network(norm).eval()), [names])
     return isinstance(folded.norm, nn.Identity), folded(images())
 
 
@@ -430,8 +430,8 @@ def folding_by_hand(norm):
 
 
 @use()
-def quantization_aware_training(norm):
-    model = quantization.fuse_modules_qat(network(norm), [["conv", "norm", "relu"]])
+def quantization_aware_training_after_revert(norm):
+    model = quantization.fuse_modules_qat(revert(network(norm)), [["conv", "norm", "relu"]])
     model.qconfig = quantization.get_default_qat_qconfig()
     return step(quantization.prepare_qat(model))
 

@@ -86,11 +86,6 @@ def test_a_model_pickled_by_the_first_release_trains_and_evaluates_alike():
     assert_close(model.eval()(saved["x"]), saved["evaluated"])
 
 
-def test_the_input_may_be_named_x():
-    layer, x = BatchNorm1d(3).eval(), torch.randn(4, 3)
-    assert_close(layer(x=x, residual=x, relu=True), (layer(x) + x).relu())
-
-
 @pytest.mark.parametrize("layer_class", [BatchNorm1d, OnlineBatchNorm])
 def test_assigned_buffers_are_widened(layer_class):
     layer, state = layer_class(3), layer_class(3).state_dict()
