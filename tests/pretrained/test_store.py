@@ -76,7 +76,7 @@ def test_other_bad_uploads_name_their_cause(api, tmp_path):
     assert_problem(upload(api, "mine", content=weights_file("test_resnet")[:-1]), 422, "is damaged")
     assert_problem(upload(api, "../mine"), 422, "letters, digits")
     assert_problem(upload(api, "mine", trace=broken), 422, "cannot be read")
-    assert_problem(api.post("/models", data=from_a_folder, files={"file": b"x"}), 422, "architecture")
+    assert_problem(api.post("/models", data=from_a_folder, files={"file": b"x"}), 422, "such as resnet18")
 
 
 def test_half_precision_without_head_or_counters_fits(api):

@@ -1,12 +1,15 @@
 """What an upload says about a model, and what the API answers."""
 
+import re
 from datetime import datetime
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from normlab.records import Record
-from normlab.spec.architecture import TimmName
+from normlab.spec.architecture import TIMM_NAME, TimmName
 from normlab.spec.base import Number, Pixels, Positive
+
+_HUB_PREFIX = re.compile(r"^(hf[-_]hub:|https://huggingface\.co/)?timm/", re.IGNORECASE)
 
 
 class ModelOptions(BaseModel):
@@ -22,6 +25,17 @@ class ModelOptions(BaseModel):
     """What its training subtracted from red, green and blue, which run from 0 to 1."""
     std: list[Positive] | None = Field(default=None, min_length=3, max_length=3)
     """What its training then divided them by."""
+
+    @field_validator("architecture", mode="before")
+    @classmethod
+    def _as_timm_spells_it(cls, typed: object) -> object:
+        """People also write ResNet18, or copy the name of a repository on the Hub."""
+        if not isinstance(typed, str):
+            return typed
+        name, dot, tag = _HUB_PREFIX.sub("", typed.strip()).partition(".")
+        if not re.fullmatch(TIMM_NAME, spelled := re.sub("[ -]", "_", name.lower()) + dot + tag):
+            raise ValueError("must be timm's name for an architecture, such as resnet18 or resnet18.a1_in1k")
+        return spelled
 
 
 class Model(Record):

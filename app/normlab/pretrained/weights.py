@@ -13,6 +13,7 @@ from normlab.spec.base import show_shape
 from normlab.spec.labels import shorten
 
 _KEYS_NAMED = 5
+_COUNTER = ".num_batches_tracked"
 _READABLE = ("F64", "F32", "F16", "BF16", "I64", "I32")
 
 Header = dict[str, dict[str, Any]]
@@ -32,12 +33,16 @@ def check_format(path: Path) -> None:
 
 def check_fit(path: Path, architecture: Architecture) -> None:
     """The head may have any size or be absent, and so may the batch norms' counters."""
-    with path.open("rb") as file:
-        header = {
-            key: entry for key, entry in _read_header(file).items() if not is_under(key, architecture.heads)
-        }
+    header = _below_heads(path, architecture)
     if faults := [Fault(place="file", message=misfit) for misfit in _misfits(header, architecture)]:
         raise Invalid(faults)
+
+
+def count_misfits(path: Path, architecture: Architecture) -> int:
+    """The keys that are missing, unknown or of another shape."""
+    found = {key: tuple(entry["shape"]) for key, entry in _below_heads(path, architecture).items()}
+    keys = (key for key in found | architecture.tensors if key in found or not key.endswith(_COUNTER))
+    return sum(found.get(key) != architecture.tensors.get(key) for key in keys)
 
 
 def has_trained_statistics(path: Path) -> bool:
@@ -53,6 +58,13 @@ def has_trained_statistics(path: Path) -> bool:
     return False
 
 
+def _below_heads(path: Path, architecture: Architecture) -> Header:
+    with path.open("rb") as file:
+        return {
+            key: entry for key, entry in _read_header(file).items() if not is_under(key, architecture.heads)
+        }
+
+
 def _read_header(file: BinaryIO) -> Header:
     """Of a file that has passed `check_format`. The library reads no bfloat16 without torch."""
     header: Header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -62,7 +74,7 @@ def _read_header(file: BinaryIO) -> Header:
 
 def _misfits(header: Header, architecture: Architecture) -> Iterator[str]:
     wanted, name = architecture.tensors, architecture.name
-    missing = [key for key in wanted if key not in header and not key.endswith(".num_batches_tracked")]
+    missing = [key for key in wanted if key not in header and not key.endswith(_COUNTER)]
     if missing:
         prefix = next(
             (key.removesuffix(missing[0]) for key in header if key.endswith(f".{missing[0]}")), None

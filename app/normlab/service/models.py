@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from normlab.errors import Invalid
 from normlab.limits import setting_name
 from normlab.pretrained import weights
-from normlab.pretrained.child import trace_in_child
+from normlab.pretrained.child import in_timm_layout, trace_in_child
 from normlab.pretrained.description import Model, ModelOptions
 from normlab.pretrained.extra import require_timm
 from normlab.records import WEIGHTS_FILE
@@ -49,7 +49,7 @@ def list_models(session: Session, limit: int, after: str | None) -> tuple[list[M
 
 
 def add(service: Service, name: str, upload: BinaryIO, described: ModelOptions | Architecture) -> Model:
-    """An architecture that the client has not traced is traced here, which needs timm."""
+    """What the client has not traced and converted is traced and converted here, which needs timm."""
     named.require_free(service.database, tables.Model, name)
     with scratch_folder(service.settings) as scratch:
         path = scratch / "model" / WEIGHTS_FILE
@@ -57,12 +57,16 @@ def add(service: Service, name: str, upload: BinaryIO, described: ModelOptions |
         with path.open("wb") as file:
             shutil.copyfileobj(upload, file)
         weights.check_format(path)
+        is_from_client = isinstance(described, Architecture)
         if isinstance(described, ModelOptions):
             require_timm("for the service, or on your own machine and use `normlab models add`")
             described = trace_in_child(described)
         if (count := described.backbone_parameter_count) > (limit := service.settings.max_parameters):
             message = f"has {count:,} parameters, and may have {limit:,} ({setting_name('max_parameters')})"
             raise Invalid.at("architecture", message)
+        if not is_from_client:
+            with in_timm_layout(path, described) as fitting:
+                shutil.move(fitting, path)
         weights.check_fit(path, described)
         (stored,) = describe_files(path.parent)
         row = tables.Model(

@@ -9,7 +9,8 @@ from normlab.records import Record
 from normlab.spec.base import Count, CountOrZero, Fraction, Number, Pixels, Positive, Shape
 from normlab.spec.layers import BaseLayer
 
-TimmName = Annotated[str, Field(pattern=r"^[a-z0-9_]{1,100}(\.[A-Za-z0-9_-]{1,100})?$")]
+TIMM_NAME = r"^[a-z0-9_]{1,100}(\.[A-Za-z0-9_-]{1,100})?$"
+TimmName = Annotated[str, Field(pattern=TIMM_NAME)]
 """Such as resnet18 or resnet18.a1_in1k. It has no colon, after which timm would read a place to load from."""
 
 # A multiple of the usual strides. An image that is this much larger adds the same to every feature map.
