@@ -1,4 +1,5 @@
 import io
+import itertools
 import unicodedata
 
 import numpy as np
@@ -24,7 +25,9 @@ def with_test_image(read, content, **options):
 def test_each_folder_is_a_class(read):
     dataset = read(zipped(folders()))
     assert dataset.manifest.class_counts == {"blue": 5, "red": 5}
-    assert dataset.manifest.image == ImageFormat(size=(4, 4), mode="RGB", resize="bilinear", background=255)
+    assert dataset.manifest.image == ImageFormat(
+        size=(4, 4), mode="RGB", resize="bilinear", fit="pad", background=255, square_fit="pad"
+    )
     [warning] = dataset.manifest.warnings
     assert warning.startswith("10 of 10 images are constant")
     assert dataset.train.x[:, :, 0, 0].tolist() == [list((BLUE, RED)[y]) for y in dataset.train.y]
@@ -55,6 +58,36 @@ def test_a_class_may_sound_like_a_split(read, name, inner):
     assert dataset.manifest.classes == ["car", name]
 
 
+def nested(layout, *levels):
+    """Red and blue pictures, in folders that `layout` makes of their colour and a name of each level."""
+    return {
+        f"{layout.format(name, *others)}/{n}.png": picture((*colour[:1], 50 * number + n, *colour[2:]))
+        for name, colour in (("red", RED), ("blue", BLUE))
+        for number, others in enumerate(itertools.product(*levels))
+        for n in range(5)
+    }
+
+
+@pytest.mark.parametrize("layout", ["{0}/{1}", "{1}/{0}", "photos/{0}/{1}/raw", "train/{1}/{0}"])
+@pytest.mark.parametrize(
+    "batches", [("2023", "2024"), ("2023-05-01", "20240101_lab"), ("Batch 1", "batch_2")]
+)
+def test_folders_of_years_and_batches_are_no_classes(read, layout, batches):
+    assert read(zipped(nested(layout, batches))).manifest.class_counts == {"blue": 10, "red": 10}
+
+
+@pytest.mark.parametrize("layout", ["{0}/{1}/{2}", "{1}/{0}/{2}", "{1}/{2}/{0}", "{2}/{1}/{0}"])
+def test_splits_may_lie_inside_the_classes_or_the_years(read, layout):
+    manifest = read(zipped(nested(layout, ("train", "test"), ("2023", "2024")))).manifest
+    assert (manifest.classes, manifest.splits.test) == (["blue", "red"], 20)
+
+
+def test_the_label_picks_a_level_of_folders(read, refusal):
+    files = zipped(nested("{1}/{0}", ("indoor", "outdoor")))
+    assert "Set `label` to their level" in refusal(files)
+    assert [read(files, label=level).manifest.classes[0] for level in "12"] == ["indoor", "blue"]
+
+
 def test_what_is_left_out_is_named(read):
     manifest = read(zipped(folders("a/") | {"a/cover.png": picture(RED), "a/red/x.heic": b""})).manifest
     assert manifest.class_counts == {"blue": 5, "red": 5}
@@ -64,7 +97,7 @@ def test_what_is_left_out_is_named(read):
 @pytest.mark.parametrize(
     ("content", "colour"),
     [
-        (picture(RED, (31, 9), format="BMP"), RED),
+        (picture(RED, (31, 31), format="BMP"), RED),
         (picture((*BLUE, 255), mode="RGBA"), BLUE),
         (picture(BLUE, mode="P", format="GIF"), BLUE),
         (picture((0, 255, 255, 0), mode="CMYK", format="TIFF"), RED),
@@ -81,7 +114,7 @@ def test_grey_images_keep_one_channel_and_their_size(read):
     assert read(zipped(files)).manifest.shape == (1, 3, 7)
     resized = read(zipped(files), image_size=16).manifest
     assert resized.shape == (1, 16, 16)
-    assert "10 of 10 images were resized to 16×16" in resized.warnings[0]
+    assert "10 of 10 images were resized to 16×16" in resized.decisions[0]
 
 
 def test_a_photo_is_turned_upright_and_resized_as_the_manifest_says(read):
@@ -90,7 +123,7 @@ def test_a_photo_is_turned_upright_and_resized_as_the_manifest_says(read):
     exif[ExifTags.Base.Orientation] = 6
     upright.transpose(Image.Transpose.ROTATE_90).save(file, "PNG", exif=exif)
     expected = np.asarray(upright.resize((4, 4), Image.Resampling.BILINEAR)).transpose(2, 0, 1)
-    np.testing.assert_array_equal(with_test_image(read, file.getvalue()), expected)
+    np.testing.assert_array_equal(with_test_image(read, file.getvalue(), fit="stretch"), expected)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +132,7 @@ def test_a_photo_is_turned_upright_and_resized_as_the_manifest_says(read):
         ({"0.png": picture(RED), "1.png": picture(RED)}, "not in folders that name their classes"),
         ({"train/0.png": picture(RED), "test/1.png": picture(RED)}, "not in folders that name their classes"),
         (folders("train/") | folders("extra/"), "'extra' beside 'train' is no split"),
-        (folders("2023/") | folders("2024/"), "'blue', 'red' recur"),
+        (folders("indoor/") | folders("outdoor/"), "'blue', 'red' recur inside 'indoor', 'outdoor'"),
         (folders("val/") | folders("test/"), "none for the train split"),
         (folders() | {"red/bad.png": b"text"}, "'red/bad.png' is not an image"),
         (folders() | {"red/cut.png": picture(RED, (99, 99))[:80]}, "'red/cut.png' cannot be read"),

@@ -81,7 +81,6 @@ def test_the_planned_shapes_and_parameters_are_those_of_timms_module(name, size)
         ({"pretrained": "test_resnet"}, "rgba", "network.pretrained", "4 channels"),
         ({"pretrained": "test_resnet", "preset": "mlp"}, "digits", "network", "give either"),
         ({"pretrained": "test_vit", "image_size": 100}, "digits", "network.image_size", "that fits is 96"),
-        ({"preset": "mlp", "image_size": 32}, "digits", "network.image_size", "needs a pretrained"),
         ({"pretrained": "test_resnet", "freeze": ["layr1"]}, "digits", "network.freeze.0", "mean 'layer1'"),
         (
             {"pretrained": "test_resnet", "freeze": ["backbone", "fc"]},
@@ -116,8 +115,8 @@ def test_a_refusal_names_its_place_and_cause(network, dataset, place, words):
 def test_live_statistics_of_one_value_are_refused_and_frozen_ones_are_not():
     network = {"pretrained": "test_resnet", "image_size": 32}
     with pytest.raises(Invalid, match="one value for each channel"):
-        plan(network, training={"batch_size": 1})
-    assert plan(network | {"norm": {"frozen": True}}, training={"batch_size": 1}).warnings == []
+        plan(network | {"norm": "batch_norm"}, training={"batch_size": 1})
+    assert plan(network, training={"batch_size": 1}).warnings == []
 
 
 FROZEN = {"type": "batch_norm", "frozen": True}
@@ -144,6 +143,26 @@ def test_warnings(network, dataset, words):
     assert [words in warning.message for warning in warnings] == [True] * bool(words), warnings
 
 
+@pytest.mark.parametrize(
+    ("network", "frozen"),
+    [
+        ({"pretrained": "test_resnet"}, True),
+        ({"pretrained": "test_resnet", "norm": "batch_norm"}, False),
+        ({"pretrained": "test_resnet", "norm": {"momentum": 0.2}}, False),
+        ({"pretrained": "untrained-test_resnet"}, False),
+        ({"start_from": {"run": 3}}, False),
+        ({"start_from": {"run": 3}, "pretrained": "test_resnet"}, False),
+    ],
+)
+def test_trained_statistics_are_frozen_unless_a_norm_is_given_and_a_stored_spec_keeps_its_own(
+    network, frozen
+):
+    spec = plan(network).runs[0].spec
+
+    assert spec.network.norm.frozen == frozen
+    assert plan(spec.network.model_dump()).runs[0].spec.network == spec.network
+
+
 def test_a_model_keeps_its_own_eps_unless_the_spec_gives_one():
     norms = ["batch_norm", FROZEN, {"type": "batch_norm", "eps": 1e-5}]
 
@@ -168,7 +187,20 @@ def test_a_patch_can_swap_a_preset_for_a_model():
     assert patched == {"network": {"pretrained": "mine"}}
 
 
-@pytest.mark.parametrize(("name", "words"), [("resnet_18", "did you mean 'resnet18'"), ("resnet18.x", "tag")])
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        (" ResNet18", "resnet18"),
+        ("timm/resnet18.a1_in1k", "resnet18.a1_in1k"),
+        ("hf-hub:timm/resnet18.a1_in1k", "resnet18.a1_in1k"),
+        ("EfficientNet-B0", "efficientnet_b0"),
+    ],
+)
+def test_an_architecture_may_be_typed_as_people_know_it(typed, name):
+    assert ModelOptions(architecture=typed).architecture == name
+
+
+@pytest.mark.parametrize(("name", "words"), [("ResNet-18", "did you mean 'resnet18'"), ("resnet18.x", "tag")])
 def test_an_unknown_architecture_is_named(name, words):
     with pytest.raises(Invalid, match=words):
         trace_architecture(ModelOptions(architecture=name))

@@ -91,11 +91,7 @@ def find_source(network: Network, weights: Weights) -> Source:
             model = weights.find_model(network.pretrained)
         except NotFound as error:
             raise Invalid.at("network.pretrained", str(error)) from None
-        network = _keep_own_options(network, model.architecture)
-    elif network.image_size is not None:
-        raise Invalid.at(
-            "network.image_size", "needs a pretrained model; other networks take the data's size"
-        )
+        network = _keep_own_options(_frozen_unless_given(network, model), model.architecture)
     return Source(network, model, checkpoint)
 
 
@@ -107,6 +103,14 @@ def _inherit(network: Network, earlier: Network) -> Network:
         began = f"from the model {earlier.pretrained}" if earlier.pretrained else "with no pretrained model"
         raise Invalid.at(_START_FROM, f"that run began {began}; give start_from alone, to take its network")
     return network
+
+
+def _frozen_unless_given(network: Network, model: ModelFacts) -> Network:
+    """Frozen statistics fine-tune better than live ones: docs/fine-tuning.md has the figures."""
+    is_decided = "norm" in network.model_fields_set or network.start_from is not None
+    if is_decided or not (model.has_trained_statistics and model.architecture.batch_norms):
+        return network
+    return network.model_copy(update={"norm": BatchNorm(frozen=True)})
 
 
 def _keep_own_options(network: Network, architecture: Architecture) -> Network:

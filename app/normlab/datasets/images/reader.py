@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from normlab.datasets.archive import Files
 from normlab.datasets.format import ImageFormat, Reading
-from normlab.datasets.images.folders import LAYOUT, in_one_spelling, place_by_folder
+from normlab.datasets.images.copies import find_copies
+from normlab.datasets.images.folders import LAYOUT, UnclearLevel, in_one_spelling, place_by_folder
 from normlab.datasets.images.listing import Listing, collect_entries, find_listings
 from normlab.datasets.images.pixels import dtype_of, is_image_name, read_pixels
 from normlab.datasets.images.survey import choose_format
-from normlab.datasets.labels import Labels, split_labels
+from normlab.datasets.labels import Labels, class_labels
 from normlab.datasets.names import in_natural_order, left_out, loosely, some_of
 from normlab.datasets.options import DatasetOptions
 from normlab.datasets.tables.labelling import keep_labelled, read_labels
@@ -39,6 +40,7 @@ class LabelledImages:
     tables: list[str] = field(default_factory=list)
     label: str | None = None
     reading: Reading = field(default_factory=Reading)
+    decisions: list[str] = field(default_factory=list)
 
 
 def read_images(files: Files, options: DatasetOptions) -> Samples:
@@ -50,7 +52,7 @@ def read_images(files: Files, options: DatasetOptions) -> Samples:
     others = [name for name in files.names if name not in used and not is_image_name(name)]
     warnings += left_out("files, which are not images of a known type,", others)
 
-    image = choose_format(files, found.names, options, warnings)
+    image, size_decisions = choose_format(files, found.names, options, warnings)
     shape = (3 if image.mode == "RGB" else 1, *image.size)
     return Samples(
         labels=found.labels,
@@ -60,6 +62,8 @@ def read_images(files: Files, options: DatasetOptions) -> Samples:
         image=image,
         label=found.label,
         reading=found.reading,
+        copies=find_copies(files, found.names, image),
+        decisions=[*found.decisions, *size_decisions],
         warnings=warnings,
     )
 
@@ -82,6 +86,8 @@ def _label(files: Files, images: list[str], options: DatasetOptions, warnings: l
     except Invalid as error:
         if question:
             raise Invalid.at("label", question) from None
+        if isinstance(error, UnclearLevel):
+            raise
         raise NoLabels.at("file", " ".join([error.faults[0].message, *faults[:1]])) from None
     if question:
         warnings.append(f"The folders were taken as the classes. {question}")
@@ -100,7 +106,9 @@ def _label_column(listings: list[Listing], options: DatasetOptions) -> str | Non
 def _label_by_folder(images: list[str], options: DatasetOptions, warnings: list[str]) -> LabelledImages:
     if options.task == "regression":
         raise Invalid.at("task", "For regression, add a table with each image's file name and its number.")
-    places = in_one_spelling(place_by_folder(images), warnings)
+    level = int(options.label) if options.label in ("1", "2", "3", "4") else None
+    decisions: list[str] = []
+    places = in_one_spelling(place_by_folder(images, level, decisions), warnings)
     index = {
         label: at for at, label in enumerate(in_natural_order({place.label for place in places.values()}))
     }
@@ -108,7 +116,7 @@ def _label_by_folder(images: list[str], options: DatasetOptions, warnings: list[
         raise Invalid.at("file", f"All the images are in the one class {some_of(list(index))}. {LAYOUT}")
     y = np.array([index[place.label] for place in places.values()], np.int64)
     given = np.array([place.split for place in places.values()], np.int8)
-    return LabelledImages(list(places), split_labels(list(index), y, given, options.seed))
+    return LabelledImages(list(places), class_labels(list(index), y, given), decisions=decisions)
 
 
 def _label_by_table(

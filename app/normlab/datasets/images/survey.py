@@ -1,7 +1,9 @@
 """Chooses the size, the mode, the depth and the background that suit all the images of an upload."""
 
+import math
 import statistics
 from collections import Counter
+from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
@@ -10,31 +12,38 @@ from PIL import Image
 
 from normlab.datasets.archive import Files
 from normlab.datasets.format import ImageFormat
-from normlab.datasets.images.pixels import Depth, depth_of, loses_depth, open_image, upright_size
+from normlab.datasets.images.depth import Depth, depth_of, is_grey
+from normlab.datasets.images.orientation import upright_size
+from normlab.datasets.images.pixels import open_image
 from normlab.datasets.names import some_of
 from normlab.datasets.options import DatasetOptions
 from normlab.errors import Invalid
 
-LARGEST_SIDE_KEPT = 256
-LARGEST_SIDE_CHOSEN = 64
+LONGEST_SIDE = 256  # Most pretrained models take 224.
+NETWORK_SIDE, LARGEST_SIDE_NOT_SHRUNK = 64, 128
+COMMON_SHAPES = (0.1, 0.9)
+# Very many images get fewer pixels each, rather than a refusal.
+SHARE_OF_LIMIT = 0.95
 BACKGROUNDS = np.array([255, 0, 128, 192, 64])
 ENOUGH_CONTRAST = 48
-FITTED = {"stretch": "stretched", "crop": "cropped", "pad": "padded"}
+FITTED = {"stretch": "stretched", "crop": "cropped", "pad": "padded with black"}
+
+Sizes = Counter[tuple[int, int]]
+"""How many images have each height and width."""
 
 
 def choose_format(
     files: Files, names: list[str], options: DatasetOptions, warnings: list[str]
-) -> ImageFormat:
-    sizes: Counter[tuple[int, int]] = Counter()
+) -> tuple[ImageFormat, list[str]]:
+    """Also what was decided about their size."""
+    sizes: Sizes = Counter()
     example_of_depth: dict[Depth, str] = {}
     contrasts = np.full(len(BACKGROUNDS), 255.0)
-    is_grey, transparent, animated, flattened = True, 0, [], []
+    are_grey, transparent, animated = True, 0, []
     for name in names:
         with open_image(files, name) as image:
             example_of_depth.setdefault(depth := depth_of(image), name)
-            if loses_depth(image):
-                flattened.append(name)
-            is_grey &= Image.getmodebase(image.mode) == "L"
+            are_grey &= is_grey(image)
             sizes[upright_size(image)] += 1
             if image.format != "MPO" and getattr(image, "is_animated", False):
                 animated.append(name)
@@ -53,18 +62,28 @@ def choose_format(
         warnings.append(
             f"These images have several frames, and only the first was read: {some_of(animated)}."
         )
-    if flattened:
-        warnings.append(
-            f"These images have 16 bits in a form of which only the top 8 can be read: {some_of(flattened)}. "
-            "Save them as PNG or TIFF without alpha."
-        )
     depth = _choose_depth(example_of_depth, warnings)
-    mode: Literal["L", "RGB", "F"] = "RGB" if not is_grey else "L" if depth == 8 else "F"
-    size = _choose_size(sizes, options.image_size)
-    warnings.extend(_size_warnings(sizes, size, options))
-    return ImageFormat(
-        size=size, mode=mode, resize="bilinear", fit=options.fit, depth=depth, background=background
+    mode: Literal["L", "RGB", "F"] = "RGB" if not are_grey else "L" if depth == 8 else "F"
+    pixel_bytes = (3 if mode == "RGB" else 1) * (1 if depth == 8 else 4)
+    if options.image_size:
+        size, network_size = (options.image_size, options.image_size), None
+    else:
+        size = _choose_size(
+            sizes, int(SHARE_OF_LIMIT * files.scratch.limits.max_unpacked_bytes / pixel_bytes)
+        )
+        network_size = _network_size(sizes, size)
+    fit = options.fit if "fit" in options.model_fields_set else "pad"
+    target = ImageFormat(
+        size=size,
+        mode=mode,
+        resize="bilinear",
+        fit=fit,
+        depth=depth,
+        background=background,
+        network_size=network_size,
+        square_fit=fit,
     )
+    return target, list(_size_decisions(sizes, target))
 
 
 def _contrast(image: Image.Image) -> NDArray[np.float64] | None:
@@ -96,31 +115,50 @@ def _choose_depth(examples: dict[Depth, str], warnings: list[str]) -> Depth:
     return max(examples)
 
 
-def _choose_size(sizes: Counter[tuple[int, int]], side: int | None) -> tuple[int, int]:
-    if side is None and len(sizes) == 1 and max(size := next(iter(sizes))) <= LARGEST_SIDE_KEPT:
+def _choose_size(sizes: Sizes, most_pixels: int) -> tuple[int, int]:
+    """The median image's longer side, and the shape nearest to a square among those that are common."""
+    if len(sizes) == 1 and max(size := next(iter(sizes))) <= LONGEST_SIDE:
         return size
-    side = side or min(LARGEST_SIDE_CHOSEN, statistics.median_low(map(min, sizes.elements())))
-    return side, side
+    heights, widths = np.array(list(sizes.elements())).T
+    ratio = float(np.clip(1, *np.quantile(widths / heights, COMMON_SHAPES, method="nearest")))
+    elongation = max(ratio, 1 / ratio)
+    longer = min(
+        statistics.median_low(map(max, sizes.elements())),
+        LONGEST_SIDE,
+        math.sqrt(most_pixels / sizes.total() * elongation),
+    )
+    # The longer side follows from the shorter, so that an image of this shape fills both.
+    shorter = max(int(longer / elongation + 1e-6), 1)
+    longer = min(round(shorter * elongation), LONGEST_SIDE)
+    return (shorter, longer) if ratio >= 1 else (longer, shorter)
 
 
-def _size_warnings(
-    sizes: Counter[tuple[int, int]], size: tuple[int, int], options: DatasetOptions
-) -> list[str]:
-    if not (resized := sizes.total() - sizes[size]):
-        return []
-    height, width = size
-    usual = sorted(sizes.elements(), key=min)[sizes.total() // 2]
-    counted = f"{resized:,} of {sizes.total():,} images were"
-    if options.image_size is None and min(usual) > height:
-        warning = (
-            f"{counted} shrunk to {height}×{width} pixels, from about {usual[0]}×{usual[1]}, and lost "
-            f"their fine detail. To keep more, set `image_size`, such as to {min(224, min(usual))}."
+def _network_size(sizes: Sizes, size: tuple[int, int]) -> int | None:
+    is_small = set(sizes) == {size} and math.prod(size) <= LARGEST_SIDE_NOT_SHRUNK**2
+    return None if is_small or max(size) <= NETWORK_SIDE else NETWORK_SIDE
+
+
+def _size_decisions(sizes: Sizes, target: ImageFormat) -> Iterator[str]:
+    height, width = target.size
+    if resized := sizes.total() - sizes[target.size]:
+        usual = sorted(sizes.elements(), key=max)[sizes.total() // 2]
+        yield (
+            f"{resized:,} of {sizes.total():,} images were resized to {height}×{width} pixels, from about "
+            f"{usual[0]}×{usual[1]}. `image_size` sets another size."
         )
-    else:
-        warning = f"{counted} resized to {height}×{width}. `image_size` sets another size."
-    if reshaped := sum(count for (rows, columns), count in sizes.items() if rows * width != columns * height):
-        others = " or ".join(fit for fit in FITTED if fit != options.fit)
-        warning += (
-            f" {reshaped:,} had another shape, and were {FITTED[options.fit]}; `fit` can also be {others}."
+    if reshaped := sum(count for size, count in sizes.items() if _has_other_shape(size, target.size)):
+        others = " or ".join(fit for fit in FITTED if fit != target.fit)
+        yield (
+            f"{reshaped:,} of {sizes.total():,} images had another shape, and were {FITTED[target.fit]}. "
+            f"`fit` can also be {others}."
         )
-    return [warning]
+    if side := target.network_size:
+        yield (
+            f"A network that is not pretrained shrinks the images to {side} pixels. "
+            "A spec's `network.image_size` sets another size."
+        )
+
+
+def _has_other_shape(size: tuple[int, int], target: tuple[int, int]) -> bool:
+    """By more than the pixel that rounding can cost."""
+    return abs(size[0] * target[1] - size[1] * target[0]) > max(size)

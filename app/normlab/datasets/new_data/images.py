@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from pydantic import TypeAdapter, ValidationError
 from normlab.datasets.archive import Files, Scratch
 from normlab.datasets.degenerate import flat_images
 from normlab.datasets.format import ImageFormat, Manifest
+from normlab.datasets.images.depth import depth_of
 from normlab.datasets.images.folders import place_by_folder
 from normlab.datasets.images.listing import collect_entries, find_listings
-from normlab.datasets.images.pixels import depth_of, is_image_name, open_image, read_pixels, to_pixels
+from normlab.datasets.images.pixels import is_image_name, open_image, to_pixels
 from normlab.datasets.names import in_natural_order, left_out, loosely
 from normlab.datasets.new_data.encoded import Chunk, CountingEncoder, Encoded, Report
 from normlab.datasets.new_data.in_memory import ImageSource
@@ -90,12 +92,13 @@ def _labels_by_table(
 
 def _labels_by_folder(manifest: Manifest, names: list[str]) -> dict[str, Cell]:
     """Folders are labels only if they are laid out as classes, and at least one names a class."""
-    try:
-        labels = {name: place.label for name, place in place_by_folder(names).items()}
-    except Invalid:
-        return {}
     classes = Lookup(manifest.classes)
-    return {**labels} if any(classes.find(label) is not None for label in set(labels.values())) else {}
+    for level in (None, 1, 2, 3):  # The upload's `label` may have chosen one.
+        with suppress(Invalid):
+            labels = {name: place.label for name, place in place_by_folder(names, level, []).items()}
+            if any(classes.find(label) is not None for label in set(labels.values())):
+                return {**labels}
+    return {}
 
 
 def _encode(
@@ -111,13 +114,9 @@ def _encode(
     troubles: Counter[str] = Counter()
 
     def pixels(source: Source, name: str) -> NDArray[Any]:
-        if isinstance(source, Image.Image):
-            source.load()
-            troubles.update(_troubles(source, target))
-            return to_pixels(source, target, name)
-        with open_image(files, source) as image:
+        with nullcontext(source) if isinstance(source, Image.Image) else open_image(files, source) as image:
             troubles.update(_troubles(image, target))
-        return read_pixels(files, source, target)
+            return to_pixels(image, target, name)
 
     def chunks() -> Iterator[Chunk]:
         size = rows_in_a_chunk(manifest.shape)
@@ -157,4 +156,4 @@ def _troubles(image: Image.Image, target: ImageFormat) -> Iterator[str]:
     if {depth, target.depth} == {8, 16}:
         yield f"have {depth} bits, and were scaled to the {target.depth} bits that the model was trained on"
     if target.background is None and image.has_transparency_data:
-        yield "have transparency, which is disregarded, as it was when normlab 0.1.0 stored the dataset"
+        yield "have transparency, which is disregarded, as it was in the model's dataset"

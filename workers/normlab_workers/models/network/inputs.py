@@ -1,29 +1,72 @@
 """The modules that let a network take a batch, and predict a quantity, in the data's own units."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from normlab.datasets.format import Manifest, Target
+from normlab.spec import NetworkPlan
 from normlab.spec.architecture import Architecture
 
 # Of ImageNet's pixels, from 0 to 1.
 PHOTO_MEAN, PHOTO_STD = 0.449, 0.226
 
 
+@dataclass(frozen=True)
+class Resizing:
+    """From the stored images to the square that a network takes."""
+
+    size: tuple[int, int]
+    """The images' height and width within that square, or beyond it if they are cropped."""
+    side: int
+
+    @classmethod
+    def to_square(cls, manifest: Manifest, side: int) -> "Resizing":
+        assert manifest.image is not None
+        (height, width), fit = manifest.image.size, manifest.image.square_fit
+        if fit == "stretch":
+            return cls((side, side), side)
+        scale = side / (max if fit == "pad" else min)(height, width)
+        return cls((max(round(height * scale), 1), max(round(width * scale), 1)), side)
+
+    def resize(self, images: Tensor) -> Tensor:
+        """Leaves alone those that training has resized already."""
+        if images.shape[2:] == self.size:
+            return images
+        shrinks = images.shape[2] > self.size[0] or images.shape[3] > self.size[1]
+        return functional.interpolate(images.float(), self.size, mode="bilinear", antialias=shrinks)
+
+    def square(self, scaled: Tensor) -> Tensor:
+        """Pads with 0, which is the mean colour. A negative padding crops."""
+        rows, columns = (self.side - length for length in self.size)
+        if not rows and not columns:
+            return scaled
+        return functional.pad(scaled, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2))
+
+
+def resizing_for(plan: NetworkPlan, manifest: Manifest) -> Resizing | None:
+    """Of a network that is not pretrained. None if it takes the samples as they are stored."""
+    taken = plan.layers[0].input_shape
+    if plan.architecture or manifest.image is None or taken == manifest.shape:
+        return None
+    return Resizing.to_square(manifest, taken[-1])
+
+
 class ImageInput(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, resizing: Resizing | None = None) -> None:
         super().__init__()
+        self._resizing = resizing
         self.register_buffer("mean", torch.tensor(manifest.scaling.mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(manifest.scaling.std).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        return (images - self.mean) / self.std
+        return _prepared(images, self.mean, self.std, self._resizing)
 
 
 class PretrainedInput(nn.Module):
@@ -37,8 +80,7 @@ class PretrainedInput(nn.Module):
 
     def __init__(self, manifest: Manifest, architecture: Architecture, size: int) -> None:
         super().__init__()
-        self._size = None if manifest.shape[1:] == (size, size) else (size, size)
-        self._shrinks = max(manifest.shape[1:]) > size
+        self._resizing = Resizing.to_square(manifest, size)
         black, contrast = _pixel_range(manifest)
         mean, std = (
             black + contrast * torch.tensor(architecture.mean),
@@ -48,11 +90,13 @@ class PretrainedInput(nn.Module):
         self.register_buffer("std", std.view(-1, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        if self._size is not None:
-            images = functional.interpolate(
-                images.float(), self._size, mode="bilinear", antialias=self._shrinks
-            )
-        return (images - self.mean) / self.std
+        return _prepared(images, self.mean, self.std, self._resizing)
+
+
+def _prepared(images: Tensor, mean: Tensor, std: Tensor, resizing: Resizing | None) -> Tensor:
+    if resizing is None:
+        return (images - mean) / std
+    return resizing.square((resizing.resize(images) - mean) / std)
 
 
 def _pixel_range(manifest: Manifest) -> tuple[Tensor, Tensor]:
