@@ -135,6 +135,8 @@ class Run(FromRow):
     health: Health | None
     """The worst finding of its diagnosis."""
     error: RunError | None
+    missing: list[str] = Field(default_factory=list)
+    """What a tracked run recorded that has not been stored, and why. Its curves and score may lack it."""
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
@@ -160,6 +162,7 @@ class Run(FromRow):
             **(flatten(self.results.model_dump()) if self.results else {}),
             **_fields(self, "step", "total_steps", "experiment_id", "kind", "dataset", "device", "backend"),
             "error": self.error.message if self.error else None,
+            "missing": " ".join(self.missing),
             **_fields(self, "created_at", "started_at", "finished_at", "notes"),
         }
 
@@ -257,6 +260,10 @@ class Receipt(Record):
     status: Status
     lease_seconds: float
     """How long the run may stay silent before it counts as failed."""
+    missing: list[str] = Field(default_factory=list)
+    """As the run last reported it."""
+    skipped: dict[str, str] = Field(default_factory=dict)
+    """The series of this request that were left out, each with the limit that it is past."""
 
 
 class RecordedLayer(Record):
@@ -271,8 +278,11 @@ class LayerHistory(Record, Tabular):
     series: dict[str, list[list[float]]]
     """A row for each step and a column for each channel, or one for the layer. NaN where there is none."""
     true_mean: list[float] | None = None
-    """Of each channel, measured on training data with the final weights. Null until the run has ended."""
+    """Of each channel, measured on training data by the diagnosis. Null until there is one."""
     true_var: list[float] | None = None
+    diagnosed_mean: list[float] | None = None
+    """The running mean when the true one was measured. A tracked run may have trained on since."""
+    diagnosed_var: list[float] | None = None
 
     def to_rows(self) -> list[Row]:
         """One for each step and channel. A value for the whole layer is repeated for every channel."""

@@ -12,6 +12,7 @@ from normlab.records import Backend, LayerStatistics, Record, RunError, Series
 
 LARGEST_STEP = 2**53 - 1  # A browser counts exactly up to here.
 MAX_PARAMETERS_BYTES = 64_000
+MOST_REASONS, LONGEST_REASON = 10, 1000
 
 Step = Annotated[int, Field(ge=0, le=LARGEST_STEP)]
 Moment = Annotated[
@@ -115,7 +116,22 @@ class Ended(Record, frozen=True):
         return self
 
 
-TrackedEvent = Started | Progress | StatisticsRecorded | Noticed | Diagnosed | Ended
+class Missing(Record, frozen=True):
+    """What the run has recorded and the service has not got. It replaces the earlier list."""
+
+    kind: Literal["missing"] = "missing"
+    reasons: list[Annotated[str, Field(max_length=LONGEST_REASON)]] = Field(max_length=MOST_REASONS)
+
+
+class Unfinished(Record, frozen=True):
+    """Its records stop short of its end, which may still arrive. They were sent by another process."""
+
+    kind: Literal["unfinished"] = "unfinished"
+    running_until: Moment | None = None
+    """How long it counts as running without further news. Null if its process is known to be gone."""
+
+
+TrackedEvent = Started | Progress | StatisticsRecorded | Noticed | Diagnosed | Ended | Missing | Unfinished
 
 
 class Events(Request):
@@ -123,3 +139,5 @@ class Events(Request):
         default_factory=list, max_length=1000
     )
     """In the order in which they happened. With none, the request only says that the run is alive."""
+    skip_full_series: bool = False
+    """Whether to leave out the series that are past a limit, and store the rest, rather than refuse all."""

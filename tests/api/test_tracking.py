@@ -64,7 +64,7 @@ def test_findings_of_training_come_before_those_of_the_diagnosis(api):
     run = Reporter(api)
     assert_problem(api.get(f"/runs/{run.id}/diagnosis"), 409, "run.diagnose")
     stale = FINDING | {"code": "stale_statistics", "severity": "error", "fix": {"seeds": [1]}}
-    diagnosis = {"accuracy": {"running": 0.5}, "findings": [stale]}
+    diagnosis = {"accuracy": {"running": 0.5}, "scores": {"running": 0.5}, "findings": [stale]}
     run.send({"kind": "diagnosis", "diagnosis": diagnosis}, {"kind": "finding", "finding": FINDING})
 
     findings = run.get("diagnosis")["findings"]
@@ -136,7 +136,9 @@ def test_weights_replace_those_before_and_must_be_safetensors(api):
     assert len(api.service.storage.names(f"runs/{run.id}")) == 1
     api.delete(f"/runs/{run.id}")
     assert api.service.storage.names(f"runs/{run.id}") == []
-    assert_problem(api.post(f"{run.path}/events", json={}), 404, "deleted")
+    assert_problem(api.post(f"{run.path}/events", json={}), 410, "deleted")
+    assert_problem(api.put(run.path, json={"name": "unet"}), 410, "deleted")
+    assert_problem(api.post("/tracking/never-started/events", json={}), 404, "another service")
 
 
 @pytest.mark.parametrize(
@@ -175,6 +177,18 @@ def test_a_limit_names_its_setting_and_a_repeat_does_not_count(settings, limit, 
         run = Reporter(api)
         run.send(event(0), event(1), event(1))
         assert_problem(api.post(f"{run.path}/events", json={"events": [event(2)]}), 413, limit.upper())
+
+
+def test_a_full_series_can_be_skipped_while_the_others_go_on(settings):
+    with api_client(settings.model_copy(update={"max_points_per_series": 2})) as api:
+        run = Reporter(api).send(progress({"full": {1: 1, 2: 2}}))
+        body = {"events": [progress({"full": {3: 3}, "other": {3: 3}})], "skip_full_series": True}
+
+        assert list(api.post(f"{run.path}/events", json=body).json()["skipped"]) == ["full"]
+        assert {name: each["steps"] for name, each in run.get("metrics")["series"].items()} == {
+            "full": [1, 2],
+            "other": [3],
+        }
 
 
 def test_a_run_from_start_to_end_on_both_databases(store):  # noqa: F811

@@ -1,6 +1,10 @@
+import signal
+
 import lightning
 import pytest
+import safetensors.torch
 import torch
+from lightning.pytorch.callbacks import LambdaCallback, StochasticWeightAveraging
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -12,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore", "error::normlab.tracking.Track
 
 
 class Classifier(lightning.LightningModule):
-    def __init__(self, lr=0.1, fail_at=None):
+    def __init__(self, lr=0.1, fail_at=None, **_):
         super().__init__()
         self.save_hyperparameters()
         self.net, self.losses = Net(), []
@@ -38,12 +42,14 @@ class Classifier(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), self.hparams.lr)
 
 
-def fit(module, callback, **options):
+def fit(module, *callbacks, val=None, dataset=TensorDataset, **options):
     x = torch.randn(64, 4)
-    loader = DataLoader(TensorDataset(x, (x[:, 0] > 0).long()), batch_size=16)
+    loader = DataLoader(dataset(x, (x[:, 0] > 0).long()), batch_size=16)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = lightning.Trainer(max_epochs=3, accelerator="cpu", callbacks=[callback], **quiet, **options)
-    trainer.fit(module, loader, loader)
+    trainer = lightning.Trainer(
+        max_epochs=3, accelerator="cpu", callbacks=list(callbacks), **quiet, **options
+    )
+    trainer.fit(module, loader, loader if val is None else val)
     trainer.test(module, loader, verbose=False)
 
 
@@ -82,3 +88,70 @@ def test_an_exception_fails_the_run(client, name):
         fit(Classifier(fail_at=5), callback)
 
     assert client.run(callback.run.id).error.message == "ValueError: a bad batch"
+
+
+def test_sigterm_is_no_success(client, name):
+    callback = NormlabCallback(name)
+    scheduler = LambdaCallback(on_train_epoch_end=lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        fit(Classifier(), callback, scheduler)
+
+    run = client.run(callback.run.id)
+    assert (run.status, run.step) == ("failed", 4)
+    assert "SIGTERM" in run.error.message
+
+
+def test_a_diagnosis_copies_no_dataset(client, name):
+    copies = []
+
+    class Counted(TensorDataset):
+        def __deepcopy__(self, _):
+            copies.append(1)
+            return self
+
+    callback = NormlabCallback(name)
+    fit(Classifier(), callback, dataset=Counted)
+
+    assert client.diagnosis(callback.run.id).step == 12
+    assert not copies
+
+
+def test_no_validation_and_huge_hyperparameters(client, name):
+    callback = NormlabCallback(name)
+    fit(Classifier(vocabulary=["word"] * 20_000), callback, val=[])
+
+    run = client.run(callback.run.id)
+    assert (run.status, run.parameters["lr"]) == ("succeeded", 0.1)
+    assert client.diagnosis(run.id).scores.running is not None
+
+
+def test_tracking_never_ends_the_training(client, name, normlab, monkeypatch):
+    def fail(*_):
+        raise OSError("No space left on device")
+
+    class OddNames(Classifier):
+        def on_train_batch_start(self, *_):
+            self.log("x" * 300, 1.0)
+
+    monkeypatch.setattr(safetensors.torch, "save_file", fail)
+    with pytest.warns(TrackingWarning) as caught:
+        fit(OddNames(), NormlabCallback(name, token="a-wrong-token"))
+
+    said = [str(each.message) for each in caught if each.category is TrackingWarning]
+    for message, cause in zip(said, ["needs its token", "is not logged", "No space left"], strict=True):
+        assert cause in message
+    assert "(succeeded)" in normlab("sync").out
+    assert len(client.metrics(client.runs(limit=1)[0].id)["train_loss_step"].steps) == 12
+
+
+@pytest.mark.parametrize("has_batch_norm", [True, False])
+def test_weight_averaging_is_no_fault_and_its_weights_are_the_ones_saved(
+    client, name, tmp_path, has_batch_norm
+):
+    module, callback = Classifier(), NormlabCallback(name)
+    module.net = module.net if has_batch_norm else nn.Linear(4, 2)
+    fit(module, callback, StochasticWeightAveraging(0.05, swa_epoch_start=1))
+
+    assert callback.run.findings == []
+    (weights,) = client.download(callback.run.id, tmp_path, ref="last")
+    torch.testing.assert_close(safetensors.torch.load_file(weights), module.state_dict(), rtol=0, atol=0)

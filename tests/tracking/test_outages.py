@@ -1,5 +1,7 @@
 """Nothing is lost or doubled, whatever happens to the service or to the training process."""
 
+import json
+import math
 import socket
 import subprocess
 import sys
@@ -71,22 +73,38 @@ def test_sync_sends_a_run_that_was_offline_throughout(client, name, normlab, spo
     assert "Nothing is waiting" in normlab("sync").out
 
 
-def test_what_is_past_a_limit_stays_on_disk_and_the_run_still_ends(client, name, normlab, spools):
+def test_series_past_the_limit_hold_back_neither_the_others_nor_the_score(client, name, normlab, spools):
     with track(Net(), name) as run:
-        run.log({str(index): 1 for index in range(21)})
+        for step in (1, 2, 3):
+            run.log({str(index): step for index in range(22)}, step=step)
+        eventually(lambda: client.run(run.id).missing, "a note of what is missing")
+        run.log({"0": 4, "21": 4, "val/acc": 0.9}, step=4)
 
-    assert client.run(run.id).status == "succeeded"
+    stored = client.run(run.id)
+    assert (stored.status, stored.step, stored.score) == ("succeeded", 4, 0.9)
+    assert client.metrics(run.id)["0"].values == [1, 2, 3, 4]
+    assert stored.missing == [
+        "Points of 2 series, such as 20, were not stored. "
+        "A run may have 20 series (NORMLAB_MAX_SERIES_PER_RUN)."
+    ]
     assert "NORMLAB_MAX_SERIES_PER_RUN" in normlab("sync", status=1).err
-    assert b'"20"' in b"".join(path.read_bytes() for path in spools.glob("*/*.jsonl"))
+    (kept,) = (json.loads(path.read_text())["series"] for path in spools.glob("*/*.jsonl"))
+    assert {name: series["values"] for name, series in kept.items()} == {"20": [1, 2, 3], "21": [1, 2, 3, 4]}
 
 
-def test_a_deleted_run_is_not_brought_back(client, name, normlab, monkeypatch):
-    monkeypatch.setattr(outbox, "END_PATIENCE_SECONDS", 0.1)
+def test_a_deleted_run_costs_its_script_no_wait_and_is_not_brought_back(
+    client, name, spools, caplog, monkeypatch
+):
+    monkeypatch.setattr(outbox, "END_PATIENCE_SECONDS", math.inf)
     with track(Net(), name) as run:
         client.delete_run(run.id)
+        run.save()
+    run.log({"a": 1})
 
-    assert "deleted" in normlab("sync", status=1).err
-    assert client.experiments(search=name) == []
+    assert caplog.messages == [
+        f"normlab: run {run.id} was deleted. Training goes on, and is no longer tracked."
+    ]
+    assert list(spools.iterdir()) == client.experiments(search=name) == []
 
 
 SCRIPT = """
@@ -97,12 +115,12 @@ if sys.argv[2] == "killed":
     while not any(b'"a"' in path.read_bytes() for path in run._folder.glob("*.jsonl")):
         time.sleep(0.1)
     os.kill(os.getpid(), 9)
-1 / 0
+sys.exit("loss is NaN")
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ending", "message"), [("killed", "was killed"), ("raises", "ZeroDivisionError")])
+@pytest.mark.parametrize(("ending", "message"), [("killed", "was killed"), ("exits", "loss is NaN")])
 def test_a_script_that_never_finishes_its_run(client, name, normlab, ending, message):
     subprocess.run([sys.executable, "-c", SCRIPT, name, ending], capture_output=True, timeout=120)
     normlab("sync")

@@ -118,18 +118,30 @@ def test_a_finding_joins_the_diagnosis(client, name):
 
 
 @pytest.mark.filterwarnings("error::normlab.tracking.TrackingWarning")
-def test_a_report_is_stored_and_is_not_taken_for_validation_in_train_mode(client, name):
+def test_a_report_is_stored(client, name):
     loop, batches = Loop(), [batch() for _ in range(20)]
     with track(loop.model, name) as run:
         loop.train(run, 100)
         loop.model.body[1].running_mean += 10
         report = run.diagnose(batches[:10], batches[10:])
-        loop.train(run, 5)
 
     assert [finding.code for finding in report.findings] == ["stale_statistics"]
     assert client.diagnosis(run.id) == report.diagnosis
     assert (client.run(run.id).health, client.run(run.id).score) == ("error", report.scores.running)
     assert client.statistics(run.id, "body.1").true_mean == report.measurements.layers[0].true_mean
+
+
+@pytest.mark.parametrize(("trains_on", "step", "health"), [(True, 20, None), (False, 25, "error")])
+def test_a_diagnosis_is_that_of_its_own_step(client, name, trains_on, step, health):
+    loop = Loop()
+    with track(loop.model, name) as run:
+        loop.train(run, 20)
+        loop.model.body[1].running_mean.add_(10)
+        run.diagnose([batch() for _ in range(10)])
+        loop.train(run, 5) if trains_on else run.log({"test/accuracy": 0.5}, step=25)
+
+    assert (client.diagnosis(run.id).step, client.run(run.id).health) == (step, health)
+    assert run.findings == []
 
 
 def test_what_training_showed_comes_first_in_the_report(client, name):

@@ -1,5 +1,6 @@
 """The command that sends what tracked runs have left on this machine."""
 
+import shutil
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -30,7 +31,7 @@ def sync(
     from normlab.client.connection import Connection
     from normlab.client.delivery import Delivery
     from normlab.client.spool import InUse, Spool, find_spools, spool_root
-    from normlab.errors import Conflict, Invalid, NotFound, TooLarge
+    from normlab.errors import Conflict, Deleted, Invalid, NotFound, TooLarge
 
     root, connection = spool_root(folder), Connection(url, None, TIMEOUT_SECONDS)
     spools, all_sent = find_spools(root), True
@@ -40,16 +41,24 @@ def sync(
         try:
             with closing(Spool(path)) as spool:
                 delivery = Delivery(spool, connection)
-                delivery.send_waiting()
-                receipt = delivery.end_if_abandoned()
-                for refusal in delivery.refusals.values():
-                    raise refusal
-            name, page = spool.header.request.name, f"{connection.url}/runs/{receipt.run_id}"
-            say(f"Sent run {receipt.run_id} of {name} ({receipt.status}): {page}")
+                receipt = delivery.send_for_its_writer()
+            name = f" of {spool.header.request.name}" if spool.header else ""
+            say(f"Sent run {receipt.run_id}{name} ({receipt.status}): {connection.url}/runs/{receipt.run_id}")
+            problems = delivery.missing()
+            if receipt.status == "running":
+                say("  It had not ended when its spool was copied. Copy and sync it again for the rest.")
         except InUse as error:
             say(str(error))
+            continue
+        except Deleted:
+            shutil.rmtree(path, ignore_errors=True)
+            say(f"Removed {path}: its run was deleted.")
+            continue
         except (Conflict, Invalid, NotFound, TooLarge) as error:
-            complain(f"Error: {error}\n  What is left stays in {path}. Delete that folder to give it up.")
+            problems = [str(error)]
+        if problems:
+            complain(f"Error: {' '.join(problems)}")
+            complain(f"  What is left stays in {path}. Delete that folder to give it up.")
             all_sent = False
     if not all_sent:
         raise typer.Exit(1)

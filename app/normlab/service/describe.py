@@ -7,7 +7,7 @@ from sqlalchemy import exists, or_, select
 from sqlalchemy.orm import Session, joinedload
 
 from normlab.answers import WAITING_FOR_TRIALS, Experiment, Run, StartingPoint
-from normlab.diagnosis import Accuracies, Diagnosis, diagnose
+from normlab.diagnosis import Diagnosis, diagnose
 from normlab.errors import Fault
 from normlab.service.store import tables
 from normlab.service.store.experiments import overview_of
@@ -92,7 +92,7 @@ def diagnosis_of(run: tables.Run) -> Diagnosis | None:
 def _reported_diagnosis(tracking: tables.Tracking) -> Diagnosis | None:
     if not tracking.findings:
         return tracking.diagnosis
-    return (tracking.diagnosis or Diagnosis(accuracy=Accuracies(), findings=[])).after(tracking.findings)
+    return (tracking.diagnosis or Diagnosis(findings=[])).after(tracking.findings)
 
 
 def _waiting_for(run: tables.Run, workers: Sequence[tables.Worker]) -> str | None:

@@ -7,16 +7,15 @@ from collections import deque
 from collections.abc import Callable
 
 from normlab.client.connection import Connection
-from normlab.client.delivery import Delivery
+from normlab.client.delivery import SEND_SECONDS, Delivery
 from normlab.client.spool import Spool
-from normlab.errors import NormlabError, Unavailable
+from normlab.errors import Deleted, NormlabError, Unavailable
 from normlab.events import Progress, TrackedEvent
 from normlab.records import Series
 
 logger = logging.getLogger("normlab")
 
 WRITE_SECONDS = 0.25
-SEND_SECONDS = 1.0
 # How long the start waits for a first answer, and the end for a service that has stopped answering.
 START_PATIENCE_SECONDS = 5
 END_PATIENCE_SECONDS = 10
@@ -35,9 +34,17 @@ class Outbox:
         self._step = 0
         self._first_progress: tuple[float, int] | None = None
         self._reported: dict[str, bool] = {}
+        self._is_settled = False
+        self._told: set[str] = set()
+        self.is_deleted = False
+        """Whether the run has been deleted on the service. Its records are then dropped."""
         self._closing, self._written, self._given_up = (threading.Event() for _ in range(3))
         self._writer = threading.Thread(target=self._keep_writing, name="normlab-writer", daemon=True)
         self._sender = threading.Thread(target=self._keep_sending, name="normlab-sender", daemon=True)
+
+    @property
+    def run_id(self) -> int | None:
+        return self.spool.header.run_id if self.spool.header else None
 
     def open(self) -> Unavailable | None:
         """Raises if the service refuses the run. Returns why it cannot be reached, if so, and goes on."""
@@ -71,17 +78,17 @@ class Outbox:
         began = time.monotonic()
         try:
             while self._delivery and self._sender.is_alive():
-                if time.monotonic() > max(began, self._delivery.last_success) + END_PATIENCE_SECONDS:
+                if time.monotonic() > max(began, self._delivery.last_progress) + END_PATIENCE_SECONDS:
                     break
                 self._sender.join(0.1)
         finally:
             self._given_up.set()
-            is_sent = self.spool.is_empty() and not self._unwritten
+            is_sent = self.is_deleted or (self.spool.is_empty() and not self._unwritten)
             self._release()
         return is_sent
 
     def _release(self) -> None:
-        self.spool.close()
+        self.spool.close(discard=self.is_deleted)
         if self._connection:
             self._connection.close()
 
@@ -97,7 +104,9 @@ class Outbox:
                 self._unwritten.append(progress.model_dump_json().encode())
             for make in events:
                 self._try("preparing", lambda: self._unwritten.append(make().model_dump_json().encode()))  # noqa: B023
-            if self._unwritten and self._try("writing", lambda: self.spool.append(self._unwritten)):
+            if self.is_deleted or (
+                self._unwritten and self._try("writing", lambda: self.spool.append(self._unwritten))
+            ):
                 self._unwritten = []
             if is_last_turn:
                 self._written.set()
@@ -121,13 +130,27 @@ class Outbox:
     def _keep_sending(self) -> None:
         while self._delivery and not self._given_up.is_set():
             is_last_turn = self._written.is_set()
-            is_sent = self._try("sending", self._delivery.send_waiting)
-            for refusal in list(self._delivery.refusals.values())[:1]:
-                self._complain("storing", refusal)
+            is_settled = self._try("sending", self._send) and self._is_settled
             # A service that has never answered is not being restarted, so the script need not wait for it.
-            if is_last_turn and (is_sent or self.spool.header.run_id is None):
+            if self.is_deleted or (is_last_turn and (is_settled or self.run_id is None)):
                 return
             (self._given_up if is_last_turn else self._written).wait(SEND_SECONDS)
+
+    def _send(self) -> None:
+        assert self._delivery is not None
+        try:
+            self._is_settled = self._delivery.send_waiting()
+        except Deleted:
+            self.is_deleted = True
+            logger.warning(
+                "normlab: run %s was deleted. Training goes on, and is no longer tracked.", self.run_id
+            )
+            return
+        for reason in self._delivery.missing():
+            # The cause follows a sentence that changes with each step.
+            if (cause := reason.partition(" not stored. ")[2]) not in self._told:
+                self._told.add(cause)
+                logger.warning("normlab: %s Training goes on.", reason)
 
     def _try(self, activity: str, action: Callable[[], object]) -> bool:
         try:

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import Any, Literal, Self, SupportsFloat
 
 import safetensors.torch
@@ -20,6 +21,7 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
 from normlab.client.connection import Connection
+from normlab.client.redaction import Redactor
 from normlab.client.spool import Header, Spool, spool_root
 from normlab.diagnosis import Finding
 from normlab.diagnosis.library import diagnose
@@ -28,6 +30,7 @@ from normlab.diagnosis.report.report import Report
 from normlab.errors import Invalid
 from normlab.events import LARGEST_STEP, Diagnosed, Noticed, TrackingRequest
 from normlab.labels import Name
+from normlab.tracking.exits import ScriptExit
 from normlab.tracking.history import History
 from normlab.tracking.host_copies import HostCopies
 from normlab.tracking.outbox import Outbox, logger
@@ -65,6 +68,7 @@ def track(
 
     name: of its experiment, which all runs with this name share. By default the model's class.
     parameters: a mapping, dataclass or argparse namespace. Runs with equal ones are seeds of one variant.
+        Credentials among them are hidden.
     seed: only recorded. By default the parameter `seed`, or 0.
     total_steps: for the progress bar, and to space the records of the layers evenly.
     rank_by: the series whose best value is the run's score. By default a validation series, chosen by name.
@@ -76,7 +80,9 @@ def track(
     if not isinstance(model, nn.Module):
         raise Invalid.at("model", f"must be a torch.nn.Module, not {type(model).__name__}")
     model = unwrap(model)
+    redactor = Redactor([token])
     request = make_request(
+        redactor,
         name=type(model).__name__ if name is None else name,
         parameters=parameters,
         seed=seed,
@@ -92,7 +98,7 @@ def track(
     # Keys sort by time, so `normlab sync` sends runs in the order in which they began.
     folder = spool_root(spool_dir) / f"{request.started_at:%Y%m%d-%H%M%S}-{uuid.uuid4().hex}"
     connect = None if offline else partial(Connection, url, token, TIMEOUT_SECONDS)
-    return TrackedRun(model, request, folder, connect)
+    return TrackedRun(model, request, folder, connect, redactor)
 
 
 class TrackedRun:
@@ -104,11 +110,14 @@ class TrackedRun:
         request: TrackingRequest,
         folder: Path,
         connect: Callable[[], Connection] | None,
+        redactor: Redactor,
     ) -> None:
         self.findings: list[Finding] = []
         """What it has noticed in training so far."""
         self._model, self._folder, self._connect = model, folder, connect
-        self._header = Header(request=request)
+        self._header, self._last_serial, self._redactor = Header(request=request), 0, redactor
+        self._current_diagnosis: Diagnosed | None = None
+        """The last one, for as long as the weights are known to be those that it measured."""
         self._service_url: str | None = None
         self._logged_step = 0
         self._steps_since_log = 0
@@ -126,14 +135,14 @@ class TrackedRun:
         self._history = History(norms, self._copies, self._outbox, request.total_steps, self._notice)
         self._watcher = Watcher(model, norms, self._after_optimizer_step, self._notice)
         self._is_running = self._is_watching = True
-        self._earlier_error = getattr(sys, "last_value", None)
+        self._exit: ScriptExit | None = ScriptExit(_is_library)
         atexit.register(self._finish_at_exit)
         self._watch(self._record, 0)
 
     @property
     def id(self) -> int | None:
         """None until the service has been reached, and on any rank but the first."""
-        return self._outbox.spool.header.run_id if self._is_reporting else None
+        return self._outbox.run_id if self._is_reporting else None
 
     @property
     def url(self) -> str | None:
@@ -151,7 +160,7 @@ class TrackedRun:
         Pass tensors as they are: `.item()` would wait for the GPU, and this does not.
         Without `step`, it is the run's `step`, or the next at which none of these series has a point.
         """
-        if not self._is_reporting:
+        if not self._is_wanted():
             return
         if not isinstance(values, Mapping):
             raise Invalid.at("values", 'must map names to numbers, as in run.log({"loss": loss}, step=1)')
@@ -177,12 +186,14 @@ class TrackedRun:
     ) -> Report:
         """`normlab.diagnose` on the model, with what training showed. It replaces the run's last report."""
         report = diagnose(self._model, train_loader, val_loader, **options)
-        if self._is_reporting:
+        if self._is_wanted():
+            step = report.diagnosis.step = self._settled_step()
+            event = Diagnosed(diagnosis=report.diagnosis, measurements=report.measurements)
             with self._reporting() as outbox:
-                outbox.add_event(
-                    partial(Diagnosed, diagnosis=report.diagnosis, measurements=report.measurements)
-                )
-            self._watch(self._conclude, self._settled_step())
+                outbox.reach(step)
+                outbox.add_event(event.model_copy)
+            self._current_diagnosis = event if self._watcher.has_optimizer() else None
+            self._watch(self._conclude, step)
         report.diagnosis = report.diagnosis.after(self.findings)
         return report
 
@@ -193,7 +204,7 @@ class TrackedRun:
         """
         if ref not in ("last", "best"):
             raise Invalid.at("ref", 'must be "last" or "best". It names a checkpoint, and is not a path.')
-        if not self._is_reporting:
+        if not self._is_wanted():
             return
         # Copies, because safetensors refuses tied weights and channels-last ones.
         tensors = {
@@ -208,7 +219,7 @@ class TrackedRun:
         """Ends the run: as failed with `error`, or as cancelled if that is a KeyboardInterrupt."""
         if not self._is_running:
             return
-        self._is_running = False
+        self._is_running, self._exit = False, None
         atexit.unregister(self._finish_at_exit)
         self._watcher.stop()
         step = self._settled_step()
@@ -217,7 +228,10 @@ class TrackedRun:
         finally:
             self._is_watching = False
             self._outbox.reach(step)
-            self._outbox.add_event(partial(describe_ending, error, datetime.now(UTC)))
+            if (event := self._current_diagnosis) and event.diagnosis.step != step:  # Only `log` moved on.
+                diagnosis = event.diagnosis.model_copy(update={"step": step})
+                self._outbox.add_event(partial(event.model_copy, update={"diagnosis": diagnosis}))
+            self._outbox.add_event(partial(describe_ending, error, datetime.now(UTC), self._redactor))
             self._close_outbox()
 
     def __enter__(self) -> Self:
@@ -230,9 +244,11 @@ class TrackedRun:
         return f"TrackedRun(id={self.id}, name={self._header.request.name!r}, url={self.url!r})"
 
     def _finish_at_exit(self) -> None:
-        uncaught = getattr(sys, "last_value", None)
-        is_interactive = hasattr(sys, "ps1")  # There an error ends a statement, not the run.
-        self.finish(None if is_interactive or uncaught is self._earlier_error else uncaught)
+        assert self._exit is not None
+        self.finish(self._exit.error())
+
+    def _is_wanted(self) -> bool:
+        return self._is_reporting and not self._outbox.is_deleted
 
     def _settled_step(self) -> int:
         """A loop that logs before its optimizer steps seems to be one step further than it is."""
@@ -241,7 +257,7 @@ class TrackedRun:
     def _checked_name(self, name: str) -> str:
         if name not in self._last_steps:
             try:
-                name = _SERIES_NAME.validate_python(name)
+                name = self._redactor.text(_SERIES_NAME.validate_python(name))
             except ValidationError as error:
                 raise Invalid.at(f"The name {name!r:.60}", error.errors()[0]["msg"]) from None
             self._last_steps.setdefault(name, -1)
@@ -250,7 +266,8 @@ class TrackedRun:
     def _open_outbox(self) -> Outbox:
         connection = self._connect() if self._connect else None
         self._service_url = connection.url if connection else None
-        outbox = Outbox(Spool(self._folder, self._header), connection, self._header.request.total_steps)
+        spool = Spool(self._folder, self._header, self._last_serial)
+        outbox = Outbox(spool, connection, self._header.request.total_steps)
         if outage := outbox.open():
             _warn(f"{outage} Training goes on, and its records wait in {self._folder}.")
         return outbox
@@ -260,7 +277,8 @@ class TrackedRun:
             logger.warning(
                 "normlab: this run's records wait on disk. Send them with: normlab sync %s", self._folder
             )
-        self._header = self._outbox.spool.header
+        spool = self._outbox.spool
+        self._header, self._last_serial = spool.header or self._header, spool.last_serial
 
     @contextmanager
     def _reporting(self) -> Iterator[Outbox]:
@@ -294,7 +312,7 @@ class TrackedRun:
             _warn(f"{finding.code}: {finding.message}")
 
     def _after_optimizer_step(self) -> None:
-        self._steps_since_log += 1
+        self._steps_since_log, self._current_diagnosis = self._steps_since_log + 1, None
         self._watch(self._judge_step, self.step)
 
     def _judge_step(self, step: int) -> None:
@@ -358,10 +376,12 @@ def _add_point(outbox: Outbox, name: str, step: int, value: Tensor) -> None:
     outbox.add_point(name, step, float(value))
 
 
+def _is_library(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_LIBRARIES)
+
+
 def _warn(message: str) -> None:
     """At the line of the user's own code that led here."""
     frames = enumerate(traceback.walk_stack(sys._getframe()), start=1)
-    level = next(
-        (level for level, (frame, _) in frames if not frame.f_code.co_filename.startswith(_LIBRARIES)), 1
-    )
+    level = next((level for level, (frame, _) in frames if not _is_library(frame)), 1)
     warnings.warn(message, TrackingWarning, stacklevel=level)

@@ -58,7 +58,12 @@ class LayerWatch:
             # A reentrant checkpoint's first pass has none either. It runs inside an autograd function.
             if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
                 self._note_call_without_gradients()
-        elif self._counts_passes and isinstance(output, Tensor) and output.grad_fn is not None:
+        elif (
+            self._counts_passes
+            and isinstance(output, Tensor)
+            and output.grad_fn is not None
+            and not self._is_recalibrating()
+        ):
             self.awaiting_backward += 1
             output.grad_fn.register_prehook(self._note_backward)
 
@@ -86,10 +91,12 @@ class LayerWatch:
         counter = self.norm.tensor("num_batches_tracked")
         return calls, 0 if counter is None or counter.is_inference() else counter._version
 
+    def _is_recalibrating(self) -> bool:
+        """Weight averaging ends with passes that train nothing, and sets the momentum to None for them."""
+        return getattr(self.norm.module, "momentum", None) is None and bool(self._first_momentum)
+
     def _note_call_without_gradients(self) -> None:
-        # `swa_utils.update_bn` does this on purpose, and sets the momentum to None meanwhile.
-        is_recalibrating = getattr(self.norm.module, "momentum", None) is None and self._first_momentum
-        if not is_recalibrating and not self.is_frozen():
+        if not self._is_recalibrating() and not self.is_frozen():
             self.ran_without_gradients = True
 
     def _note_backward(self, _: object) -> None:
@@ -125,6 +132,10 @@ class Watcher:
 
     def stop(self) -> None:
         self._hooks.close()
+
+    def has_optimizer(self) -> bool:
+        """Whether it sees the model's updates."""
+        return any(self._owns.values())
 
     def has_new_calls(self) -> bool:
         """Whether statistics may have changed since this was last asked."""

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor, nn
 
-from normlab.diagnosis.measuring.copies import shadow_of, watching_inputs
+from normlab.diagnosis.measuring.copies import light_copy, watching_inputs
 from normlab.diagnosis.measuring.edits import use_batch_statistics
 from normlab.diagnosis.measuring.moments import sample_moments
 from normlab.diagnosis.measuring.norms import Norm
@@ -43,13 +43,13 @@ class Recorder:
     def initial(self, model: nn.Module, inputs: Tensor) -> list[LayerStatistics]:
         """Step 0, for which a copy of the network takes the batch."""
         if self._norms and len(inputs):
-            shadow, own = shadow_of(model), {norm.name: norm for norm in self._norms}
-            norms = [norm.within(shadow) for norm in self._norms]
+            copied, own = light_copy(model), {norm.name: norm for norm in self._norms}
+            norms = [norm.within(copied) for norm in self._norms]
             with watching_inputs(norms, lambda norm, x: self._observe(own[norm.name], x)):
                 use_batch_statistics(
-                    dict.fromkeys(norm.name for norm in norms if not norm.is_always_frozen), shadow
+                    dict.fromkeys(norm.name for norm in norms if not norm.is_always_frozen), copied
                 )
-                shadow(inputs)
+                copied(inputs)
         return self.snapshot()
 
     @torch.no_grad()

@@ -1,6 +1,7 @@
 """Every change of a run's status but the claim. The caller has locked the run."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 from sqlalchemy import delete, insert, update
 from sqlalchemy.orm import Session
@@ -110,6 +111,16 @@ def fall_silent(session: Session, run: Run) -> None:
         "On its machine, `normlab sync` sends whatever is left."
     )
     fail(session, run, RunError(code="crashed", message=message))
+
+
+def await_records(session: Session, run: Run, running_until: datetime | None) -> None:
+    """For a tracked run whose spool was sent without its end. If that arrives later, it counts."""
+    if running_until is None:
+        fail(session, run, RunError(code="crashed", message="Its process was killed before the run ended."))
+    elif running_until < datetime.now(UTC):
+        fall_silent(session, run)
+    else:
+        run.lease_expires_at, run.seconds_left = running_until, None
 
 
 def hear_from(session: Session, run: Run, lease_seconds: float) -> None:

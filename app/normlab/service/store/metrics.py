@@ -55,11 +55,11 @@ def drop_after(session: Session, run_id: int, step: int) -> None:
             session.execute(insert(MetricBlock).values(run_id=run_id, name=name, **_pack(kept)))
 
 
-def longest(session: Session, run_id: int, names: Collection[str]) -> int:
-    """The most points that any of these series has."""
-    sizes = select(func.sum(func.length(MetricBlock.points))).filter_by(run_id=run_id)
+def count_points(session: Session, run_id: int, names: Collection[str]) -> dict[str, int]:
+    """Of those of these series that have any."""
+    sizes = select(MetricBlock.name, func.sum(func.length(MetricBlock.points))).filter_by(run_id=run_id)
     query = sizes.where(MetricBlock.name.in_(names)).group_by(MetricBlock.name)
-    return int(max(session.scalars(query), default=0)) // POINT.itemsize
+    return {name: int(size) // POINT.itemsize for name, size in session.execute(query)}
 
 
 def read_values(session: Session, run_id: int, name: str) -> NDArray[np.float64]:

@@ -290,6 +290,7 @@ class Run(Job):
     test_sort_key: Mapped[float | None] = mapped_column(index=True, deferred=True)
     metric: Mapped[Metric | None] = mapped_column(Serialized(Metric))
     notes: Mapped[str] = mapped_column(default="", server_default="")
+    missing: Mapped[list[str]] = mapped_column(JSON, default=list, server_default="[]")
 
     # Rises with every change, which is how event streams learn that there is news.
     revision: Mapped[int] = mapped_column(server_default="0", onupdate=text("revision + 1"), deferred=True)
@@ -417,6 +418,14 @@ class Tracking(Table):
     series: Mapped[list[str]] = mapped_column(JSON, default=list)
     findings: Mapped[list[Finding]] = mapped_column(Serialized(list[Finding]), default=list)
     diagnosis: Mapped[Diagnosis | None] = mapped_column(Serialized(Diagnosis))
+
+
+class TrackingKey(Table):
+    """It outlives its run, so that a script can tell a deleted run from one that this service never had."""
+
+    __tablename__ = "tracking_keys"
+
+    key: Mapped[str] = mapped_column(primary_key=True)
 
 
 class Interruption(Table):

@@ -19,12 +19,14 @@ from normlab.labels import MAX_NAME_LENGTH, one_line
 from normlab.limits import Limits, setting_name
 from normlab.records import LayerStatistics, Series
 from normlab.service.store import metrics, statistics
-from normlab.service.store.tables import Run
+from normlab.service.store.tables import Run, Tracking
+from normlab.service.tracked.ranking import default_series
 
 MAX_MESSAGE_LENGTH = 10_000
 MAX_FINDINGS = 100
 MAX_CHANNELS = 1_000_000
 MAX_SERIES_PER_LAYER = 16
+SPARE_SERIES = 10
 LAYER_SERIES_NAME = re.compile(r"[a-z][a-z0-9_]{0,49}")
 
 
@@ -36,6 +38,26 @@ def check_events(events: Sequence[TrackedEvent], limits: Limits) -> None:
             raise Invalid.at(f"events.{index}", str(error)) from None
 
 
+def series_past_limits(
+    session: Session, run: Run, tracking: Tracking, event: Progress, limits: Limits
+) -> dict[str, str]:
+    """Those of the event that the run has no room for, each with the reason."""
+    known = set(tracking.series)
+    new = [name for name in event.series if name not in known]
+    room = limits.max_series_per_run - len(tracking.series)
+    late = new[max(room, 0) :]
+    # The series that ranks a run is often the last to begin, so it may go a little past the limit.
+    ranked = tracking.rank_by or default_series([*tracking.series, *new])
+    if ranked in late and room > -SPARE_SERIES:
+        late.remove(ranked)
+    refused = dict.fromkeys(late, _limit_on("series", "max_series_per_run", limits))
+
+    for name, count in metrics.count_points(session, run.id, event.series).items():
+        if count + len(event.series[name].steps) > limits.max_points_per_series:
+            refused[name] = _limit_on("points in one series", "max_points_per_series", limits)
+    return refused
+
+
 def check_series_count(names: Collection[str], limits: Limits) -> None:
     _require_within(len(names), "series", "max_series_per_run", limits)
 
@@ -44,7 +66,7 @@ def check_totals(session: Session, run: Run, events: Sequence[TrackedEvent], lim
     """After the events are written, since a repeated one adds nothing. A refusal rolls them back."""
     logged = {name for event in events if isinstance(event, Progress) for name in event.series}
     if logged:
-        longest = metrics.longest(session, run.id, logged)
+        longest = max(metrics.count_points(session, run.id, logged).values())
         _require_within(longest, "points in one series", "max_points_per_series", limits)
     if any(isinstance(event, StatisticsRecorded) for event in events):
         steps = statistics.count_steps(session, run.id)
@@ -54,6 +76,10 @@ def check_totals(session: Session, run: Run, events: Sequence[TrackedEvent], lim
 def _require_within(count: int, what: str, limit: str, limits: Limits) -> None:
     if count > (most := getattr(limits, limit)):
         raise TooLarge(f"The run would have {count:,} {what}; the limit is {most:,} ({setting_name(limit)}).")
+
+
+def _limit_on(what: str, limit: str, limits: Limits) -> str:
+    return f"A run may have {getattr(limits, limit):,} {what} ({setting_name(limit)})."
 
 
 def _check_event(event: TrackedEvent, limits: Limits) -> None:

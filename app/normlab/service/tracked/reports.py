@@ -9,9 +9,17 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from normlab.diagnosis import Finding
-from normlab.errors import Invalid, NotFound
-from normlab.events import Diagnosed, Ended, Noticed, Progress, TrackedEvent, TrackingRequest
-from normlab.limits import Limits
+from normlab.errors import Deleted, Invalid, NotFound
+from normlab.events import (
+    Diagnosed,
+    Ended,
+    Missing,
+    Noticed,
+    Progress,
+    TrackedEvent,
+    TrackingRequest,
+    Unfinished,
+)
 from normlab.records import WEIGHTS_FILE, CheckpointRef, Scores
 from normlab.service import ingest
 from normlab.service.context import Service
@@ -20,7 +28,7 @@ from normlab.service.store import discards, logs
 from normlab.service.store.checkpoints import run_folder
 from normlab.service.store.columns import now
 from normlab.service.store.files import describe_files
-from normlab.service.store.tables import Checkpoint, Experiment, Run, Tracking
+from normlab.service.store.tables import Checkpoint, Experiment, Run, Tracking, TrackingKey
 from normlab.service.tracked import guards
 from normlab.service.tracked.ranking import update_score
 
@@ -30,8 +38,9 @@ def start(service: Service, key: str, request: TrackingRequest) -> int:
 
     def find_or_make() -> int:
         with service.database.writing() as session:
-            if tracking := session.scalar(select(Tracking).filter_by(key=key)):
-                return tracking.run_id
+            if session.get(TrackingKey, key):
+                return find(session, key)[0].id
+            session.add(TrackingKey(key=key))
             run = _new_run(key, request, service.settings.lease_seconds)
             run.experiment_id = _experiment_named(session, request.name).id
             session.add(run)
@@ -45,18 +54,29 @@ def start(service: Service, key: str, request: TrackingRequest) -> int:
         return find_or_make()
 
 
-def report(service: Service, key: str, events: list[TrackedEvent]) -> int:
-    """Store all of the events or none, and return the run's id."""
+def report(
+    service: Service, key: str, events: list[TrackedEvent], *, skip_full_series: bool = False
+) -> tuple[int, dict[str, str]]:
+    """Store all of the events or none. Returns the run's id, and the series that were skipped, with why."""
     guards.check_events(events, service.settings)
+    skipped: dict[str, str] = {}
     with service.database.writing() as session:
         run, tracking = find(session, key, lock=True)
         if not tracking.has_ended:
             transitions.hear_from(session, run, service.settings.lease_seconds)
+        stored = []
         for event in events:
-            _record(session, run, tracking, event, service.settings)
-        guards.check_totals(session, run, events, service.settings)
-        update_score(session, run, tracking, events)
-        return run.id
+            if skip_full_series and isinstance(event, Progress):
+                skipped |= guards.series_past_limits(session, run, tracking, event, service.settings)
+                kept = {name: series for name, series in event.series.items() if name not in skipped}
+                event = event.model_copy(update={"series": kept})
+            elif isinstance(event, Progress):
+                guards.check_series_count({*tracking.series, *event.series}, service.settings)
+            _record(session, run, tracking, event)
+            stored.append(event)
+        guards.check_totals(session, run, stored, service.settings)
+        update_score(session, run, tracking, stored)
+        return run.id, skipped
 
 
 def keep_weights(service: Service, key: str, ref: CheckpointRef, step: int, upload: Path) -> Checkpoint:
@@ -94,7 +114,9 @@ def find(session: Session, key: str, *, lock: bool = False) -> tuple[Run, Tracki
     query = select(Run).where(Run.id == select(Tracking.run_id).filter_by(key=key).scalar_subquery())
     run = session.scalar(query.with_for_update() if lock else query)
     if run is None or run.tracking is None:
-        raise NotFound(f"No run has the key {key}. It was deleted, or was started on another service.")
+        if session.get(TrackingKey, key):
+            raise Deleted(f"The run with the key {key} was deleted.")
+        raise NotFound(f"No run has the key {key}. It was started on another service, or not at all.")
     return run, run.tracking
 
 
@@ -128,29 +150,44 @@ def _new_run(key: str, request: TrackingRequest, lease_seconds: float) -> Run:
     )
 
 
-def _record(session: Session, run: Run, tracking: Tracking, event: TrackedEvent, limits: Limits) -> None:
+def _record(session: Session, run: Run, tracking: Tracking, event: TrackedEvent) -> None:
     match event:
         case Noticed(finding=finding):
             if all(finding.code != earlier.code for earlier in tracking.findings):
                 tracking.findings = [*tracking.findings, _without_fix(finding)]
                 logs.write(session, run.id, finding.message)
-                ingest.update_health(run)
+                _update_health(run, tracking)
         case Diagnosed(diagnosis=diagnosis):
             findings = [_without_fix(finding) for finding in diagnosis.findings]
             tracking.diagnosis = diagnosis.model_copy(update={"findings": findings})
             run.measurements = event.measurements
-            ingest.update_health(run)
+            _update_health(run, tracking)
         case Ended():
             if not tracking.has_ended:
                 tracking.has_ended = True
                 run.total_steps = run.total_steps or run.step
                 transitions.end_tracked(session, run, event)
+                _update_health(run, tracking)
+        case Unfinished():
+            if not tracking.has_ended:
+                transitions.await_records(session, run, event.running_until)
+        case Missing():
+            run.missing = event.reasons
         case Progress():
             tracking.series = sorted({*tracking.series, *event.series})
-            guards.check_series_count(tracking.series, limits)
             ingest.record(session, run, event)
         case _:
             ingest.record(session, run, event)
+
+
+def _update_health(run: Run, tracking: Tracking) -> None:
+    """Once a run has ended, a diagnosis of earlier weights says nothing of its health."""
+    step = tracking.diagnosis.step if tracking.diagnosis else None
+    if tracking.has_ended and step is not None and step < run.step:
+        severities = {finding.severity for finding in tracking.findings}
+        run.health = "error" if "error" in severities else "warning" if "warning" in severities else None
+    else:
+        ingest.update_health(run)
 
 
 def _without_fix(finding: Finding) -> Finding:

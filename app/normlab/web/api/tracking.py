@@ -6,7 +6,7 @@ from fastapi import APIRouter, Path, Query, Request
 from fastapi.concurrency import contextmanager_in_threadpool, run_in_threadpool
 
 from normlab.answers import Checkpoint, Receipt
-from normlab.errors import NotFound, TooLarge
+from normlab.errors import Deleted, NotFound, TooLarge
 from normlab.events import LARGEST_STEP, Events, TrackingRequest
 from normlab.records import WEIGHTS_FILE
 from normlab.service.context import Service
@@ -19,7 +19,9 @@ from normlab.web.dependencies import CurrentService, json_body
 from normlab.web.problems import problems
 from normlab.web.turns import turn
 
-router = APIRouter(prefix="/tracking/{key}", tags=["Tracking"], responses=problems(NotFound, TooLarge))
+router = APIRouter(
+    prefix="/tracking/{key}", tags=["Tracking"], responses=problems(NotFound, Deleted, TooLarge)
+)
 
 Key = Annotated[
     str,
@@ -44,7 +46,8 @@ def report_events(key: Key, body: Annotated[Events, json_body(Events)], service:
 
     A run that stays silent for `lease_seconds` counts as failed, until it is heard from again.
     """
-    return _receipt(service, reports.report(service, key, body.events))
+    run_id, skipped = reports.report(service, key, body.events, skip_full_series=body.skip_full_series)
+    return _receipt(service, run_id).model_copy(update={"skipped": skipped})
 
 
 @router.put("/checkpoints/{ref}", openapi_extra=WEIGHTS_BODY)
@@ -72,4 +75,5 @@ def _receipt(service: Service, run_id: int) -> Receipt:
         experiment_id=run.experiment_id,
         status=run.status,
         lease_seconds=service.settings.lease_seconds,
+        missing=run.missing,
     )

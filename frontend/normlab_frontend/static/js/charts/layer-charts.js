@@ -27,11 +27,12 @@ class HeatMap extends Chart {
 }
 
 // A dot for each channel. Statistics that describe the network lie on the diagonal.
+// Both are those of the diagnosis, which a tracked run may make at any step.
 class TruthChart extends Chart {
   async plot(figure) {
     const statistics = await statisticsOf(figure);
     const [runningName, trueName] = figure.series;
-    const [x, y] = [statistics[trueName], statistics.series[runningName].at(-1)];
+    const [x, y] = [statistics[trueName], statistics[runningName.replace("running", "diagnosed")]];
     const ends = endsFor([x, y], { tight: true });
     const diagonal = { x: ends, y: ends, faint: true, style: { colour: "faint", dash: "dot" } };
     const dots = { name: "channel", numbered: true, x, y, dots: true, style: { ...figure.styles[0], marker: "circle" } };
