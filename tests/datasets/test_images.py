@@ -231,6 +231,12 @@ def test_a_table_gives_splits_by_its_name_or_in_a_column(read):
         assert read(zipped(images | tables)).test.x[:, 0, 0, 0].tolist() == [16, 17, 18, 19]
 
 
+def test_a_rows_label_tells_images_of_one_name_apart(read):
+    images = {f"{'ab'[n % 2]}/{n // 2}.png": picture(n, mode="L") for n in range(20)}
+    table = listing("file,label", lambda n: f"{n // 2}.png,{'ab'[n % 2]}")
+    assert shades_and_labels(read(zipped(images | {"l.csv": table}))) == [(n, n % 2) for n in range(20)]
+
+
 def test_a_table_that_is_unclear_is_refused(refusal):
     table = listing("file,label", lambda n: f"{n:03}.png,{n % 2}")
     assert "has two labels" in refusal(zipped(numbered("a", range(20)) | {"l.csv": table + "\n003.png,0"}))

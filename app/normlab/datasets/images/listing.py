@@ -109,7 +109,7 @@ class Listing:
                 split = self.split
                 if split_column:
                     split = SPLIT_SPELLINGS[loosely(text_of(batch.columns[split_column][row]))]
-                match self.index.find(cell, split):
+                match _in_own_folder(self.index.find(cell, split), batch.columns[label][row]):
                     case []:
                         absent.append(text_of(cell))
                     case [image]:
@@ -125,6 +125,15 @@ class Listing:
                             f"{some_of([text_of(cell)])} in {batch.place(row)} could be any of "
                             f"{some_of(images)}. Give each image's path.",
                         )
+
+
+def _in_own_folder(images: list[str], label: Cell) -> list[str]:
+    """Of cat/1.png and dog/1.png, a row with the label cat means the first."""
+    if len(images) < 2:
+        return images
+    return [
+        name for name in images if loosely(text_of(label)) in map(loosely, name.split("/")[:-1])
+    ] or images
 
 
 def find_listings(
