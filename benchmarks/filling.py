@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from sqlalchemy import select
 
-from normlab.records import Results, Series
+from normlab.records import Results, Series, SplitScores
 from normlab.service import experiments
 from normlab.service.context import Service
 from normlab.service.store import metrics
@@ -45,9 +45,7 @@ def fill(data_dir: Path, runs: int, points: int) -> None:
             run.keep_results(
                 Results(
                     best_step=points,
-                    val_accuracy=score,
-                    val_loss=1,
-                    test_accuracy=score,
+                    scores=SplitScores(val={"accuracy": score, "loss": 1}, test={"accuracy": score}),
                     samples_per_second=1,
                 )
             )

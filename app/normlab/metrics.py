@@ -2,16 +2,11 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Literal
 
 from normlab.records import Record
 
-MetricName = Literal[
-    "loss", "accuracy", "balanced_accuracy", "f1", "auc", "average_precision", "rmse", "mae", "r2"
-]
-
-# Classes are lopsided where the commonest has more than this many times the rows of the rarest.
-LOPSIDED_RATIO = 3
+# Classes are imbalanced where the commonest has more than this many times the rows of the rarest.
+IMBALANCE_RATIO = 3
 
 
 class Metric(Record, frozen=True):
@@ -98,12 +93,15 @@ def metrics_in(scores: Collection[str]) -> list[Metric]:
     return sorted((each for each in METRICS.values() if each.name in scores), key=lambda each: each == LOSS)
 
 
-def is_lopsided(class_counts: Sequence[int]) -> bool:
-    return bool(class_counts) and max(class_counts) > LOPSIDED_RATIO * min(class_counts)
+def is_imbalanced(class_counts: Sequence[int]) -> bool:
+    return bool(class_counts) and max(class_counts) > IMBALANCE_RATIO * min(class_counts)
+
+
+is_lopsided = is_imbalanced
 
 
 def positive_class(class_counts: Sequence[int]) -> int | None:
     """Which of two classes F1 and average precision are about: the rare one, if any, or else the second."""
     if len(class_counts) != 2:
         return None
-    return class_counts.index(min(class_counts)) if is_lopsided(class_counts) else 1
+    return class_counts.index(min(class_counts)) if is_imbalanced(class_counts) else 1

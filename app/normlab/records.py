@@ -1,8 +1,9 @@
 """What is known about a run. The worker, the store and the API share these shapes."""
 
-from typing import Literal, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Final, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 Backend = Literal["cuda", "cpu", "reference"]
 CheckpointRef = Literal["best", "last", "recalibrated", "adapted"]
@@ -13,9 +14,15 @@ InterruptionCause = Literal["pause", "shutdown", "crash", "worker_lost"]
 ErrorCode = Literal["diverged", "out_of_memory", "crashed", "internal"]
 PredictionErrorCode = Literal["invalid", "too_large", "damaged", "out_of_memory", "crashed", "internal"]
 ResultFormat = Literal["csv", "jsonl"]
+MetricName = Literal[
+    "loss", "accuracy", "balanced_accuracy", "f1", "auc", "average_precision", "rmse", "mae", "r2"
+]
 
 FINISHED: tuple[Status, ...] = ("succeeded", "failed", "cancelled")
+RECOMMENDED: Final = "recommended"
+"""Wherever a checkpoint is named, this stands for the one that its run recommends."""
 WEIGHTS_FILE = "model.safetensors"
+MOST_CLASSES_IN_A_GRID = 1000
 
 
 class Record(BaseModel):
@@ -45,53 +52,55 @@ class SplitScores(Record):
     test: dict[str, float] = Field(default_factory=dict)
 
 
-class Scores(SplitScores):
-    """What one checkpoint's weights score. Accuracies are fractions; null means not measured."""
+def _score_field(split: str, name: str) -> object:
+    def read(record: "Scores | Results") -> float | None:
+        scores: dict[str, float] = getattr(record.scores if isinstance(record, Results) else record, split)
+        return scores.get(name)
 
-    val_accuracy: float | None = None
-    val_loss: float | None = None
-    test_accuracy: float | None = None
-
-    @model_validator(mode="after")
-    def _fill_both_forms(self) -> Self:
-        """Release 0.1.0 stored these three fields alone, and its programs read them."""
-        for field in ("val_loss", "val_accuracy", "test_accuracy"):
-            split, _, name = field.partition("_")
-            if (value := getattr(self, split).get(name, getattr(self, field))) is not None:
-                getattr(self, split)[name] = value
-                setattr(self, field, value)
-        return self
+    return computed_field(description="Null where it was not measured.", repr=False)(property(read))
 
 
-class Results(Record):
+if TYPE_CHECKING:
+
+    class _NamedScores(Record):
+        def __getattr__(self, name: str) -> float | None: ...
+
+else:
+    # Has every score as a read-only field, named for its split: `val_accuracy`, `test_rmse` and so on.
+    _NamedScores = type(
+        "_NamedScores",
+        (Record,),
+        {
+            f"{split}_{name}": _score_field(split, name)
+            for split in SplitScores.model_fields
+            for name in get_args(MetricName)
+        },
+    )
+
+
+class Scores(SplitScores, _NamedScores):
+    """What one checkpoint's weights score. Accuracies are fractions."""
+
+    thresholds: list[float] | None = None
+    """One for each class, chosen on the validation split. The predicted class is the one whose probability is
+    the greatest multiple of its threshold. Null where it is simply the likeliest."""
+
+
+class Results(_NamedScores):
     best_step: int
-    val_accuracy: float | None
-    """Null for regression."""
-    val_loss: float
-    test_accuracy: float | None
     samples_per_second: float
     """Over the training steps, with their data loading and logging."""
     activation_bytes: int | None = None
-    """The memory that one training step keeps for its backward pass, on one rank. Null for runs of 0.1.0."""
+    """The memory that one training step keeps for its backward pass, on one rank, if it was measured."""
     scores: SplitScores = Field(default_factory=SplitScores)
     """Of the best checkpoint."""
     baseline: SplitScores = Field(default_factory=SplitScores)
-    """Of always predicting the train split's commonest class, or its mean. Empty for runs of 0.1.0."""
+    """Of always predicting the train split's commonest class, or its mean. Empty if it was not measured."""
     val_samples: int | None = None
     test_samples: int | None = None
     """How many were scored. Null where the run did not record it."""
     test_gain_error: float | None = None
     """The standard error of the deciding test score's gain over the baseline, from the samples' luck."""
-
-    @model_validator(mode="after")
-    def _fill_scores(self) -> Self:
-        """Release 0.1.0 stored none."""
-        if not self.scores.val:
-            old = Scores(
-                val_accuracy=self.val_accuracy, val_loss=self.val_loss, test_accuracy=self.test_accuracy
-            )
-            self.scores = SplitScores(val=old.val, test=old.test)
-        return self
 
 
 class Jackknife(Record):
@@ -142,6 +151,8 @@ class Evaluation(Record):
     classes: list[ClassScores] = Field(default_factory=list)
     positive_class: str | None = None
     """Of two classes, the one that F1 and average precision are about."""
+    thresholds: dict[str, float] = Field(default_factory=dict)
+    """The checkpoint's decision thresholds, by class. Empty where it predicts the likeliest class."""
     curves: list[ClassCurves] = Field(default_factory=list)
     """Of the positive class, or of the six classes with the lowest average precision."""
     true: list[float] = Field(default_factory=list)
@@ -152,15 +163,25 @@ class Evaluation(Record):
 
 
 class ConfusionMatrix(Record):
-    classes: list[str]
-    counts: list[list[int]]
-    """On the test split: a row for each true class and a column for each predicted one."""
+    """The best checkpoint's predictions on the test split."""
 
-
-class SparseConfusionMatrix(Record):
     classes: list[str]
     cells: list[tuple[int, int, int]]
     """Those that are not 0, row by row: the true class, the predicted class and the count."""
+
+    @computed_field(repr=False)  # type: ignore[prop-decorator]
+    @property
+    def counts(self) -> list[list[int]] | None:
+        """A row for each true class and a column for each predicted one. Null past 1,000 classes."""
+        return self.among(range(len(self.classes))) if len(self.classes) <= MOST_CLASSES_IN_A_GRID else None
+
+    def among(self, classes: Sequence[int]) -> list[list[int]]:
+        """The rows and columns of these classes."""
+        counts = {(true, predicted): count for true, predicted, count in self.cells}
+        return [[counts.get((row, column), 0) for column in classes] for row in classes]
+
+
+SparseConfusionMatrix = ConfusionMatrix
 
 
 class StoredFile(BaseModel, frozen=True):
@@ -186,10 +207,16 @@ class PredictedRow(Record):
     prediction: str | float | None
     probabilities: dict[str, float]
     """Of the five likeliest classes, the likeliest first."""
+    note: str = ""
+    """Why it has no prediction, or what makes its prediction less sure."""
+    inputs: dict[str, float | str | None] = Field(default_factory=dict)
+    """Where the data is a single row of a table: each value as it was understood."""
 
 
 class PredictionSummary(Record):
     rows: int
+    refused: int = 0
+    """The rows that got no prediction. The column `note` says why."""
     preview: list[PredictedRow]
     """The first ten rows."""
     scored_rows: int

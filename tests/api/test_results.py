@@ -27,7 +27,9 @@ def checkpoint(journal, tmp_path):
     folder.mkdir()
     (folder / "model.safetensors").write_bytes(WEIGHTS)
     journal.record(
-        CheckpointWritten(refs=["best", "last"], step=20, scores=Scores(val_loss=math.nan), folder=folder)
+        CheckpointWritten(
+            refs=["best", "last"], step=20, scores=Scores(val={"loss": math.nan}), folder=folder
+        )
     )
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from normlab.limits import Limits
-from normlab.records import SparseConfusionMatrix
+from normlab.records import ConfusionMatrix
 from normlab.service.store.metrics import POINT
 from normlab.spec import Spec, read_document
 from normlab.spec.base import models_in, tag_of
@@ -32,7 +32,7 @@ def sweep_of(paths, accuracy=lambda point: 0.5, offsets=(0.0,)):
     """With a seed for each offset from the point's accuracy."""
     points = [dict(zip(paths, values, strict=True)) for values in itertools.product(*paths.values())]
     runs = [
-        scored_run(index, point, accuracy(point) + offset, 0.0)
+        scored_run(index, point, accuracy(point) + offset, 0.0, seed=index % len(offsets))
         for index, (point, offset) in enumerate(itertools.product(points, offsets))
     ]
     return Sweep(summarize(runs), "batch_norm")
@@ -117,7 +117,7 @@ def test_a_large_confusion_matrix_keeps_the_classes_that_are_confused():
     counts = np.eye(100, dtype=int) * 10
     counts[97, 60] = 3
     cells = [(true, predicted, counts[true, predicted]) for true, predicted in np.argwhere(counts)]
-    shown = most_confused(SparseConfusionMatrix(classes=list(map(str, range(100))), cells=cells))
+    shown = most_confused(ConfusionMatrix(classes=list(map(str, range(100))), cells=cells))
     assert (len(shown.classes), shown.classes[-2:]) == (MOST_CLASSES, ["60", "97"])
     assert (shown.counts[-1][-2:], shown.totals[-1]) == ([3, 10], 13)
 

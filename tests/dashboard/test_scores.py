@@ -1,4 +1,6 @@
-"""A regression and a lopsided table, from the upload to every place that shows their scores."""
+"""A regression and an imbalanced table, from the upload to every place that shows their scores."""
+
+from pathlib import Path
 
 import pytest
 
@@ -7,7 +9,7 @@ from normlab.errors import Conflict
 from tests.cli.conftest import normlab  # noqa: F401
 from tests.dashboard.conftest import MARKUP
 from tests.support.specs import tiny_spec
-from tests.support.tables import lopsided_table, price_table
+from tests.support.tables import imbalanced_table, price_table
 
 NETWORK = {"preset": {"type": "mlp", "hidden_channels": [16]}}
 
@@ -33,7 +35,7 @@ def prices(client, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def frauds(client, tmp_path_factory):
-    content = lopsided_table().replace("Fraud", '"' + MARKUP.replace('"', '""') + '"')
+    content = imbalanced_table().replace("Fraud", '"' + MARKUP.replace('"', '""') + '"')
     training = {"metric": "auc", "class_weights": "balanced", "epochs": 3}
     return trained(client, tmp_path_factory.mktemp("frauds"), "frauds", content, "verdict", training=training)
 
@@ -80,7 +82,7 @@ def test_the_pages_of_a_regression(page, service, prices):
     assert "ccuracy" not in page.inner_text("#curves") + page.inner_text("#quality")
 
 
-def test_the_page_of_a_lopsided_table(page, client, service, frauds):
+def test_the_page_of_an_imbalanced_table(page, client, service, frauds):
     (run,) = frauds.runs
     rare = client.evaluation(run.id).classes[0]
 
@@ -89,6 +91,9 @@ def test_the_page_of_a_lopsided_table(page, client, service, frauds):
     assert page.inner_text(".deciding").split()[:3] == ["AUC", f"{run.score:.4f}", "0.5000"]
     cells = page.locator("#classes tbody tr").first.locator("th, td").all_inner_texts()
     assert cells[:4] == [MARKUP, str(rare.samples), f"{rare.precision:.1%}", f"{rare.recall:.1%}"]
+    threshold = client.evaluation(run.id).thresholds[MARKUP]
+    assert f"{MARKUP} is predicted above a probability of {threshold:.3g}" in page.inner_text("#classes")
+    assert "torch.tensor(thresholds)" in page.inner_text("#checkpoints")
     assert MARKUP in page.inner_text("#worst")
     page.wait_for_function("() => document.querySelectorAll('#test-charts .line').length === 4")
 
@@ -106,4 +111,11 @@ def test_a_sick_run_offers_its_better_checkpoint_first(page, normlab, client, se
     assert f"/{offered}/" in page.get_attribute("#download", "href")
     page.goto(f"{service.url}/experiments/{run['experiment_id']}")
     assert f"/{offered}/" in page.get_attribute("#best-run .primary", "href")
-    assert f"--ref {offered}" in normlab("download", run["id"], "--url", service.url).err
+    normlab("download", run["id"], "model.pt2", "--url", service.url)
+    model = service.download(run["id"], "model.pt2", offered)
+    assert Path(f"run-{run['id']}-{offered}/model.pt2").read_bytes() == model
+    assert service.download(run["id"], "model.pt2", "recommended") == model
+    (follower,) = client.submit(
+        {"dataset": "digits", "network": {"start_from": {"run": run["id"]}}, "training": {"steps": 2}}
+    ).runs
+    assert follower.started_from.ref == follower.spec["network"]["start_from"]["ref"] == offered

@@ -30,7 +30,7 @@ def test_every_combination_runs_with_every_seed():
     seen = [(run.spec.network.norm.type, run.spec.training.batch_size, run.seed) for run in runs]
     assert seen == [(norm["type"], size, seed) for norm in NORMS for size in (8, 32) for seed in (3, 4)]
     assert runs[-1].parameters == {"network.norm": NORMS[1], "training.batch_size": 32}
-    assert [run.total_steps for run in runs[:4]] == [785, 785, 195, 195]
+    assert [run.total_steps for run in runs[:4]] == [1570, 1570, 390, 390]
     assert runs[-1].network.layers[2].layer.type == "group_norm"
 
 
@@ -86,7 +86,7 @@ def test_faults_at_one_place_are_not_told_for_every_value():
 @pytest.mark.parametrize(
     ("sweep", "place", "words"),
     [
-        ({"training.batchsize": [1, 2]}, "training.batchsize", "did you mean 'batch_size'?"),
+        ({"training.batchsize": [2, 4]}, "training.batchsize", "did you mean 'batch_size'?"),
         ({"batch_size": [2, 4]}, "batch_size", "did you mean training.batch_size?"),
         ({"training.batch_size": 8}, "sweep.training.batch_size", "must be a list"),
         ({"training": {"batch_size": [8]}}, "sweep.training", "dotted paths"),
@@ -160,8 +160,8 @@ def test_a_points_label_is_as_short_as_is_clear():
             "network.norm.momentum",
             "write decay: 0.99, which is momentum: 0.01",
         ),
-        ({"network": mlp(momentum=0.001)}, "network.norm.momentum", "after 95 steps at momentum 0.001"),
-        ({"network": layers({"type": "batch_norm", "decay": 0.999})}, "network.layers.0.momentum", "91%"),
+        ({"network": mlp(momentum=0.001)}, "network.norm.momentum", "after 300 steps at momentum 0.001"),
+        ({"network": layers({"type": "batch_norm", "decay": 0.999})}, "network.layers.0.momentum", "74%"),
         (
             {"network": mlp(type="online_batch_norm"), "training": {"steps": 50, "batch_size": 1}},
             "network.norm.momentum",
@@ -172,7 +172,11 @@ def test_a_points_label_is_as_short_as_is_clear():
             "training.drop_last",
             "2 of 251",
         ),
-        ({"sweep": {"training.batch_size": [2, 32]}}, "training.epochs", "set training.steps"),
+        (
+            {"training": {"epochs": 5}, "sweep": {"training.batch_size": [2, 32]}},
+            "training.epochs",
+            "set training.steps",
+        ),
         ({"network": layers(), "sweep": {"network.norm": NORMS}}, "network.norm", "no layer is a slot"),
     ],
 )
@@ -194,7 +198,10 @@ def test_a_doubtful_spec_gets_one_warning(fields, place, words):
         {"training": {"drop_last": False}},
         {"training": {"steps": 100}, "sweep": {"training.batch_size": [2, 32]}},
         {"sweep": {"training.epochs": [5, 50]}},
-        {"training": {"optimizer": {"base_batch_size": 32}}, "sweep": {"training.batch_size": [2, 32]}},
+        {
+            "training": {"epochs": 5, "optimizer": {"base_batch_size": 32}},
+            "sweep": {"training.batch_size": [2, 32]},
+        },
     ],
 )
 def test_a_sound_spec_gets_none(fields):

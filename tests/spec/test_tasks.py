@@ -23,6 +23,8 @@ def test_the_task_sets_the_default_metric_and_the_outputs_width(dataset, given, 
         ("digits", {"metric": "rmse"}, "metric", "task is classification; use one of accuracy"),
         ("digits", {"metric": "roc"}, "metric", "'auc'"),
         ("prices", {"class_weights": "balanced"}, "class_weights", "needs classes"),
+        ("prices", {"tune_thresholds": True}, "tune_thresholds", "needs classes"),
+        ("digits", {"folds": 5}, "folds", "needs a table"),
         ("prices", {"label_smoothing": 0.1}, "label_smoothing", "needs classes"),
         ("frauds", {"class_weights": "even"}, "class_weights", "must be balanced, or"),
         ("frauds", {"class_weights": [1, 2]}, "class_weights", "must be balanced, or"),
@@ -54,9 +56,9 @@ def test_a_sweep_ranks_by_one_metric(sweep):
 
 @pytest.mark.parametrize(
     ("dataset", "metric", "warns"),
-    [("frauds", None, True), ("frauds", "accuracy", True), ("frauds", "f1", False), ("prices", None, False)],
+    [("frauds", None, False), ("frauds", "accuracy", True), ("frauds", "f1", False), ("prices", None, False)],
 )
-def test_accuracy_on_lopsided_classes_gets_a_warning(dataset, metric, warns):
+def test_accuracy_on_imbalanced_classes_gets_a_warning(dataset, metric, warns):
     warnings = plan(dataset=dataset, training={"metric": metric, "steps": 500}).warnings
 
     assert [each.place for each in warnings] == ["training.metric"] * warns

@@ -72,7 +72,8 @@ def test_a_warning_counts_only_if_no_tuned_value_avoids_it(high, warned):
 @pytest.mark.parametrize(
     ("norm", "bias", "expected"),
     [
-        ("l2_norm", None, True),
+        ("l2_norm", True, True),
+        ("l2_norm", None, False),
         ("l2_norm", "auto", False),
         ("normalize_scale", "auto", False),
         ("none", "auto", True),

@@ -8,16 +8,13 @@ from normlab.service.store.tables import Run
 def results_with(metric, val, test):
     return Results(
         best_step=1,
-        val_accuracy=val if metric == ACCURACY else None,
-        test_accuracy=test if metric == ACCURACY else None,
-        val_loss=1,
         samples_per_second=1,
-        scores=SplitScores(val={metric.name: val}, test={metric.name: test}),
+        scores=SplitScores(val={"loss": 1, metric.name: val}, test={metric.name: test}),
     )
 
 
 def scored_run(run_id, parameters, val, test, *, status="succeeded", metric=ACCURACY, seed=0):
-    run = Run(id=run_id, status=status, seed=seed, parameters=parameters, metric=metric)
+    run = Run(id=run_id, status=status, seed=seed, parameters=parameters, metric=metric, spec={})
     if val is not None:
         run.keep_results(results_with(metric, val, test))
     return run

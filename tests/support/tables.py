@@ -13,7 +13,7 @@ def price_table(rows=600):
     return "\n".join(lines)
 
 
-def lopsided_table(rows=2000):
+def imbalanced_table(rows=2000):
     """The label `verdict` is Fraud in one row of 16, and that class sorts first."""
     random = np.random.default_rng(0)
     lines = ["amount,hour,verdict"]

@@ -12,9 +12,11 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from normlab.datasets.format import open_dataset
+from normlab.datasets.format import open_dataset, read_manifest
+from normlab.spec import plan_network
 from normlab_workers import protocol
 from normlab_workers.models.files import write_tensors
+from normlab_workers.models.network import build_network
 from normlab_workers.models.pt2 import Pt2Writer
 from normlab_workers.training import load_checkpoint
 from tests.training.runs import make_command, run_here
@@ -103,7 +105,8 @@ def test_model_json_describes_the_input(run, table_run):
         json.loads((r.checkpoint("best").folder / "model.json").read_text()) for r in (run, table_run)
     )
     assert image == {
-        "format_version": 1,
+        "format_version": 2,
+        "thresholds": None,
         "torch_version": torch.__version__,
         "input_shape": [1, 8, 8],
         "task": "classification",
@@ -117,6 +120,7 @@ def test_model_json_describes_the_input(run, table_run):
             "fit": "stretch",
             "depth": 8,
             "background": None,
+            "network_size": None,
         },
     }
     assert (table["input_shape"], table["classes"], table["image"]) == ([3], ["no", "yes"], None)
@@ -137,7 +141,7 @@ def test_load_checkpoint_rebuilds_a_trainable_module_from_the_one_file(run, digi
     path = tmp_path / "renamed.safetensors"
     path.write_bytes((run.checkpoint("last").folder / "model.safetensors").read_bytes())
     with safe_open(path, "pt") as file:
-        assert file.metadata()["format_version"] == "1"
+        assert file.metadata()["format_version"] == "2"
         assert json.loads(file.metadata()["spec"])["training"]["epochs"] == 6
     model, val = load_checkpoint(str(path)), open_dataset(digits).val
 
@@ -157,9 +161,9 @@ def test_load_checkpoint_rebuilds_a_trainable_module_from_the_one_file(run, digi
 @pytest.mark.parametrize(
     ("write", "message"),
     [
-        (lambda path: write_tensors(path, {}, {}, version=2), "format version 2.*Upgrade normlab"),
+        (lambda path: write_tensors(path, {}, {}, version=3), "format version 3.*Upgrade normlab"),
         (lambda path: write_tensors(path, {}, {}, version=1), "not a normlab checkpoint"),
-        (lambda path: write_tensors(path, {}, {"spec": '{"new": 1}', "dataset": "{}"}, 1), "Upgrade normlab"),
+        (lambda path: write_tensors(path, {}, {"spec": '{"new": 1}', "dataset": "{}"}, 2), "Upgrade normlab"),
         (lambda path: save_file({"weight": torch.ones(1)}, path), "not written by normlab"),
         (lambda path: path.write_text("{}"), "not a safetensors file"),
     ],
@@ -194,3 +198,17 @@ def test_a_kept_graph_with_new_weights_is_the_archive_that_pytorch_would_write()
 
     torch.export.save(program, expected := io.BytesIO())
     assert records(writer.write()) == records(expected.getvalue()) != records(before)
+
+
+@pytest.mark.parametrize("norm", ["l2_norm", "batch_norm"])
+def test_a_first_version_checkpoint_keeps_the_bias_that_was_then_the_default(command, tmp_path, norm):
+    network = {"preset": {"type": "mlp", "hidden_channels": [4], "bias": norm == "l2_norm"}, "norm": norm}
+    train = command({"network": network})
+    manifest = read_manifest(train.dataset_folder)
+    model = build_network(plan_network(train.spec.network, manifest.facts()), manifest)
+    spec = train.spec.model_dump(mode="json")
+    spec["network"]["preset"]["bias"] = None
+    metadata = {"spec": json.dumps(spec), "dataset": manifest.model_dump_json()}
+    write_tensors(tmp_path / "old", model.state_dict(), metadata, 1)
+
+    torch.testing.assert_close(load_checkpoint(tmp_path / "old").state_dict(), model.state_dict())

@@ -10,21 +10,22 @@ from sklearn import metrics as sklearn
 
 from normlab.datasets.format import open_dataset
 from normlab.metrics import ACCURACY, AUC, R2, RANKING_METRICS, RMSE, positive_class
-from normlab.scoring import ClassPredictions, class_scores, regression_scores
+from normlab.scoring import ClassPredictions, class_scores, regression_scores, tuned_thresholds
 from normlab.spec import Training
 from normlab_workers.training.tasks import Classification, ManyClasses
 
 
 def random_case(seed, classes, rows=300):
-    """Lopsided, and with many tied outputs."""
+    """Imbalanced, and with many tied outputs."""
     random = np.random.default_rng(seed)
     labels = np.append(np.arange(classes), random.choice(classes, rows, p=random.dirichlet([1] * classes)))
     logits = (random.normal(size=(len(labels), classes)) + np.eye(classes)[labels]).astype(np.float32)
     return logits[random.integers(len(labels) // (1 + 4 * (seed % 2)), size=len(labels))], labels
 
 
-def expected_scores(logits, labels, positive):
-    probabilities, predicted = softmax(logits.astype(np.float64), axis=1), logits.argmax(1)
+def expected_scores(logits, labels, positive, thresholds=1):
+    probabilities = softmax(logits.astype(np.float64), axis=1)
+    predicted = (probabilities / thresholds).argmax(1)
     if positive is None:
         truth, confidence = np.eye(logits.shape[1])[labels], probabilities
         f1 = sklearn.f1_score(labels, predicted, average="macro")
@@ -152,4 +153,39 @@ def test_condensed_outputs_score_as_the_logits_do(digits):
     assert (matrix, evaluation.classes) == (expected_matrix, expected.classes)
     assert {each.index: each.probability for each in evaluation.worst} == pytest.approx(
         {each.index: each.probability for each in expected.worst}
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("positive", [0, 1])
+@pytest.mark.parametrize(
+    ("metric", "goal"), [("auc", "f1"), ("accuracy", "accuracy"), ("balanced_accuracy", "balanced_accuracy")]
+)
+def test_no_threshold_between_two_classes_beats_the_tuned_one(seed, positive, metric, goal):
+    logits, labels = random_case(seed, 2, rows=60)
+    thresholds = tuned_thresholds(logits, labels, metric, np.bincount(labels), positive)
+    every = np.linspace(0.001, 0.999, 200)
+
+    def score(thresholds):
+        return ClassPredictions(logits, labels, positive, thresholds).counted_scores()[goal]
+
+    assert sum(thresholds) == pytest.approx(1)
+    assert score(thresholds) == pytest.approx(expected_scores(logits, labels, positive, thresholds)[goal])
+    assert score(thresholds) >= max(score([each, 1 - each]) for each in every) - 1e-12
+
+
+def test_among_many_classes_exact_probabilities_get_the_shares_as_thresholds():
+    """Dividing by the classes' shares is Bayes' rule for the balanced accuracy."""
+    random, shares = np.random.default_rng(0), np.array([0.9, 0.07, 0.03])
+    labels = random.choice(3, 20_000, p=shares)
+    logits = random.normal(np.eye(3)[labels]) + np.log(shares)
+
+    assert tuned_thresholds(logits, labels, "balanced_accuracy", 100 * shares, None) == pytest.approx(shares)
+    assert tuned_thresholds(logits, labels, "accuracy", 100 * shares, None) == pytest.approx([1 / 3] * 3)
+
+
+@pytest.mark.parametrize(("logit", "labels"), [(math.nan, [0, 1]), (1.0, [0, 0])])
+def test_samples_that_cannot_tell_give_no_thresholds(logit, labels):
+    assert (
+        tuned_thresholds(np.array([[0, logit], [1, 0]]), np.array(labels), "f1", np.array([9, 1]), 1) is None
     )

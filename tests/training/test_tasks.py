@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.dummy import DummyClassifier, DummyRegressor
+from sklearn.metrics import f1_score
 
 from normlab.datasets.format import open_dataset
 from normlab.metrics import METRICS
@@ -18,8 +19,8 @@ from normlab_workers.training.setup import Setup
 from normlab_workers.training.tasks import task_for
 from normlab_workers.training.trainer import Trainer
 from tests.datasets.prepared import from_arrays, from_content
-from tests.support.tables import lopsided_table
-from tests.training.runs import assert_same_run, make_command, run_here
+from tests.support.tables import imbalanced_table
+from tests.training.runs import assert_same_run, make_command, run_here, statistics_at, stop_when
 from tests.training.test_scoring import expected_scores
 
 CPU = torch.device("cpu")
@@ -44,7 +45,7 @@ def prices(tmp_path_factory):
 @pytest.fixture(scope="module")
 def frauds(tmp_path_factory):
     folder = tmp_path_factory.mktemp("frauds")
-    from_content(folder, lopsided_table(), label="verdict")
+    from_content(folder, imbalanced_table(), label="verdict")
     return commands_for(folder, tmp_path_factory.mktemp("work"))
 
 
@@ -109,29 +110,55 @@ def test_an_improvement_must_exceed_min_delta_in_the_metrics_units(prices):
     assert last < first
 
 
-def test_a_lopsided_tables_scores_baseline_and_mistakes_are_those_of_its_best_weights(frauds):
-    command = frauds(epochs=4, metric="average_precision")
+def test_an_imbalanced_tables_scores_baseline_and_mistakes_are_those_of_its_best_weights(frauds):
+    command = frauds(epochs=4)
     run, data = run_here(command), open_dataset(command.dataset_folder)
     results, evaluation = run.outcome.results, run.outcome.evaluation
-    model = load_checkpoint(run.checkpoint("best").folder / "model.safetensors").eval()
-    logits = model(torch.tensor(data.test.x)).detach()
+    folder = run.checkpoint("best").folder
+    logits = load_checkpoint(folder / "model.safetensors").eval()(torch.tensor(data.test.x)).detach()
+    thresholds = json.loads((folder / "model.json").read_text())["thresholds"]
     prior = DummyClassifier().fit(data.train.x, data.train.y).predict_log_proba(data.test.x)
 
     assert (data.manifest.classes, evaluation.positive_class) == (["Fraud", "OK"], "Fraud")
-    assert results.scores.test == pytest.approx(expected_scores(logits.numpy(), data.test.y, 0), rel=1e-5)
-    assert results.baseline.test == pytest.approx(expected_scores(prior, data.test.y, 0))
-    assert results.test_accuracy == results.scores.test["accuracy"]
+    assert results.scores.test == pytest.approx(
+        expected_scores(logits.numpy(), data.test.y, 0, thresholds), rel=1e-5
+    )
+    always_fraud = {"f1": f1_score(data.test.y, 0 * data.test.y, pos_label=0)}
+    assert results.baseline.test == pytest.approx(expected_scores(prior, data.test.y, 0) | always_fraud)
+    assert (results.test_accuracy, results.val_auc) == (
+        results.scores.test["accuracy"],
+        results.scores.val["auc"],
+    )
+    assert results.val_average_precision == max(run.values("val/average_precision"))
+    assert list(evaluation.thresholds.values()) == thresholds == run.checkpoint("best").scores.thresholds
+    assert thresholds[0] < 0.4
+    assert evaluation.classes[0].f1 == pytest.approx(results.test_f1)
     losses = torch.nn.functional.cross_entropy(logits, torch.tensor(data.test.y), reduction="none")
     assert [each.index for each in evaluation.worst[:3]] == losses.argsort(descending=True)[:3].tolist()
-    assert all(each.true != each.predicted and each.probability > 0.5 for each in evaluation.worst)
+    assert all(each.true != each.predicted for each in evaluation.worst)
 
 
-def test_class_weights_catch_more_of_the_rare_class(frauds):
+def test_each_checkpoint_has_its_own_thresholds_and_a_pause_changes_none(frauds):
+    options = {"epochs": 4, "metric": "f1"}
+    whole = run_here(frauds(**options))
+    last, recalibrated = (whole.checkpoint(ref).scores for ref in ("last", "recalibrated"))
+    assert last.thresholds != recalibrated.thresholds
+    assert whole.outcome.measurements.scores["running"].value == pytest.approx(last.val_f1)
+
+    paused = run_here(frauds(**options), stop_when(statistics_at(50)))
+    assert paused.checkpoint("last").scores.thresholds
+    state = paused.of(protocol.StateSaved)[-1]
+    assert_same_run(paused.resumed(state, run_here(frauds(resume=state.folder, **options))), whole)
+
+
+def test_thresholds_and_class_weights_each_catch_more_of_the_rare_class(frauds):
     def recall(**training):
         run = run_here(frauds(epochs=3, metric="auc", **training), publish=False)
         return run.outcome.evaluation.classes[0].recall
 
-    assert recall(class_weights="balanced") > recall() + 0.3
+    neither = recall(tune_thresholds=False)
+    assert recall(class_weights="balanced", tune_thresholds=False) > neither + 0.3
+    assert recall() > neither + 0.1
 
 
 @pytest.mark.parametrize("weights", ["balanced", {"FRAUD": 7}])

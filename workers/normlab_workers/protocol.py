@@ -14,6 +14,7 @@ from normlab.events import StatisticsRecorded as StatisticsRecorded
 from normlab.limits import Limits
 from normlab.records import (
     CheckpointRef,
+    ConfusionMatrix,
     DeviceReport,
     ErrorCode,
     Evaluation,
@@ -23,7 +24,6 @@ from normlab.records import (
     ResultFormat,
     Results,
     Scores,
-    SparseConfusionMatrix,
 )
 from normlab.spec import Spec
 from normlab.spec.architecture import Architecture
@@ -113,7 +113,7 @@ class StateSaved(Message):
 class Succeeded(Message):
     kind: Literal["succeeded"] = "succeeded"
     results: Results
-    confusion_matrix: SparseConfusionMatrix | None
+    confusion_matrix: ConfusionMatrix | None
     evaluation: Evaluation
     measurements: Measurements
     jackknife: Jackknife | None = None

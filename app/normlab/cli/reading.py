@@ -71,8 +71,8 @@ def runs(
     order_by: Annotated[
         str,
         typer.Option(
-            help="id, priority, val_accuracy or test_accuracy; a leading - descends. "
-            "val_rank and test_rank put the best first, by each run's metric."
+            help="id, priority, or a score such as val_accuracy or test_rmse; a leading - descends. "
+            "val_rank and test_rank put the best first within each dataset and metric."
         ),
     ] = "-id",
     limit: Annotated[
@@ -122,12 +122,21 @@ def curves(
 @app.command()
 def summary(
     experiment_id: Annotated[int, typer.Argument(metavar="EXPERIMENT", min=0, help="An experiment's id.")],
+    compare: Annotated[
+        list[str] | None, typer.Option(help="Compare the values of this parameter. Repeatable.")
+    ] = None,
+    best: Annotated[
+        list[str] | None, typer.Option(help="Judge each variant at its best value of this one. Repeatable.")
+    ] = None,
+    separate: Annotated[
+        list[str] | None, typer.Option(help="A separate comparison for each value of this one. Repeatable.")
+    ] = None,
     trials: Annotated[bool, typer.Option("--trials", help="List what tuning tried instead.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     as_json: AsJson = False,
     url: Url = None,
 ) -> None:
-    """Compare a sweep's points, and say which wins."""
+    """Compare a sweep's points, and say which to use."""
     from normlab.cli.summaries import print_summary, print_trials
     from normlab.summary import to_csv
 
@@ -135,7 +144,9 @@ def summary(
         raise typer.BadParameter("give --csv or --json, not both")
     if as_csv and trials:
         raise typer.BadParameter("the CSV has a row for each point; --json has the trials too")
-    found = connect(url).summary(experiment_id)
+    found = connect(url).summary(
+        experiment_id, compare=compare or (), best=best or (), separate=separate or ()
+    )
     if as_csv:
         print_csv(to_csv(found))
     else:
@@ -178,22 +189,23 @@ def logs(run_id: RunId, url: Url = None) -> None:
 def download(
     run_id: RunId,
     files: Annotated[list[str] | None, typer.Argument(help="Such as model.pt2. The default is all.")] = None,
-    ref: Annotated[str, typer.Option(help="best, last, recalibrated, adapted or a step.")] = "best",
+    ref: Annotated[
+        str, typer.Option(help="recommended, best, last, recalibrated, adapted or a step.")
+    ] = "recommended",
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The folder to save in. The default is run-RUN-REF.")
     ] = None,
     url: Url = None,
 ) -> None:
     """Save a checkpoint's files, each checked against its SHA-256."""
-    folder = output or Path(f"run-{run_id}-{ref}")
     client = connect(url)
+    if ref == "recommended":
+        ref = next((each.ref for each in client.checkpoints(run_id) if each.recommended), ref)
+    folder = output or Path(f"run-{run_id}-{ref}")
     with transfer_bar(f"Run {run_id}, {ref}") as on_progress:
         saved = client.download(run_id, folder, ref=ref, files=files or (), on_progress=on_progress)
     for path in saved:
         say(str(path))
-    for each in client.checkpoints(run_id) if ref == "best" else ():
-        if each.recommended and each.ref != ref:
-            warn(f"run {run_id} has a problem, and a better checkpoint: add --ref {each.ref}")
 
 
 @app.command()

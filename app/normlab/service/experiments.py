@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -35,7 +36,9 @@ def plan(service: Service, document: dict[str, Any]) -> ExperimentPlan:
         with service.database.reading() as session:
             return data_facts(session, name)
 
-    return plan_experiment(document, find_dataset, service.settings, sources.stored_weights(service))
+    planned = plan_experiment(document, find_dataset, service.settings, sources.stored_weights(service))
+    runs = [replace(run, spec=sources.with_named_start(service, run.spec)) for run in planned.runs]
+    return replace(planned, runs=runs)
 
 
 def submit(

@@ -8,12 +8,12 @@ from normlab.diagnosis import Measurements
 from normlab.events import Logged, Progress, Started, StatisticsRecorded
 from normlab.records import (
     CheckpointRef,
+    ConfusionMatrix,
     Evaluation,
     Jackknife,
     Results,
     RunError,
     Scores,
-    SparseConfusionMatrix,
     StoredFile,
 )
 from normlab.service.describe import diagnosis_of
@@ -59,7 +59,7 @@ def succeed(
     session: Session,
     run: Run,
     results: Results,
-    matrix: SparseConfusionMatrix | None,
+    matrix: ConfusionMatrix | None,
     evaluation: Evaluation,
     measurements: Measurements,
     jackknife: Jackknife | None = None,

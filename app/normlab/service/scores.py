@@ -1,18 +1,9 @@
-"""What follows from a finished run's scores: where it goes wrong, and which checkpoint to take."""
+"""Which of a run's checkpoints to take."""
 
 from collections.abc import Sequence
 
 from normlab.metrics import LOSS
-from normlab.records import Evaluation
-from normlab.scoring import class_scores
 from normlab.service.store.tables import Checkpoint, Run
-
-
-def evaluation_of(run: Run) -> Evaluation | None:
-    """Release 0.1.0 kept only the confusion matrix, which gives each class's scores."""
-    if run.evaluation is None and (matrix := run.confusion_matrix):
-        return Evaluation(classes=class_scores(matrix))
-    return run.evaluation
 
 
 def recommended_first(run: Run, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:

@@ -15,7 +15,7 @@ from sqlalchemy.orm import Session
 
 from normlab.datasets.format import Manifest
 from normlab.errors import Conflict
-from normlab.records import FINISHED, WEIGHTS_FILE
+from normlab.records import FINISHED, RECOMMENDED, WEIGHTS_FILE
 from normlab.service import datasets, models
 from normlab.service.context import Service
 from normlab.service.deleting import delete_with_files
@@ -50,6 +50,15 @@ def stored_weights(service: Service) -> Weights:
             )
 
     return Weights(model_facts, checkpoint_facts)
+
+
+def with_named_start(service: Service, spec: Spec) -> Spec:
+    """With the name of the recommended checkpoint, which stays true after its run has been deleted."""
+    if (start := spec.network.start_from) is None or start.ref != RECOMMENDED:
+        return spec
+    with service.database.reading() as session:
+        named = StartFrom(run=start.run, ref=find_checkpoint(session, start.run, start.ref).ref)
+    return spec.model_copy(update={"network": spec.network.model_copy(update={"start_from": named})})
 
 
 def keep_starting_points(service: Service, specs: Iterable[Spec]) -> None:

@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from normlab.errors import Fault
-from normlab.metrics import ACCURACY, is_lopsided
+from normlab.metrics import ACCURACY, is_imbalanced
 from normlab.spec.labels import shorten
 from normlab.spec.layers import Conv, Linear
 from normlab.spec.model import Spec
 from normlab.spec.network_plan import NORM_PLACE, DataFacts, NetworkPlan
 from normlab.spec.norms import BaseNorm, BatchNorm, OnlineBatchNorm, complement
 from normlab.spec.sources import Source, source_warnings
-from normlab.spec.training import deciding_metric, total_steps
+from normlab.spec.training import total_steps
 
 _DECAY_LIKE = 0.5
 _STALE_SHARE = 0.05
@@ -48,8 +48,8 @@ def run_warnings(spec: Spec, source: Source, network: NetworkPlan, facts: DataFa
     yield from _bias_warnings(spec, network)
     if follows_batches:
         yield from _last_batch_warnings(spec, facts, steps)
-    if deciding_metric(spec.training, facts.task) == ACCURACY and is_lopsided(facts.class_counts):
-        yield _lopsided_warning(spec, facts)
+    if spec.training.metric == ACCURACY.name and is_imbalanced(facts.class_counts):
+        yield _imbalance_warning(facts)
 
 
 def _bias_warnings(spec: Spec, network: NetworkPlan) -> Iterator[Fault]:
@@ -73,16 +73,14 @@ def _bias_warnings(spec: Spec, network: NetworkPlan) -> Iterator[Fault]:
     )
 
 
-def _lopsided_warning(spec: Spec, facts: DataFacts) -> Fault:
+def _imbalance_warning(facts: DataFacts) -> Fault:
     counts = facts.class_counts
     rarest = shorten(facts.class_names[counts.index(min(counts))])
     share = min(counts) / sum(counts)
-    weights = "" if spec.training.class_weights else ", and consider training.class_weights: balanced"
     return Fault(
         place="training.metric",
-        message=f"the classes are lopsided: '{rarest}' is {100 * share:.2g}% of the rows, so a model that "
-        f"never predicts it can still reach {1 - share:.1%} accuracy; use balanced_accuracy, f1, auc or "
-        f"average_precision{weights}",
+        message=f"the classes are imbalanced: '{rarest}' is {100 * share:.2g}% of the rows, so a model that "
+        f"never predicts it can still reach {1 - share:.1%} accuracy; remove it, and the default suits them",
     )
 
 

@@ -2,12 +2,16 @@
 
 import difflib
 from collections.abc import Iterable
+from types import NoneType
 from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 INT32_MAX = 2**31 - 1
 FLOAT32_MAX = 3.4e38
+# One slip in five letters.
+_LIKELY_SIMILARITY = 0.8
+_SHORTEST_STEM = 4
 
 Shape = tuple[int, ...]
 """One sample's: (features,) or (channels, height, width)."""
@@ -21,6 +25,19 @@ class SpecModel(BaseModel):
         coerce_numbers_to_str=True,
         str_strip_whitespace=True,
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty_values(cls, given: object) -> object:
+        """YAML reads a key with nothing after it as null. Unless the field takes null, it is not given."""
+        if not isinstance(given, dict) or None not in given.values():
+            return given
+        fields = cls.model_fields
+        return {
+            key: value
+            for key, value in given.items()
+            if value is not None or key not in fields or NoneType in get_args(fields[key].annotation)
+        }
 
 
 def _refuse_booleans(value: object) -> object:
@@ -73,8 +90,26 @@ def tag_of(model: type[SpecModel]) -> str:
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
-    matches = difflib.get_close_matches(word[:100], list(known), n=1)
-    return matches[0] if matches else None
+    """What was likely meant: it is spelt almost alike, or has the same letters, or the same beginning."""
+    typed, names = _letters(word[:100]), {_letters(name): name for name in known}
+    alike = (
+        *difflib.get_close_matches(typed, names, n=1, cutoff=_LIKELY_SIMILARITY),
+        *(name for name in names if len(name) == len(typed) and sorted(name) == sorted(typed)),
+        *sorted(
+            (name for name in names if _begin_alike(name, typed)),
+            key=lambda name: abs(len(name) - len(typed)),
+        ),
+    )
+    return names[alike[0]] if alike else None
+
+
+def _letters(word: str) -> str:
+    return word.lower().replace("_", "").replace("-", "").replace(" ", "")
+
+
+def _begin_alike(one: str, other: str) -> bool:
+    shorter, longer = sorted((one, other), key=len)
+    return len(shorter) >= _SHORTEST_STEM and longer.startswith(shorter)
 
 
 def show_shape(shape: Shape) -> str:

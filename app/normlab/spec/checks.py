@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from normlab.errors import Fault
 from normlab.metrics import MOST_RANKED_CLASSES, RANKING_METRICS, TASK_METRICS
 from normlab.spec.base import INT32_MAX, fold, nearest
+from normlab.spec.defaults import deciding_metric
 from normlab.spec.labels import shorten
 from normlab.spec.model import Spec
 from normlab.spec.network_plan import DataFacts, NetworkPlan, PlannedLayer
 from normlab.spec.norms import BatchNorm
-from normlab.spec.training import deciding_metric, total_steps
+from normlab.spec.training import total_steps
 
 
 def find_faults(spec: Spec, network: NetworkPlan, facts: DataFacts) -> Iterator[Fault]:
@@ -86,7 +87,7 @@ def _augmentation_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
 
 def _task_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
     training, metrics = spec.training, TASK_METRICS[facts.task]
-    metric = deciding_metric(training, facts.task)
+    metric = deciding_metric(training, facts)
     if metric not in metrics:
         yield Fault(
             place="training.metric",
@@ -99,8 +100,14 @@ def _task_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
             message=f"{metric.name} is measured for up to {MOST_RANKED_CLASSES:,} classes, and the data has "
             f"{facts.classes:,}; use balanced_accuracy or f1",
         )
+    if training.tune_thresholds and facts.classes > MOST_RANKED_CLASSES:
+        yield Fault(
+            place="training.tune_thresholds",
+            message=f"works for up to {MOST_RANKED_CLASSES:,} classes, and the data has {facts.classes:,}; "
+            "use class_weights: balanced",
+        )
     if facts.task == "regression":
-        for name in ("class_weights", "label_smoothing"):
+        for name in ("class_weights", "label_smoothing", "tune_thresholds"):
             if getattr(training, name):
                 message = "needs classes, and the dataset's task is regression; remove it"
                 yield Fault(place=f"training.{name}", message=message)

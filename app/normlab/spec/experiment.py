@@ -7,29 +7,34 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pydantic import JsonValue
 
-from normlab.errors import MOST_FAULTS, Fault, Invalid, NotFound
+from normlab.errors import Fault, Invalid, NotFound
 from normlab.limits import Limits, setting_name
 from normlab.metrics import Metric
 from normlab.spec.advice import run_warnings, uneven_steps_warning
 from normlab.spec.checks import find_faults, training_faults
+from normlab.spec.defaults import deciding_metric, suited_to, with_shared_choices
 from normlab.spec.document import Document, clean_document
-from normlab.spec.faults import mend, parse_spec
+from normlab.spec.faults import Malformed, parse_spec
 from normlab.spec.findings import Findings, Point
+from normlab.spec.hidden_faults import with_hidden_faults
 from normlab.spec.labels import label_value, shorten
 from normlab.spec.memory import Memory, estimate_memory, memory_fault
 from normlab.spec.model import Spec
-from normlab.spec.network_plan import DataFacts, NetworkPlan, TooManyLayers, plan_network
+from normlab.spec.network_plan import NORM_PLACE, DataFacts, NetworkPlan, TooManyLayers, plan_network
 from normlab.spec.patch import apply_patch, overrides
 from normlab.spec.size import check_stored_size, limits_per_network, too_many_layers
 from normlab.spec.sources import NO_WEIGHTS, Source, Weights, find_source, source_faults
-from normlab.spec.training import deciding_metric, total_steps
+from normlab.spec.training import total_steps
 from normlab.spec.tuning import DEFAULT_TRIALS, Range, trial_budget
 
 _EXPANSIONS = ("seeds", "sweep", "tune", "trials")
 """The keys that say which runs there are, and so are no part of any one of them."""
+_MOST_GUESSED_POINTS = 50
+"""Looking for the faults behind a misspelling plans a point several times over."""
 
 
 @dataclass(frozen=True)
@@ -69,22 +74,16 @@ def plan_experiment(
     """Raises `Invalid` unless every run can be trained. `find_dataset` raises `NotFound`."""
     document = clean_document(document, limits)
     try:
-        spec = parse_spec(document)
-    except Invalid as refusal:
-        mended = mend(document)
-        try:
-            _plan_runs(parse_spec(mended.document), mended.document, find_dataset, limits, weights)
-        except Invalid as further:
-            known = {fault.place for fault in refusal.faults}
-            hidden = [each for each in further.faults if each.place not in known and mended.stands_by(each)]
-            raise Invalid([*refusal.faults, *hidden][:MOST_FAULTS]) from None
-        raise
-    return _plan_runs(spec, document, find_dataset, limits, weights)
+        return _plan_runs(document, find_dataset, limits, weights)
+    except Malformed as refusal:
+        plan = partial(_plan_runs, find_dataset=find_dataset, limits=limits, weights=weights)
+        raise with_hidden_faults(refusal, document, plan) from None
 
 
 def _plan_runs(
-    spec: Spec, document: Document, find_dataset: Callable[[str], DataFacts], limits: Limits, weights: Weights
+    document: Document, find_dataset: Callable[[str], DataFacts], limits: Limits, weights: Weights
 ) -> ExperimentPlan:
+    spec = parse_spec(document)
     points = _points(spec, limits)
     _check_tuning(spec, len(points), limits)
     check_stored_size(spec, len(points), limits)
@@ -113,8 +112,12 @@ def _plan_runs(
     planned = _without_twins(planned, points, warnings)
     uneven = uneven_steps_warning([(run.spec, run.total_steps) for run in planned])
     runs = [_seeded(run, seed) for run in planned for seed in spec.seeds]
+    network = spec.network
+    if any(path.strip().lower().startswith(NORM_PLACE) for path in (*spec.sweep, *spec.tune)):
+        network = network.model_copy(update={"norm": network.norm})  # It counts as given, as in the runs.
     with suppress(Invalid):  # The sweep may replace a model or a run that does not exist.
-        spec = spec.model_copy(update={"network": find_source(spec.network, weights).network})
+        spec = spec.model_copy(update={"network": find_source(network, weights).network})
+    spec = with_shared_choices(spec, [run.spec for run in planned])
     return ExperimentPlan(spec, runs, warnings.merged() + ([uneven] if uneven else []))
 
 
@@ -136,6 +139,17 @@ def _without_twins(planned: list[RunPlan], points: list[Point], warnings: Findin
 def document_of_run(document: Document, patch: Point, seed: int) -> Document:
     """One run of an experiment, as an experiment of its own."""
     return {**apply_patch(_without_expansions(document), patch), "seeds": [seed]}
+
+
+def settled_in(run: Spec, tuned: Iterable[str]) -> Point:
+    """What a waiting run says of its network that the document left open, and that its trials must share."""
+    network, settled = run.network, Point()
+    if network.start_from:
+        settled["network.start_from.ref"] = network.start_from.ref
+    is_biased = network.preset is not None and network.preset.bias is True
+    if is_biased and not any(overrides(path, "network.preset.bias") for path in tuned):
+        settled["network.preset.bias"] = True
+    return settled
 
 
 def whole_number_paths(paths: Iterable[str], point: Point, spec: Spec) -> set[str]:
@@ -233,15 +247,30 @@ class _PointPlanner:
         self._datasets: dict[str, DataFacts] = {}
         self._sources: dict[str, Source] = {}
         self._plans: dict[tuple[str, str], NetworkPlan] = {}
+        self._guesses = 0
 
     def plan(self, point: Point) -> tuple[RunPlan, list[Fault]]:
-        variant = repr([value for path, value in point.items() if path.startswith("network")])
         document = apply_patch(self._base, point)
+        try:
+            return self._plan(document, point)
+        except Malformed as refusal:
+            self._guesses += 1
+            if self._guesses > _MOST_GUESSED_POINTS:
+                raise
+            raise with_hidden_faults(refusal, document, self._plan_guess) from None
+
+    def _plan_guess(self, document: Document) -> object:
+        """Apart from the true points, which must not share its work."""
+        return _PointPlanner(document, self._find_dataset, self._limits, self._weights)._plan(document, {})
+
+    def _plan(self, document: Document, point: Point) -> tuple[RunPlan, list[Fault]]:
+        variant = repr([value for path, value in point.items() if path.startswith("network")])
         if variant not in self._sources:
             self._sources[variant] = find_source(parse_spec(document).network, self._weights)
         source = self._sources[variant]
         spec = parse_spec({**document, "network": source.network})
         facts = self._facts(spec.dataset).in_folds(spec.training.folds)
+        spec = suited_to(spec, facts)
         if (variant, spec.dataset) not in self._plans:
             self._plans[variant, spec.dataset] = self._plan_network(spec, facts, source)
         network = self._plans[variant, spec.dataset]
@@ -251,10 +280,7 @@ class _PointPlanner:
         if fault := memory_fault(spec, memory, self._limits):
             raise Invalid([fault])
         parameters = {path: _as_understood(path, point, spec) for path in point}
-        steps, metric = (
-            total_steps(spec.training, facts.train_rows),
-            deciding_metric(spec.training, facts.task),
-        )
+        steps, metric = total_steps(spec.training, facts.train_rows), deciding_metric(spec.training, facts)
         run = RunPlan(spec, spec.seeds[0], parameters, steps, network, metric, memory)
         return run, list(run_warnings(spec, source, network, facts))
 

@@ -1,7 +1,6 @@
 """Validates a document, and turns pydantic's errors into faults with a place and a remedy."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +9,8 @@ from pydantic_core import ErrorDetails
 
 from normlab.errors import MOST_FAULTS, Fault, Invalid
 from normlab.spec.base import SpecModel, models_in, nearest, tag_of
-from normlab.spec.document import Document
 from normlab.spec.labels import label_value, shorten
 from normlab.spec.model import Spec
-from normlab.spec.patch import apply_patch
 from normlab.spec.tuning import Range
 
 # What other libraries call our fields and types, where the spelling is no guide.
@@ -37,61 +34,62 @@ _SYNONYMS = {
 _MAPPING_ERRORS = {"model_type", "model_attributes_type", "dict_type"}
 
 
+class Malformed(Invalid):
+    """A document that is no spec yet, so that nothing in it has been planned."""
+
+
 def parse_spec(document: Mapping[str, Any]) -> Spec:
     try:
         return Spec.model_validate(document)
     except ValidationError as error:
-        causes = _without_echoes(error.errors(include_url=False))
-        raise Invalid([_explain(cause) for cause in causes[:MOST_FAULTS]]) from None
+        raise Malformed([_explain(cause) for cause in _causes(error)]) from None
 
 
 @dataclass(frozen=True)
-class Mended:
-    """A faulty document as it was probably meant, in which further faults can be looked for."""
+class Correction:
+    """What a faulty part of a document was probably meant to be."""
 
-    document: Document
-    left_out: list[list[str]]
-    """The path of each value that could not be guessed."""
-
-    def stands_by(self, fault: Fault) -> bool:
-        """Whether a fault of it is one of the original too, whatever those values were meant to be."""
-        section = fault.place.partition(".")[0]
-        return not any(path[0] == section or path[-1] in fault.message for path in self.left_out)
+    path: list[str]
+    moves_to: list[str] | None = None
+    """For a key that is misspelt, or in the wrong section."""
+    type: str | None = None
+    """For a misspelt type. With neither, there is no telling."""
+    is_unknown_key: bool = False
 
 
-def mend(document: Document) -> Mended:
-    errors: list[ErrorDetails] = []
+def corrections(document: Mapping[str, Any]) -> list[Correction]:
     try:
         Spec.model_validate(document)
     except ValidationError as error:
-        errors = _without_echoes(error.errors(include_url=False))
-    left_out = []
-    for cause in reversed(errors[:MOST_FAULTS]):  # So that a list's indices stay right.
-        path, owner, choices = _locate(cause["loc"])
-        if path[:1] in (["sweep"], ["tune"]):  # Without its values, there is no telling what the runs are.
-            continue
-        patch: dict[str, Any] = {".".join(path): None}
-        if cause["type"] == "extra_forbidden" and (key := _guess(path[-1], list(owner.model_fields))):
-            patch[".".join([*path[:-1], key])] = cause["input"]
-        elif cause["type"] == "union_tag_invalid" and (
-            tag := _guess(label_value(cause["input"]["type"]), [tag_of(model) for model in choices])
-        ):
-            patch = {".".join([*path, "type"]): tag}
-        else:
-            left_out.append(path or [""])
-        with suppress(Invalid):
-            document = apply_patch(document, patch)
-    return Mended(document, left_out)
+        return [_correction(cause) for cause in _causes(error)]
+    return []
 
 
-def _without_echoes(errors: list[ErrorDetails]) -> list[ErrorDetails]:
-    """Drops a default that depends on a faulty field, and a missing key beside an unknown one."""
-    misspelt = {error["loc"][:-1] for error in errors if error["type"] == "extra_forbidden"}
-    return [
-        error
-        for error in errors
-        if error["type"] != "default_factory_not_called"
-        and not (error["type"] == "missing" and error["loc"][:-1] in misspelt)
+def _correction(error: ErrorDetails) -> Correction:
+    path, owner, choices = _locate(error["loc"])
+    if error["type"] == "union_tag_invalid":
+        return Correction(path, type=_guess(label_value(error["input"]["type"]), list(map(tag_of, choices))))
+    if error["type"] != "extra_forbidden":
+        return Correction(path)
+    if homes := _homes(path[-1], owner):
+        return Correction(path, homes[0].split(".") if len(homes) == 1 else None)
+    key = _guess(path[-1], list(owner.model_fields))
+    return Correction(path, [*path[:-1], key] if key else None, is_unknown_key=True)
+
+
+def _causes(error: ValidationError) -> list[ErrorDetails]:
+    """Without their echoes: a default that depends on a faulty field, and a key that is only misspelt."""
+    errors = [
+        each for each in error.errors(include_url=False) if each["type"] != "default_factory_not_called"
+    ]
+    unknown = [each["loc"] for each in errors if each["type"] == "extra_forbidden"][:MOST_FAULTS]
+
+    def is_misspelt(missing: tuple[int | str, ...]) -> bool:
+        beside = (str(each[-1]) for each in unknown if each[:-1] == missing[:-1])
+        return any(_guess(key, [str(missing[-1])]) for key in beside)
+
+    return [each for each in errors if not (each["type"] == "missing" and is_misspelt(each["loc"]))][
+        :MOST_FAULTS
     ]
 
 
@@ -152,13 +150,20 @@ def _locate(location: tuple[int | str, ...]) -> tuple[list[str], type[SpecModel]
     return path, owner, choices
 
 
+def _homes(key: str, owner: type[SpecModel]) -> list[str]:
+    """The dotted paths at which a key belongs that stands in the wrong section."""
+    wanted = _SYNONYMS.get(key, key)
+    if wanted in owner.model_fields or "type" in owner.model_fields:
+        return []
+    return [path for path in _paths(Spec) if wanted in (path, path.rpartition(".")[2])]
+
+
 def _unknown_key(key: str, owner: type[SpecModel]) -> str:
     known = list(owner.model_fields)
-    wanted = _SYNONYMS.get(key, key)
-    if wanted not in known and "type" not in known:
-        homes = [path for path in _paths(Spec) if path.rpartition(".")[2] == wanted]
-        if homes:
-            return f"unknown key '{key}'; did you mean {' or '.join(homes)}?"
+    if (homes := _homes(key, owner)) == [key] and "." in key:
+        return f"unknown key '{key}'; only sweep and tune take dotted paths, so nest its parts"
+    if homes:
+        return f"unknown key '{key}'; did you mean {' or '.join(homes)}?"
     message = _unknown("key", key, known)
     return f"{tag_of(owner)} has an {message}" if "type" in known else message
 

@@ -14,9 +14,13 @@ Point = dict[str, JsonValue]
 _FAULTS_PER_PLACE = 3
 
 
-class SweptFault(Fault, frozen=True):
+class DisplacedFault(Fault, frozen=True):
     written_at: str = Field(exclude=True)
-    """Under `sweep` or `tune`, while its `place` is where that value is assigned to."""
+    """Where the document has it, if not at its `place`: under `sweep` or `tune`, or a misspelt key."""
+
+
+def written_at(fault: Fault) -> str:
+    return fault.written_at if isinstance(fault, DisplacedFault) else fault.place
 
 
 class Findings:
@@ -36,10 +40,11 @@ class Findings:
             told[fault.place] += 1
             if told[fault.place] <= _FAULTS_PER_PLACE:
                 message = fault.message + self._where(points)
+                written = self._varied_at(written_at(fault), points[0]) or written_at(fault)
                 merged.append(
-                    SweptFault(place=fault.place, message=message, written_at=written_at)
-                    if (written_at := self._written_at(fault.place, points[0]))
-                    else Fault(place=fault.place, message=message)
+                    Fault(place=fault.place, message=message)
+                    if written == fault.place
+                    else DisplacedFault(place=fault.place, message=message, written_at=written)
                 )
         return merged[:MOST_FAULTS]
 
@@ -49,17 +54,17 @@ class Findings:
         others = f" and {len(points) - 1} more" if len(points) > 1 else ""
         return f" (at the sweep point {shorten(label_point(points[0]), 200)}{others})"
 
-    def _written_at(self, place: str, point: Point) -> str | None:
+    def _varied_at(self, place: str, point: Point) -> str | None:
         varied = {path: f"sweep.{path}" for path in point} | {
             path: f"tune.{path}" for path in self._spec.tune
         }
-        if around := [path for path in varied if _is_within(place, path)]:
+        if around := [path for path in varied if is_within(place, path)]:
             path = max(around, key=len)
             if path in self._spec.tune:
                 return varied[path]
             return f"{varied[path]}.{self._spec.sweep[path].index(point[path])}{place.removeprefix(path)}"
-        return next((written for path, written in varied.items() if _is_within(path, place)), None)
+        return next((written for path, written in varied.items() if is_within(path, place)), None)
 
 
-def _is_within(inner: str, outer: str) -> bool:
+def is_within(inner: str, outer: str) -> bool:
     return f"{inner}.".startswith(f"{outer}.")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
-from normlab.records import CheckpointRef
+from normlab.records import RECOMMENDED, CheckpointRef
 from normlab.spec.base import (
     INT32_MAX,
     AnyCase,
@@ -33,8 +33,8 @@ class StartFrom(SpecModel):
 
     run: Count
     """The run's id."""
-    ref: Annotated[CheckpointRef, AnyCase] = "best"
-    """Which of its checkpoints."""
+    ref: Annotated[Literal["recommended", CheckpointRef], AnyCase] = RECOMMENDED
+    """Which of its checkpoints. A run's spec names the one that was [recommended](checkpoints.md)."""
 
 
 class Network(SpecModel):
@@ -44,7 +44,8 @@ class Network(SpecModel):
     """
 
     norm: Annotated[AnyNorm, Field(discriminator="type"), typed("batch_norm")] = BatchNorm()
-    """What every `norm` slot becomes, or every batch norm of a pretrained model. `none` removes them."""
+    """What every `norm` slot becomes, or every batch norm of a pretrained model. `none` removes them.
+    Unless it is given, a pretrained model's are [frozen](fine-tuning.md#should-i-freeze-batch-norm)."""
     layers: Annotated[list[Layer], Field(min_length=1)] | None = None
     """The layers, in order."""
     preset: Annotated[MLP | ConvNet | ResNet, Field(discriminator="type"), typed()] | None = None
@@ -52,7 +53,8 @@ class Network(SpecModel):
     pretrained: Annotated[str, Field(min_length=1, max_length=200)] | None = None
     """The name of a [stored model](fine-tuning.md). Its head is replaced to fit the dataset."""
     image_size: Pixels | None = None
-    """The side to which a pretrained model resizes its input. The default is the model's own."""
+    """The side of the square to which the network resizes images. The default is a pretrained model's own,
+    or else [the dataset's choice](datasets.md#image-files), which is 64 for photographs."""
     start_from: StartFrom | None = None
     """The checkpoint to start from. Without `layers`, `preset` or `pretrained`, every field that is not
     given here is that run's."""
@@ -122,16 +124,6 @@ class Spec(SpecModel):
     of the sweep, and the point's seeds are trained with those."""
     trials: Count = DEFAULT_TRIALS
     """How many sets of values `tune` tries at each point."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_empty_sections(cls, document: object) -> object:
-        """YAML reads a heading with nothing under it as null."""
-        if not isinstance(document, dict):
-            return document
-        return {
-            key: value for key, value in document.items() if value is not None or key not in cls.model_fields
-        }
 
     @field_validator("seeds")
     @classmethod

@@ -30,7 +30,7 @@ class DataFacts:
     shape: Shape
     """One sample, as the exported model takes it."""
     features: Shape
-    """What the first layer sees: the same for images, and after one-hot encoding for a table."""
+    """What the first layer sees: images once they are shrunk, or a table after one-hot encoding."""
     classes: int
     """0 for regression."""
     train_rows: int
@@ -165,6 +165,10 @@ def plan_network(
 
 
 def _plan_layers(network: Network, facts: DataFacts, limits: Limits | None) -> NetworkPlan:
+    if side := network.image_size:
+        if len(facts.features) == 1:
+            raise Invalid.at("network.image_size", "needs images, and the data is a table; remove it")
+        facts = replace(facts, features=(facts.features[0], side, side))
     planner = _Planner(network, facts.outputs, limits)
     if network.preset is None:
         layers = planner.sequence(network.layers or [], facts.features, "", "network.layers")

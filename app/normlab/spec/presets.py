@@ -26,9 +26,9 @@ _ACTIVATIONS: dict[str, AnyLayer] = {"relu": ReLU(), "gelu": GELU(), "sigmoid": 
 
 class _Preset(SpecModel):
     type: str
-    bias: Annotated[bool | Literal["auto"], AnyCase] | None = None
-    """Whether the layer before each norm has a bias. Unless given, it has one where the norm learns no shift.
-    `auto` also leaves it out before `l2_norm` and `normalize_scale`, which is best for a comparison."""
+    bias: Annotated[bool | Literal["auto"], AnyCase] = "auto"
+    """Whether the layer before each norm has a bias. With `auto` it has one where the norm learns no shift,
+    but not before `l2_norm` and `normalize_scale`, whose input a bias can drown."""
 
     @field_validator("bias", mode="wrap")
     @classmethod
@@ -41,7 +41,7 @@ class _Preset(SpecModel):
     def has_bias_before(self, norm: BaseNorm) -> bool:
         if isinstance(self.bias, bool):
             return self.bias
-        return not (norm.has_bias or (self.bias == "auto" and norm.suffers_from_bias))
+        return not (norm.has_bias or norm.suffers_from_bias)
 
 
 class _DenseHead(_Preset):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
 
-from normlab.metrics import METRICS, TASK_METRICS, Metric, MetricName
+from normlab.records import MetricName
 from normlab.spec.base import (
     AnyCase,
     Count,
@@ -109,14 +109,18 @@ class EarlyStopping(SpecModel):
 class Training(SpecModel):
     """The loss follows the dataset's task: cross-entropy for classes, and squared error for a quantity."""
 
-    epochs: Count | None = 5
-    """Passes over the train split. Give this or `steps`."""
+    epochs: Count | None = None
+    """Passes over the train split. Give this, `steps`, or neither."""
     steps: Count | None = None
-    """Optimizer steps, which keeps a comparison across batch sizes fair."""
-    batch_size: Count = 64
-    """Samples in a step, over all ranks."""
+    """Optimizer steps, which keeps a comparison across batch sizes fair. With no length given, a run takes 10
+    epochs' worth and at least 300, or 5 and at least 100 from a pretrained model. Past 20,000, it takes those
+    or one epoch."""
+    batch_size: Count = Field(default_factory=lambda: 64)
+    """Samples in a step, over all ranks. The default is 64, halved until it is at most three quarters of the
+    train split."""
     optimizer: Annotated[SGD | AdamW, Field(discriminator="type"), typed("sgd")] = SGD()
-    """What updates the weights."""
+    """What updates the weights. For a pretrained model the default is `adamw`
+    with `backbone_lr_factor: 0.1`."""
     schedule: Annotated[Literal["cosine", "constant"], AnyCase] = "cosine"
     """The learning rate after the warm-up."""
     warmup_steps: CountOrZero = 0
@@ -130,7 +134,11 @@ class Training(SpecModel):
     from names to weights, the classes left out have 1."""
     metric: Annotated[MetricName, AnyCase] | None = None
     """The [score](scores.md) that decides the best checkpoint, early stopping and rankings. The default is
-    `accuracy`, or `rmse` for regression."""
+    `accuracy`, or `rmse` for regression. For [imbalanced classes](scores.md#imbalanced-classes) it is
+    `average_precision` if there are two, and otherwise `balanced_accuracy`."""
+    tune_thresholds: bool | None = None
+    """Whether the validation split chooses how likely a class must be to be predicted. By default it does
+    for imbalanced classes, unless the metric is `accuracy`. False predicts the likeliest class."""
     folds: Annotated[Count, Field(ge=2, le=20)] | None = None
     """Cross-validation, for a table. The train and validation splits are pooled and cut into this many folds.
     A run with seed s validates on fold s % folds, and trains on the others. The test split stays as it is."""
@@ -159,10 +167,8 @@ class Training(SpecModel):
             raise ValueError("must be balanced, or give classes weights of 0 or more, as {yes: 10}") from None
 
     @model_validator(mode="after")
-    def _settle_length(self) -> Self:
-        if self.steps is not None and "epochs" not in self.model_fields_set:
-            object.__setattr__(self, "epochs", None)
-        if (self.steps is None) == (self.epochs is None):
+    def _check_length(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
             raise ValueError("give either epochs or steps")
         return self
 
@@ -170,10 +176,6 @@ class Training(SpecModel):
     def peak_lr(self) -> float:
         base = self.optimizer.base_batch_size
         return self.optimizer.lr * (self.batch_size / base if base else 1)
-
-
-def deciding_metric(training: Training, task: str) -> Metric:
-    return METRICS[training.metric] if training.metric else TASK_METRICS[task][0]
 
 
 def class_weights(training: Training, names: Sequence[str], counts: Sequence[int]) -> list[float] | None:
@@ -197,5 +199,5 @@ def steps_per_epoch(training: Training, train_rows: int) -> int:
 def total_steps(training: Training, train_rows: int) -> int:
     if training.epochs is not None:
         return training.epochs * steps_per_epoch(training, train_rows)
-    assert training.steps is not None
+    assert training.steps is not None, "planning gives every run a length"
     return training.steps

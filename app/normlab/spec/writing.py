@@ -5,6 +5,7 @@ from typing import Any
 import yaml
 
 from normlab.spec.base import SpecModel
+from normlab.spec.model import Spec
 
 LONGEST_INLINE_MAPPING = 64
 
@@ -46,6 +47,7 @@ def without_defaults(part: object) -> Any:
         return part
     fields = type(part).model_fields
     written = {name: without_defaults(value) for name, value in part if value != fields[name].default}
-    if "steps" in written:
-        del written["epochs"]
+    if isinstance(part, Spec) and part.network.pretrained:  # These two then have other defaults.
+        written["network"]["norm"] = without_defaults(part.network.norm)
+        written.setdefault("training", {})["optimizer"] = without_defaults(part.training.optimizer)
     return {"type": dict(part)["type"], **written} if "type" in fields else written

@@ -16,8 +16,8 @@ from normlab.spec.architecture import Architecture
 from normlab_workers.models.files import Tensors, read_tensors, write_tensors
 from normlab_workers.models.network import build_network
 
-WEIGHTS_VERSION = 1
-DESCRIPTION_VERSION = 1
+WEIGHTS_VERSION = 2
+DESCRIPTION_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class RestoredNetwork:
     spec: Spec
     manifest: Manifest
     plan: NetworkPlan
+    thresholds: list[float] | None
 
 
 def copy_weights(model: nn.Module) -> Tensors:
@@ -51,13 +52,14 @@ def write_weights(
         # Checkpoints get shared, and an upload's warnings name its files.
         "dataset": manifest.model_copy(update={"warnings": []}).model_dump_json(),
         "step": str(checkpoint.step),
+        "thresholds": json.dumps(checkpoint.scores.thresholds),
     }
     if architecture is not None:
         metadata["architecture"] = architecture.model_dump_json()
     write_tensors(path, checkpoint.weights, metadata, WEIGHTS_VERSION)
 
 
-def write_description(path: Path, manifest: Manifest) -> None:
+def write_description(path: Path, manifest: Manifest, thresholds: list[float] | None) -> None:
     description = {
         "format_version": DESCRIPTION_VERSION,
         "torch_version": torch.__version__,  # A model.pt2 is not promised to load in every other.
@@ -65,6 +67,7 @@ def write_description(path: Path, manifest: Manifest) -> None:
         "task": manifest.task,
         "label": manifest.label,
         "classes": manifest.classes,
+        "thresholds": thresholds,
         "columns": [column.model_dump(include={"name", "categories"}) for column in manifest.columns],
         "image": manifest.image and manifest.image.model_dump(),
     }
@@ -85,6 +88,8 @@ def restore_network(path: Path) -> RestoredNetwork:
     weights, metadata = read_tensors(path, WEIGHTS_VERSION)
     if not {"spec", "dataset"} <= metadata.keys():
         raise ValueError(f"{path} is not a normlab checkpoint: its metadata has no spec and dataset.")
+    if metadata["format_version"] == "1":
+        metadata = _upgrade_version_1(metadata)
     try:
         spec = Spec.model_validate_json(metadata["spec"])
         manifest = Manifest.model_validate_json(metadata["dataset"])
@@ -99,4 +104,13 @@ def restore_network(path: Path) -> RestoredNetwork:
     with torch.random.fork_rng(devices=[]):
         model = build_network(plan, manifest)
     model.load_state_dict(weights)
-    return RestoredNetwork(model, spec, manifest, plan)
+    return RestoredNetwork(model, spec, manifest, plan, json.loads(metadata["thresholds"]))
+
+
+def _upgrade_version_1(metadata: dict[str, str]) -> dict[str, str]:
+    """It had no thresholds, and a preset without `bias` had one before the L2 layers too."""
+    spec = json.loads(metadata["spec"])
+    preset, norm = spec["network"]["preset"], spec["network"]["norm"]["type"]
+    if preset and preset.get("bias") is None and norm in ("l2_norm", "normalize_scale"):
+        preset["bias"] = True
+    return metadata | {"spec": json.dumps(spec), "thresholds": "null"}

@@ -30,21 +30,25 @@ def conclude(
 ) -> tuple[Succeeded, dict[CheckpointRef, Checkpoint]]:
     """`model` is left as it is, since a stop from here on still saves the run's state."""
     best, last = final.checkpoints["best"], final.checkpoints["last"]
-    test_split = DeviceSplit(setup.dataset.test, setup.device)
+    test_split = DeviceSplit(setup.dataset.test, setup.device, setup.resizing)
 
-    def evaluate(scored: nn.Module, split: DeviceSplit) -> ScoredSplit:
-        return setup.evaluate(scored, split, Ranks(), channel.check_stop)
+    def evaluate(scored: nn.Module) -> tuple[ScoredSplit, ScoredSplit]:
+        val = setup.evaluate(scored, setup.val, Ranks(), channel.check_stop)
+        tuned = setup.with_thresholds(val.task.thresholds)
+        return val, tuned.evaluate(scored, test_split, Ranks(), channel.check_stop)
 
-    best_model = _copy_with(model, best)
-    val, test = evaluate(best_model, setup.val), evaluate(best_model, test_split)
-    del best_model  # The examination makes copies of its own.
-    best = replace(best, scores=Scores(val=best.scores.val, test=test.scores))
+    val, test = evaluate(_copy_with(model, best))
+    best = replace(
+        best, scores=Scores(val=best.scores.val, test=test.scores, thresholds=test.task.thresholds)
+    )
     checkpoints: dict[CheckpointRef, Checkpoint] = {"best": best, "last": last}
-    examination = examine(setup, _copy_with(model, last), last.step, channel.check_stop)
+    as_last = setup.with_thresholds(last.scores.thresholds)
+    examination = examine(as_last, _copy_with(model, last), last.step, channel.check_stop)
     for ref, statistics in _other_statistics(examination).items():
         with torch.no_grad():
             load_statistics(statistics, changed := _copy_with(model, last))
-        scores = Scores(val=evaluate(changed, setup.val).scores, test=evaluate(changed, test_split).scores)
+        own_val, own_test = evaluate(changed)
+        scores = Scores(val=own_val.scores, test=own_test.scores, thresholds=own_test.task.thresholds)
         checkpoints[ref] = Checkpoint(last.step, copy_weights(changed), scores)
 
     results = Results(
@@ -55,11 +59,10 @@ def conclude(
         baseline=SplitScores(val=setup.val_baseline, test=setup.task.baseline(test.targets)),
         val_samples=len(val.targets),
         test_samples=len(test.targets),
-        test_gain_error=setup.task.gain_error(test.outputs, test.targets),
-        **best.scores.model_dump(exclude={"val", "test"}),
+        test_gain_error=test.task.gain_error(test.outputs, test.targets),
     )
     channel.log(_describe(setup, results))
-    evaluation, confusion = setup.task.inspect(test.outputs, test.targets)
+    evaluation, confusion = test.task.inspect(test.outputs, test.targets)
     manifest = setup.dataset.manifest
     for mistake in evaluation.worst:
         sample = show_sample(manifest, setup.dataset.test, mistake.index)
@@ -69,7 +72,7 @@ def conclude(
         results=results,
         confusion_matrix=confusion,
         evaluation=evaluation,
-        jackknife=setup.task.jackknife(val.outputs, val.targets),
+        jackknife=val.task.jackknife(val.outputs, val.targets),
         measurements=examination.measurements,
     )
     return outcome, checkpoints

@@ -60,7 +60,7 @@ class Publisher:
             write_weights(
                 folder / "model.safetensors", checkpoint, spec, self._manifest, self._command.architecture
             )
-            write_description(folder / "model.json", self._manifest)
+            write_description(folder / "model.json", self._manifest, checkpoint.scores.thresholds)
             if exporter is not None:
                 exporter.load(checkpoint.weights)
                 (folder / "model.pt2").write_bytes(exporter.archive())

@@ -1,5 +1,6 @@
 """What stays the same from a run's first step to its last: its spec, data, network plan and task."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -10,12 +11,13 @@ from normlab.datasets.folds import fold_of
 from normlab.datasets.format import PreparedDataset, open_dataset
 from normlab.spec import Spec, plan_network, total_steps
 from normlab_workers.models.batch_size import evaluation_batch_size
+from normlab_workers.models.network.inputs import resizing_for
 from normlab_workers.protocol import Train
 from normlab_workers.runtime.failures import CannotTrain
 from normlab_workers.training.data.batches import Batches
 from normlab_workers.training.data.samples import DeviceSplit
 from normlab_workers.training.ranks.group import Ranks
-from normlab_workers.training.tasks import task_for
+from normlab_workers.training.tasks import Task, task_for
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class ScoredSplit:
     outputs: Tensor
     """As the task condenses them. They and the targets are on the CPU, with a row for each sample."""
     targets: Tensor
+    task: Task
+    """With the thresholds that gave the scores."""
 
 
 class Setup:
@@ -36,8 +40,9 @@ class Setup:
         # From the stored splits, since the runs of a stack share one loss whatever their folds.
         self.task = task_for(stored, self.spec.training, device)
         self.total_steps = total_steps(self.spec.training, facts.train_rows)
-        self.batches = Batches(DeviceSplit(self.dataset.train, device), self.spec)
-        self.val = DeviceSplit(self.dataset.val, device)
+        self.resizing = resizing_for(self.plan, self.dataset.manifest)
+        self.batches = Batches(DeviceSplit(self.dataset.train, device, self.resizing), self.spec)
+        self.val = DeviceSplit(self.dataset.val, device, self.resizing)
         self.val_baseline = self.task.baseline(self.val.targets)
         self._evaluation_batch_size = evaluation_batch_size(self.spec.training, self.plan)
         if (metric := self.task.metric).name not in self.val_baseline:
@@ -46,11 +51,19 @@ class Setup:
                 f"{len(self.val):,} labels are the same. Choose another metric, or add more data."
             )
 
+    def with_thresholds(self, thresholds: list[float] | None) -> "Setup":
+        setup = copy.copy(self)
+        setup.task = self.task.with_thresholds(thresholds)
+        return setup
+
     @torch.no_grad()
     def evaluate(
         self, model: nn.Module, split: DeviceSplit, ranks: Ranks, check_stop: Callable[[], None]
     ) -> ScoredSplit:
-        """Always in float32, as the exported model runs. Leaves the model in eval mode."""
+        """Always in float32, as the exported model runs. Leaves the model in eval mode.
+
+        The validation split tunes its own thresholds. Any other is scored with this setup's.
+        """
         model.eval()
         batches = torch.arange(len(split)).split(self._evaluation_batch_size * ranks.size)
         # Allocated ahead: a small tensor that outlives its batch can keep malloc from reusing a large block.
@@ -64,9 +77,9 @@ class Setup:
             outputs[rows] = self.task.condense(own, targets)
             losses[index] = self.task.summed_loss(own, targets)
         outputs = ranks.total(outputs).cpu()  # Each rank has filled in its own rows.
-        # The loss keeps the arithmetic of release 0.1.0 to the last bit, since it breaks ties for `best`.
         loss = ranks.total(losses.double().sum()).item() / len(split)
-        return ScoredSplit(self.task.scores(outputs, split.targets) | {"loss": loss}, outputs, split.targets)
+        task = self.task.tuned(outputs, split.targets) if split is self.val else self.task
+        return ScoredSplit(task.scores(outputs, split.targets) | {"loss": loss}, outputs, split.targets, task)
 
 
 def _own_fold(dataset: PreparedDataset, spec: Spec) -> PreparedDataset:

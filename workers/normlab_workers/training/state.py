@@ -13,7 +13,7 @@ from normlab_workers.models.weights import Checkpoint
 from normlab_workers.runtime.failures import CannotTrain
 
 STATE_FILE = "state.safetensors"
-STATE_VERSION = 2
+STATE_VERSION = 3
 
 
 class ValidationHistory(Record):
@@ -53,7 +53,12 @@ def write_state(folder: Path, state: State) -> None:
     tensors = {
         f"{section}/{key}": tensor for section, part in state.sections.items() for key, tensor in part.items()
     }
-    write_tensors(folder / STATE_FILE, tensors, {"position": state.position.model_dump_json()}, STATE_VERSION)
+    write_tensors(
+        folder / STATE_FILE,
+        tensors,
+        {"position": state.position.model_dump_json(round_trip=True)},
+        STATE_VERSION,
+    )
 
 
 def read_state(folder: Path) -> State:
@@ -74,6 +79,10 @@ def read_state(folder: Path) -> State:
 def _upgrade_version_1(position: dict[str, Any], sections: dict[str, Tensors]) -> None:
     """It knew only accuracy, and AdamW counted its steps once for each group of parameters."""
     position["validation"]["score_to_beat"] = position["validation"].pop("accuracy_to_beat")
+    for scores in (position["validation"]["latest"], position["validation"]["best"]):
+        scores["val"] = {
+            name: scores[f"val_{name}"] for name in ("loss", "accuracy") if scores[f"val_{name}"] is not None
+        }
     sections["train_score"] = sections.pop("accuracy")
     optimizer = sections.get("optimizer", {})
     for group, name, index in [key.split(".") for key in optimizer]:

@@ -1,7 +1,9 @@
 """What a network's outputs mean: the loss that trains them, and the scores that judge them."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
+from typing import Self
 
 import numpy as np
 import torch
@@ -10,10 +12,18 @@ from torch.nn import functional
 
 from normlab.datasets.format import PreparedDataset
 from normlab.metrics import AUC, AVERAGE_PRECISION, MOST_RANKED_CLASSES, TASK_METRICS, Metric, positive_class
-from normlab.records import Evaluation, Jackknife, Mistake, SparseConfusionMatrix
-from normlab.scoring import ClassChoices, ClassPredictions, class_scores, regression_scores
+from normlab.records import ConfusionMatrix, Evaluation, Jackknife, Mistake
+from normlab.scoring import (
+    ClassChoices,
+    ClassPredictions,
+    class_scores,
+    f1_of_always,
+    regression_scores,
+    tuned_thresholds,
+)
 from normlab.spec import Training
-from normlab.spec.training import class_weights, deciding_metric
+from normlab.spec.defaults import deciding_metric, tunes_thresholds
+from normlab.spec.training import class_weights
 
 JACKKNIFE_GROUPS = 32
 MOST_CURVES = 6
@@ -25,9 +35,11 @@ LOGITS_AT_ONCE = 2**20
 class Task(ABC):
     baseline_output: Tensor
     """The row of outputs of a model that ignores its input: the train split's class shares, or its mean."""
+    thresholds: list[float] | None = None
+    """By which it turns outputs into classes. They belong to one set of weights."""
 
     def __init__(self, dataset: PreparedDataset, training: Training) -> None:
-        self.metric = deciding_metric(training, dataset.manifest.task)
+        self.metric = deciding_metric(training, dataset.manifest.facts())
         """The one that decides which weights are the best."""
         self.batch_metric = TASK_METRICS[dataset.manifest.task][0]
         """The one that is followed over the training batches."""
@@ -49,6 +61,15 @@ class Task(ABC):
     def scores(self, outputs: Tensor, targets: Tensor, only: str | None = None) -> dict[str, float]:
         """All that are defined, or at least the `only` one, from condensed outputs and targets on the CPU."""
 
+    def tuned(self, outputs: Tensor, targets: Tensor) -> Self:
+        """With the thresholds that suit these outputs, if the run tunes any."""
+        return self
+
+    def with_thresholds(self, thresholds: list[float] | None) -> Self:
+        task = copy.copy(self)
+        task.thresholds = thresholds
+        return task
+
     def score(self, outputs: Tensor, targets: Tensor, metric: Metric | None = None) -> float:
         """The deciding metric, or another. NaN where these targets leave it undefined."""
         name = (metric or self.metric).name
@@ -65,11 +86,12 @@ class Task(ABC):
         return Jackknife(samples=len(targets), scores=scores) if all(map(math.isfinite, scores)) else None
 
     def baseline(self, targets: Tensor) -> dict[str, float]:
-        return self.scores(self._baseline_outputs(targets), targets)
+        return self.with_thresholds(None).scores(self._baseline_outputs(targets), targets)
 
     def gain_error(self, outputs: Tensor, targets: Tensor) -> float | None:
         """The standard error of the score's gain over the baseline, on the same samples."""
-        own, base = self.jackknife(outputs, targets), self.jackknife(self._baseline_outputs(targets), targets)
+        own = self.jackknife(outputs, targets)
+        base = self.with_thresholds(None).jackknife(self._baseline_outputs(targets), targets)
         if own is None or base is None:
             return None
         gains = np.subtract(own.scores, base.scores)
@@ -91,7 +113,7 @@ class Task(ABC):
         """The `batch_metric` of samples with this tally each."""
 
     @abstractmethod
-    def inspect(self, outputs: Tensor, targets: Tensor) -> tuple[Evaluation, SparseConfusionMatrix | None]:
+    def inspect(self, outputs: Tensor, targets: Tensor) -> tuple[Evaluation, ConfusionMatrix | None]:
         """Where a split's predictions go wrong."""
 
 
@@ -110,7 +132,8 @@ class Classification(Task):
         self._names = dataset.manifest.classes
         self._positive = positive_class(dataset.manifest.facts().class_counts)
         self._smoothing = training.label_smoothing
-        counts = np.bincount(dataset.train.y, minlength=len(self._names))
+        self._tunes_thresholds = tunes_thresholds(training, dataset.manifest.facts())
+        self._train_counts = counts = np.bincount(dataset.train.y, minlength=len(self._names))
         weights = class_weights(training, self._names, counts.tolist())
         self._weights = None if weights is None else torch.tensor(weights, device=device)
         # Half a row for a class that the train split lacks keeps the baseline's loss finite.
@@ -130,8 +153,22 @@ class Classification(Task):
         seen = self._seen(outputs, targets)
         return seen.scores() if only in (None, AUC.name, AVERAGE_PRECISION.name) else seen.counted_scores()
 
+    def tuned(self, outputs: Tensor, targets: Tensor) -> Self:
+        if not self._tunes_thresholds:
+            return self
+        return self.with_thresholds(
+            tuned_thresholds(
+                outputs.numpy(), targets.numpy(), self.metric.name, self._train_counts, self._positive
+            )
+        )
+
+    def baseline(self, targets: Tensor) -> dict[str, float]:
+        if self._tunes_thresholds and self._positive is not None:
+            return super().baseline(targets) | f1_of_always(self._positive, targets.numpy())
+        return super().baseline(targets)
+
     def predict(self, outputs: Tensor) -> Tensor:
-        return outputs.argmax(1)
+        return (outputs - outputs.new_tensor(self.thresholds).log() if self.thresholds else outputs).argmax(1)
 
     def tally(self, predictions: Tensor, targets: Tensor) -> Tensor:
         return (predictions == targets).sum(dtype=torch.float64)
@@ -139,7 +176,7 @@ class Classification(Task):
     def batch_score(self, mean_tally: Tensor) -> Tensor:
         return mean_tally
 
-    def inspect(self, outputs: Tensor, targets: Tensor) -> tuple[Evaluation, SparseConfusionMatrix]:
+    def inspect(self, outputs: Tensor, targets: Tensor) -> tuple[Evaluation, ConfusionMatrix]:
         names, seen = self._names, self._seen(outputs, targets)
         wrong = np.flatnonzero(seen.predicted != seen.labels)
         worst = wrong[np.argsort(-seen.losses[wrong], kind="stable")[:MOST_MISTAKES]]
@@ -147,6 +184,7 @@ class Classification(Task):
         evaluation = Evaluation(
             classes=class_scores(confusion),
             positive_class=None if self._positive is None else names[self._positive],
+            thresholds=dict(zip(names, self.thresholds, strict=True)) if self.thresholds else {},
             curves=seen.curves(names, MOST_CURVES),
             worst=[
                 Mistake(
@@ -161,7 +199,7 @@ class Classification(Task):
         return evaluation, confusion
 
     def _seen(self, outputs: Tensor, targets: Tensor) -> ClassChoices:
-        return ClassPredictions(outputs.numpy(), targets.numpy(), self._positive)
+        return ClassPredictions(outputs.numpy(), targets.numpy(), self._positive, self.thresholds)
 
 
 class ManyClasses(Classification):

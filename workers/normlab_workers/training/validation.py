@@ -58,7 +58,8 @@ class Validation:
         return self.out_of_patience or self.history.is_pruned
 
     def score(self, model: nn.Module, step: int, ranks: Ranks, check_stop: Callable[[], None]) -> None:
-        scores = self._setup.evaluate(model, self._setup.val, ranks, check_stop).scores
+        scored = self._setup.evaluate(model, self._setup.val, ranks, check_stop)
+        scores = scored.scores
         followed = {
             metric: scores[metric.name] for metric in (LOSS, self._setup.task.batch_metric, self._metric)
         }
@@ -70,7 +71,7 @@ class Validation:
             raise Diverged(step + 1, f"The weights were no longer finite after step {step}")
 
         history = self.history
-        history.latest_step, history.latest = step, Scores(val=scores)
+        history.latest_step, history.latest = step, Scores(val=scores, thresholds=scored.task.thresholds)
         if not history.best_step or self._sort_key(history.latest) < self._sort_key(history.best):
             history.best_step, history.best, self.best_weights = step, history.latest, copy_weights(model)
         shown = ", ".join(f"val {metric.label} {metric.show(value)}" for metric, value in followed.items())
@@ -114,7 +115,9 @@ class Validation:
         if history.best_step:
             checkpoints["best"] = Checkpoint(history.best_step, self.best_weights, history.best)
         if step:
-            scores = history.latest if history.latest_step == step else Scores()
+            # Between validations, the latest thresholds are nearer the truth than none.
+            unscored = Scores(thresholds=history.latest.thresholds)
+            scores = history.latest if history.latest_step == step else unscored
             checkpoints["last"] = Checkpoint(step, weights, scores)
         return checkpoints
 

@@ -9,6 +9,8 @@ from sqlalchemy import delete, select, union
 from sqlalchemy.orm import Session
 
 from normlab.errors import NotFound
+from normlab.records import RECOMMENDED
+from normlab.service.scores import recommended_first
 from normlab.service.store.database import Database
 from normlab.service.store.files import Storage
 from normlab.service.store.tables import Checkpoint, Job, ResumeState, Run
@@ -33,6 +35,8 @@ def list_checkpoints(session: Session, run_id: int) -> Sequence[Checkpoint]:
 def find_checkpoint(session: Session, run_id: int, ref: str) -> Checkpoint:
     """By name or by step. A step means the weights as trained, so the others go by name alone."""
     checkpoints = list_checkpoints(session, run_id)
+    if ref == RECOMMENDED and checkpoints:
+        return recommended_first(session.get_one(Run, run_id), checkpoints)[0]
     for checkpoint in checkpoints:
         if ref == checkpoint.ref or (ref == str(checkpoint.step) and checkpoint.ref in ("best", "last")):
             return checkpoint

@@ -54,7 +54,7 @@ class Serialized(TypeDecorator[T], Generic[T]):
         self._adapter = TypeAdapter(shape)
 
     def process_bind_param(self, value: T | None, dialect: Dialect) -> str | None:
-        return None if value is None else self._adapter.dump_json(value).decode()
+        return None if value is None else self._adapter.dump_json(value, round_trip=True).decode()
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> T | None:
         return None if value is None else self._adapter.validate_json(value)

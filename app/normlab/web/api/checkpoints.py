@@ -33,7 +33,11 @@ def list_checkpoints(run: FoundRun, session: Reading) -> Page[Checkpoint]:
 def download_checkpoint_file(
     run: FoundRun,
     ref: Annotated[
-        str, Path(description="`best`, `last`, `recalibrated`, `adapted` or a step.", examples=["best"])
+        str,
+        Path(
+            description="`recommended`, `best`, `last`, `recalibrated`, `adapted` or a step.",
+            examples=["recommended"],
+        ),
     ],
     file: Annotated[str, Path(examples=["model.pt2", "model.safetensors", "model.json", "model.onnx"])],
     request: Request,

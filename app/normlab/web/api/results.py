@@ -1,21 +1,17 @@
 """Routes that read what a run has recorded."""
 
-import json
-from collections import defaultdict
-from collections.abc import Iterator
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Response
-from fastapi.responses import PlainTextResponse, StreamingResponse
+from fastapi import APIRouter, Query
+from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
 from normlab.answers import Curves, LayerHistory, Metrics, Network, Page, RecordedLayer
 from normlab.diagnosis import Diagnosis
 from normlab.errors import Conflict, Invalid, NotFound, TooLarge
-from normlab.records import ConfusionMatrix, Evaluation, SparseConfusionMatrix
+from normlab.records import ConfusionMatrix, Evaluation
 from normlab.service.describe import diagnosis_of
 from normlab.service.experiments import data_facts
-from normlab.service.scores import evaluation_of
 from normlab.service.sources import plan_of
 from normlab.service.store import logs, metrics, statistics, tables
 from normlab.service.store.columns import LARGEST_INTEGER
@@ -29,7 +25,6 @@ router = APIRouter(prefix="/runs/{run_id}", tags=["Results"], responses=problems
 curves_router = APIRouter(tags=["Results"], responses=problems(NotFound, TooLarge))
 
 MAX_CURVE_RUNS = 1000
-ROWS_IN_A_CHUNK = 32
 MAX_CURVE_POINTS = 2_000_000
 
 SeriesNames = Annotated[
@@ -89,6 +84,7 @@ def get_statistics(run: FoundRun, layer: str, session: Reading) -> LayerHistory:
     measured = run.measurements.layers if run.measurements else []
     if truth := next((each for each in measured if each.layer == layer), None):
         history.true_mean, history.true_var = truth.true_mean, truth.true_var
+        history.diagnosed_mean, history.diagnosed_var = truth.running_mean, truth.running_var
     return history
 
 
@@ -102,15 +98,10 @@ def get_diagnosis(run: FoundRun) -> Diagnosis:
     raise _not_measured(run, "A diagnosis is made when a run succeeds or diverges")
 
 
-@router.get("/confusion-matrix", response_model=ConfusionMatrix, responses=problems(Conflict))
-def get_confusion_matrix(run: FoundRun) -> Response:
-    """The best checkpoint's predictions on the test split. Its size is the square of the classes."""
-    return StreamingResponse(_as_dense_json(get_sparse_confusion_matrix(run)), media_type="application/json")
-
-
-@router.get("/confusion-matrix/sparse", responses=problems(Conflict))
-def get_sparse_confusion_matrix(run: FoundRun) -> SparseConfusionMatrix:
-    """The same without its zeros, for thousands of classes."""
+@router.get("/confusion-matrix/sparse", responses=problems(Conflict), response_model_exclude={"counts"})
+@router.get("/confusion-matrix", responses=problems(Conflict))
+def get_confusion_matrix(run: FoundRun) -> ConfusionMatrix:
+    """The best checkpoint's predictions on the test split. `/sparse` leaves out the grid, `counts`."""
     if run.kind == "tracked":
         raise _tracked(run, "test split")
     if run.confusion_matrix is None and run.results:
@@ -127,9 +118,9 @@ def get_evaluation(run: FoundRun) -> Evaluation:
     """Where the best checkpoint goes wrong on the test split: by class, by threshold and by sample."""
     if run.kind == "tracked":
         raise _tracked(run, "test split")
-    if (evaluation := evaluation_of(run)) is None:
+    if run.evaluation is None:
         raise _not_measured(run, "The test split is scored when a run succeeds")
-    return evaluation
+    return run.evaluation
 
 
 @router.get("/network", responses=problems(Conflict))
@@ -146,24 +137,6 @@ def get_logs(run: FoundRun, session: Reading) -> str:
     """The training log, with times in UTC."""
     lines = logs.read(session, run.id)
     return printable("".join(f"{line.at:%Y-%m-%d %H:%M:%S} {line.message}\n" for line in lines))
-
-
-def _as_dense_json(matrix: SparseConfusionMatrix) -> Iterator[str]:
-    """A few rows at a time, since the whole could take gigabytes."""
-    size, rows = len(matrix.classes), defaultdict[int, dict[int, int]](dict)
-    for true, predicted, count in matrix.cells:
-        rows[true][predicted] = count
-
-    def row(true: int) -> str:
-        counts = ["0"] * size
-        for predicted, count in rows[true].items():
-            counts[predicted] = str(count)
-        return f"{',' if true else ''}[{','.join(counts)}]"
-
-    yield f'{{"classes":{json.dumps(matrix.classes)},"counts":['
-    for start in range(0, size, ROWS_IN_A_CHUNK):
-        yield "".join(map(row, range(size)[start : start + ROWS_IN_A_CHUNK]))
-    yield "]}"
 
 
 def _tracked(run: tables.Run, what: str) -> Conflict:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from normlab.records import ClassScores, Evaluation, SparseConfusionMatrix
+from normlab.records import ClassScores, ConfusionMatrix, Evaluation
 from normlab.scoring import class_totals
 from normlab.web.pages.charts import Line, LineChart
 from normlab.web.pages.styles import NEUTRAL, Style, numbered_style
@@ -29,14 +29,13 @@ class EvaluationView:
     charts: list[LineChart]
 
 
-def most_confused(matrix: SparseConfusionMatrix) -> Confusion:
+def most_confused(matrix: ConfusionMatrix) -> Confusion:
     """The classes that take part in the most mistakes, in their own order."""
     hits, samples, predicted = class_totals(matrix)
     shown = np.sort(np.argsort(2 * hits - samples - predicted, kind="stable")[:MOST_CLASSES]).tolist()
-    counts = {(true, predicted): count for true, predicted, count in matrix.cells}
     return Confusion(
         classes=[matrix.classes[index] for index in shown],
-        counts=[[counts.get((row, column), 0) for column in shown] for row in shown],
+        counts=matrix.among(shown),
         totals=samples[shown].tolist(),
         all_classes=len(matrix.classes),
     )

@@ -11,7 +11,7 @@ from normlab.service import experiments
 from normlab.service.context import Service
 from normlab.spec import ExperimentPlan, read_document
 from normlab.spec.document import decode_spec
-from normlab.spec.findings import SweptFault
+from normlab.spec.findings import written_at
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,7 @@ def _located(faults: list[Fault], content: bytes) -> list[Remark]:
     root = None
     with suppress(yaml.YAMLError):  # JSON that is indented with tabs is not YAML.
         root = yaml.compose(decode_spec(content), yaml.CSafeLoader) if faults else None
-    return [Remark(fault, _line_of(_written_at(fault), root) if root else None) for fault in faults]
-
-
-def _written_at(fault: Fault) -> str:
-    return fault.written_at if isinstance(fault, SweptFault) else fault.place
+    return [Remark(fault, _line_of(written_at(fault), root) if root else None) for fault in faults]
 
 
 def _line_of(place: str, root: yaml.Node) -> int | None:

@@ -13,7 +13,7 @@ from normlab.diagnosis import Diagnosis
 from normlab.metrics import LOSS, TASK_METRICS
 from normlab.service.describe import describe_run, diagnosis_of
 from normlab.service.experiments import data_facts
-from normlab.service.scores import evaluation_of, recommended_first
+from normlab.service.scores import recommended_first
 from normlab.service.sources import plan_of
 from normlab.service.store.checkpoints import list_checkpoints
 from normlab.service.store.columns import LARGEST_INTEGER
@@ -81,7 +81,7 @@ def show_run(
         if facts
         else tracked_curves(run, series, log_loss=log_loss)
     )
-    diagnosis, evaluation = diagnosis_of(run), evaluation_of(run)
+    diagnosis, evaluation = diagnosis_of(run), run.evaluation
     blamed = next((finding.layer for finding in diagnosis.findings), None) if diagnosis else None
     described = describe_run(session, run)
     page = RunPage(

@@ -13,7 +13,13 @@ from normlab.datasets.format import Manifest
 from normlab.pretrained.extra import missing_timm
 from normlab.spec import NetworkPlan, PlannedLayer
 from normlab_workers.models.network.fusion import FusingNorm, fuse
-from normlab_workers.models.network.inputs import ImageInput, PretrainedInput, TableInput, TargetOutput
+from normlab_workers.models.network.inputs import (
+    ImageInput,
+    PretrainedInput,
+    TableInput,
+    TargetOutput,
+    resizing_for,
+)
 from normlab_workers.models.network.layers import build_layer
 from normlab_workers.models.network.modules import ResidualBlock
 from normlab_workers.runtime.devices import CPU
@@ -42,7 +48,11 @@ def build_network(
 
 
 def _from_layers(plan: NetworkPlan, manifest: Manifest) -> nn.Module:
-    scaling = TableInput(manifest) if manifest.kind == "table" else ImageInput(manifest)
+    scaling = (
+        TableInput(manifest)
+        if manifest.kind == "table"
+        else ImageInput(manifest, resizing_for(plan, manifest))
+    )
     network = nn.Sequential(OrderedDict({INPUT_KEY: scaling, **build_layers(plan.layers)}))
     if manifest.target is not None:
         network.add_module(OUTPUT_KEY, TargetOutput(manifest.target))

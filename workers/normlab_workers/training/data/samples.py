@@ -1,32 +1,52 @@
 """One split of a dataset, as tensors on a device."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from normlab.datasets.format import Split
+from normlab.spec.memory import MAX_RESIDENT_BYTES, VALUE_BYTES
+from normlab_workers.models.network.inputs import Resizing
 
 # Of a GPU's free memory. The rest is for the network and its activations.
 RESIDENT_SHARE = 0.25
 UPLOAD_BYTES = 64 * 2**20
+RESIZED_AT_ONCE = 16
 
 
 class DeviceSplit:
-    """Gathers each batch from the memory map, or from a copy on the GPU where the split fits there."""
+    """Gathers each batch from the memory map, or from a copy on the GPU where the split fits there.
 
-    def __init__(self, split: Split, device: torch.device) -> None:
+    With `resizing`, images come as the network would resize them: once for all, if the result is small.
+    """
+
+    def __init__(self, split: Split, device: torch.device, resizing: Resizing | None = None) -> None:
         self._split = split
+        self._resizing = resizing
         self.device = device
-        self.shape: tuple[int, ...] = split.x.shape
+        self.shape: tuple[int, ...] = (*split.x.shape[:2], *resizing.size) if resizing else split.x.shape
         self.targets = torch.from_numpy(split.y)
         """All of them, on the CPU."""
-        self._resident = _upload(split, device) if _fits(split, device) else None
+        self._resident: tuple[Tensor, Tensor] | None = None
+        if resizing and VALUE_BYTES * math.prod(self.shape) <= 2 * MAX_RESIDENT_BYTES:
+            resized = torch.empty(self.shape, device=device)
+            for rows in torch.arange(len(split)).split(RESIZED_AT_ONCE):
+                resized[rows] = self.take(rows)[0]
+            self._resident, self._resizing = (resized, self.targets.to(device)), None
+        elif _fits(split, device):
+            self._resident = _upload(split, device)
 
     def __len__(self) -> int:
         return len(self._split)
 
     def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Inputs in the data's own units and type, and targets."""
+        """Inputs in the data's own units, and targets."""
+        inputs, targets = self._gather(rows)
+        return self._resizing.resize(inputs) if self._resizing else inputs, targets
+
+    def _gather(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         if self._resident is not None:
             rows = rows.to(self.device, non_blocking=True)
             inputs, targets = self._resident

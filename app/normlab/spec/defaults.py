@@ -1,0 +1,85 @@
+"""The training options that follow from the data, where a spec leaves them out."""
+
+from collections.abc import Sequence
+
+from normlab.metrics import (
+    ACCURACY,
+    AVERAGE_PRECISION,
+    BALANCED_ACCURACY,
+    METRICS,
+    MOST_RANKED_CLASSES,
+    TASK_METRICS,
+    Metric,
+    is_imbalanced,
+)
+from normlab.spec.model import Spec
+from normlab.spec.network_plan import DataFacts
+from normlab.spec.training import AdamW, Training
+
+_EPOCHS, _FEWEST_STEPS = 10, 300
+_FINE_TUNING_EPOCHS, _FEWEST_FINE_TUNING_STEPS = 5, 100
+_FINE_TUNING_OPTIMIZER = AdamW(lr=1e-3, backbone_lr_factor=0.1)
+_MOST_STEPS = 20_000
+# A rarer class may well be missing from the validation split, which leaves its average precision undefined.
+_FEWEST_RANKED_ROWS = 10
+
+
+def deciding_metric(training: Training, facts: DataFacts) -> Metric:
+    """Accuracy would reward a model that never predicts a rare class."""
+    if training.metric:
+        return METRICS[training.metric]
+    if not is_imbalanced(facts.class_counts):
+        return TASK_METRICS[facts.task][0]
+    can_rank = facts.classes == 2 and min(facts.class_counts) >= _FEWEST_RANKED_ROWS
+    return AVERAGE_PRECISION if can_rank else BALANCED_ACCURACY
+
+
+def tunes_thresholds(training: Training, facts: DataFacts) -> bool:
+    if training.tune_thresholds is not None:
+        return training.tune_thresholds
+    is_needed = is_imbalanced(facts.class_counts) and deciding_metric(training, facts) != ACCURACY
+    return is_needed and facts.classes <= MOST_RANKED_CLASSES
+
+
+def suited_to(spec: Spec, facts: DataFacts) -> Spec:
+    """With a batch size, a length and an optimizer that suit the data and network, unless it gave them."""
+    training, network, rows = spec.training, spec.network, facts.train_rows
+    batch_size = training.batch_size
+    if "batch_size" not in training.model_fields_set:
+        # Well below the rows, since one fold may have fewer than another.
+        while batch_size > max(0.75 * rows, 2):
+            batch_size //= 2
+    chosen: dict[str, object] = {"batch_size": batch_size}
+    if training.epochs is None and training.steps is None:
+        chosen["steps"] = _steps(rows // batch_size, is_pretrained=network.pretrained is not None)
+    if network.pretrained and "optimizer" not in training.model_fields_set:
+        chosen["optimizer"] = _FINE_TUNING_OPTIMIZER
+    return _with_training(spec, chosen)
+
+
+def with_shared_choices(spec: Spec, runs: Sequence[Spec]) -> Spec:
+    """An experiment's spec, with what `suited_to` chose wherever its runs agree."""
+    shared: dict[str, object] = {}
+    for names in (["batch_size"], ["epochs", "steps"], ["optimizer"]):
+        first, *others = ({name: getattr(run.training, name) for name in names} for run in runs)
+        if all(each == first for each in others) and not _is_tuned(spec, names):
+            shared |= first
+    return _with_training(spec, shared)
+
+
+def _is_tuned(spec: Spec, names: list[str]) -> bool:
+    """Its runs then hold only a stand-in."""
+    return any(f"{path}.".startswith(f"training.{name}.") for path in spec.tune for name in names)
+
+
+def _with_training(spec: Spec, options: dict[str, object]) -> Spec:
+    return spec.model_copy(update={"training": spec.training.model_copy(update=options)})
+
+
+def _steps(epoch: int, *, is_pretrained: bool) -> int:
+    """A small dataset needs many epochs, and a huge one still gets a whole one."""
+    if is_pretrained:
+        steps = max(_FINE_TUNING_EPOCHS * epoch, _FEWEST_FINE_TUNING_STEPS)
+    else:
+        steps = max(_EPOCHS * epoch, _FEWEST_STEPS)
+    return min(steps, max(_MOST_STEPS, epoch))

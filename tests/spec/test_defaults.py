@@ -1,0 +1,74 @@
+"""What a spec leaves out follows from the data."""
+
+from dataclasses import replace
+
+import pytest
+
+from normlab.errors import Invalid
+from normlab.limits import Limits
+from normlab.spec import plan_experiment
+from normlab.spec.defaults import tunes_thresholds
+from normlab.spec.writing import without_defaults
+from tests.spec.planning import DATASETS
+
+
+def plan_on(facts, **training):
+    document = {"dataset": "table", "network": {"preset": "mlp"}, "training": training}
+    return plan_experiment(document, lambda _: facts, Limits())
+
+
+def table(**facts):
+    return replace(DATASETS["table"], **facts)
+
+
+@pytest.mark.parametrize(
+    ("rows", "given", "batch_size", "steps"),
+    [
+        (3, {}, 2, 300),
+        (28, {}, 16, 300),
+        (1257, {}, 64, 300),
+        (6400, {}, 64, 1000),
+        (6400, {"batch_size": 8}, 8, 8000),
+        (640_000, {}, 64, 20_000),
+        (6_400_000, {}, 64, 100_000),
+        (28, {"epochs": 7}, 16, 7),
+        (28, {"steps": 9, "batch_size": None}, 16, 9),
+    ],
+)
+def test_the_batch_size_and_the_length_suit_the_rows_and_are_stored(rows, given, batch_size, steps):
+    planned = plan_on(table(train_rows=rows), **given)
+    (run,) = planned.runs
+
+    assert (run.spec.training.batch_size, run.total_steps) == (batch_size, steps)
+    assert planned.spec.training == run.spec.training
+    on_other_data = plan_on(table(train_rows=50_000), **without_defaults(run.spec.training)).runs[0]
+    assert on_other_data.spec.training == run.spec.training
+
+
+@pytest.mark.parametrize(
+    ("counts", "given", "metric", "tunes"),
+    [
+        ((500, 400), {}, "accuracy", False),
+        ((500, 400), {"tune_thresholds": True}, "accuracy", True),
+        ((950, 50), {}, "average_precision", True),
+        ((950, 5), {}, "balanced_accuracy", True),
+        ((900, 50, 50), {}, "balanced_accuracy", True),
+        ((950, 50), {"metric": "f1"}, "f1", True),
+        ((950, 50), {"metric": "accuracy"}, "accuracy", False),
+        ((950, 50), {"tune_thresholds": False}, "average_precision", False),
+        ((50, *[5] * 1000), {}, "balanced_accuracy", False),
+    ],
+)
+def test_the_metric_and_the_thresholds_suit_the_classes(counts, given, metric, tunes):
+    facts = table(classes=len(counts), class_counts=counts, class_names=tuple(map(str, range(len(counts)))))
+    (run,) = plan_on(facts, **given).runs
+
+    assert (run.metric.name, tunes_thresholds(run.spec.training, facts)) == (metric, tunes)
+
+
+@pytest.mark.parametrize(
+    ("facts", "words"), [({"split_by": "time"}, "split by time"), ({"train_rows": 8}, "than the 8 rows")]
+)
+def test_folds_are_refused_where_they_would_mislead_or_be_empty(facts, words):
+    with pytest.raises(Invalid, match=words):
+        plan_on(table(**facts), folds=10)
