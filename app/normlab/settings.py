@@ -1,5 +1,6 @@
 """The service's settings. Each is read from the environment as NORMLAB_<NAME>."""
 
+import os
 import re
 from pathlib import Path
 from typing import Literal
@@ -10,6 +11,16 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from normlab.limits import Limits
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
+
+# A token can only be guessed through the service, one request at a time.
+SHORTEST_TOKEN = 12
+
+_SECRET_NAME = re.compile(
+    r"^(NORMLAB_\w+_URL$|AWS_|FSSPEC_|PG|POSTGRES_|REDIS|CELERY_)"
+    r"|PASSW(OR)?D|SECRET|CREDENTIAL|(TOKEN|KEY)(_|$)",
+    re.IGNORECASE,
+)
+_PASSWORD_IN_URL = re.compile(r"://[^/@]*:[^/@]*@")
 
 
 class Settings(BaseSettings, Limits):
@@ -24,7 +35,7 @@ class Settings(BaseSettings, Limits):
     storage_url: str | None = None
     """Where datasets and checkpoints go: a folder, or `s3://bucket/prefix`. Unset: the data folder."""
     token: SecretStr | None = None
-    """The secret that every request must carry. Required to listen on any address but loopback."""
+    """A secret of 12 characters or more that every request must carry. Required to listen beyond loopback."""
     lease_seconds: float = Field(default=30, ge=1, le=86_400)
     """How long a worker may stay silent before its runs go to another."""
     worker_cores: PositiveInt | None = None
@@ -33,6 +44,8 @@ class Settings(BaseSettings, Limits):
     """The memory that a worker shares among its jobs. Unset: 85% of its machine's or container's."""
     worker_max_cpu_runs: PositiveInt = 8
     """The most runs, or stacks of runs, that a worker trains at once on the CPU. Each takes a process."""
+    worker_backend: Literal["auto", "reference"] = "auto"
+    """`reference` makes a worker train on PyTorch's operators, and never run normlab's kernels."""
     prediction_hours: float = Field(default=24, gt=0, le=87_600)
     """How long a prediction and its result are kept once it has finished."""
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"
@@ -51,6 +64,16 @@ class Settings(BaseSettings, Limits):
             raise ValueError("percent-encode any @ / ? or # in the password, as %40 %2F %3F and %23")
         return url
 
+    @field_validator("token")
+    @classmethod
+    def _require_a_long_token(cls, token: SecretStr | None) -> SecretStr | None:
+        if token is None:
+            return None
+        stripped = token.get_secret_value().strip()
+        if len(stripped) < SHORTEST_TOKEN:
+            raise ValueError(f"use {SHORTEST_TOKEN} characters or more; `openssl rand -hex 24` makes a token")
+        return SecretStr(stripped)
+
     @property
     def scratch_dir(self) -> Path:
         return self.data_dir / "scratch"
@@ -64,3 +87,12 @@ class Settings(BaseSettings, Limits):
             for name, value in self
             if value is not None
         }
+
+
+def environment_without_secrets() -> dict[str, str]:
+    """For a process that reads users' files or runs their jobs. The rest is kept for drivers and libraries."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not (_SECRET_NAME.search(name) or _PASSWORD_IN_URL.search(value))
+    }

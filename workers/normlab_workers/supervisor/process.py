@@ -16,6 +16,7 @@ from typing import Protocol
 import psutil
 from pydantic import ValidationError
 
+from normlab.settings import environment_without_secrets
 from normlab_workers.protocol import EVENTS, Command, Event, Logged, Ready, Stop
 from normlab_workers.supervisor.inbox import BACKLOG, Exited, Inbox
 
@@ -52,12 +53,14 @@ class JobProcess:
         self._sending = threading.Lock()
         self._ranks: list[psutil.Process] = []
         self._ranks_found_at = -math.inf
-        self._guard = subprocess.Popen(GUARD, stdin=subprocess.PIPE, process_group=0)
+        environment = environment_without_secrets()
+        self._guard = subprocess.Popen(GUARD, stdin=subprocess.PIPE, env=environment, process_group=0)
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", module, *(["--gpus", named] if named else [])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
+            env=environment,
             process_group=self._guard.pid,
         )
         self._readers = [
