@@ -90,7 +90,7 @@ class Settings(BaseSettings, Limits):
 
 
 def environment_without_secrets() -> dict[str, str]:
-    """For a process that reads users' files or runs their jobs. The rest is kept for drivers and libraries."""
+    """For a process that reads users' files or runs their jobs. The rest is kept for its libraries."""
     return {
         name: value
         for name, value in os.environ.items()

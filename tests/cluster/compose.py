@@ -14,7 +14,7 @@ from tests.support.servers import Postgres, Redis
 
 ROOT = Path(__file__).parents[2]
 SECRETS = {
-    "NORMLAB_TOKEN": "a-token",
+    "NORMLAB_TOKEN": "a-long-secret",
     "POSTGRES_PASSWORD": Postgres.password,
     "REDIS_PASSWORD": Redis.password,
 }

@@ -29,9 +29,9 @@ def chromium():
 
 
 @contextmanager
-def watched_page(browser, url):
+def watched_page(browser, url, **options):
     """A page that must end with no `complaints`. A test that provokes one takes it out of that list."""
-    with browser.new_context(base_url=url, viewport={"width": 1360, "height": 900}) as context:
+    with browser.new_context(base_url=url, viewport={"width": 1360, "height": 900}, **options) as context:
         context.set_default_timeout(PATIENCE_SECONDS * 1000)
         page = context.new_page()
         page.complaints = []

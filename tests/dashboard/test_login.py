@@ -102,3 +102,17 @@ def test_a_login_only_ever_leads_to_a_local_path(guarded):
     ):
         answer = guarded.post("/login", params={"next": elsewhere}, data={"token": TOKEN})
         assert answer.headers["location"] == "/", elsewhere
+
+
+def test_log_out_in_a_tab_whose_login_has_ended_leads_to_the_login(guarded):
+    ended = log_in(guarded)
+    guarded.post("/logout", headers=ended)
+    assert guarded.post("/logout", headers=ended | PAGE).headers["location"] == "/login"
+
+
+def test_without_a_token_of_its_own_the_service_takes_the_one_that_it_keeps(settings):
+    with api_client(settings, as_owner=False) as stranger:
+        stranger.base_url = "http://localhost"
+        assert "normlab.token" in stranger.get("/runs", headers=PAGE).text
+        stranger.post("/login", data={"token": (settings.data_dir / "normlab.token").read_text()})
+        assert stranger.get("/api/v1/runs").is_success

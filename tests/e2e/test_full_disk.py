@@ -53,7 +53,7 @@ def test_a_run_waits_out_a_full_disk(disk, tmp_path):
 
 def test_on_a_full_disk_the_service_starts_and_one_can_log_in_and_delete(disk, tmp_path):
     table = "x,label\n" + "".join(f"{row},{row % 2}\n" for row in range(100))
-    with LiveService(tmp_path, workers=0, data_dir=disk / "data", token="a secret") as service:
+    with LiveService(tmp_path, workers=0, data_dir=disk / "data", token="a long secret") as service:
         service.api.post(
             "/datasets", data={"name": "table", "label": "label"}, files={"file": table.encode()}
         )
@@ -65,7 +65,7 @@ def test_on_a_full_disk_the_service_starts_and_one_can_log_in_and_delete(disk, t
         fill(disk / "ballast")
         assert service.api.post("/experiments", json=tiny_spec(seeds=list(range(100)))).status_code == 503
 
-        assert service.api.post(f"{service.url}/login", data={"token": "a secret"}).status_code == 303
+        assert service.api.post(f"{service.url}/login", data={"token": "a long secret"}).status_code == 303
         for path in (f"/runs/{run_id}", "/experiments/1", "/datasets/table"):
             fill(disk / "ballast")
             assert service.api.delete(path).status_code == 204

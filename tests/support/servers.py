@@ -101,15 +101,19 @@ class Redis(Server):
             return False
 
 
-class TlsRedis(Redis):
-    """Its certificate is signed by itself, and valid for 127.0.0.1 alone."""
+def make_certificate(folder):
+    """It and its key. It is signed by itself, and valid for 127.0.0.1 alone."""
+    certificate, key = folder / "certificate.pem", folder / "key.pem"
+    request = [find_program("openssl", package="openssl"), "req", "-x509", "-noenc", "-subj", "/CN=test"]
+    new_key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-keyout", key]
+    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate]
+    subprocess.run([*request, *new_key, *names], check=True, capture_output=True)
+    return certificate, key
 
+
+class TlsRedis(Redis):
     def prepare(self):
-        self.certificate, self.key = self.folder / "certificate.pem", self.folder / "key.pem"
-        request = [find_program("openssl", package="openssl"), "req", "-x509", "-noenc", "-subj", "/CN=test"]
-        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-keyout", self.key]
-        names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", self.certificate]
-        subprocess.run([*request, *key, *names], check=True, capture_output=True)
+        self.certificate, self.key = make_certificate(self.folder)
 
     def command(self):
         files = ["--tls-cert-file", self.certificate, "--tls-key-file", self.key, "--tls-auth-clients", "no"]

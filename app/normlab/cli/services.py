@@ -38,7 +38,7 @@ def serve(
     settings = load_settings(data_dir)
     from normlab.web.serve import serve
 
-    serve(settings, host, port, workers, lambda url: print(f"Dashboard: {url}", flush=True), device)
+    serve(settings, host, port, workers, lambda url: print(way_in(url, settings), flush=True), device)
 
 
 @app.command()
@@ -66,6 +66,18 @@ def doctor() -> None:
     # In a child, since this package never imports torch.
     checked = subprocess.run([sys.executable, "-m", "normlab_workers.process.doctor"], check=False)
     raise typer.Exit(checked.returncode)
+
+
+def way_in(url: str, settings: "Settings") -> str:
+    """The dashboard's address, and how to log in where the service cannot tell who is asking."""
+    from normlab.service.data_folder import token_file, token_of
+
+    if settings.token is not None:
+        return f"Dashboard: {url}"
+    # Anything but a terminal may be a log that other users read.
+    if sys.stdout.isatty():
+        return f"Dashboard: {url}\nIf it asks you to log in, open {url}/login?token={token_of(settings)}"
+    return f"Dashboard: {url}\nIf it asks you to log in, the token is in {token_file(settings)}"
 
 
 def load_settings(data_dir: Path | None) -> "Settings":

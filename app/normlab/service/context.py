@@ -8,6 +8,7 @@ from typing import Self
 from sqlalchemy.exc import DBAPIError
 
 from normlab.errors import CannotStart
+from normlab.service.data_folder import make_private
 from normlab.service.queue.reconciler import Reconciler
 from normlab.service.store.database import Database, describe_outage
 from normlab.service.store.files import Storage
@@ -23,7 +24,8 @@ class Service:
 
     @classmethod
     def open(cls, settings: Settings) -> Self:
-        settings.scratch_dir.mkdir(parents=True, exist_ok=True)
+        make_private(settings)
+        settings.scratch_dir.mkdir(exist_ok=True)
         database, storage = Database.from_settings(settings), Storage.from_settings(settings)
         return cls(settings, database, storage, Reconciler(settings, database, storage))
 

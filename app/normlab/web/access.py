@@ -1,6 +1,8 @@
-"""Who may ask: the holder of the token or, where there is none, programs on this machine."""
+"""Who may ask: the holder of the token and, unless NORMLAB_TOKEN is set, the user who started the service."""
 
 import hmac
+import re
+from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -14,15 +16,28 @@ from normlab.loopback import is_loopback
 from normlab.service.store import logins
 from normlab.service.store.database import OUTAGES, Database
 from normlab.web.problems import outage_response, problem_response
+from normlab.web.proxy import is_relayed, path_prefix, route_path
 
-OPEN_PATHS = frozenset({"/healthz", "/login", "/login.css"})
+OPEN_PATHS = frozenset({"/healthz", "/login", "/login.css", "/logout"})
 READING_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
+
+SEND_THE_TOKEN = "Send the service's NORMLAB_TOKEN in the header `Authorization: Bearer <token>`."
+ONLY_THE_OWNER = (
+    "Only the user who started this service gets in without a token. "
+    "Send the one from normlab.token in its data folder as `Authorization: Bearer <token>`."
+)
 
 
 def login_cookie(request: Request) -> str:
-    """The cookie's name. A browser shares cookies among the ports of a host, so it names the port."""
+    """The cookie's name. A browser shares cookies among the ports of a host, so it names the port and prefix."""
     port = _host_and_port(request)[1]
-    return f"normlab_login_{port}" if port else "normlab_login"
+    return re.sub(r"\W", "_", f"normlab_login{f'_{port}' if port else ''}{path_prefix()}")
+
+
+def claimed_login(request: Request) -> str | None:
+    """The digest of the request's cookie, whether or not that login still holds."""
+    secret = request.cookies.get(login_cookie(request))
+    return None if secret is None else logins.digest_of(secret, request.app.state.token)
 
 
 def login_of(request: Request) -> str | None:
@@ -30,14 +45,18 @@ def login_of(request: Request) -> str | None:
     return getattr(request.state, "login", None)
 
 
-def is_same_secret(given: str, expected: str) -> bool:
-    return hmac.compare_digest(given.encode(errors="replace"), expected.encode())
+def needs_no_login(request: Request) -> bool:
+    return getattr(request.state, "is_owner", False)
+
+
+def is_the_token(request: Request, given: str) -> bool:
+    return hmac.compare_digest(given.strip().encode(errors="replace"), request.app.state.token.encode())
 
 
 class AccessControl:
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
+    def __init__(self, app: ASGIApp, is_owner: Callable[[Scope], bool]) -> None:
         self._app = app
-        self._token = token
+        self._is_owner = is_owner
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -49,30 +68,36 @@ class AccessControl:
     async def _refuse(self, request: Request) -> Response | None:
         if request.method not in READING_METHODS and _comes_from_another_site(request):
             return problem_response(Forbidden("A page from another origin may not change anything here."))
-        if self._token is None:
+        token_is_set = request.app.state.service.settings.token is not None
+        if not token_is_set:
             # A foreign name that resolves to this machine is how a web page reaches a local service.
-            if is_loopback(_host_and_port(request)[0]):
-                return None
-            return problem_response(
-                Forbidden("Use localhost, or set NORMLAB_TOKEN to serve under other names.")
-            )
-        if request.scope["path"] in OPEN_PATHS or await self._admits(request, self._token):
+            if not is_loopback(_host_and_port(request)[0]):
+                return problem_response(
+                    Forbidden("Use localhost, or set NORMLAB_TOKEN to serve under other names.")
+                )
+            # A proxy's connection may be the owner's, but what it carries is anybody's.
+            request.state.is_owner = not is_relayed(request.scope) and self._is_owner(request.scope)
+        path = route_path(request.scope)
+        if needs_no_login(request) or path in OPEN_PATHS or await _has_credentials(request):
             return None
         if request.method == "GET" and "text/html" in request.headers.get("accept", ""):
-            path, query = quote(request.scope["path"]), request.scope["query_string"].decode("latin-1")
-            here = f"{path}?{query}" if query else path
+            query = request.scope["query_string"].decode("latin-1")
+            here = f"{quote(path)}?{query}" if query else quote(path)
             return RedirectResponse(f"/login?{urlencode({'next': here})}", 303)
-        message = "Send the service's NORMLAB_TOKEN in the header `Authorization: Bearer <token>`."
+        message = SEND_THE_TOKEN if token_is_set else ONLY_THE_OWNER
         return problem_response(Unauthorized(message), {"WWW-Authenticate": "Bearer"})
 
-    async def _admits(self, request: Request, token: str) -> bool:
-        scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer":
-            return is_same_secret(credentials.strip(), token)
-        if (secret := request.cookies.get(login_cookie(request))) is None:
-            return False
-        request.state.login = logins.digest_of(secret, token)
-        return await run_in_threadpool(_is_logged_in, request.app.state.service.database, request.state.login)
+
+async def _has_credentials(request: Request) -> bool:
+    scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return is_the_token(request, credentials)
+    login = claimed_login(request)
+    if login is None:
+        return False
+    holds = await run_in_threadpool(_is_logged_in, request.app.state.service.database, login)
+    request.state.login = login if holds else None
+    return holds
 
 
 def _is_logged_in(database: Database, digest: str) -> bool:

@@ -1,14 +1,16 @@
 """Puts the routes, the pages and their guards together."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI
 from fastapi_offline import FastAPIOffline
+from starlette.types import Scope
 
 from normlab.errors import Forbidden, Invalid, Unauthorized, Unavailable
 from normlab.service.context import Service
+from normlab.service.data_folder import token_of
 from normlab.web.access import AccessControl
 from normlab.web.api import (
     checkpoints,
@@ -28,7 +30,9 @@ from normlab.web.api import (
 from normlab.web.api.openapi import complete_openapi
 from normlab.web.body_limit import BodyLimit
 from normlab.web.pages import mount_pages
+from normlab.web.peers import is_from_this_user
 from normlab.web.problems import answer_errors_as_problems, problems
+from normlab.web.proxy import ForwardedAddress
 from normlab.web.turns import create_turns
 from normlab.web.watcher import Watcher
 
@@ -41,7 +45,9 @@ BODY_LIMITS = {
 }
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, is_owner: Callable[[Scope], bool] = is_from_this_user) -> FastAPI:
+    """`is_owner` says whether a connection is that of the user who started the service."""
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         with service.reconciler.running():
@@ -58,6 +64,7 @@ def create_app(service: Service) -> FastAPI:
         separate_input_output_schemas=False,
     )
     app.state.service = service
+    app.state.token = token_of(service.settings)
     app.state.turns = create_turns()
     app.state.watcher = Watcher(service.database)
     app.state.prometheus = operations.create_registry(service.database)
@@ -82,11 +89,11 @@ def create_app(service: Service) -> FastAPI:
     app.include_router(api)
     app.include_router(operations.router)
 
-    token = service.settings.token.get_secret_value() if service.settings.token else None
     answer_errors_as_problems(app)
     mount_pages(app)
-    complete_openapi(app, needs_token=token is not None)
+    complete_openapi(app, needs_token=service.settings.token is not None)
     app.add_middleware(BodyLimit, limits=service.settings, by_path=BODY_LIMITS)
-    app.add_middleware(AccessControl, token=token)
+    app.add_middleware(AccessControl, is_owner=is_owner)
+    app.add_middleware(ForwardedAddress)
     app.add_middleware(operations.RequestTimer, registry=app.state.prometheus)
     return app

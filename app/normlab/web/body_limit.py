@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from normlab.limits import Limits, setting_name
+from normlab.web.proxy import route_path
 
 
 class BodyLimit:
@@ -21,7 +22,8 @@ class BodyLimit:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
 
-        matching = (name for pattern, name in self._by_path.items() if re.fullmatch(pattern, scope["path"]))
+        path = route_path(scope)
+        matching = (name for pattern, name in self._by_path.items() if re.fullmatch(pattern, path))
         name = next(matching, "max_spec_bytes")
         limit = getattr(self._limits, name)
         received = 0

@@ -31,6 +31,7 @@ def migrate(settings: Settings) -> None:
             reserve.spend_on(lambda: schema.upgrade(service.database))
         else:
             schema.upgrade(service.database)
+        service.storage.create()
         install_builtin(service.database, service.storage)
     service.database.close()
 
@@ -54,18 +55,23 @@ def serve(
     with _listen(host, port) as listener:
         migrate(settings)
         service = Service.open(settings)
-        if reserve := service.database.reserve:
-            with starting():
+        with starting():
+            server = _Server(create_app(service), _address(listener), on_ready)
+            if reserve := service.database.reserve:
                 schema.require_current(service.database)  # Opens it, before the reserve takes the last space.
                 reserve.create()
-        server = _Server(create_app(service), _address(listener), on_ready)
         with local_workers(service, workers, device, server.stop):
             server.run([listener])
 
 
 class _Server(uvicorn.Server):
     def __init__(self, app: FastAPI, address: str, on_ready: Callable[[str], None] | None) -> None:
-        super().__init__(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=3))
+        # With `proxy_headers`, any local user could name another's connection as their own.
+        super().__init__(
+            uvicorn.Config(
+                app, log_config=None, access_log=False, proxy_headers=False, timeout_graceful_shutdown=3
+            )
+        )
         self._watcher: Watcher = app.state.watcher
         self._address = address
         self._on_ready = on_ready

@@ -35,7 +35,7 @@ class Database:
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
         if settings.database_url is None:
-            settings.data_dir.mkdir(parents=True, exist_ok=True)
+            settings.data_dir.mkdir(0o700, parents=True, exist_ok=True)
             return cls(URL.create("sqlite", database=str(settings.data_dir / "normlab.sqlite")))
         try:
             url = make_url(settings.database_url.get_secret_value())

@@ -80,6 +80,11 @@ class Storage:
     def from_settings(cls, settings: Settings) -> Self:
         return cls(settings.storage_url or str(settings.data_dir / "files"), settings.data_dir / "cache")
 
+    def create(self) -> None:
+        """A new folder is its owner's alone. One that exists keeps the permissions that it was given."""
+        if self._is_local:
+            Path(self._root).mkdir(0o700, parents=True, exist_ok=True)
+
     def require_writable(self, folder: str) -> None:
         """A backup that root has copied back can be read, but every run would fail at its first save."""
         path = Path(self._path(folder))

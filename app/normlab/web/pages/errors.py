@@ -10,6 +10,7 @@ from normlab.answers import Problem
 from normlab.errors import NotFound
 from normlab.web.pages.rendering import render
 from normlab.web.problems import MEDIA_TYPE, problem_response
+from normlab.web.proxy import route_path
 
 Handler = Callable[[Request, Exception], Awaitable[Response]]
 
@@ -39,4 +40,5 @@ def _names_no_page(error: Exception) -> bool:
 
 
 def _wants_a_page(request: Request) -> bool:
-    return "text/html" in request.headers.get("accept", "") and not request.url.path.startswith("/api/")
+    is_for_api = route_path(request.scope).startswith("/api/")
+    return "text/html" in request.headers.get("accept", "") and not is_for_api

@@ -15,6 +15,7 @@ from normlab.records import Record
 from normlab.service.store.statistics import list_layers
 from normlab.service.store.tables import LayerSnapshot, Run
 from normlab.web.pages.styles import Style, numbered_style, run_style
+from normlab.web.proxy import path_prefix
 
 
 class LayerChart(Record):
@@ -79,7 +80,7 @@ def layer_view(session: Session, run: Run, wanted: str | None) -> LayerView | No
     if shown.layer in levels:
         recorded |= {"true_mean", "true_var"}
     address = {
-        "source": f"/api/v1/runs/{run.id}/statistics/{quote(shown.layer, safe='')}",
+        "source": f"{path_prefix()}/api/v1/runs/{run.id}/statistics/{quote(shown.layer, safe='')}",
         "revision": f"{newest.step} {run.status}",
     }
     charts = [

@@ -8,10 +8,12 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Form, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
+from normlab.service.context import Service
 from normlab.service.store import logins
-from normlab.web.access import is_same_secret, login_cookie, login_of
+from normlab.web.access import claimed_login, is_the_token, login_cookie, needs_no_login
 from normlab.web.dependencies import CurrentService
 from normlab.web.pages.rendering import render
+from normlab.web.proxy import path_prefix
 
 router = APIRouter()
 
@@ -24,13 +26,17 @@ Destination = Annotated[str, Query(alias="next")]
 @dataclass(frozen=True)
 class LoginPage:
     refused: bool
+    token_is_set: bool
 
 
 @router.get("/login")
-def show_login(request: Request, service: CurrentService, destination: Destination = "/") -> Response:
-    if service.settings.token is None:
-        return _go_to(destination)
-    return render(request, "login.html", LoginPage(refused=False))
+def show_login(
+    request: Request, service: CurrentService, token: str | None = None, destination: Destination = "/"
+) -> Response:
+    """With `token`, it is the link that `normlab serve` prints."""
+    if token is not None or needs_no_login(request):
+        return log_in(request, service, token or "", destination)
+    return _form(request, service, refused=False)
 
 
 @router.post("/login")
@@ -41,13 +47,12 @@ def log_in(
     destination: Destination = "/",
 ) -> Response:
     response = _go_to(destination)
-    if service.settings.token is None:
+    if needs_no_login(request):
         return response
-    expected = service.settings.token.get_secret_value()
-    if not is_same_secret(token.strip(), expected):
-        return render(request, "login.html", LoginPage(refused=True), status=403)
+    if not is_the_token(request, token):
+        return _form(request, service, refused=True)
     secret = secrets.token_urlsafe(32)
-    digest = logins.digest_of(secret, expected)
+    digest = logins.digest_of(secret, request.app.state.token)
     service.database.write_even_if_full(lambda session: logins.begin(session, digest))
     response.set_cookie(login_cookie(request), secret, logins.LOGIN_SECONDS, **_cookie_flags(request))
     return response
@@ -55,11 +60,16 @@ def log_in(
 
 @router.post("/logout")
 def log_out(request: Request, service: CurrentService) -> Response:
-    if login := login_of(request):
+    if login := claimed_login(request):
         service.database.write_even_if_full(lambda session: logins.end(session, login))
     response = _go_to("/login")
     response.delete_cookie(login_cookie(request), **_cookie_flags(request))
     return response
+
+
+def _form(request: Request, service: Service, *, refused: bool) -> Response:
+    page = LoginPage(refused, token_is_set=service.settings.token is not None)
+    return render(request, "login.html", page, status=403 if refused else 200)
 
 
 def _go_to(path: str) -> Response:
@@ -69,4 +79,4 @@ def _go_to(path: str) -> Response:
 def _cookie_flags(request: Request) -> dict[str, Any]:
     # Behind a proxy that ends TLS, only the browser's Origin says that the page came over https.
     secure = request.url.scheme == "https" or request.headers.get("origin", "").startswith("https:")
-    return {"httponly": True, "samesite": "lax", "secure": secure}
+    return {"path": f"{path_prefix()}/", "httponly": True, "samesite": "lax", "secure": secure}

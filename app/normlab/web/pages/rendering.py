@@ -1,6 +1,5 @@
 """Turns a page's context into a response, with the headers that every page carries."""
 
-from contextvars import ContextVar
 from urllib.parse import urlencode
 
 from fastapi import Request
@@ -12,8 +11,10 @@ from normlab.metrics import metrics_in
 from normlab.spec import label_point, label_value
 from normlab.spec.writing import to_yaml
 from normlab.text import counted, show_bytes
+from normlab.web.access import login_of
 from normlab.web.pages import formats, styles
 from normlab.web.pages.assets import STYLE_SHEETS
+from normlab.web.proxy import path_prefix
 
 THEME_COOKIE = "normlab_theme"
 MOST_COMPARED = 50
@@ -31,23 +32,19 @@ HEADERS = {
 }
 
 
-_root_path: ContextVar[str] = ContextVar("root_path", default="")
-
-
 class _Root:
     """The path prefix under which a proxy serves this request. A global, so that macros see it too."""
 
     def __str__(self) -> str:
-        return _root_path.get()
+        return path_prefix()
 
 
 def render(request: Request, template: str, page: object = None, status: int = 200) -> HTMLResponse:
-    _root_path.set(request.scope.get("root_path", ""))
     html = _templates.get_template(template).render(
         page=page,
         request=request,
         theme=request.cookies.get(THEME_COOKIE),
-        has_login=request.app.state.service.settings.token is not None,
+        has_login=login_of(request) is not None,
     )
     return HTMLResponse(html, status, HEADERS)
 

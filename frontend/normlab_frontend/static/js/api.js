@@ -1,5 +1,6 @@
 // Requests to the service. A failure becomes an Error whose message is fit to show.
 
+import { root } from "./root.js";
 import { forget, randomId, recall, remember } from "./session.js";
 
 export class Unreachable extends Error {
@@ -60,5 +61,5 @@ export async function getJson(address) {
 
 // Where to go after submitting: a lone run has more to show than its experiment.
 export function pageOf(experiment) {
-  return experiment.runs.length === 1 ? `/runs/${experiment.runs[0].id}` : `/experiments/${experiment.id}`;
+  return experiment.runs.length === 1 ? `${root}/runs/${experiment.runs[0].id}` : `${root}/experiments/${experiment.id}`;
 }

@@ -1,5 +1,7 @@
 // Small controls that need no server: the theme, and copying code.
 
+import { root } from "./root.js";
+
 const YEAR_SECONDS = 365 * 24 * 3600;
 const COPIED_MS = 1500;
 
@@ -12,7 +14,7 @@ document.querySelector("#theme").addEventListener("click", () => {
   const isDark = dataset.theme ? dataset.theme === "dark" : systemIsDark.matches;
   dataset.theme = isDark ? "light" : "dark";
   // In a cookie, so that the next page arrives in this theme and does not flash.
-  document.cookie = `normlab_theme=${dataset.theme}; path=/; max-age=${YEAR_SECONDS}; samesite=lax`;
+  document.cookie = `normlab_theme=${dataset.theme}; path=${root}/; max-age=${YEAR_SECONDS}; samesite=lax`;
   announceTheme();
 });
 

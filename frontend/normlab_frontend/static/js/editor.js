@@ -3,6 +3,7 @@
 import { pageOf, request, requestOnce } from "./api.js";
 import { clearFailure, showFailure } from "./failures.js";
 import { morph } from "./morph.js";
+import { root } from "./root.js";
 import { randomId, recall, remember } from "./session.js";
 
 const TYPING_PAUSE_MS = 250;
@@ -37,7 +38,7 @@ async function ask(method, address, body, show) {
 
 function writeSpec() {
   const choices = new URLSearchParams(new FormData(form));
-  return ask("GET", `/experiments/new/spec?${choices}`, undefined, (text) => {
+  return ask("GET", `${root}/experiments/new/spec?${choices}`, undefined, (text) => {
     editor.value = text;
     saveDraft();
     return checkSpec();
@@ -45,7 +46,7 @@ function writeSpec() {
 }
 
 function checkSpec() {
-  return ask("POST", "/experiments/new/preview", editor.value, (html) => {
+  return ask("POST", `${root}/experiments/new/preview`, editor.value, (html) => {
     morph(preview.firstElementChild, new DOMParser().parseFromString(html, "text/html").body.firstChild);
     numberLines();
   });
@@ -132,7 +133,7 @@ submit.addEventListener("click", async ({ detail: clicks }) => {
     await (fields.disabled ? checkSpec() : writeSpec());
     const fault = preview.querySelector("[data-tone=error]");
     if (fault) return fault.focus();
-    const answer = await requestOnce("POST", "/api/v1/experiments", editor.value);
+    const answer = await requestOnce("POST", `${root}/api/v1/experiments`, editor.value);
     location.assign(pageOf(await answer.json()));
   } catch (error) {
     showFailure(error);

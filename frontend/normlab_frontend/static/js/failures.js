@@ -2,6 +2,7 @@
 
 import { request, Unreachable } from "./api.js";
 import { html } from "./elements.js";
+import { root } from "./root.js";
 
 const RETRY_MS = 1000;
 
@@ -11,7 +12,7 @@ const shown = new WeakMap();
 export function showFailure(error, place = toast) {
   place.replaceChildren(error.message);
   shown.set(place, error);
-  if (error.status === 401) place.append(" ", html("a", { href: "/login", target: "_blank" }, "log in again in a new tab"), ".");
+  if (error.status === 401) place.append(" ", html("a", { href: `${root}/login`, target: "_blank" }, "log in again in a new tab"), ".");
   if (error instanceof Unreachable) clearAfterOutage(error, place);
 }
 
@@ -23,7 +24,7 @@ export function clearFailure(place = toast) {
 async function clearAfterOutage(error, place) {
   while (shown.get(place) === error) {
     await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
-    const isBack = await request("GET", "/healthz").catch(() => false);
+    const isBack = await request("GET", `${root}/healthz`).catch(() => false);
     if (isBack && shown.get(place) === error) showFailure(new Error("The service is back. Try again."), place);
   }
 }

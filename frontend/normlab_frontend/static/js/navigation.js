@@ -1,12 +1,13 @@
 // Filters, tabs and sorting live in the address. Changing one morphs the page instead of loading it.
 
 import { refresh } from "./refresh.js";
+import { root } from "./root.js";
 import { recall, remember } from "./session.js";
 
 const TYPING_PAUSE_MS = 200;
 
 // A run is opened from either of the first two.
-const LISTS = { "/": "work", "/runs": "work", "/datasets": "datasets", "/models": "models" };
+const LISTS = { [`${root}/`]: "work", [`${root}/runs`]: "work", [`${root}/datasets`]: "datasets", [`${root}/models`]: "models" };
 
 let typing;
 

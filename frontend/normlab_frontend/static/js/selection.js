@@ -1,6 +1,7 @@
 // The runs that are ticked for a comparison. They stay ticked from page to page, and under any filter.
 // The boxes arrive disabled, since a tick before this script has run would be lost.
 
+import { root } from "./root.js";
 import { recall, remember } from "./session.js";
 
 const NAME = "selected runs";
@@ -41,7 +42,7 @@ document.addEventListener("change", ({ target }) => {
 
 document.addEventListener("click", ({ target }) => {
   if (target.matches("[data-clears]")) select([]);
-  if (target.matches("[data-compares]")) location.assign(`/compare?run=${recall(NAME).join("&run=")}`);
+  if (target.matches("[data-compares]")) location.assign(`${root}/compare?run=${recall(NAME).join("&run=")}`);
 });
 
 document.addEventListener("refreshed", showSelection);

@@ -3,6 +3,7 @@
 import { upload } from "./api.js";
 import { html } from "./elements.js";
 import { clearFailure, showFailure } from "./failures.js";
+import { root } from "./root.js";
 
 const form = document.querySelector("#upload");
 const { file, name } = form.elements;
@@ -98,8 +99,8 @@ form.addEventListener("submit", async (event) => {
   setBusy(true);
   try {
     await requireUnchanged();
-    const added = await upload(`/api/v1/${adds}`, filledFields(), showProgress);
-    location.assign(`/${adds}/${encodeURIComponent(added.name)}`);
+    const added = await upload(`${root}/api/v1/${adds}`, filledFields(), showProgress);
+    location.assign(`${root}/${adds}/${encodeURIComponent(added.name)}`);
   } catch (error) {
     setBusy(false);
     showRefusal(error);
