@@ -29,7 +29,7 @@ ONLY_THE_OWNER = (
 
 
 def login_cookie(request: Request) -> str:
-    """The cookie's name. A browser shares cookies among the ports of a host, so it names the port and prefix."""
+    """The cookie's name. A browser shares cookies within a host, so it names the port and the prefix."""
     port = _host_and_port(request)[1]
     return re.sub(r"\W", "_", f"normlab_login{f'_{port}' if port else ''}{path_prefix()}")
 
