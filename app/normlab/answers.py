@@ -121,7 +121,7 @@ class Run(FromRow):
     """Such as `cpu` or `cuda:0`. Several ranks' GPUs are joined by commas."""
     threads: int | None
     memory_bytes: int | None = None
-    """An estimate of its peak, apart from what a GPU holds. Null for tracked runs and for those of 0.1.0."""
+    """An estimate of its peak, apart from what a GPU holds. Null where none was made, as for a tracked run."""
     backend: Backend | None
     """What really ran the project's layers. Null where the network has none."""
     versions: dict[str, str] | None
@@ -159,7 +159,7 @@ class Run(FromRow):
             **flatten(self.parameters, "parameters."),
             **flatten(self.tuned or {}, "tuned."),
             "tags": ", ".join(self.tags),
-            **(flatten(self.results.model_dump()) if self.results else {}),
+            **(flatten(self.results.model_dump(exclude_none=True)) if self.results else {}),
             **_fields(self, "step", "total_steps", "experiment_id", "kind", "dataset", "device", "backend"),
             "error": self.error.message if self.error else None,
             "missing": " ".join(self.missing),

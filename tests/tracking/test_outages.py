@@ -7,10 +7,12 @@ import subprocess
 import sys
 
 import pytest
+from torch import nn
 
 from normlab import Client
 from normlab.tracking import TrackingWarning, outbox, track
 from tests.support.live import LiveService
+from tests.support.nginx import BareNginx
 from tests.support.programs import free_port
 from tests.support.waiting import eventually
 from tests.tracking.conftest import Loop, Net
@@ -90,6 +92,35 @@ def test_series_past_the_limit_hold_back_neither_the_others_nor_the_score(client
     assert "NORMLAB_MAX_SERIES_PER_RUN" in normlab("sync", status=1).err
     (kept,) = (json.loads(path.read_text())["series"] for path in spools.glob("*/*.jsonl"))
     assert {name: series["values"] for name, series in kept.items()} == {"20": [1, 2, 3], "21": [1, 2, 3, 4]}
+
+
+class FullDisk(BareNginx):
+    """It answers for weights as a service with a full disk does."""
+
+    def server_block(self):
+        problem = json.dumps({"title": "Unavailable", "status": 503, "detail": "The disk is full."})
+        weights = f"client_max_body_size 0; location ~ /checkpoints/ {{ return 503 '{problem}'; }}"
+        return super().server_block().replace("location /", f"{weights} location /")
+
+
+@pytest.mark.parametrize(
+    ("proxy", "cause"), [(BareNginx, "client_max_body_size"), (FullDisk, "disk is full")]
+)
+def test_weights_that_cannot_be_stored_hold_back_nothing(client, name, normlab, monkeypatch, proxy, cause):
+    monkeypatch.setattr(outbox, "SEND_SECONDS", 0.05)
+    with proxy(client.url) as nginx, track(nn.Linear(1000, 1000), name, url=nginx.url) as run:
+        run.save()
+        eventually(lambda: client.run(run.id).missing, "a note of what is missing")
+        run.log({"a": 1}, step=1)
+        eventually(lambda: client.run(run.id).step == 1, "the curve")
+        run.save()
+
+    stored = client.run(run.id)
+    assert stored.status == "succeeded"
+    assert stored.missing[0].startswith("The weights `last` of step 1 were not stored.")
+    assert cause in stored.missing[0]
+    normlab("sync")
+    assert (client.run(run.id).missing, client.checkpoints(run.id)[0].step) == ([], 1)
 
 
 def test_a_deleted_run_costs_its_script_no_wait_and_is_not_brought_back(

@@ -136,11 +136,12 @@ def test_a_diagnosis_is_that_of_its_own_step(client, name, trains_on, step, heal
     loop = Loop()
     with track(loop.model, name) as run:
         loop.train(run, 20)
-        loop.model.body[1].running_mean.add_(10)
+        then = loop.model.body[1].running_mean.add_(10).tolist()
         run.diagnose([batch() for _ in range(10)])
         loop.train(run, 5) if trains_on else run.log({"test/accuracy": 0.5}, step=25)
 
     assert (client.diagnosis(run.id).step, client.run(run.id).health) == (step, health)
+    assert client.statistics(run.id, "body.1").diagnosed_mean == then
     assert run.findings == []
 
 

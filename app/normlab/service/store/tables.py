@@ -24,6 +24,7 @@ from normlab.metrics import ACCURACY, Metric
 from normlab.records import (
     Backend,
     CheckpointRef,
+    ConfusionMatrix,
     DeviceReport,
     Evaluation,
     InterruptionCause,
@@ -35,7 +36,6 @@ from normlab.records import (
     RunError,
     RunKind,
     Scores,
-    SparseConfusionMatrix,
     Status,
     StopRequest,
     StoredFile,
@@ -255,7 +255,7 @@ class Run(Job):
     wanted_device: Mapped[str]
     ranks: Mapped[int]
     threads: Mapped[int | None]
-    # Estimates, on the CPU and beside GPUs. 0 for runs of release 0.1.0, which made none.
+    # Estimates, on the CPU and beside GPUs. 0 where none was made.
     cpu_memory_bytes: Mapped[int] = mapped_column(default=0, server_default="0")
     gpu_host_memory_bytes: Mapped[int] = mapped_column(default=0, server_default="0")
     trials_awaited: Mapped[int] = mapped_column(default=0, server_default="0")
@@ -301,8 +301,8 @@ class Run(Job):
     error: Mapped[RunError | None] = mapped_column(Serialized(RunError))
     parameters: Mapped[dict[str, Any]]
     spec: Mapped[dict[str, Any]]
-    confusion_matrix: Mapped[SparseConfusionMatrix | None] = mapped_column(
-        Serialized(SparseConfusionMatrix), deferred=True
+    confusion_matrix: Mapped[ConfusionMatrix | None] = mapped_column(
+        Serialized(ConfusionMatrix), deferred=True
     )
     measurements: Mapped[Measurements | None] = mapped_column(Serialized(Measurements), deferred=True)
     evaluation: Mapped[Evaluation | None] = mapped_column(Serialized(Evaluation), deferred=True)
@@ -332,7 +332,7 @@ class Run(Job):
 
     @property
     def duration_seconds(self) -> float | None:
-        """Unknown if it was interrupted under release 0.1.0, which did not note when it went on."""
+        """Unknown if it was interrupted, and there is no note of when it went on."""
         if self.started_at is None or self.finished_at is None:
             return None
         if any(each.resumed_from_step is not None and each.resumed_at is None for each in self.interruptions):
