@@ -121,7 +121,7 @@ class Run(FromRow):
     """Such as `cpu` or `cuda:0`. Several ranks' GPUs are joined by commas."""
     threads: int | None
     memory_bytes: int | None = None
-    """An estimate of its peak, apart from what a GPU holds. Null where none was made, as for a tracked run."""
+    """An estimate of its peak, apart from what a GPU holds. Null where none was made."""
     backend: Backend | None
     """What really ran the project's layers. Null where the network has none."""
     versions: dict[str, str] | None
