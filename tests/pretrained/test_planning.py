@@ -81,6 +81,7 @@ def test_the_planned_shapes_and_parameters_are_those_of_timms_module(name, size)
         ({"pretrained": "test_resnet"}, "rgba", "network.pretrained", "4 channels"),
         ({"pretrained": "test_resnet", "preset": "mlp"}, "digits", "network", "give either"),
         ({"pretrained": "test_vit", "image_size": 100}, "digits", "network.image_size", "that fits is 96"),
+        ({"preset": "mlp", "image_size": 32}, "table", "network.image_size", "needs images"),
         ({"pretrained": "test_resnet", "freeze": ["layr1"]}, "digits", "network.freeze.0", "mean 'layer1'"),
         (
             {"pretrained": "test_resnet", "freeze": ["backbone", "fc"]},

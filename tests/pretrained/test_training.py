@@ -24,7 +24,7 @@ from tests.support.fake_gpu import fake_gpu
 from tests.support.models import stand_in, traced
 from tests.training.runs import assert_same_run, run_here, statistics_at, stop_when
 
-RESNET = {"pretrained": "test_resnet", "image_size": 32}
+RESNET = {"pretrained": "test_resnet", "image_size": 32, "norm": "batch_norm"}
 VIT = {"pretrained": "test_vit", "image_size": 32}
 START = {"start_from": {"run": 1}}
 AUGMENTED = {
