@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 from normlab.errors import Fault, Invalid
 from normlab.pretrained.description import ModelOptions
 from normlab.pretrained.weights import count_misfits
+from normlab.settings import environment_without_secrets
 from normlab.spec.architecture import Architecture
 
 _ONE_AT_A_TIME = threading.Lock()
@@ -27,6 +28,7 @@ def trace_in_child(options: ModelOptions) -> Architecture:
             [sys.executable, "-P", "-m", "normlab.pretrained.tracing"],
             input=options.model_dump_json().encode(),
             stdout=subprocess.PIPE,
+            env=environment_without_secrets(),
             check=True,
         )
     if isinstance(outcome := OUTCOME.validate_json(child.stdout), list):
@@ -48,6 +50,7 @@ def in_timm_layout(path: Path, architecture: Architecture) -> Iterator[Path]:
                 [sys.executable, "-P", "-m", "normlab.pretrained.converting", path, converted],
                 input=architecture.model_dump_json().encode(),
                 capture_output=True,
+                env=environment_without_secrets(),
                 check=False,
             )
         yield converted if not child.returncode and count_misfits(converted, architecture) < misfits else path
