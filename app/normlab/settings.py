@@ -46,6 +46,8 @@ class Settings(BaseSettings, Limits):
     """The most runs, or stacks of runs, that a worker trains at once on the CPU. Each takes a process."""
     worker_backend: Literal["auto", "reference"] = "auto"
     """`reference` makes a worker train on PyTorch's operators, and never run normlab's kernels."""
+    cache_bytes: PositiveInt = 20_000_000_000
+    """The datasets and models from S3 that a machine keeps on its disk. Those in use always stay."""
     prediction_hours: float = Field(default=24, gt=0, le=87_600)
     """How long a prediction and its result are kept once it has finished."""
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"

@@ -16,7 +16,7 @@ from normlab.loopback import is_loopback
 from normlab.service.context import Service, starting
 from normlab.service.datasets import install_builtin
 from normlab.service.logging_setup import configure_logging
-from normlab.service.store import schema
+from normlab.service.store import compaction, schema
 from normlab.settings import DeviceChoice, Settings
 from normlab.web.app import create_app
 from normlab.web.local_workers import local_workers
@@ -31,6 +31,7 @@ def migrate(settings: Settings) -> None:
             reserve.spend_on(lambda: schema.upgrade(service.database))
         else:
             schema.upgrade(service.database)
+        compaction.enable(service.database)
         service.storage.create()
         install_builtin(service.database, service.storage)
     service.database.close()

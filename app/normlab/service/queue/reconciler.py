@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from normlab.service.queue import leases
 from normlab.service.queue.claims import any_waits
 from normlab.service.scratch import remove_orphans
-from normlab.service.store import checkpoints, discards, predictions
+from normlab.service.store import cache, checkpoints, compaction, discards, predictions
 from normlab.service.store.database import OUTAGES, Database, describe_outage
 from normlab.service.store.files import Storage
 from normlab.settings import Settings
@@ -86,6 +86,8 @@ class Reconciler:
                 remove_orphans(self._settings.scratch_dir)
                 predictions.discard_expired(self._database)
                 discards.remove_due(self._database, self._storage)
+                cache.trim(self._database, self._storage, self._settings.cache_bytes)
+                compaction.shrink(self._database)
                 if self._database.reserve:
                     self._database.reserve.refill()
             except Exception as error:  # Whatever is down will be tried again.

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 # What a restart, a lost connection, a held lock or a full disk raises: the same work may succeed later.
 OUTAGES = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
+LONGEST_IDLE_LOG_BYTES = 8 * 2**20
 
 
 class Database:
@@ -79,6 +80,8 @@ def _open_sqlite(url: URL) -> Engine:
         # Some builds overwrite whatever is deleted, and a deletion then needs as much space as it frees.
         for pragma in ("journal_mode=WAL", "synchronous=NORMAL", "foreign_keys=ON", "secure_delete=FAST"):
             connection.execute(f"PRAGMA {pragma}")
+        # The log would otherwise keep the size of the largest transaction.
+        connection.execute(f"PRAGMA journal_size_limit={LONGEST_IDLE_LOG_BYTES}")
 
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:

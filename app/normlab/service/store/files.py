@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -59,6 +60,13 @@ def _outages_as_unavailable() -> Iterator[None]:
         ):
             raise Unavailable(f"The storage cannot be reached: {error}") from error
         raise
+
+
+@dataclass(frozen=True)
+class CachedCopy:
+    folder: str
+    size: int
+    used_at: float
 
 
 class Storage:
@@ -125,7 +133,7 @@ class Storage:
         return _describe(target / file.name) == file
 
     def local(self, folder: str) -> Path:
-        """The folder on this machine, to be read only. A remote one is downloaded once and kept."""
+        """The folder on this machine, to be read only. A remote one is downloaded into the cache."""
         if self._is_local:
             return Path(self._path(folder))
         cached = self._cache / folder
@@ -137,7 +145,19 @@ class Storage:
                 self.get(folder, download)
                 with suppress(OSError):  # Another process has cached it meanwhile.
                     download.rename(cached)
+        os.utime(cached)
         return cached
+
+    def cached_copies(self) -> list[CachedCopy]:
+        if self._is_local:  # Then a folder of this name is not the service's.
+            return []
+        copies = []
+        for path in self._cache.glob("*/*"):
+            with suppress(FileNotFoundError, NotADirectoryError):  # Another process drops copies too.
+                if path.parent.name != "partial":
+                    size = sum(file.stat().st_size for file in path.iterdir())
+                    copies.append(CachedCopy(f"{path.parent.name}/{path.name}", size, path.stat().st_mtime))
+        return copies
 
     def drop_cached(self, folder: str) -> bool:
         """Whether `local` gives a copy, which it will now download anew."""
