@@ -11,7 +11,8 @@ from torch.autograd import forward_ad
 
 def is_exporting() -> bool:
     """Whether the layers are being recorded as stock operators, to run without this package."""
-    return torch.compiler.is_exporting() or torch._C._get_tracing_state() is not None
+    # In PyTorch 2.11, torch.compile takes `torch.compiler.is_exporting()` to be true, whatever its flag says.
+    return torch.compiler._is_exporting_flag or torch._C._get_tracing_state() is not None
 
 
 def is_transforming() -> bool:
