@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # They also start many, which would each compile the source again if bytecode were not kept.
 PYTEST := OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-slow test-images lint
+.PHONY: demo test test-slow test-images lint gpu-wheels
 
 demo: .venv/installed
 	$(BIN)/normlab demo
@@ -19,6 +19,10 @@ test-slow: .venv/installed-dev
 # Not a part of CI: it downloads gigabytes. CI=true makes a missing program a failure instead of a skip.
 test-images: .venv/installed-dev
 	CI=true BUILD_ARGS="$(BUILD_ARGS)" $(BIN)/pytest --capture no tests/cluster/built_images.py
+
+# For `benchmarks.gpu_check` on an offline machine: make gpu-wheels GPU_PYTHON=3.12. It needs only pip.
+gpu-wheels:
+	$(PYTHON) -m benchmarks.gpu_wheels --python $(GPU_PYTHON) --without $(WITHOUT) $(WHEEL_ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

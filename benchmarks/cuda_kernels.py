@@ -121,12 +121,13 @@ def measure(case: Case, device: torch.device, compiler: str) -> dict[str, float]
 def report(
     cases: list[Case], device: torch.device, compiler: str = "inductor", seconds: float = math.inf
 ) -> None:
-    deadline = time.monotonic() + seconds
+    deadline, untimed = time.monotonic() + seconds, 0
     print("| Forward and backward | Ours, µs | Eager ÷ ours | Compiled ÷ ours | Passes at a copy's speed |")
     print("| --- | --- | --- | --- | --- |")
     for case in cases:
         if time.monotonic() > deadline:
             print(f"| {case} | out of time | | | |")
+            untimed += 1
             continue
         times = measure(case, device, compiler)
         ours = times["ours"]
@@ -134,6 +135,8 @@ def report(
             f"{times['eager'] / ours:.2f} | {times['compiled'] / ours:.2f} | {2 * ours / times['copy']:.1f}"
         )
         print(f"| {case} | {ours * 1e6:.0f} | {ratios} |", flush=True)
+    if untimed:
+        raise SystemExit(f"There was no time for {untimed} of the {len(cases)} cases.")
 
 
 def tiny(case: Case) -> Case:

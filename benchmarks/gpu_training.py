@@ -8,6 +8,8 @@ Each trains twice, and the second time counts. The plain loop has its data on th
 """
 
 import argparse
+import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -47,12 +49,14 @@ def enlarged_digits() -> tuple[np.ndarray, np.ndarray]:
 def serving(folder: Path, device: str) -> Iterator[Client]:
     options = ["--port", "0", "--data-dir", str(folder), "--device", device]
     command = [sys.executable, "-c", "from normlab.cli import main; main()", "serve", *options]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+    token = secrets.token_hex()  # A sandbox's kernel may not tell the service who connects.
+    environment = os.environ | {"NORMLAB_TOKEN": token}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
         try:
             assert server.stdout is not None
             if not (url := server.stdout.readline().removeprefix("Dashboard:").strip()):
                 sys.exit("normlab serve did not start.")
-            with Client(url) as client:
+            with Client(url, token) as client:
                 yield client
         finally:
             server.terminate()

@@ -1,20 +1,18 @@
 """The commands for a machine with a GPU, as far as they run without one."""
 
-import os
 import re
-import subprocess
 import sys
+import zipfile
 
 import pytest
 import torch
 
-from benchmarks import cuda_kernels, gpu_check
+from benchmarks import cuda_kernels, gpu_check, gpu_wheels
 from normlab_kernels import use_backend
 from tests.kernels.cuda.emulator import Emulator
 from tests.kernels.cuda.plans import emulated
 
 CPU = torch.device("cpu")
-SERVICE_DEPENDENCIES = ["normlab", "fastapi", "pydantic", "sqlalchemy", "celery", "safetensors", "sklearn"]
 
 
 class Ticking(torch.nn.Module):
@@ -81,21 +79,48 @@ def test_ours_is_the_cuda_kernels_forward_and_backward(case, monkeypatch):
     assert counts == {"eager": 0, "compiled": 0, "copy": 0}
 
 
-@pytest.mark.parametrize("failing", ["self-check", "tests", "training", "benchmark"])
-def test_any_failed_step_fails_the_check_by_name(monkeypatch, failing):
-    steps = {"pytest": "tests", "benchmarks.cuda_kernels": "benchmark"}
-    monkeypatch.setattr(sys, "argv", ["gpu_check", "--rehearse"])
-    monkeypatch.setattr(gpu_check, "prepare", lambda rehearse: failing != "self-check")
-    monkeypatch.setattr(gpu_check, "train_through_service", lambda rehearse: failing != "training")
-    monkeypatch.setattr(gpu_check, "run_module", lambda module, *_, **__: failing != steps[module])
-    with pytest.raises(SystemExit, match=f"^\nFailed: {failing}$"):
+def outcomes(monkeypatch, capture, *arguments):
+    """The check's exit status, its word for each step, and all that it printed."""
+    monkeypatch.setattr(sys, "argv", ["gpu_check", *map(str, arguments)])
+    with pytest.raises(SystemExit) as ending:
         gpu_check.main()
+    printed = "".join(capture.readouterr())
+    return (
+        ending.value.code,
+        {step: re.search(f"\n{step}: (.*)", printed)[1] for step in gpu_check.STEPS},
+        printed,
+    )
 
 
-def test_a_step_that_fails_or_overruns_has_not_passed():
-    assert gpu_check.run_module("timeit", "-n1", "pass", seconds=60)
-    assert not gpu_check.run_module("timeit", "-n1", "1 / 0", seconds=60)
-    assert not gpu_check.run_module("timeit", "-n1", "import time; time.sleep(60)", seconds=0.1)
+@pytest.mark.parametrize("failing", gpu_check.STEPS)
+def test_any_failed_step_fails_the_check_by_name(monkeypatch, capsys, failing):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(gpu_check, "arguments_of", lambda step, *_: ["-Sc", f"assert {step != failing}"])
+    status, steps, _ = outcomes(monkeypatch, capsys)
+    assert (status, steps) == (1, dict.fromkeys(gpu_check.STEPS, "passed") | {failing: "FAILED"})
+
+
+def test_a_step_that_overruns_has_not_passed(tmp_path):
+    assert not gpu_check.run_python(["-c", "import time; time.sleep(60)"], 0.1, tmp_path)
+
+
+def test_a_step_that_is_left_out_has_not_passed_and_wheels_serve_the_others(monkeypatch, capsys, tmp_path):
+    with zipfile.ZipFile(tmp_path / "packed-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("packed.py", "")
+        wheel.writestr("packed-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: packed\nVersion: 1\n")
+        wheel.writestr("packed-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr("packed-1.dist-info/RECORD", "")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(gpu_check, "arguments_of", lambda *_: ["-c", "import packed"])
+    status, steps, _ = outcomes(monkeypatch, capsys, "--only", "tests", "--wheels", tmp_path)
+    assert (status, steps) == (0, dict.fromkeys(gpu_check.STEPS, "not run") | {"tests": "passed"})
+
+
+@pytest.mark.parametrize("requirement", ["no-such.package>=1", "pytest>=9999"])
+def test_a_package_that_is_missing_or_too_old_is_named(monkeypatch, requirement):
+    assert "python_calamine" in map(gpu_wheels.name_of, gpu_wheels.REQUIREMENTS)
+    monkeypatch.setattr(gpu_wheels, "REQUIREMENTS", ["PyYAML>=6", requirement])
+    assert gpu_wheels.unmet_requirements() == [requirement]
 
 
 def test_a_run_counts_only_if_it_learns_on_the_cuda_kernels():
@@ -111,32 +136,18 @@ def test_the_benchmark_refuses_to_time_a_wrong_answer():
         cuda_kernels.measure(cuda_kernels.Case(wrong, (2, 3, 4, 4)), CPU, "eager")
 
 
-def test_the_benchmark_names_the_cases_that_it_had_no_time_for(capsys):
-    cuda_kernels.report(cuda_kernels.CASES, CPU, seconds=-1)
+def test_the_benchmark_fails_and_names_the_cases_that_it_had_no_time_for(capsys):
+    with pytest.raises(SystemExit, match="no time for"):
+        cuda_kernels.report(cuda_kernels.CASES, CPU, seconds=-1)
     assert capsys.readouterr().out.count("out of time") == len(cuda_kernels.CASES)
 
 
 @pytest.mark.slow
-def test_a_rehearsal_needs_none_of_the_services_dependencies(tmp_path):
-    for name in SERVICE_DEPENDENCIES:
-        (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
-    result = subprocess.run(
-        [sys.executable, "-m", "benchmarks.gpu_check", "--rehearse"],
-        cwd=gpu_check.ROOT,
-        env=os.environ
-        | {"PYTHONPATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert " skipped" in result.stdout
-    assert all(f"| {cuda_kernels.tiny(case)} | " in result.stdout for case in cuda_kernels.CASES)
-    assert "out of time" not in result.stdout
-    assert "No run through the service: ModuleNotFoundError" in result.stdout
-
-
-@pytest.mark.slow
-def test_a_rehearsal_trains_through_the_service(capfd, monkeypatch):
-    monkeypatch.setattr(gpu_check, "SERVICE_SECONDS", 600)
-    assert gpu_check.train_through_service(rehearse=True)
-    assert re.search(r"\| cpu \| cpu \| [\d.]+% \| [\d,]+ \| [\d,]+ \| [\d.]+ \|", capfd.readouterr().out)
+def test_a_rehearsal_goes_through_every_step(monkeypatch, capfd):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(gpu_check, "TOTAL_SECONDS", 3000)
+    monkeypatch.setattr(gpu_check, "STEPS", dict.fromkeys(gpu_check.STEPS, 600))
+    status, steps, printed = outcomes(monkeypatch, capfd, "--rehearse")
+    assert (status, set(steps.values())) == (0, {"rehearsed"}), printed
+    assert all(f"| {cuda_kernels.tiny(case)} | " in printed for case in cuda_kernels.CASES)
+    assert re.search(r"\| cpu \| cpu \| [\d.]+% \| [\d,]+ \| [\d,]+ \| [\d.]+ \|", printed)
