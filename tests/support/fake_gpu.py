@@ -26,6 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from normlab_kernels import dispatch, reference
+from normlab_kernels.cuda.verify import check_in_this_process
 
 aten = torch.ops.aten
 
@@ -271,6 +272,7 @@ def _stand_ins(functions, backend, free_bytes):
         "torch.cuda.get_rng_state": lambda device=None: torch.get_rng_state(),
         "torch.cuda.set_rng_state": lambda state, device=None: torch.set_rng_state(state),
         "normlab_kernels.cuda.backend._backend_of": lambda index: backend,
+        "normlab_kernels.cuda.self_check": check_in_this_process,  # No other process has this card.
         # The layers would take our dispatch mode for a tracer, and hide their work inside custom operators.
         "normlab_kernels.functional._backend": dispatch.backend_for,
     }

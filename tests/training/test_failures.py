@@ -134,7 +134,7 @@ def test_a_run_can_be_stopped_on_a_full_disk(command, monkeypatch, moment):
     assert "disk is full" in run.log
 
 
-def test_kernels_that_fail_their_check_are_reported_and_not_used(command, monkeypatch, capsys, request):
+def test_kernels_that_fail_their_check_are_reported_and_not_used(command, monkeypatch, request):
     from normlab_kernels import backend_name, dispatch
 
     def broken(*arguments):
@@ -145,7 +145,6 @@ def test_kernels_that_fail_their_check_are_reported_and_not_used(command, monkey
     request.addfinalizer(devices.check_device.cache_clear)
     report = devices.check_device(devices.CPU)
     assert (report.backend, report.problem) == ("reference", "RuntimeError: wrong instruction")
-    assert "FAILED" in capsys.readouterr().err
 
     run = run_here(command({"training.steps": 2}), publish=False)
     assert run.of(protocol.Started)[0].backend == "reference"

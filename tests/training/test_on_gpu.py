@@ -1,9 +1,12 @@
 """A run's path through a GPU, on the fake one."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch import nn
 
+from normlab_kernels.cuda import self_check
 from normlab_workers import protocol
 from normlab_workers.models.network import inputs
 from normlab_workers.process import doctor
@@ -92,6 +95,31 @@ def test_the_cuda_kernels_are_given_tensors_on_the_card(command):
     assert_succeeded(run)
     assert run.of(protocol.Started)[0].backend == "cuda"
     assert set(places) == {True}
+
+
+def test_kernels_that_fault_in_their_check_never_run_in_the_jobs_process(command, monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os; os.kill(os.getpid(), 9)")
+    monkeypatch.syspath_prepend(tmp_path)
+    kernels = Mock()
+    with fake_gpu(backend=kernels), monkeypatch.context() as patch:
+        patch.setattr("normlab_kernels.cuda.self_check", self_check)
+        run = run_on_gpu(command(SHORT))
+    assert_succeeded(run)
+    assert (run.of(protocol.Started)[0].backend, kernels.mock_calls) == ("reference", [])
+    assert "failed their check on cuda:0: the check's process ended with status -9" in run.log
+
+
+def test_a_worker_can_be_told_to_run_no_kernel(command, monkeypatch, capsys):
+    monkeypatch.setenv("NORMLAB_WORKER_BACKEND", "reference")
+    check_device.cache_clear()
+    kernels = Mock()
+    with fake_gpu(backend=kernels):
+        run = run_on_gpu(command(SHORT))
+        assert doctor.main() == 0
+    assert_succeeded(run)
+    assert (run.of(protocol.Started)[0].backend, kernels.mock_calls) == ("reference", [])
+    assert "WARNING" not in run.log
+    assert capsys.readouterr().out.count("back end reference, kernel check turned off") == 2
 
 
 def test_a_stopped_run_resumes_to_the_same_bits(command):

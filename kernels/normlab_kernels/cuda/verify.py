@@ -1,9 +1,13 @@
 """Checks the kernels against the reference, on the card that is about to run them."""
 
 import itertools
+import json
 import math
+import os
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 import torch
@@ -22,6 +26,9 @@ from normlab_kernels.cuda.backend import backend_for
 
 # The most that an error's norm may be, as a share of the result's. Half precision only rounds the outputs.
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.float16: 1e-3}
+# Enough to compile every case's kernels. A kernel that takes longer is taken to hang.
+PATIENCE_SECONDS = 180
+_REPORT = "self-check: "
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,40 @@ class Case(NamedTuple):
 
 
 def self_check(device: torch.device | str) -> SelfCheck:
-    """Whether the CUDA kernels compile, launch and give the reference's answers on this GPU. Never raises."""
+    """Whether the CUDA kernels compile, launch and give the reference's answers on this GPU. Never raises.
+
+    They run in a process of their own, since a kernel that faults leaves CUDA unusable in its process.
+    """
+    name = str(device)
+    if name == "cuda" and torch.cuda.is_initialized():
+        name = f"cuda:{torch.cuda.current_device()}"
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", "-c", f"from {__name__} import report; report({name!r})"],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=PATIENCE_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return SelfCheck(False, name, f"the check did not end within {PATIENCE_SECONDS} s")
+    except OSError as error:
+        return SelfCheck(False, name, f"the check cannot be started: {_one_line(error)}")
+    if result := child.stdout.partition(_REPORT)[2]:
+        return SelfCheck(**json.loads(result.splitlines()[0]))
+    last_words = " ".join(child.stderr.split())[-500:]
+    return SelfCheck(
+        False, name, f"the check's process ended with status {child.returncode}. {last_words}".strip()
+    )
+
+
+def report(device: str) -> None:
+    """The work of the check's own process."""
+    print(_REPORT + json.dumps(asdict(check_in_this_process(device))), flush=True)
+
+
+def check_in_this_process(device: torch.device | str) -> SelfCheck:
     name = str(device)
     try:
         device = torch.device(device)

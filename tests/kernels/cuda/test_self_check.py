@@ -3,7 +3,7 @@ import re
 import pytest
 import torch
 
-from normlab_kernels.cuda import SelfCheck, self_check
+from normlab_kernels.cuda import SelfCheck, self_check, verify
 from normlab_kernels.cuda.verify import check_backend
 from tests.kernels.cuda.emulator import Emulator
 from tests.kernels.cuda.markers import needs_gpu
@@ -55,9 +55,26 @@ def test_a_device_that_is_not_there_is_reported():
     assert result.detail.startswith("the kernels cannot be loaded: ")
 
 
+@pytest.mark.parametrize(
+    ("fault", "patience", "detail"),
+    [
+        ("os.write(2, b'illegal address'); os._exit(3)", 60, "ended with status 3. illegal address"),
+        ("time.sleep(60)", 0.2, "did not end within 0.2 s"),
+    ],
+    ids=["crash", "hang"],
+)
+def test_a_check_that_crashes_or_hangs_is_reported(fault, patience, detail, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(f"import os, time; {fault}")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(verify, "PATIENCE_SECONDS", patience)
+    result = self_check("cuda:0")
+    assert not result.passed
+    assert result.detail.endswith(detail)
+
+
 @pytest.mark.gpu
 @needs_gpu
 @pytest.mark.parametrize("index", range(torch.cuda.device_count()))
 def test_every_gpu_passes(index):
-    result = self_check(f"cuda:{index}")
+    result = verify.check_in_this_process(f"cuda:{index}")  # Where a sanitizer sees it.
     assert result.passed, result.detail

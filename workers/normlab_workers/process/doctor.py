@@ -18,7 +18,9 @@ def main() -> int:
 
     reports = [check_device(device) for device in find_devices("all")]
     for report in reports:
-        check = "passed" if report.problem is None else f"FAILED: {report.problem}"
+        check = "turned off by NORMLAB_WORKER_BACKEND" if report.backend == "reference" else "passed"
+        if report.problem:
+            check = f"FAILED: {report.problem}"
         print(f"{report.device} ({report.name}): back end {report.backend}, kernel check {check}")
     if not listed_gpus():
         reason = "this build of PyTorch has no CUDA" if torch.version.cuda is None else "PyTorch finds none"

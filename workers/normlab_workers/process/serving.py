@@ -44,8 +44,11 @@ def serve(
     send = EventWriter(take_standard_output())
     jobs: Jobs = SimpleQueue()
     threading.Thread(target=read_commands, args=(jobs, send), daemon=True).start()
-    send(Ready(devices=[check_device(device) for device in devices]))
-    do_jobs(jobs, handlers, list(warm_ups))
+    reports = [check_device(device) for device in devices]
+    send(Ready(devices=reports))
+    # The warm-ups run the CPU's kernels.
+    is_without_kernels = any((each.device, each.backend) == ("cpu", "reference") for each in reports)
+    do_jobs(jobs, handlers, [] if is_without_kernels else list(warm_ups))
 
 
 def take_standard_output() -> BinaryIO:

@@ -5,11 +5,13 @@ import functools
 import platform
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import torch
 
 from normlab.records import DeviceReport
+from normlab.settings import Settings
 from normlab_kernels import BatchNorm1d, backend_name, use_backend
 from normlab_workers.protocol import Train
 from normlab_workers.runtime.precision import true_float32
@@ -25,6 +27,10 @@ INSTALL_CUDA_12 = "pip install torch==2.14.1+cu126 --extra-index-url https://dow
 def find_devices(gpus: str) -> list[torch.device]:
     """The CPU, and the GPUs named: "0,1", "" or "all", which means all that PyTorch can compute on."""
     if gpus == "all":
+        if _uses_kernels():
+            # Before this process takes a card: one in exclusive mode would then refuse the check's process.
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(check_device, listed_gpus()))
         return [CPU, *filter(_is_usable, listed_gpus())]
     present, named = [str(gpu.index) for gpu in listed_gpus()], gpus.replace(",", " ").split()
     if missing := [index for index in named if index not in present]:
@@ -84,14 +90,23 @@ def job_environment(threads: int, device: torch.device, reference: bool) -> Iter
 
 @functools.cache
 def check_device(device: torch.device) -> DeviceReport:
-    name, problem = _check_gpu(device) if device.type == "cuda" else _check_cpu()
-    if problem is None:
-        report = {"backend": backend_name(device)}
-    else:
-        report = {"backend": "reference", "problem": problem}
-        warning = f"WARNING: normlab's kernels FAILED their check on {device} ({name}): {problem}"
-        print(f"{warning}\nRuns there use the slower reference back end.", file=sys.stderr, flush=True)
-    return DeviceReport.model_validate({"device": str(device), "name": name, **report})
+    """The reference runs the layers there if the kernels fail their check, or are turned off."""
+    if not _uses_kernels():
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name()
+        return DeviceReport(device=str(device), name=name, backend="reference")
+    name, problem = _check_gpu(device) if device.type == "cuda" else (_cpu_name(), _check_cpu())
+    backend = "reference" if problem else backend_name(device)
+    return DeviceReport.model_validate(
+        {"device": str(device), "name": name, "backend": backend, "problem": problem}
+    )
+
+
+def _uses_kernels() -> bool:
+    return Settings().worker_backend == "auto"
+
+
+def _cpu_name() -> str:
+    return f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
 
 
 def _check_gpu(device: torch.device) -> tuple[str, str | None]:
@@ -101,17 +116,16 @@ def _check_gpu(device: torch.device) -> tuple[str, str | None]:
     return check.device, None if check.passed else check.detail
 
 
-def _check_cpu() -> tuple[str, str | None]:
+def _check_cpu() -> str | None:
     """One small layer only: each further kernel would be compiled before a run that may not use it."""
-    name = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
     layer = BatchNorm1d(8, activation="relu")
     with use_backend("reference"):
         expected = _output_and_gradient(copy.deepcopy(layer))
     try:
         torch.testing.assert_close(_output_and_gradient(layer), expected, rtol=1e-4, atol=1e-4)
     except Exception as error:  # a compiler that fails to load counts as much as a wrong number
-        return name, f"{type(error).__name__}: {' '.join(str(error).split())}"
-    return name, None
+        return f"{type(error).__name__}: {' '.join(str(error).split())}"
+    return None
 
 
 def _output_and_gradient(layer: BatchNorm1d) -> list[torch.Tensor]:

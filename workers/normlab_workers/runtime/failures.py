@@ -39,6 +39,9 @@ def describe_failure(error: Exception) -> Failed:
         return Failed(code="internal", message=summary)
     if is_out_of_memory(error):
         return Failed(code="out_of_memory", message=f"The run ran out of memory. {OUT_OF_MEMORY_ADVICE}")
+    if isinstance(error, torch.AcceleratorError):
+        advice = "To rule out normlab's kernels, start the worker with NORMLAB_WORKER_BACKEND=reference."
+        return Failed(code="internal", message=f"{summary.rstrip('.')}. {advice}")
     if is_disk_full(error):
         return Failed(code="internal", message="The worker's disk is full. Free some space, and rerun.")
     return Failed(code="internal", message=f"{type(error).__name__}: {summary} (the log has the traceback)")
