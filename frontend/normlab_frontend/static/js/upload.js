@@ -27,6 +27,7 @@ function filledFields() {
     const values = form.elements[field].matches("textarea") ? value.split(/\r?\n/) : [value];
     for (const each of values) if (each !== "") fields.append(field, each);
   }
+  if (!file.files.length) fields.delete("file");
   return fields;
 }
 
@@ -84,7 +85,7 @@ function showRefusal(error) {
 
 // A browser will not read a file that has been saved since it was chosen.
 async function requireUnchanged() {
-  await file.files[0].slice(0, 1).arrayBuffer().catch(() => {
+  await file.files[0]?.slice(0, 1).arrayBuffer().catch(() => {
     file.value = "";
     file.focus();
     throw new Error("The file has changed since you chose it. Choose it again; the other fields stay as they are.");
