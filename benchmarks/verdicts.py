@@ -3,8 +3,9 @@
     python -m benchmarks.verdicts
 
 A simulated run gets a sample right if the sum of a few normal effects is high enough: the sample's own ease,
-its ease for this variant, the luck of the run's seed, and noise. The table also has the rate of `lead`, which
-looks only at the seeds of the first two, and how often a variant that is really worse is found out.
+its ease for this variant, the luck of the run's seed, and noise. On a small table, real nearest-centroid
+classifiers are fitted instead, since the folds' shared training rows are what is being tested. The last
+columns are how often a variant that is really worse is found out.
 """
 
 import argparse
@@ -39,8 +40,7 @@ class World:
 
     def summary(self, random: np.random.Generator, handicap: float = 0.0) -> Summary:
         """`handicap` lowers the last variant's true accuracy."""
-        ease, groups = random.normal(size=self.samples), np.arange(self.samples) % GROUPS
-        kept, runs = self.samples - np.bincount(groups), []
+        ease, runs = random.normal(size=self.samples), []
         for condition, variant, rate in np.ndindex(self.conditions, self.variants, self.rates):
             luck = self.seed_luck * (5 if variant < self.erratic else 1)
             accuracy = self.accuracy - handicap * (variant == self.variants - 1)
@@ -48,19 +48,58 @@ class World:
             own = level + ease + random.normal(0, self.taste, self.samples)
             for seed in range(self.seeds):
                 hits = own + random.normal(0, luck) + random.normal(0, self.noise, self.samples) > 0
-                left_out = (hits.sum() - np.bincount(groups, hits)) / kept
-                parameters = {"batch_size": condition, "norm": variant, "lr": rate}
-                jackknife = Jackknife(samples=self.samples, scores=left_out.tolist())
-                runs.append(_run(len(runs), parameters, seed, float(hits.mean()), jackknife))
+                runs.append(
+                    _run(len(runs), {"batch_size": condition, "norm": variant, "lr": rate}, seed, hits)
+                )
         return summarize(runs)
 
 
-def _run(run_id: int, parameters: dict, seed: int, score: float, jackknife: Jackknife) -> SimpleNamespace:
-    unknown = dict.fromkeys(
-        ["point", "tuned", "val_accuracy", "test_accuracy", "test_score", "results", "health"]
+@dataclass(frozen=True)
+class SmallTable:
+    """Each variant sees features of its own, which say as much about the class as the others' do."""
+
+    variants: int
+    folds: int | None
+    rows: int = 170
+    val_rows: int = 30
+    features: int = 8
+    accuracy: float = 0.9
+    seeds: int = 5
+
+    def summary(self, random: np.random.Generator, handicap: float = 0.0) -> Summary:
+        rows, runs = np.arange(self.rows), []
+        labels = rows % 2 * 2 - 1
+        for variant in range(self.variants):
+            distance = ndtri(self.accuracy - handicap * (variant == self.variants - 1))
+            x = (
+                random.normal(size=(self.rows, self.features))
+                + labels[:, None] * distance / self.features**0.5
+            )
+            for seed in range(self.seeds):
+                validates = rows % self.folds == seed if self.folds else rows < self.val_rows
+                direction = (x * labels[:, None])[~validates].mean(0) + random.normal(0, 0.05, self.features)
+                hits = (x @ direction * labels > 0)[validates]
+                runs.append(_run(len(runs), {"norm": variant}, seed, hits, self.folds))
+        return summarize(runs)
+
+
+def _run(
+    run_id: int, parameters: dict, seed: int, hits: np.ndarray, folds: int | None = None
+) -> SimpleNamespace:
+    groups = np.arange(len(hits)) % GROUPS
+    left_out = (hits.sum() - np.bincount(groups, hits)) / (len(hits) - np.bincount(groups))
+    unknown = ["point", "tuned", "val_accuracy", "test_accuracy", "test_score", "results", "health"]
+    return SimpleNamespace(
+        id=run_id,
+        status="succeeded",
+        metric=ACCURACY,
+        parameters=parameters,
+        seed=seed,
+        spec={"training": {"folds": folds}},
+        score=float(hits.mean()),
+        jackknife=Jackknife(samples=len(hits), scores=left_out.tolist()),
+        **dict.fromkeys(unknown),
     )
-    known = {"parameters": parameters, "seed": seed, "score": score, "jackknife": jackknife}
-    return SimpleNamespace(id=run_id, status="succeeded", metric=ACCURACY, **known, **unknown)
 
 
 def finds_a_difference(summary: Summary) -> bool:
@@ -79,35 +118,37 @@ WORLDS = {
     "3 variants at 4 learning rates, 3 seeds, 270 samples": World(3, 3, 270, rates=4),
     "9 variants, 5 seeds, 270 samples": World(9, 5, 270),
     "9 variants of which 2 are erratic, 3 seeds, 2,000 samples": World(9, 3, 2000, erratic=2),
+    "2 variants, 5 seeds, 30 of 170 rows": SmallTable(2, None),
+    "2 variants, 5 folds of 170 rows": SmallTable(2, 5),
+    "8 variants, 5 folds of 170 rows": SmallTable(8, 5),
 }
+
+
+def _found_out(
+    world: World | SmallTable, random: np.random.Generator, handicap: float, repeats: int
+) -> float:
+    summaries = (world.summary(random, handicap) for _ in range(repeats))
+    standings = [
+        contender.standing
+        for summary in summaries
+        for comparison in summary.comparisons
+        for contender in comparison.contenders
+        if summary.items[contender.item].parameters["norm"] == world.variants - 1
+    ]
+    return standings.count("behind") / len(standings)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--repeats", type=int, default=1000)
     repeats = parser.parse_args().repeats
-    print(
-        "| Equally good variants | Declared different | By `lead` | One that is 5 points worse is found out |"
-    )
+    print("| Equally good variants | Declared different | Found out: 5 points worse | 15 points worse |")
     print("| --- | --- | --- | --- |")
     for name, world in WORLDS.items():
         random = np.random.default_rng(0)
-        equal = [world.summary(random) for _ in range(repeats)]
-        unequal = [world.summary(random, handicap=0.05) for _ in range(repeats // 5)]
-        rates = [
-            np.mean([finds_a_difference(each) for each in equal]),
-            np.mean([each.lead.within_noise is False for each in equal]),
-        ]
-        found = np.mean(
-            [
-                rival.standing == "behind"
-                for each in unequal
-                for comparison in each.comparisons
-                for rival in comparison.contenders
-                if each.items[rival.item].parameters["norm"] == world.variants - 1
-            ]
-        )
-        print(f"| {name} | {rates[0]:.1%} | {rates[1]:.1%} | {found:.0%} |", flush=True)
+        false = np.mean([finds_a_difference(world.summary(random)) for _ in range(repeats)])
+        found = [_found_out(world, random, handicap, repeats // 5) for handicap in (0.05, 0.15)]
+        print(f"| {name} | {false:.1%} | {found[0]:.0%} | {found[1]:.0%} |", flush=True)
 
 
 if __name__ == "__main__":

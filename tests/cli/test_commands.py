@@ -23,7 +23,7 @@ def test_a_sweep_is_followed_to_its_summary(normlab, client):
     (experiment,) = client.experiments(limit=1)
     assert f"{client.url}/experiments/{experiment.id}" in printed
     assert printed.count(") succeeded with") == 4
-    assert client.summary(experiment.id).verdict.startswith("lr=0.05 ")
+    assert client.summary(experiment.id).comparisons[0].choice.label == "lr=0.05"
     assert client.summary(experiment.id).verdict in printed
     assert printed.endswith(normlab("summary", experiment.id).out)
     rows = list(csv.DictReader(io.StringIO(normlab("summary", experiment.id, "--csv").out)))

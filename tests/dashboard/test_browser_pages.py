@@ -105,7 +105,10 @@ def test_the_api_docs_upload_a_table_with_only_its_name_and_label_filled_in(page
 def test_the_scores_of_a_ranking_with_three_long_paths_stay_in_view(page, service):
     sweep = {
         "network.norm": [{"type": "group_norm", "groups": 2, "eps": 0.001, "affine": False}, "layer_norm"],
-        "training.optimizer": [{"type": "sgd", "lr": 0.01, "nesterov": True, "weight_decay": 0.0001}],
+        "training.optimizer": [
+            {"type": "sgd", "lr": 0.01, "nesterov": True, "weight_decay": 0.0001},
+            "adamw",
+        ],
         "training.batch_size": [4, 8],
     }
     experiment = service.post("/experiments", tiny_spec(1, sweep=sweep))

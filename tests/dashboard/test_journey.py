@@ -39,16 +39,17 @@ def test_from_an_upload_to_a_ranking_and_a_download(page, service):
 
     expect(page.locator(".heading")).to_contain_text("Succeeded")
     summary = service.get(f"/experiments/{id_in(page)}/summary")
-    expect(page.locator("#verdict")).to_contain_text(summary["comparisons"][0]["verdict"])
+    (comparison,) = summary["comparisons"]
+    expect(page.locator("#verdict")).to_contain_text(comparison["explanation"])
     ranked = [summary["items"][index] for index in summary["ranking"]]
-    expect(page.locator("#ranking tbody tr")).to_contain_text(
+    expect(page.locator(".comparison tbody tr")).to_contain_text(
         [item["labels"]["network.norm"] for item in ranked]
     )
     assert lines(chart(page, "Training accuracy")).keys() >= {"batch_norm", "layer_norm"}
 
     page.get_by_role("link", name="Open its best run").click()
     expect(page.locator("#confusion").get_by_role("rowheader")).to_have_text(["<i>a</i>", "b"])
-    assert id_in(page) in ranked[0]["run_ids"]
+    assert id_in(page) in summary["items"][comparison["recommended"]]["run_ids"]
     with page.expect_download() as download:
         page.get_by_role("link", name="Download model").click()
     assert download.value.path().read_bytes() == service.download(id_in(page), "model.pt2")

@@ -5,7 +5,7 @@ from sqlalchemy import update
 
 from normlab.errors import Invalid
 from normlab.labels import LabelChanges
-from normlab.metrics import RMSE
+from normlab.metrics import ACCURACY, RMSE
 from normlab.service import experiments
 from normlab.service.labeling import label_experiment
 from normlab.service.queue import transitions
@@ -112,11 +112,33 @@ def test_a_rank_puts_the_best_first_whichever_way_the_metric_points(store):
 
     assert [run.id for run in every_page(store, list_runs, "val_rank")] == [4, 3, 1, 2]
     assert [run.id for run in every_page(store, list_runs, "test_rank")] == [1, 3, 4, 2]
+    assert [run.id for run in every_page(store, list_runs, "-test_rmse")] == [4, 3, 1, 2]
     listed = every_page(store, list_experiments, "val_rank")
     assert [(each.name, each.best_run_id, each.best_score) for each in listed] == [
         ("better", 4, 1),
         ("worse", 3, 2),
     ]
+
+
+def test_a_rank_never_mixes_datasets_or_metrics(store):
+    scored = [
+        ("digits", ACCURACY, 0.9),
+        (None, ACCURACY, 0.8),
+        ("digits", RMSE, 2.0),
+        ("digits", ACCURACY, None),
+        ("digits", ACCURACY, 0.7),
+        (None, ACCURACY, 0.95),
+        ("digits", RMSE, 1.0),
+        ("digits", ACCURACY, 0.99),
+    ]
+    for run_id, (dataset, metric, score) in zip(queue_runs(store, len(scored)), scored, strict=True):
+        with store.database.writing() as session:
+            run = session.get(Run, run_id)
+            run.dataset = dataset
+            run.rank_by(metric, score)
+
+    assert [run.id for run in every_page(store, list_runs, "val_rank")] == [6, 2, 8, 1, 5, 7, 3, 4]
+    assert [run.id for run in every_page(store, list_runs, "-val_rank")] == [2, 6, 5, 1, 8, 3, 7, 4]
 
 
 def test_ids_are_never_reused(store):

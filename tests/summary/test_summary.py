@@ -3,7 +3,6 @@ import io
 import itertools
 
 import pytest
-from scipy import stats
 
 from normlab.cli.summaries import print_summary
 from normlab.metrics import ACCURACY, RMSE
@@ -16,12 +15,12 @@ def summary_of(*points, path="training.batch_size", metric=ACCURACY):
     """Each point is a swept value and its runs: a validation score, or a status."""
     ids = itertools.count(1)
 
-    def run(value, outcome):
+    def run(value, seed, outcome):
         status, val = (outcome, None) if isinstance(outcome, str) else ("succeeded", outcome)
         test = val and 1 - val
-        return scored_run(next(ids), {path: value}, val, test, status=status, metric=metric)
+        return scored_run(next(ids), {path: value}, val, test, status=status, metric=metric, seed=seed)
 
-    return summarize([run(value, outcome) for value, outcomes in points for outcome in outcomes])
+    return summarize([run(value, *each) for value, outcomes in points for each in enumerate(outcomes)])
 
 
 def test_the_spread_is_students():
@@ -30,7 +29,7 @@ def test_the_spread_is_students():
     assert item.val_accuracy.mean == pytest.approx(0.92)
     assert item.val_accuracy.std == pytest.approx(0.02)
     assert item.val_accuracy.ci95 == pytest.approx((0.870317, 0.969683), abs=1e-6)
-    assert item.test_accuracy.mean == pytest.approx(0.08)
+    assert (item.test_accuracy.mean, item.test_accuracy.ci95) == (pytest.approx(0.08), None)
 
 
 def test_the_printed_interval_stays_within_what_an_accuracy_can_be(capsys):
@@ -43,12 +42,11 @@ def test_the_printed_interval_stays_within_what_an_accuracy_can_be(capsys):
 
 def test_where_lower_is_better_the_lowest_leads_by_a_positive_margin():
     summary = summary_of((2, [5100.0, 5300]), (8, [3000.0, 3100, 3200]), (16, ["failed"]), metric=RMSE)
-    welch = stats.ttest_ind([5100, 5300], [3000, 3100, 3200], equal_var=False).confidence_interval()
 
-    assert (summary.ranking, summary.lead.difference, summary.lead.within_noise) == ([1, 0], 2100, False)
-    assert summary.lead.ci95 == pytest.approx(tuple(welch))
-    assert (
-        "batch_size=8 is best, with 3,100 validation RMSE. batch_size=2 trails by 2,100." in summary.verdict
+    assert (summary.ranking, summary.comparisons[0].contenders[1].behind) == ([1, 0], 2100)
+    assert summary.verdict.startswith(
+        "Use batch_size=8. It is best: it reaches 3,100 validation RMSE. "
+        "Behind the leader: batch_size=2 by 2,100 RMSE. Every run failed with batch_size=16."
     )
     assert summary.items[1].val_accuracy.mean is None
     assert next(csv.DictReader(io.StringIO(to_csv(summary))))["val_rmse_mean"] == "5200.0"
@@ -62,7 +60,7 @@ def test_one_seed_has_no_spread_and_cannot_settle_a_lead():
     summary = summary_of((2, [0.5]), (8, [0.9]))
 
     assert summary.items[0].val_accuracy.model_dump() == {"mean": 0.5, "std": None, "ci95": None}
-    assert summary.lead.within_noise is None
+    assert summary.verdict.startswith("The best guess is batch_size=8.")
     assert "two seeds" in summary.verdict
 
 
@@ -83,34 +81,33 @@ def test_runs_that_did_not_succeed_are_counted():
     assert (partial.runs, partial.succeeded, partial.failed, partial.cancelled) == (5, 1, 1, 1)
     assert partial.run_ids == [3, 4, 5, 6, 7]
     assert summary.verdict == (
-        "Only batch_size=8 has a score: 90.00% validation accuracy. "
+        "Only batch_size=8 has a score. That is 90.00% validation accuracy. "
+        "Every run failed with batch_size=2. "
         "Runs left out of the means: 3 failed, 1 cancelled, 2 unfinished."
     )
-
-
-@pytest.mark.parametrize(("second", "within_noise"), [([0.85, 0.91, 0.93, 0.9], True), ([0.70, 0.74], False)])
-def test_the_lead_is_judged_on_validation_by_welchs_interval(second, within_noise):
-    first = [0.90, 0.92, 0.94]
-
-    summary = summary_of((2, second), (4, [0.1, 0.2]), (8, first))
-
-    assert summary.ranking == [2, 0, 1]
-    assert summary.lead.ci95 == pytest.approx(
-        stats.ttest_ind(first, second, equal_var=False).confidence_interval()
-    )
-    assert summary.lead.within_noise is within_noise
 
 
 def test_a_tie_shares_its_rank():
     summary = summary_of((2, [0.1, 0.2]), (4, [0.15, 0.15]), (8, [0.1, 0.1]))
 
     assert [item.rank for item in summary.items] == [1, 1, 3]
-    assert summary.lead.within_noise
     assert "tied for best" in summary.verdict
 
 
-def test_seeds_that_agree_exactly_leave_no_noise():
-    assert summary_of((2, [0.8, 0.8]), (4, [0.9, 0.9])).lead.within_noise is False
+def test_seeds_that_change_nothing_prove_nothing():
+    (comparison,) = summary_of((2, [0.8, 0.8]), (4, [0.9, 0.9])).comparisons
+
+    assert [(each.standing, each.ci95) for each in comparison.contenders] == [("unclear", None)] * 2
+
+
+def test_the_command_prints_one_table_and_names_its_units(capsys):
+    print_summary(summary_of((2, [0.5, 0.52]), (8, [0.9, 0.93])))
+
+    table, verdict = capsys.readouterr().out.split("\n\n")
+    heading, *rows = table.splitlines()
+    assert "points behind" in heading
+    assert [row.split()[0] for row in rows] == ["batch_size=8", "batch_size=2"]
+    assert verdict.startswith("Use batch_size=8.")
 
 
 def test_no_cell_of_the_csv_is_a_formula():

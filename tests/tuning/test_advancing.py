@@ -3,17 +3,19 @@
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 
 from normlab.errors import NotFound
 from normlab.records import RunError
 from normlab.service import experiments, tuning
-from normlab.service.describe import describe_experiment, summary_of
+from normlab.service.describe import describe_experiment
 from normlab.service.queue import transitions, trials
 from normlab.service.store.experiments import find_experiment, list_experiments
 from normlab.service.store.paging import PageRequest
 from normlab.service.store.runs import list_runs
+from normlab.service.summaries import summary_of
 from normlab.tuning.trials import TrialResult
 from normlab_workers.supervisor.run_journal import RunJournal
 from tests.support.specs import tiny_spec
@@ -30,7 +32,7 @@ def submit(store, tune=RATES, **fields):
 def look(store, experiment_id):
     with store.database.reading() as session:
         experiment = find_experiment(session, experiment_id)
-        return describe_experiment(session, experiment), summary_of(experiment)
+        return describe_experiment(session, experiment), summary_of(session, experiment)
 
 
 def status_of(store, experiment_id):
@@ -92,7 +94,7 @@ def test_steps_taken_at_once_add_one_round(store):
     assert trial_statuses(store, experiment_id) == ["queued"] * 6
 
 
-def test_between_rounds_it_is_not_finished_and_a_failed_trial_does_not_fail_it(store):
+def test_between_rounds_it_is_still_running_and_a_failed_trial_does_not_fail_it(store, monkeypatch):
     experiment_id = submit(store)
     tuning.advance(store)
     leases = [claim(store) for _ in range(3)]
@@ -100,6 +102,8 @@ def test_between_rounds_it_is_not_finished_and_a_failed_trial_does_not_fail_it(s
 
     for lease in leases:
         change(store, lease.job.id, transitions.fail, RunError(code="out_of_memory", message="No room."))
+    assert status_of(store, experiment_id) == "running"
+    monkeypatch.setattr("normlab.service.store.experiments.BETWEEN_JOBS", timedelta(seconds=-1))
     assert status_of(store, experiment_id) == "queued"
 
     released = play_trials(store, peaked_at(0.03))
@@ -143,7 +147,20 @@ def test_a_cancelled_experiment_gets_no_more_trials(store):
     tuning.advance(store)
 
     assert trial_statuses(store, experiment_id) == ["cancelled"] * 3
-    assert look(store, experiment_id)[0].progress == 1
+    experiment, summary = look(store, experiment_id)
+    assert (experiment.progress, experiment.trials_ended, experiment.trials) == (1, 0, 5)
+    assert summary.verdict == "It was cancelled before anything had finished."
+
+
+@pytest.mark.parametrize("peak", [3e-6, 300])
+def test_a_range_that_may_widen_follows_the_best_value_past_its_end(store, peak):
+    experiment_id = submit(store, {LR: RATES[LR] | {"widen": True}}, trials=8)
+
+    released = play_trials(store, peaked_at(peak))
+
+    experiment, _ = look(store, experiment_id)
+    assert peak / 3 < released.tuned[LR] < peak * 3
+    assert (experiment.warnings, experiment.trials_ended) == ([], experiment.trials)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,17 @@
 """Tuning and `normlab compare`, with real workers."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import yaml
 
 from normlab import Client
 from normlab.errors import Invalid, NotFound
+from normlab.limits import Limits
+from normlab.spec import plan_experiment
 from normlab.spec.comparison import candidate_norms, comparison_spec
-from tests.spec.planning import DATASETS, plan
+from tests.spec.planning import DATASETS
 from tests.support.live import LiveService
 from tests.support.models import upload
 from tests.support.specs import tiny_spec
@@ -40,7 +43,7 @@ def test_each_norm_is_tuned_and_its_first_seed_repeats_its_best_trial(client, no
         best = next(trial for trial in item.trials if trial.values == item.tuned)
         assert client.run(item.run_ids[0]).score == best.score == max(each.score or 0 for each in item.trials)
         assert client.checkpoints(best.run_id) == client.recorded_layers(best.run_id) == []
-        assert item.val_interval[0] < item.val_score.mean < item.val_interval[1]
+        assert item.val_score.ci95[0] < item.val_score.mean < item.val_score.ci95[1]
     assert summary.items[0].activation_bytes > summary.items[1].activation_bytes
     assert summary.comparisons[0].covers_samples
     assert normlab("summary", experiment.id, "--trials").out.count("\n") == 11
@@ -57,7 +60,7 @@ def test_compare_ends_in_a_recommendation_a_model_and_a_spec(client, normlab):
 
     printed = normlab("compare", "digits", *(word for each in small for word in ("--set", each))).out
 
-    assert re.search(r"^Recommended: batch_norm, with lr=0.01\.$", printed, re.MULTILINE)
+    assert re.search(r"^(Use|The best guess is) batch_norm\. .* with lr=0.01\.", printed, re.MULTILINE)
     assert "model.pt2" in normlab(*re.search("normlab (download .*)", printed)[1].split()).out
     assert client.validate(yaml.safe_load(printed.split("\n\n")[1])).runs == 4
 
@@ -85,15 +88,17 @@ def test_compare_asks_what_to_make_of_a_pretrained_models_batch_norms(api):
 
 
 @pytest.mark.parametrize(
-    ("dataset", "metric"), [("table", "accuracy"), ("prices", "rmse"), ("frauds", "average_precision")]
+    ("changes", "folds"),
+    [({}, 5), ({"split_by": "time"}, None), ({"val_rows": 500}, None), ({"class_counts": (4, 60, 60)}, None)],
 )
-def test_compare_chooses_a_metric_that_suits_a_table(dataset, metric):
-    document = comparison_spec(dataset, DATASETS[dataset], [], None, None)
-    document["sweep"]["network.norm"] = candidate_norms(DATASETS[dataset], None)
+def test_compare_cross_validates_a_small_table(changes, folds):
+    facts = replace(DATASETS["table"], **{"val_rows": 20} | changes)
+    document = comparison_spec("table", facts, [], None, None)
+    document["sweep"]["network.norm"] = candidate_norms(facts, None)
 
-    planned = plan(**document)
+    planned = plan_experiment(document, lambda _: facts, Limits())
 
-    assert (len(planned.runs), planned.runs[0].metric.name, planned.warnings) == (40, metric, [])
+    assert (len(planned.runs), planned.spec.training.folds) == (40, folds)
 
 
 def test_compare_names_what_is_wrong(client):

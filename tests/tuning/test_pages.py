@@ -40,8 +40,8 @@ def test_a_tuned_experiment_shows_its_trials_and_never_calls_the_only_score_best
 
     text = visit("/experiments/1").text
 
-    assert "The only variant with a score so far" in text
-    assert learning_rate_lines(text)["none"] == ([0.01, 0.1], [0.5, 0.9], [True, False])
+    assert "Only batch_norm has a score" in text
+    assert learning_rate_lines(text)["no normalization"] == ([0.01, 0.1], [0.5, 0.9], [True, False])
     assert (text.count('<tr id="run-'), text.count('<tr id="trial-')) == (2, 4)
     assert "Pruned at step" in visit("/runs/3").text
 
@@ -53,8 +53,8 @@ def test_a_grid_draws_each_norm_against_its_learning_rates(api, visit):  # noqa:
 
     text = visit("/experiments/1").text
 
-    assert "none trails by 20.00 points" in text
+    assert "no normalization by 20.00 points" in text
     assert {name: y for name, (_, y, _) in learning_rate_lines(text).items()} == {
         "batch_norm": [0.8, 0.9],
-        "none": [0.7, 0.1],
+        "no normalization": [0.7, 0.1],
     }

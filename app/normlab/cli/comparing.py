@@ -26,7 +26,7 @@ def compare(
 ) -> None:
     """Tune every norm that suits a dataset, and recommend one."""
     from normlab.cli.following import announce, follow
-    from normlab.cli.summaries import print_recommendations, print_summary
+    from normlab.cli.summaries import print_downloads, print_summary
     from normlab.spec import Spec
     from normlab.spec.writing import to_yaml, without_defaults
 
@@ -47,6 +47,6 @@ def compare(
         print_json(summary)
     else:
         print_summary(summary)
-        print_recommendations(client, summary)
+        print_downloads(client, summary)
     if any(each.recommended is None for each in summary.comparisons):
         raise typer.Exit(1)

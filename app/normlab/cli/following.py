@@ -63,7 +63,7 @@ def follow(client: Client, experiment_id: int, *, quiet: bool) -> Experiment:
 
 
 def _describe_progress(experiment: Experiment) -> str:
-    if experiment.trials_ended < experiment.trials:
+    if experiment.trials and any(run.tuned is None and not run.finished_at for run in experiment.runs):
         return f"{experiment.status}, {experiment.trials_ended:,} of {experiment.trials:,} trials done"
     if len(experiment.runs) == 1:
         run = experiment.runs[0]

@@ -1,41 +1,43 @@
 """An experiment's summary, as people read it."""
 
+from collections.abc import Iterator
+
 from rich.filesize import decimal
 
-from normlab.cli.terminal import NOTHING, print_table, say, warn
+from normlab.cli.terminal import print_table, say, warn
 from normlab.client import Client
-from normlab.metrics import Metric
-from normlab.spec import label_point, label_value
-from normlab.summary import Comparison, Contender, Estimate, Summary
-from normlab.summary.verdicts import caveats
+from normlab.spec import label_value
+from normlab.summary import Contender, Summary, SummaryItem
+from normlab.summary.comparisons import unit_of
+from normlab.summary.roles import name_of, paths_with, spoken
 
 
 def print_summary(summary: Summary) -> None:
-    """A tuned experiment's comparisons hold every point, so it needs no table of the points."""
-    is_tuned = any(item.trials for item in summary.items)
-    shown = [each for each in summary.comparisons if is_tuned or each.recommended is not None]
-    if not is_tuned:
-        _print_points(summary)
-        say()
-    for comparison in shown:
-        _print_comparison(comparison, summary)
-    for line in caveats(summary.comparisons, summary.items) if shown else [summary.verdict]:
-        say(line)
+    """One table with a row for each point, without the columns that are empty, and then the verdict."""
+    rows = [_row(summary, item, contender) for item, contender in _in_order(summary)]
+    filled = [index for index in range(len(rows[0])) if any(row[index][1] is not None for row in rows)]
+    print_table(
+        [rows[0][index][0] for index in filled], ([row[index][1] for index in filled] for row in rows)
+    )
+    say(f"\n{summary.verdict}")
     for warning in summary.warnings:
         warn(str(warning))
 
 
-def print_recommendations(client: Client, summary: Summary) -> None:
+def print_downloads(client: Client, summary: Summary) -> None:
+    metric = summary.metric
     for comparison in summary.comparisons:
         if (choice := comparison.choice) is None:
             continue
-        run_id = summary.items[choice.item].best_run_id
-        assert run_id is not None
-        ref = next((each.ref for each in client.checkpoints(run_id) if each.recommended), "best")
-        condition = f" at {comparison.label}" if comparison.label else ""
-        values = f", with {label_point(choice.chosen)}" if choice.chosen else ""
-        say(f"Recommended{condition}: {choice.label}{values}.")
-        say(f"Its best model: normlab download {run_id}" + ("" if ref == "best" else f" --ref {ref}"))
+        item = summary.items[choice.item]
+        assert item.best_run_id is not None
+        checkpoint = next(each for each in client.checkpoints(item.best_run_id) if each.recommended)
+        samples = f" on {item.test_samples:,} samples" if item.test_samples else ""
+        score = f"{metric.show(checkpoint.scores.test.get(metric.name))} {metric.on('test')}{samples}"
+        variant = choice.name + (f" at {comparison.label}" if comparison.label else "")
+        command = f"normlab download {item.best_run_id}"
+        command += "" if checkpoint.ref == "best" else f" --ref {checkpoint.ref}"
+        say(f"\nThe best model with {variant} has {score}: {command}")
 
 
 def print_trials(summary: Summary) -> None:
@@ -57,54 +59,39 @@ def print_trials(summary: Summary) -> None:
     print_table(("run", *tried[0][0].labels, *tried[0][1].values, "outcome", "steps", "val"), rows)
 
 
-def _print_points(summary: Summary) -> None:
-    metric = summary.metric
-    figures = ("succeeded", "failed", "val ± std", "95% interval", "test ± std", "test baseline", "rank")
-    rows = [
-        (
-            *item.labels.values(),
-            f"{item.succeeded}/{item.runs}",
-            item.failed,
-            _spread(item.val_score, metric),
-            _interval(item.val_interval, metric),
-            _spread(item.test_score, metric),
-            metric.show(item.test_baseline),
-            item.rank,
-        )
-        for item in summary.items
+def _in_order(summary: Summary) -> Iterator[tuple[SummaryItem, Contender | None]]:
+    """By comparison, the best first. A point at which its variant is not judged has no contender."""
+    for comparison in summary.comparisons:
+        contenders, shared = {each.item: each for each in comparison.contenders}, comparison.condition.items()
+        points = [
+            (item, contenders.get(index))
+            for index, item in enumerate(summary.items)
+            if all(item.labels[path] == label_value(value) for path, value in shared)
+        ]
+        yield from sorted(points, key=lambda point: (point[0].rank is None, point[0].rank))
+
+
+def _row(summary: Summary, item: SummaryItem, contender: Contender | None) -> list[tuple[str, object]]:
+    metric, interval = summary.metric, item.val_score.ci95
+    separate, compared, best = (paths_with(summary.roles, role) for role in ("separate", "compare", "best"))
+    tuned = next((each.tuned for each in summary.items if each.tuned), {})
+    return [
+        *((_short(path), item.labels[path]) for path in separate),
+        ("variant", spoken(name_of({path: item.parameters[path] for path in compared})) or None),
+        *((_short(path), item.labels[path]) for path in best),
+        *((_short(path), label_value(item.tuned[path]) if item.tuned else None) for path in tuned),
+        ("runs", f"{item.succeeded}/{item.runs}"),
+        ("val", metric.show(item.val_score.mean) if item.rank else None),
+        ("95% interval", interval and "–".join(map(metric.show, interval))),
+        (f"{unit_of(metric)} behind", contender and contender.show_behind(metric)),
+        ("standing", contender.standing if contender and contender.label else None),
+        ("test", None if item.test_score.mean is None else metric.show(item.test_score.mean)),
+        ("baseline", None if item.test_baseline is None else metric.show(item.test_baseline)),
+        ("samples/s", item.samples_per_second and f"{item.samples_per_second:,.0f}"),
+        ("memory", item.activation_bytes and decimal(item.activation_bytes)),
+        ("health", f"{item.failed} failed" if item.failed else item.health),
     ]
-    print_table((*summary.items[0].labels, *figures), rows)
 
 
-def _print_comparison(comparison: Comparison, summary: Summary) -> None:
-    metric, paths = summary.metric, comparison.chosen_paths
-
-    def row(contender: Contender) -> tuple[object, ...]:
-        item = summary.items[contender.item]
-        return (
-            contender.label or None,
-            *(label_value(contender.chosen[path]) if path in contender.chosen else None for path in paths),
-            metric.show(item.val_score.mean),
-            _interval(item.val_interval, metric),
-            contender.show_behind(metric),
-            contender.standing,
-            metric.show(item.test_score.mean),
-            item.samples_per_second and f"{item.samples_per_second:,.0f}",
-            item.activation_bytes and decimal(item.activation_bytes),
-            f"{item.failed} failed" if item.failed else item.health,
-        )
-
-    chosen = (path.rpartition(".")[2] for path in paths)
-    evidence = ("val", "95% interval", "behind", "standing", "test", "samples/s", "memory", "health")
-    print_table((comparison.label or "variant", *chosen, *evidence), map(row, comparison.contenders))
-    say(f"\n{comparison.verdict}\n")
-
-
-def _spread(estimate: Estimate, metric: Metric) -> str:
-    return metric.show(estimate.mean) + (
-        "" if estimate.std is None else f" ± {metric.show_spread(estimate.std)}"
-    )
-
-
-def _interval(interval: tuple[float, float] | None, metric: Metric) -> str:
-    return "–".join(map(metric.show, interval)) if interval else NOTHING
+def _short(path: str) -> str:
+    return path.rpartition(".")[2]

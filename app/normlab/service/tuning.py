@@ -15,11 +15,11 @@ from normlab.errors import Fault, Invalid
 from normlab.records import FINISHED, RunError
 from normlab.service import experiments, sources
 from normlab.service.context import Service
-from normlab.service.describe import describe_trial
 from normlab.service.queue import transitions
 from normlab.service.store import logs
 from normlab.service.store.database import OUTAGES
 from normlab.service.store.tables import Experiment, Run
+from normlab.service.summaries import describe_trial
 from normlab.spec import Document, RunPlan, Spec, label_point
 from normlab.spec.experiment import document_of_run, whole_number_paths
 from normlab.tuning.findings import search_warnings

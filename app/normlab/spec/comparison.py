@@ -1,12 +1,12 @@
-"""The spec behind `normlab compare`: a network, a metric and a length that suit the data."""
+"""The spec behind `normlab compare`: a network, a length and a search that suit the data."""
 
 import math
 from collections.abc import Sequence
 
 from pydantic import JsonValue
 
-from normlab.metrics import is_lopsided
 from normlab.spec.architecture import PERIOD
+from normlab.spec.checks import obstacle_to_folds
 from normlab.spec.document import Document
 from normlab.spec.network_plan import DataFacts
 from normlab.spec.sources import ModelFacts
@@ -19,6 +19,9 @@ _WARM_UP_SHARE = 0.05
 # Stages are added until an image's side is no longer than this.
 _LAST_SIDE = 7
 _SMALL_TABLE_ROWS = 2000
+# With fewer validation rows than this, one row more or less would decide the comparison.
+_FEWEST_VALIDATION_ROWS = 500
+_SEEDS, _FINE_TUNING_SEEDS = 5, 3
 
 
 def comparison_spec(
@@ -29,7 +32,10 @@ def comparison_spec(
     model: ModelFacts | None,
 ) -> Document:
     """Without its norms, which `candidate_norms` proposes."""
-    batch_sizes = batch_sizes or [min(_BATCH_SIZE, facts.train_rows)]
+    seeds = _FINE_TUNING_SEEDS if pretrained else _SEEDS
+    folds = {"folds": seeds} if _needs_folds(facts, seeds) else {}
+    # Well below the rows, since one fold may have fewer than another.
+    batch_sizes = batch_sizes or [min(_BATCH_SIZE, max(3 * facts.train_rows // 4, 2))]
     steps = _steps(facts.train_rows // max(min(batch_sizes), 1), is_fine_tuning=pretrained is not None)
     training = {"steps": steps, "warmup_steps": round(_WARM_UP_SHARE * steps), "optimizer": {"type": "adamw"}}
     lr = {"low": 1e-5, "high": 0.01} if pretrained else {"low": 1e-4, "high": 1.0}
@@ -38,10 +44,10 @@ def comparison_spec(
         "name": f"Norms for {dataset}" + (f", from {pretrained}" if pretrained else ""),
         "dataset": dataset,
         "network": _fine_tuned(pretrained, model, facts) if model else {"preset": _preset(facts)},
-        "training": training | ({} if several else {"batch_size": batch_sizes[0]}) | _scoring(facts),
-        "seeds": [0, 1, 2] if pretrained else [0, 1, 2, 3, 4],
+        "training": training | folds | ({} if several else {"batch_size": batch_sizes[0]}),
+        "seeds": list(range(seeds)),
         "sweep": {"training.batch_size": list(batch_sizes)} if several else {},
-        "tune": {"training.optimizer.lr": lr | {"log": True}},
+        "tune": {"training.optimizer.lr": lr | {"log": True, "widen": True}},
     }
 
 
@@ -55,6 +61,13 @@ def candidate_norms(facts: DataFacts, model: ModelFacts | None) -> list[JsonValu
     instance: list[JsonValue] = ["instance_norm"] if len(facts.features) > 1 else []
     per_sample: list[JsonValue] = ["group_norm", "layer_norm", *instance, "rms_norm"]
     return ["batch_norm", "online_batch_norm", *per_sample, "l2_norm", "normalize_scale", "none"]
+
+
+def _needs_folds(facts: DataFacts, folds: int) -> bool:
+    """Every fold must hold every class, or its scores would not mean the same as the others'."""
+    is_possible = obstacle_to_folds(facts.in_folds(folds)) is None
+    has_every_class = min(facts.class_counts, default=math.inf) >= 2 * folds
+    return facts.val_rows < _FEWEST_VALIDATION_ROWS and is_possible and has_every_class
 
 
 def _steps(epoch: int, *, is_fine_tuning: bool) -> int:
@@ -75,16 +88,7 @@ def _fine_tuned(name: str | None, model: ModelFacts, facts: DataFacts) -> Docume
 def _preset(facts: DataFacts) -> Document:
     if len(facts.features) == 1:
         width = 64 if facts.train_rows < _SMALL_TABLE_ROWS else 128
-        return {"type": "mlp", "hidden_channels": [width, width], "bias": "auto"}
+        return {"type": "mlp", "hidden_channels": [width, width]}
     stages = max(math.ceil(math.log2(max(facts.features[1:]) / _LAST_SIDE)), 2)
     channels = [min(16 * 2**stage, 128) for stage in range(stages)]
-    return {"type": "convnet", "channels": channels, "hidden_channels": [2 * channels[-1]], "bias": "auto"}
-
-
-def _scoring(facts: DataFacts) -> Document:
-    """Accuracy would reward a model that never predicts a rare class."""
-    if not is_lopsided(facts.class_counts):
-        return {}
-    if facts.classes == 2:
-        return {"metric": "average_precision"}
-    return {"metric": "balanced_accuracy", "class_weights": "balanced"}
+    return {"type": "convnet", "channels": channels, "hidden_channels": [2 * channels[-1]]}

@@ -20,6 +20,9 @@ class Range(SpecModel):
     """The greatest value to try."""
     log: bool = False
     """Whether to search on a logarithmic scale, as suits a learning rate."""
+    widen: bool = False
+    """Whether the search goes on past an end, with a few more trials, while the best value lies there. It
+    needs `log`."""
 
     @model_validator(mode="after")
     def _check_ends(self) -> Self:
@@ -27,6 +30,8 @@ class Range(SpecModel):
             raise ValueError(f"low must be less than high, and they are {self.low:g} and {self.high:g}")
         if self.log and self.low <= 0:
             raise ValueError("a logarithmic range cannot reach 0; raise low, or list the values to try")
+        if self.widen and not self.log:
+            raise ValueError("only a logarithmic range can widen; add log: true")
         return self
 
     def at(self, position: float) -> float:

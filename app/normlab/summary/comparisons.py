@@ -1,18 +1,19 @@
-"""Which norms are tied for best under each condition, and by how much the others trail."""
+"""Which variants are tied for best under each condition, by how much the others trail, and which to use."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from normlab.metrics import Metric
 from normlab.records import Record
 from normlab.spec import label_point
-from normlab.summary.intervals import Differences, Variant
+from normlab.summary.intervals import ERROR_RATE, Differences, Variant
 from normlab.summary.points import SummaryItem
-from normlab.summary.roles import Roles, grouped, key_of, name_of
+from normlab.summary.roles import Role, grouped, key_of, name_of, paths_with, spoken
+from normlab.summary.ties import Reason, break_tie
 
-Standing = Literal["best", "tied", "behind", "unclear", "alone", "unscored"]
+Standing = Literal["best", "leading", "tied", "behind", "unclear", "alone", "unscored"]
 
 # Of the leader's score. An interval wide enough to hide a larger gap shows too few seeds, and no tie.
 WIDEST_TIE = 0.1
@@ -26,15 +27,20 @@ class Contender(Record):
     chosen: dict[str, JsonValue]
     """What it is judged at: the tuned values, and the best of a swept learning rate or the like."""
     standing: Standing
-    """`best` beats every other beyond chance, and those that are `tied` cannot be told from the leader.
-    `unclear` has one seed, or seeds that disagree too much to tell. `alone` is the only one with a score."""
+    """`best` beats every other beyond chance, and `leading` does so in a comparison that is not complete.
+    Those that are `tied` cannot be told from the leader. `unclear` may be behind, but the seeds do not prove
+    it. `alone` is the only one with a score."""
     behind: float | None = None
     """By how much the leader's mean validation score is better. Null for the leader."""
     ci95: tuple[float, float] | None = None
     """For `behind`. All such intervals of a summary hold together, 95 times in 100."""
 
+    @property
+    def name(self) -> str:
+        return spoken(self.label)
+
     def show_behind(self, metric: Metric) -> str | None:
-        """Such as "1.20 ± 0.85", in points for a percentage."""
+        """Such as "1.20 ± 0.85", in `unit_of(metric)`."""
         if self.behind is None:
             return None
         figures = [self.behind, *([self.ci95[1] - self.behind] if self.ci95 else [])]
@@ -43,17 +49,25 @@ class Contender(Record):
 
 class Comparison(Record):
     condition: dict[str, JsonValue]
-    """The swept values that its contenders share. Empty where there is only one comparison."""
+    """The values that its contenders share, of the parameters that are kept separate."""
     label: str
     """Such as "batch_size=2"."""
     contenders: list[Contender]
     """The leader first."""
-    recommended: int | None
-    """An index into `items`: the leader or, if that had a problem, the best tied with it that had none."""
+    complete: bool
+    """False while any of its points has no score, unless all runs of that point failed."""
+    recommended: int | None = None
+    """An index into `items`. It takes a complete comparison, whose leader beats the baseline."""
+    reasons: list[Reason] = Field(default_factory=list)
+    """What chose it among those that are tied, in order."""
     covers_samples: bool
-    """Whether the intervals cover the luck of the samples. Tracked runs, and those of 0.1.0, kept no record
-    of it, so theirs cover only the seeds."""
+    """Whether the intervals cover the luck of the samples. Tracked runs keep no record of it, so theirs
+    cover only the seeds."""
+    headline: str = ""
+    """The answer in a few words, such as "Use layer_norm"."""
+    explanation: str = ""
     verdict: str = ""
+    """The headline and the explanation together."""
 
     @property
     def choice(self) -> Contender | None:
@@ -61,20 +75,31 @@ class Comparison(Record):
         return next((each for each in self.contenders if each.item == self.recommended), None)
 
     @property
+    def scored(self) -> list[Contender]:
+        return [each for each in self.contenders if each.standing != "unscored"]
+
+    @property
     def chosen_paths(self) -> list[str]:
         return list(dict.fromkeys(path for each in self.contenders for path in each.chosen))
 
 
-def compare(items: Sequence[SummaryItem], variants: Sequence[Variant], metric: Metric) -> list[Comparison]:
+def unit_of(metric: Metric) -> str:
+    """Of a difference between two scores."""
+    return "points" if metric.percent else metric.label
+
+
+def compare(
+    items: Sequence[SummaryItem], variants: Sequence[Variant], roles: Mapping[str, Role]
+) -> list[Comparison]:
     """`items` are ranked already."""
     points = [item.parameters for item in items]
-    roles = Roles.of(points)
+    compared, separate = paths_with(roles, "compare"), paths_with(roles, "separate")
     fields = [
-        grouped(indices, lambda index: key_of(points[index], roles.rivals))
-        for indices in grouped(range(len(items)), lambda index: key_of(points[index], roles.conditions))
+        grouped(indices, lambda index: key_of(points[index], compared))
+        for indices in grouped(range(len(items)), lambda index: key_of(points[index], separate))
     ]
-    # Choosing each rival's best point is a comparison too, so every pair of points of two rivals counts.
-    sizes = [[sum(items[index].rank is not None for index in rival) for rival in field] for field in fields]
+    # Choosing each variant's best point is a comparison too, so every pair of points of two variants counts.
+    sizes = [[sum(items[index].rank is not None for index in each) for each in field] for field in fields]
     pairs = sum(sum(field) ** 2 - sum(size**2 for size in field) for field in sizes) // 2
 
     def position(index: int) -> tuple[bool, int]:
@@ -92,53 +117,22 @@ def compare(items: Sequence[SummaryItem], variants: Sequence[Variant], metric: M
             _contender(index, items[index], roles) for index in sorted(map(choose, field), key=position)
         ]
         scored = [each for each in contenders if items[each.item].rank is not None]
-        _judge(scored, [variants[each.item] for each in scored], metric, pairs)
-        condition = {path: points[field[0][0]][path] for path in roles.conditions}
-        comparisons.append(
-            Comparison(
-                condition=condition,
-                label=label_point(condition),
-                contenders=contenders,
-                recommended=_recommend(scored, items),
-                covers_samples=bool(scored)
-                and all(variants[each.item].left_out is not None for each in scored),
-            )
+        condition = {path: points[field[0][0]][path] for path in separate}
+        comparison = Comparison(
+            condition=condition,
+            label=label_point(condition),
+            contenders=contenders,
+            complete=all(is_settled(items[index]) for indices in field for index in indices),
+            covers_samples=bool(scored) and all(variants[each.item].covers_samples for each in scored),
         )
+        _judge(scored, [variants[each.item] for each in scored], pairs, is_complete=comparison.complete)
+        _recommend(comparison, items)
+        comparisons.append(comparison)
     return comparisons
 
 
-def has_problem(item: SummaryItem) -> bool:
-    return bool(item.failed) or item.health in ("warning", "error")
-
-
-def _contender(index: int, item: SummaryItem, roles: Roles) -> Contender:
-    return Contender(
-        item=index,
-        label=name_of({path: item.parameters[path] for path in roles.rivals}),
-        chosen={path: item.parameters[path] for path in roles.choices} | item.tuned,
-        standing="unscored",
-    )
-
-
-def _judge(contenders: list[Contender], variants: list[Variant], metric: Metric, pairs: int) -> None:
-    if len(contenders) < 2:
-        for only in contenders:
-            only.standing = "alone"
-        return
-    (leader, *others), differences = contenders, Differences(variants, pairs)
-    lead = float(variants[0].scores.mean())
-    for other, variant in zip(others, variants[1:], strict=True):
-        # Rounded as the ranks are, so that a tie is exactly 0.
-        other.behind = behind = metric.gain(rounded(float(variant.scores.mean())), rounded(lead))
-        if (margin := differences.margin(variant)) is None:
-            other.standing = "unclear"
-            continue
-        other.ci95 = behind - margin, behind + margin
-        is_steady = variant not in differences.erratic and len(variant.seeds) >= len(variants[0].seeds)
-        is_close = behind <= WIDEST_TIE * abs(lead)
-        other.standing = "behind" if behind > margin else "tied" if is_steady and is_close else "unclear"
-    standings = {other.standing for other in others}
-    leader.standing = "best" if standings == {"behind"} else "tied" if "tied" in standings else "unclear"
+def is_settled(item: SummaryItem) -> bool:
+    return item.rank is not None or item.failed == item.runs
 
 
 def rounded(score: float) -> float:
@@ -146,8 +140,46 @@ def rounded(score: float) -> float:
     return float(f"{score:.12g}")
 
 
-def _recommend(scored: list[Contender], items: Sequence[SummaryItem]) -> int | None:
-    if len(scored) < 2:
-        return None
-    candidates = [scored[0].item, *(each.item for each in scored[1:] if each.standing == "tied")]
-    return next((index for index in candidates if not has_problem(items[index])), candidates[0])
+def _contender(index: int, item: SummaryItem, roles: Mapping[str, Role]) -> Contender:
+    return Contender(
+        item=index,
+        label=name_of({path: item.parameters[path] for path in paths_with(roles, "compare")}),
+        chosen={path: item.parameters[path] for path in paths_with(roles, "best")} | item.tuned,
+        standing="unscored",
+    )
+
+
+def _judge(contenders: list[Contender], variants: list[Variant], pairs: int, *, is_complete: bool) -> None:
+    """The error rate is shared out among `pairs` comparisons, since any variant might have come first."""
+    if len(contenders) < 2:
+        for only in contenders:
+            only.standing = "alone"
+        return
+    (leader, *others), first, differences = contenders, variants[0], Differences(variants)
+    top = rounded(float(first.scores.mean()))
+    for other, variant in zip(others, variants[1:], strict=True):
+        other.behind = behind = first.metric.gain(rounded(float(variant.scores.mean())), top)
+        if (margin := differences.margin(variant, ERROR_RATE / pairs)) is None:
+            other.standing = "unclear"
+            continue
+        other.ci95 = behind - margin, behind + margin
+        is_steady = variant not in differences.erratic and len(variant.seeds) >= len(first.seeds)
+        # A tied variant may be recommended, so it gets no benefit of the doubt from the number of pairs.
+        is_close = behind <= min(WIDEST_TIE * abs(top), differences.margin(variant, ERROR_RATE) or 0)
+        other.standing = "behind" if behind > margin else "tied" if is_steady and is_close else "unclear"
+    standings = {other.standing for other in others}
+    if standings == {"behind"}:
+        leader.standing = "best" if is_complete else "leading"
+    else:
+        leader.standing = "tied" if "tied" in standings else "unclear"
+
+
+def _recommend(comparison: Comparison, items: Sequence[SummaryItem]) -> None:
+    if len(comparison.scored) < 2 or not comparison.complete:
+        return
+    leader, *others = comparison.scored
+    if items[leader.item].beats_baseline is False:
+        return
+    tied = {each.item: items[each.item] for each in others if each.standing == "tied"}
+    useful = {index: item for index, item in tied.items() if item.beats_baseline is not False}
+    comparison.recommended, comparison.reasons = break_tie({leader.item: items[leader.item]} | useful)

@@ -18,6 +18,11 @@ from normlab.records import Jackknife
 ERROR_RATE = 0.05
 # Seeds are erratic if a typical variant's would spread that widely by chance less often than this.
 _ERRATIC_CHANCE = 0.01
+# An erratic variant's few seeds can agree by chance, and hide in the pool. So the pool is trusted no further
+# than this many variants' own seeds: with 4, such a variant is declared different over 5% of the time.
+_POOL_WORTH = 3
+# Of a score. A smaller spread is rounding.
+_NO_SPREAD = 1e-12
 
 Array = NDArray[np.float64]
 
@@ -37,22 +42,28 @@ class Variance:
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """The validation scores of one sweep point's runs, in the order of their seeds."""
+    """One sweep point's validation scores: one for each seed or, with `folds`, for each fold."""
 
     metric: Metric
     seeds: tuple[int, ...]
     scores: Array
     jackknives: Sequence[Jackknife | None]
+    folds: int | None = None
+
+    @property
+    def covers_samples(self) -> bool:
+        """Folds differ in their samples, so that luck is in their spread."""
+        return bool(self.folds) or self.left_out is not None
 
     @cached_property
     def left_out(self) -> Array | None:
         """A row for each seed, and a column for each group of samples. None unless every run has them."""
         rows = [each.scores for each in self.jackknives if each]
-        return np.array(rows) if rows and len(rows) == len(self.seeds) else None
+        return np.array(rows) if rows and len(rows) == len(self.seeds) and not self.folds else None
 
     @property
     def resolution(self) -> float:
-        """By how much one sample moves a score that counts samples."""
+        """By how much one sample moves a run's score that counts samples."""
         jackknife = next(filter(None, self.jackknives), None)
         return 1 / jackknife.samples if jackknife and self.metric.bounds == (0, 1) else 0.0
 
@@ -62,18 +73,35 @@ class Variant:
 
     @property
     def variance_of_mean(self) -> Variance:
-        return Variance(self.seed_variance / len(self.seeds), len(self.seeds) - 1)
+        return self.of_mean(self.seed_variance, len(self.seeds) - 1)
 
-    def shares_seeds_with(self, other: "Variant") -> bool:
-        return self.seeds == other.seeds and len(set(self.seeds)) == len(self.seeds)
+    def of_mean(self, variance: float, freedom: int) -> Variance:
+        """Folds share training rows, so their mean varies more than it seems (Nadeau and Bengio, 2003)."""
+        overlap = 1 / (self.folds - 1) if self.folds else 0
+        return Variance(variance * (1 / len(self.seeds) + overlap), freedom)
+
+    def sample_variance(self, left_out: Array | None) -> Variance | None:
+        """What the spread of the scores leaves out. A score that counts samples gets two more of them, as in
+        Agresti and Coull's interval, since a split with no mistakes proves little."""
+        if self.folds:
+            count = sum(each.samples for each in self.jackknives if each)
+            return Variance(2 * (self.resolution / len(self.seeds)) ** 2, count - 1) if count else None
+        if left_out is None:
+            return None
+        return Variance(_covariance(left_out) + 2 * self.resolution**2, left_out.shape[1] - 1)
 
     def interval(self) -> tuple[float, float] | None:
         """For the mean score. None without a second seed, or with nothing that varies."""
         if len(self.seeds) < 2:
             return None
-        margin = _margin(ERROR_RATE, self.variance_of_mean, _sample_variance(self.left_out, self.resolution))
+        margin = _margin(ERROR_RATE, self.variance_of_mean, self.sample_variance(self.left_out))
         mean = float(self.scores.mean())
-        return (self.metric.clip(mean - margin), self.metric.clip(mean + margin)) if margin else None
+        if self.is_rounding(margin):
+            return None
+        return self.metric.clip(mean - margin), self.metric.clip(mean + margin)
+
+    def is_rounding(self, spread: float) -> bool:
+        return spread <= _NO_SPREAD * float(np.abs(self.scores).max())
 
 
 class Differences:
@@ -83,44 +111,46 @@ class Differences:
     erratic one, such as a norm that fails in one seed of three, is left out of the pool.
     """
 
-    def __init__(self, variants: Sequence[Variant], pairs: int) -> None:
-        """The error rate is shared out among `pairs` comparisons, since any variant might have come first."""
-        self._first, self._error_rate = variants[0], ERROR_RATE / max(pairs, 1)
-        paired = [each for each in variants if len(each.seeds) > 1 and each.shares_seeds_with(self._first)]
+    def __init__(self, variants: Sequence[Variant]) -> None:
+        self._first = variants[0]
+        paired = [each for each in variants if len(each.seeds) > 1 and each.seeds == self._first.seeds]
         self.erratic = _erratic(paired)
         self._pool = [each for each in paired if each not in self.erratic]
 
-    def margin(self, other: Variant) -> float | None:
-        """Half the width of the interval for the difference of the means. None without two seeds of each."""
+    def margin(self, other: Variant, error_rate: float) -> float | None:
+        """Half the width of the interval for the difference of the means.
+
+        None without two seeds of each, or where nothing varies: then the seeds never reached the training.
+        """
         first = self._first
         if min(len(first.seeds), len(other.seeds)) < 2:
             return None
         if first.left_out is None or other.left_out is None:
             left_out = None
-        elif first.shares_seeds_with(other):
+        elif first.seeds == other.seeds:
             left_out = first.left_out - other.left_out
         else:
             left_out = first.left_out.mean(0, keepdims=True) - other.left_out.mean(0, keepdims=True)
-        samples = _sample_variance(left_out, first.resolution)
-        return _margin(self._error_rate, *self._seed_variances(other), samples)
+        samples = first.sample_variance(left_out)
+        paired = _margin(error_rate, self._paired(other), samples) if first.seeds == other.seeds else 0
+        if not first.is_rounding(paired):
+            return paired
+        unpaired = _margin(error_rate, first.variance_of_mean, other.variance_of_mean, samples)
+        return None if first.is_rounding(unpaired) else unpaired
 
-    def _seed_variances(self, other: Variant) -> list[Variance]:
-        first, count = self._first, len(self._first.seeds)
-        if not first.shares_seeds_with(other):
-            return [first.variance_of_mean, other.variance_of_mean]
-        own = float((first.scores - other.scores).var(ddof=1)) / count
+    def _paired(self, other: Variant) -> Variance:
+        first, freedom = self._first, len(self._first.seeds) - 1
+        own = float((first.scores - other.scores).var(ddof=1))
         if first in self.erratic or other in self.erratic:
-            return [Variance(own, count - 1)]
-        return [Variance(max(own, self._pooled.value), self._pooled.freedom)]
+            return first.of_mean(own, freedom)
+        return first.of_mean(max(own, self._pooled), min(len(self._pool) - 1, _POOL_WORTH) * freedom)
 
     @cached_property
-    def _pooled(self) -> Variance:
-        """What is left once each variant's mean and each seed's are taken out, as in Tukey's test."""
+    def _pooled(self) -> float:
+        """Of one seed's difference: what each variant's mean and each seed's leave, as in Tukey's test."""
         scores = np.array([each.scores for each in self._pool])
         residuals = scores - scores.mean(0) - scores.mean(1, keepdims=True) + scores.mean()
-        variants, seeds = scores.shape
-        freedom = (variants - 1) * (seeds - 1)
-        return Variance(2 * float(np.sum(residuals**2)) / freedom / seeds, freedom)
+        return 2 * float(np.sum(residuals**2)) / ((len(self._pool) - 1) * (len(self._first.seeds) - 1))
 
 
 def _erratic(variants: Sequence[Variant]) -> set[Variant]:
@@ -134,16 +164,13 @@ def _erratic(variants: Sequence[Variant]) -> set[Variant]:
     return {each for each in variants if each.seed_variance > limit}
 
 
-def _sample_variance(left_out: Array | None, resolution: float) -> Variance | None:
-    """The jackknife's covariance between seeds: what a sample does to one seed alone is in their spread."""
-    if left_out is None:
-        return None
+def _covariance(left_out: Array) -> float:
+    """The jackknife's, between seeds: what a sample does to one seed alone is in their spread."""
     seeds, groups = left_out.shape
     centred = left_out - left_out.mean(1, keepdims=True)
     together, alone = float(np.sum(centred.sum(0) ** 2)), float(np.sum(centred**2))
     covariance = (together - alone) / (seeds * (seeds - 1)) if seeds > 1 else alone
-    # Two more samples, as in Agresti and Coull's interval, since a split with no mistakes proves little.
-    return Variance(max(covariance, 0) * (groups - 1) / groups + 2 * resolution**2, groups - 1)
+    return float(max(covariance, 0) * (groups - 1) / groups)
 
 
 def _margin(error_rate: float, *variances: Variance | None) -> float:

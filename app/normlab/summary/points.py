@@ -3,52 +3,28 @@
 import json
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from pydantic import Field, JsonValue
 
 from normlab.diagnosis.findings import Health, worst_health
-from normlab.metrics import Metric
-from normlab.records import FINISHED, Jackknife, Record, Results
+from normlab.metrics import ACCURACY, Metric
+from normlab.records import FINISHED, Record, Results
 from normlab.spec import label_point, label_value
-from normlab.summary.estimates import Estimate, estimate
-from normlab.summary.intervals import Variant
-from normlab.tuning.trials import Trial, Values
+from normlab.summary.intervals import ERROR_RATE, Variant
+from normlab.summary.ranking import Ranking, RunOutcome
+from normlab.tuning.trials import RAN_TO_AN_END, Trial, Values
 
 
-class RunOutcome(Protocol):
-    """What a summary reads of a run. The store's rows have it."""
-
-    @property
-    def id(self) -> int: ...
-    @property
-    def status(self) -> str: ...
-    @property
-    def seed(self) -> int: ...
-    @property
-    def point(self) -> int | None: ...
-    @property
-    def parameters(self) -> Mapping[str, JsonValue]: ...
-    @property
-    def tuned(self) -> Values | None: ...
-    @property
-    def val_accuracy(self) -> float | None: ...
-    @property
-    def test_accuracy(self) -> float | None: ...
-    @property
-    def metric(self) -> Metric | None: ...
-    @property
-    def score(self) -> float | None: ...
-    @property
-    def test_score(self) -> float | None: ...
-    @property
-    def results(self) -> Results | None: ...
-    @property
-    def jackknife(self) -> Jackknife | None: ...
-    @property
-    def health(self) -> Health | None: ...
+class Estimate(Record):
+    mean: float | None = None
+    """Over the seeds. Null until a run has succeeded."""
+    std: float | None = None
+    """Divides by n − 1. Null for fewer than two seeds."""
+    ci95: tuple[float, float] | None = None
+    """A 95% interval for the mean, which covers the luck of the samples as well as of the seeds. Only the
+    validation score that ranks has one, from two seeds on."""
 
 
 class SummaryItem(Record):
@@ -69,14 +45,21 @@ class SummaryItem(Record):
     failed: int
     cancelled: int
     unfinished: int
+    repeats: int = 0
+    """Of the scored runs, those that repeat another's seed. All runs of one seed count as one: their mean."""
+    folds: int | None = None
+    """Set where the runs cross-validate."""
+    val_samples: int | None = None
+    """How many samples the validation scores rest on, over all folds. Null where the runs did not say."""
+    test_samples: int | None = None
     val_score: Estimate
     """Of the summary's `metric`."""
-    val_interval: tuple[float, float] | None = None
-    """A 95% interval for its mean that covers the luck of the validation samples as well as of the seeds."""
     test_score: Estimate
     val_baseline: float | None
     """What always predicting the commonest class, or the mean, scores."""
     test_baseline: float | None
+    beats_baseline: bool | None = None
+    """Whether it does on both splits, and on the test split by more than luck. Null without a baseline."""
     val_accuracy: Estimate
     """Whichever metric ranks. Its figures are null for regression."""
     test_accuracy: Estimate
@@ -90,6 +73,10 @@ class SummaryItem(Record):
     """The memory that one training step keeps for its backward pass."""
     health: Health | None = None
     """The worst among its diagnosed runs."""
+
+    @property
+    def finished_trials(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.status in RAN_TO_AN_END]
 
 
 def paths_of(runs: Iterable[RunOutcome]) -> list[str]:
@@ -111,20 +98,23 @@ def by_point(runs: Iterable[RunOutcome], paths: list[str]) -> list[list[RunOutco
     return [groups[point] for point in sorted(groups)]
 
 
-def variant_of(runs: list[RunOutcome], metric: Metric) -> Variant:
-    scored = sorted(_scored(runs, metric), key=lambda run: run.seed)
-    seeds, scores = tuple(run.seed for run in scored), np.array([run.score for run in scored], float)
-    return Variant(metric, seeds, scores, [run.jackknife for run in scored])
+def variant_of(runs: list[RunOutcome], ranking: Ranking) -> Variant:
+    seeds = _by_seed(_scored(runs, ranking))
+    scores = [statistics.mean(ranking.scores[run.id] for run in same) for same in seeds.values()]
+    jackknives = [same[0].jackknife for same in seeds.values()]
+    return Variant(ranking.metric, tuple(seeds), np.array(scores, float), jackknives, _folds(runs[0]))
 
 
 def item_of(
-    runs: list[RunOutcome], paths: list[str], variant: Variant, trials: Sequence[Trial]
+    runs: list[RunOutcome], paths: list[str], variant: Variant, ranking: Ranking, trials: Sequence[Trial]
 ) -> SummaryItem:
-    metric, parameters = variant.metric, {path: runs[0].parameters.get(path) for path in paths}
+    metric, parameters = ranking.metric, {path: runs[0].parameters.get(path) for path in paths}
     ended = Counter(run.status for run in runs if run.status in FINISHED)
-    best = min(_scored(runs, metric), key=lambda run: metric.sort_key(run.score), default=None)
-    results = [run.results for run in runs if run.results]
-    return SummaryItem(
+    succeeded, scored = [run for run in runs if run.status == "succeeded"], _scored(runs, ranking)
+    best = ranking.best(scored)
+    results = [run.results for run in succeeded if run.results]
+    val_score = _estimate(variant.scores.tolist(), variant.interval())
+    item = SummaryItem(
         parameters=parameters,
         labels={path: label_value(value) for path, value in parameters.items()},
         label=label_point(parameters),
@@ -136,13 +126,18 @@ def item_of(
         failed=ended["failed"],
         cancelled=ended["cancelled"],
         unfinished=len(runs) - ended.total(),
-        val_score=estimate(variant.scores.tolist()),
-        val_interval=variant.interval(),
-        test_score=estimate(_values(runs, "test_score", metric)),
+        repeats=len(scored) - len({run.seed for run in scored}),
+        folds=variant.folds,
+        val_samples=_val_samples(scored),
+        test_samples=next((each.test_samples for each in results), None),
+        val_score=val_score,
+        test_score=_over_seeds(succeeded, lambda run: run.test_score if run.metric == metric else None),
         val_baseline=_baseline(results, "val", metric),
         test_baseline=_baseline(results, "test", metric),
-        val_accuracy=estimate(_values(runs, "val_accuracy")),
-        test_accuracy=estimate(_values(runs, "test_accuracy")),
+        val_accuracy=val_score
+        if metric == ACCURACY
+        else _over_seeds(succeeded, lambda run: run.val_accuracy),
+        test_accuracy=_over_seeds(succeeded, lambda run: run.test_accuracy),
         best_run_id=best.id if best else None,
         samples_per_second=statistics.median(each.samples_per_second for each in results)
         if results
@@ -150,23 +145,57 @@ def item_of(
         activation_bytes=max(filter(None, (each.activation_bytes for each in results)), default=None),
         health=worst_health(run.health for run in runs),
     )
+    item.beats_baseline = _beats_baseline(item, results, metric)
+    return item
 
 
-def _scored(runs: list[RunOutcome], metric: Metric) -> list[RunOutcome]:
-    return [
-        run for run in runs if run.status == "succeeded" and run.metric == metric and run.score is not None
-    ]
+def _scored(runs: list[RunOutcome], ranking: Ranking) -> list[RunOutcome]:
+    return [run for run in runs if run.status == "succeeded" and run.id in ranking.scores]
 
 
-def _values(runs: list[RunOutcome], name: str, metric: Metric | None = None) -> list[float]:
-    """Of the runs that succeeded, and that rank by `metric` if it is given."""
-    values = (
-        getattr(run, name) for run in runs if run.status == "succeeded" and metric in (None, run.metric)
-    )
-    return [value for value in values if value is not None]  # A tracked run may have logged none.
+def _folds(run: RunOutcome) -> int | None:
+    folds: int | None = run.spec.get("training", {}).get("folds")
+    return folds
+
+
+def _by_seed(runs: Iterable[RunOutcome]) -> dict[int, list[RunOutcome]]:
+    """Runs that repeat a seed, or a fold, repeat its luck."""
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run.seed % folds if (folds := _folds(run)) else run.seed].append(run)
+    return dict(sorted(groups.items()))
+
+
+def _val_samples(runs: list[RunOutcome]) -> int | None:
+    firsts = (same[0] for same in _by_seed(runs).values())
+    counts = [run.results.val_samples for run in firsts if run.results and run.results.val_samples]
+    return (sum(counts) if _folds(runs[0]) else counts[0]) if counts else None
+
+
+def _over_seeds(runs: list[RunOutcome], read: Callable[[RunOutcome], float | None]) -> Estimate:
+    """A tracked run may have logged no such value."""
+    seeds = ([value for run in same if (value := read(run)) is not None] for same in _by_seed(runs).values())
+    return _estimate([statistics.mean(values) for values in seeds if values])
+
+
+def _estimate(values: Sequence[float], ci95: tuple[float, float] | None = None) -> Estimate:
+    mean = statistics.mean(values) if values else None
+    return Estimate(mean=mean, std=statistics.stdev(values) if len(values) > 1 else None, ci95=ci95)
 
 
 def _baseline(results: list[Results], split: str, metric: Metric) -> float | None:
     baselines = (getattr(each.baseline, split) for each in results)
     values = [each[metric.name] for each in baselines if metric.name in each]
     return statistics.mean(values) if values else None
+
+
+def _beats_baseline(item: SummaryItem, results: list[Results], metric: Metric) -> bool | None:
+    """The validation score chose the checkpoint, so it beats the baseline even on noise."""
+    if item.val_score.mean is None or item.val_baseline is None:
+        return None
+    gains = [metric.gain(item.val_baseline, item.val_score.mean)]
+    if item.test_score.mean is not None and item.test_baseline is not None:
+        error = statistics.mean(each.test_gain_error or 0 for each in results)
+        luck = statistics.NormalDist().inv_cdf(1 - ERROR_RATE) * error
+        gains.append(metric.gain(item.test_baseline, item.test_score.mean) - luck)
+    return min(gains) > 0

@@ -24,7 +24,8 @@ def search_warnings(
         return
     for path, dimension in space.items():
         best, *others = (trial.values[path] for trial in ranked)
-        if side := _edge(dimension, best, others):
+        has_widened = isinstance(dimension, Range) and dimension.widen
+        if not has_widened and (side := edge_of(dimension, best, others)):
             yield Fault(
                 place=f"tune.{path}",
                 message=f"the best value, {label_value(best)}, is at the {side} edge of the search, "
@@ -32,7 +33,7 @@ def search_warnings(
             )
 
 
-def _edge(dimension: Range | list[JsonValue], best: JsonValue, others: list[JsonValue]) -> str | None:
+def edge_of(dimension: Range | list[JsonValue], best: JsonValue, others: list[JsonValue]) -> str | None:
     """Nothing lies below 0, and of two listed values the better is always at an edge."""
     if not isinstance(best, int | float):
         return None

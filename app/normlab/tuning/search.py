@@ -7,7 +7,7 @@ on how many workers there are, on which is quicker, or on a crash. Optuna's stud
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
@@ -15,12 +15,15 @@ from pydantic import JsonValue
 
 from normlab.metrics import Metric
 from normlab.spec.tuning import Range
+from normlab.tuning.findings import edge_of
 from normlab.tuning.trials import Trial, Values, best_first
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
 # For a sampler that keeps proposing what has been tried, as it will where few values are left.
 _ASKS = 10, 1000
+# Past the end of a range that may widen: so many more trials at most, each further out by this factor.
+MOST_WIDENINGS, _WIDENING_FACTOR = 4, 3
 
 
 @dataclass(frozen=True)
@@ -32,14 +35,30 @@ class Search:
     metric: Metric
 
     def next_round(self, earlier: Sequence[Trial]) -> list[Values]:
-        """Empty once the budget is spent. All of `earlier` have ended."""
+        """Empty once the search is over. All of `earlier` have ended."""
         left = self.budget - len(earlier)
         if not earlier:
             return self._spread(min(left, max(3, self.budget // 3)))
+        if left <= 0:
+            return self._further_out(earlier) if -left < MOST_WIDENINGS else []
         study, tried = self._study(earlier), [trial.values for trial in earlier]
         for _ in range(min(left, max(2, self.budget // 5))):
             tried.append(self._ask(study, tried))
         return tried[len(earlier) :]
+
+    def _further_out(self, earlier: Sequence[Trial]) -> list[Values]:
+        """One more trial, if the best lies at the edge of a range that may widen, with none beyond it."""
+        best, *others = best_first(earlier, self.metric)
+        for path, dimension in self.space.items():
+            if best.score is None or isinstance(dimension, list) or not dimension.widen:
+                continue
+            value, *tried = (cast(float, trial.values[path]) for trial in (best, *others))
+            side = edge_of(dimension, value, list(tried))
+            further = value * _WIDENING_FACTOR if side == "high" else value / _WIDENING_FACTOR
+            if side and not any((each - value) * (further - value) > 0 for each in tried):
+                further = max(round(further), 1) if path in self.whole else float(f"{further:.3g}")
+                return [best.values | {path: further}] if further != value else []
+        return []
 
     def _spread(self, count: int) -> list[Values]:
         """Evenly over each range and list. So few random draws could all miss the part that trains at all."""

@@ -12,6 +12,8 @@ from normlab.records import Record, Status
 Values = dict[str, JsonValue]
 """One for each tuned path."""
 
+RAN_TO_AN_END: tuple[Status, ...] = ("succeeded", "failed")
+
 
 class TrialResult(Record):
     outcome: Literal["completed", "pruned", "diverged"]

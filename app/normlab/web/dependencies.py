@@ -3,18 +3,20 @@
 from collections.abc import AsyncIterator, Iterator
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Depends, Header, Path, Query, Request
+from fastapi import Depends, Header, Path, Query, Request, params
 from fastapi.concurrency import run_in_threadpool
+from fastapi.dependencies.utils import get_flat_params
 from pydantic import BaseModel, ValidationError
 from sqlalchemy.orm import Session
 
-from normlab.errors import Invalid
+from normlab.errors import MOST_FAULTS, Fault, Invalid
 from normlab.labels import LabelChanges
 from normlab.service.context import Service
 from normlab.service.store.columns import LARGEST_INTEGER
 from normlab.service.store.runs import find_run
 from normlab.service.store.tables import Run
 from normlab.spec import read_document
+from normlab.spec.labels import shorten
 from normlab.web.turns import taking_turns, turn
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -86,3 +88,18 @@ def json_body(shape: type[Body]) -> Any:
 
 
 NewLabels = Annotated[LabelChanges, json_body(LabelChanges)]
+
+
+async def _refuse_unknown_parameters(request: Request) -> None:
+    """With a misspelt filter, a list would come back unfiltered, in silence."""
+    if not request.query_params:
+        return
+    fields = get_flat_params(request.scope["route"].dependant)
+    elsewhere = params.Path, params.Header, params.Cookie
+    known = sorted({field.alias for field in fields if not isinstance(field.field_info, elsewhere)})
+    if unknown := [name for name in request.query_params if name not in known]:
+        message = f"is not a parameter of this address, which takes {', '.join(known) or 'none'}"
+        raise Invalid([Fault(place=shorten(name), message=message) for name in unknown[:MOST_FAULTS]])
+
+
+ONLY_KNOWN_PARAMETERS = Depends(_refuse_unknown_parameters)

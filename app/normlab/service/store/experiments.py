@@ -2,46 +2,52 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sqlalchemy import ColumnElement, case, func, or_, select
-from sqlalchemy.orm import Session, load_only, selectinload
+from sqlalchemy import ColumnElement, and_, case, exists, func, or_, select
+from sqlalchemy.orm import Session, load_only, object_session, selectinload
 
 from normlab.answers import ExperimentOverview
 from normlab.diagnosis.findings import HEALTH_PRECEDENCE, Health, worst_health
 from normlab.errors import NotFound
 from normlab.records import FINISHED, Status
 from normlab.service.store.paging import PageRequest, SortKey, read_page
+from normlab.service.store.runs import COMPARABLE
 from normlab.service.store.tables import Experiment, ExperimentTag, Run, RunTag
-from normlab.summary import best_run, ranking_metric
+from normlab.service.tracked.ranking import shared_ranking
 from normlab.text import caseless
+from normlab.tuning.trials import RAN_TO_AN_END
 
 # An experiment has the first of these that any of its runs has. Of its trials, only a running one counts.
 STATUS_PRECEDENCE: tuple[Status, ...] = ("running", "queued", "paused", "failed", "cancelled", "succeeded")
+# For this long after one of its jobs has ended, an experiment that has more to do is still running.
+BETWEEN_JOBS = timedelta(seconds=30)
 
 
 def overview_of(experiment: Experiment) -> ExperimentOverview:
     runs = experiment.runs
     counts = Counter(run.status for run in runs)
-    trials, trials_to_come = experiment.trials, _trials_to_come(experiment)
-    is_trying = any(trial.status == "running" for trial in trials)
-    metric = ranking_metric(runs)
-    best = best_run(runs, metric)
+    trials, session = experiment.trials, object_session(experiment)
+    assert session is not None
+    ranking = shared_ranking(session, runs)
+    best = ranking.best(runs)
+    unfinished = [run for run in runs if run.status not in FINISHED]
     return ExperimentOverview(
         id=experiment.id,
         name=experiment.name,
         kind=experiment.kind,
         tags=experiment.tags,
         notes=experiment.notes,
-        status="running" if is_trying else min(counts, key=STATUS_PRECEDENCE.index),
+        status=_status(experiment),
         run_counts=counts,
-        trials=len(trials) + len(trials_to_come),
-        trials_ended=sum(trial.status in FINISHED for trial in trials),
-        progress=_progress([*runs, *trials], sum(trials_to_come)),
+        trials=len(trials) + len(_trials_not_made(runs, trials)),
+        trials_ended=sum(trial.status in RAN_TO_AN_END for trial in trials),
+        progress=_progress([*runs, *trials], sum(_trials_not_made(unfinished, trials))),
         datasets=sorted({run.dataset for run in runs if run.dataset}),
         best_run_id=best.id if best else None,
-        metric=metric,
-        best_score=best.score if best else None,
+        metric=ranking.metric,
+        best_score=ranking.scores[best.id] if best else None,
         best_val_accuracy=max(
             (run.val_accuracy for run in runs if run.val_accuracy is not None), default=None
         ),
@@ -51,10 +57,21 @@ def overview_of(experiment: Experiment) -> ExperimentOverview:
     )
 
 
-def _trials_to_come(experiment: Experiment) -> list[int]:
+def _status(experiment: Experiment) -> Status:
+    """`_status_rank` is the same in SQL."""
+    status = min((run.status for run in experiment.runs), key=STATUS_PRECEDENCE.index)
+    jobs, lately = [*experiment.runs, *experiment.trials], datetime.now(UTC) - BETWEEN_JOBS
+    has_just_worked = any(
+        job.status in RAN_TO_AN_END and job.finished_at and job.finished_at > lately for job in jobs
+    )
+    is_running = any(job.status == "running" for job in jobs) or (status == "queued" and has_just_worked)
+    return "running" if is_running else status
+
+
+def _trials_not_made(runs: Sequence[Run], trials: Sequence[Run]) -> list[int]:
     """The steps of each, which are taken to be those of the runs that wait for it."""
-    made = Counter(trial.point for trial in experiment.trials)
-    waiting = {run.point: run for run in experiment.runs if run.trials_awaited and run.status not in FINISHED}
+    made = Counter(trial.point for trial in trials)
+    waiting = {run.point: run for run in runs if run.trials_awaited}
     return [
         run.total_steps for point, run in waiting.items() for _ in range(run.trials_awaited - made[point])
     ]
@@ -79,11 +96,20 @@ def _first_rank(column: Any, precedence: Sequence[str]) -> ColumnElement[int]:
     return _over_runs(func.min(case({value: rank for rank, value in enumerate(precedence)}, value=column)))
 
 
+def _status_rank() -> ColumnElement[int]:
+    rank, lately = _first_rank(Run.status, STATUS_PRECEDENCE), datetime.now(UTC) - BETWEEN_JOBS
+    has_just_worked = exists().where(
+        Run.experiment_id == Experiment.id, Run.status.in_(RAN_TO_AN_END), Run.finished_at > lately
+    )
+    is_between_jobs = and_(rank == STATUS_PRECEDENCE.index("queued"), has_just_worked)
+    return case((is_between_jobs, STATUS_PRECEDENCE.index("running")), else_=rank)
+
+
 SORT_KEYS = {
     "id": SortKey(Experiment.id, int),
     "name": SortKey(Experiment.caseless_name, str),
     "best_val_accuracy": SortKey(_over_runs(func.max(Run.val_accuracy)), float),
-    "val_rank": SortKey(_over_runs(func.min(Run.val_sort_key)), float),
+    "val_rank": SortKey(_over_runs(func.min(Run.val_sort_key)), float, _over_runs(func.max(COMPARABLE))),
 }
 
 
@@ -128,8 +154,11 @@ def list_experiments(
             Run.health,
             Run.point,
             Run.trials_awaited,
+            Run.finished_at,
         ),
-        selectinload(Experiment.trials).load_only(Run.status, Run.step, Run.total_steps, Run.point),
+        selectinload(Experiment.trials).load_only(
+            Run.status, Run.step, Run.total_steps, Run.point, Run.finished_at
+        ),
     )
     for tag in tags:
         its_own = Experiment.id.in_(select(ExperimentTag.experiment_id).filter_by(tag=tag))
@@ -139,7 +168,7 @@ def list_experiments(
         query = query.where(Experiment.caseless_name.contains(caseless(search), autoescape=True))
     if statuses:
         ranks = [STATUS_PRECEDENCE.index(status) for status in statuses]
-        query = query.where(_first_rank(Run.status, STATUS_PRECEDENCE).in_(ranks))
+        query = query.where(_status_rank().in_(ranks))
     if dataset is not None:
         query = query.where(Experiment.runs.any(dataset=dataset))
     if health is not None:

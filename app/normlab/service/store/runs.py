@@ -2,22 +2,36 @@
 
 from collections.abc import Collection
 
-from sqlalchemy import func, or_, select, union
+from sqlalchemy import Double, Text, case, cast, func, or_, select, union
 from sqlalchemy.orm import Session, joinedload, selectinload
 
 from normlab.diagnosis import Health
 from normlab.errors import NotFound
+from normlab.metrics import METRICS
 from normlab.records import Status
-from normlab.service.store.paging import PageRequest, SortKey, read_page
+from normlab.service.store.paging import PageRequest, SortKey, json_text, read_page
 from normlab.service.store.tables import Experiment, ExperimentTag, Run, RunTag
+
+# Scores compare only on one dataset and by one metric. A tracked run's experiment stands for its data.
+COMPARABLE = func.coalesce(
+    Run.dataset + "/", "/" + cast(Run.experiment_id, Text) + "/", type_=Text
+) + func.coalesce(json_text(Run.metric, "name"), "")
+
+
+def _by_score(split: str, name: str) -> SortKey:
+    text = json_text(Run.results, "scores", split, name)
+    return SortKey(case((text.not_in(["NaN", "Infinity", "-Infinity"]), cast(text, Double))), float)
+
 
 SORT_KEYS = {
     "id": SortKey(Run.id, int),
     "priority": SortKey(Run.priority, int),
+    "val_rank": SortKey(Run.val_sort_key, float, COMPARABLE),
+    "test_rank": SortKey(Run.test_sort_key, float, COMPARABLE),
+    **{f"{split}_{name}": _by_score(split, name) for split in ("val", "test") for name in METRICS},
+    # Tracked runs have accuracies too, but no results.
     "val_accuracy": SortKey(Run.val_accuracy, float),
     "test_accuracy": SortKey(Run.test_accuracy, float),
-    "val_rank": SortKey(Run.val_sort_key, float),
-    "test_rank": SortKey(Run.test_sort_key, float),
 }
 
 

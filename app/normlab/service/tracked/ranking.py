@@ -5,12 +5,15 @@ import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from normlab.events import Diagnosed, Progress, TrackedEvent
 from normlab.metrics import ACCURACY, Metric
 from normlab.service.store import metrics
 from normlab.service.store.tables import Run, Tracking
+from normlab.summary import Ranking
 
 VALIDATION = {"val", "valid", "validation", "eval", "dev"}
 ACCURACIES = {"accuracy", "acc", "acc1", "top1"}
@@ -26,16 +29,45 @@ def update_score(session: Session, run: Run, tracking: Tracking, events: Sequenc
     logged = {name for event in events if isinstance(event, Progress) for name in event.series}
     name = tracking.rank_by or default_series(tracking.series)
     if name in logged:
-        _score_by_series(session, run, name, tracking.higher_is_better)
+        values = metrics.read_values(session, run.id, name)
+        run.metric, run.score = _best_of(name, values, tracking.higher_is_better)
+        run.val_accuracy = run.score if run.metric == ACCURACY else None
     elif name is None and tracking.diagnosis and any(isinstance(event, Diagnosed) for event in events):
-        _score_by_accuracy(run, tracking.diagnosis.accuracy.running)
+        scores = tracking.diagnosis.scores
+        _score_by_accuracy(run, scores.running if scores.metric == ACCURACY else None)
 
     tested = _shortest(each for each in tracking.series if "test" in _words(each) and _is_accuracy(each))
     if tested in logged:
-        last = float(metrics.read_values(session, run.id, tested)[-1])
+        last = float(_as_fractions(metrics.read_values(session, run.id, tested))[-1])
         run.test_accuracy = last if 0 <= last <= 1 else None
     if run.metric:
         run.rank_by(run.metric, run.score)
+
+
+def shared_ranking(session: Session, runs: Sequence[Run]) -> Ranking:
+    """By the runs' own scores or, where those measure different things, by a series that all have logged."""
+    scored = [run for run in runs if run.score is not None]
+    if len({run.metric for run in scored}) < 2:
+        return Ranking.of(runs)
+    query = select(Tracking.run_id, Tracking.series, Tracking.rank_by, Tracking.higher_is_better)
+    rows = {
+        row.run_id: row for row in session.execute(query.where(Tracking.run_id.in_(run.id for run in runs)))
+    }
+    # A run that is still going, or that broke off, may not have come to every series.
+    deciding = [rows[run.id] for run in [run for run in scored if run.status == "succeeded"] or scored]
+    shared = set.intersection(*(set(row.series) for row in deciding))
+    stated = {row.rank_by: row.higher_is_better for row in deciding if row.rank_by in shared}
+    if (name := next(reversed(stated), None) or default_series(shared)) is None:
+        return Ranking.of(runs)
+    bests = {
+        run_id: _best_of(name, metrics.read_values(session, run_id, name), stated.get(name))
+        for run_id, row in rows.items()
+        if name in row.series
+    }
+    metric = bests[deciding[-1].run_id][0]
+    return Ranking(
+        metric, {run_id: best for run_id, (own, best) in bests.items() if own == metric and best is not None}
+    )
 
 
 def default_series(names: Iterable[str]) -> str | None:
@@ -48,16 +80,26 @@ def default_series(names: Iterable[str]) -> str | None:
     )
 
 
-def _score_by_series(session: Session, run: Run, name: str, higher_is_better: bool | None) -> None:
+def _best_of(
+    name: str, values: NDArray[np.float64], higher_is_better: bool | None
+) -> tuple[Metric, float | None]:
     rises = _rises(name) if higher_is_better is None else higher_is_better
-    values = metrics.read_values(session, run.id, name)
     values = values[np.isfinite(values)]
+    if (
+        rises
+        and _is_accuracy(name)
+        and _words(name) & VALIDATION
+        and len(values)
+        and 0 <= values.max() <= 100
+    ):
+        return ACCURACY, float(_as_fractions(values).max())
     best = float(values.max() if rises else values.min()) if len(values) else None
-    if rises and _is_accuracy(name) and _words(name) & VALIDATION and best is not None and 0 <= best <= 1:
-        _score_by_accuracy(run, best)
-    else:
-        run.metric = Metric(name=name, label=name, higher_is_better=rises)
-        run.score, run.val_accuracy = best, None
+    return Metric(name=name, label=name, higher_is_better=rises), best
+
+
+def _as_fractions(accuracies: NDArray[np.float64]) -> NDArray[np.float64]:
+    """A series that passes 1 is in per cent."""
+    return accuracies / 100 if (accuracies[np.isfinite(accuracies)] > 1).any() else accuracies
 
 
 def _score_by_accuracy(run: Run, accuracy: float | None) -> None:

@@ -1,7 +1,7 @@
 """Routes that list runs and steer them."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy.orm import Session
@@ -41,20 +41,10 @@ router = APIRouter(prefix="/runs", tags=["Runs"], responses=problems(NotFound))
 
 CSV_PAGE_SIZE = 1000
 
-Order = Literal[
-    "id",
-    "-id",
-    "priority",
-    "-priority",
-    "val_accuracy",
-    "-val_accuracy",
-    "test_accuracy",
-    "-test_accuracy",
-    "val_rank",
-    "-val_rank",
-    "test_rank",
-    "-test_rank",
-]
+if TYPE_CHECKING:
+    Order = str
+else:
+    Order = Literal[*(sign + key for key in stored.SORT_KEYS for sign in ("", "-"))]
 
 
 @router.get("", response_model=Page[Run], responses={200: {"content": {"text/csv": {}}}})
@@ -69,9 +59,7 @@ def list_runs(
     tag: TagFilter = None,
     order_by: Annotated[
         Order,
-        Query(
-            description="A rank puts the best first, by each run's metric. Runs without the value come last."
-        ),
+        Query(description="A rank puts the best first within each dataset and metric."),
     ] = "-id",
     limit: Limit = 100,
     page_token: PageToken = None,

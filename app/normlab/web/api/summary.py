@@ -3,15 +3,20 @@
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
+from pydantic import Field
 
 from normlab.errors import NotFound
-from normlab.service.describe import summary_of
 from normlab.service.store.experiments import find_experiment
-from normlab.summary import Summary, to_csv
+from normlab.service.summaries import summary_of
+from normlab.summary import RoleRequest, Summary, to_csv
 from normlab.web.dependencies import Reading, RowId
 from normlab.web.problems import problems
 
 router = APIRouter(prefix="/experiments", tags=["Experiments"])
+
+
+class SummaryQuery(RoleRequest):
+    form: Literal["json", "csv"] = Field(default="json", alias="format")
 
 
 @router.get(
@@ -22,11 +27,11 @@ router = APIRouter(prefix="/experiments", tags=["Experiments"])
 def get_summary(
     experiment_id: RowId,
     session: Reading,
-    form: Annotated[Literal["json", "csv"], Query(alias="format")] = "json",
+    query: Annotated[SummaryQuery, Query()],
 ) -> Summary | Response:
-    """Each sweep point's scores over its seeds, and which norms are best under each condition."""
-    summary = summary_of(find_experiment(session, experiment_id))
-    if form == "json":
+    """Each sweep point's scores over its seeds, and which variant to use."""
+    summary = summary_of(session, find_experiment(session, experiment_id), query)
+    if query.form == "json":
         return summary
     disposition = f'attachment; filename="experiment-{experiment_id}-summary.csv"'
     return Response(to_csv(summary), headers={"Content-Disposition": disposition}, media_type="text/csv")

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from normlab.service.scores import recommended_first
 from normlab.service.store.checkpoints import list_checkpoints
-from normlab.service.store.tables import Run
+from normlab.service.store.tables import Checkpoint, Run
 from normlab.summary import Comparison, Contender, SummaryItem
 from normlab.summary.roles import is_learning_rate
 from normlab.web.pages.charts import Line, LineChart
@@ -35,8 +35,8 @@ class Panel:
     """The recommended one, or else the first."""
     run: Run | None
     """Its best seed."""
-    ref: str | None
-    """That run's checkpoint to download."""
+    checkpoint: Checkpoint | None
+    """That run's model to download. A tracked run has none, nor has one that does not beat the baseline."""
     chart: LineChart | None
 
 
@@ -48,9 +48,14 @@ def panels(session: Session, sweep: Sweep) -> Iterator[Panel]:
         featured = next((each for each in entries if each.contender is comparison.choice), entries[0])
         item = featured.item
         run = session.get(Run, item.best_run_id) if item.best_run_id else None
-        checkpoints = recommended_first(run, list_checkpoints(session, run.id)) if run else []
+        checkpoint = _download(session, run) if run and item.beats_baseline is not False else None
         chart = learning_rate_chart(sweep, comparison, entries[:MOST_LINES])
-        yield Panel(comparison, entries, featured, run, checkpoints[0].ref if checkpoints else None, chart)
+        yield Panel(comparison, entries, featured, run, checkpoint, chart)
+
+
+def _download(session: Session, run: Run) -> Checkpoint | None:
+    checkpoints = list_checkpoints(session, run.id) if run.kind == "trained" else []
+    return next(iter(recommended_first(run, checkpoints)), None)
 
 
 def learning_rate_chart(sweep: Sweep, comparison: Comparison, entries: list[Entry]) -> LineChart | None:
@@ -82,14 +87,14 @@ def _line(sweep: Sweep, entry: Entry, path: str) -> Line:
     summary, floor = sweep.summary, entry.item.val_baseline
     if path in entry.item.parameters:
         shared = [each for each in sweep.paths if each not in entry.contender.chosen]
-        rivals = [
+        siblings = [
             item
             for item in summary.items
             if all(item.labels[each] == entry.item.labels[each] for each in shared)
         ]
         found = [
             (item.parameters[path], item.val_score.mean if item.rank else floor, not item.rank)
-            for item in rivals
+            for item in siblings
             if item.rank or item.failed == item.runs
         ]
     else:
@@ -110,7 +115,7 @@ def _line(sweep: Sweep, entry: Entry, path: str) -> Line:
     }
     rates = sorted(points)
     return Line(
-        name=entry.contender.label or "score",
+        name=entry.contender.name or "score",
         style=entry.style,
         x=rates,
         y=[points[rate][0] for rate in rates],

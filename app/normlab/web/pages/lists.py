@@ -17,10 +17,10 @@ from normlab.service.store.runs import count_by_status, list_runs, list_tags
 from normlab.service.store.tables import Dataset, Run
 from normlab.web.api.experiments import Order as ExperimentOrder
 from normlab.web.api.runs import Order as RunOrder
-from normlab.web.dependencies import Reading
+from normlab.web.dependencies import ONLY_KNOWN_PARAMETERS, Reading
 from normlab.web.pages.rendering import render
 
-router = APIRouter()
+router = APIRouter(dependencies=[ONLY_KNOWN_PARAMETERS])
 
 PAGE_SIZE = 50
 

@@ -129,7 +129,7 @@ def _style(value: JsonValue, index: int) -> Style:
 
 def _span(item: SummaryItem) -> tuple[float, float, float]:
     mean = item.val_score.mean or 0.0
-    low, high = item.val_interval or (mean, mean)
+    low, high = item.val_score.ci95 or (mean, mean)
     return low, mean, high
 
 
