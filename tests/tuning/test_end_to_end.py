@@ -92,7 +92,7 @@ def test_compare_asks_what_to_make_of_a_pretrained_models_batch_norms(api):
     [({}, 5), ({"split_by": "time"}, None), ({"val_rows": 500}, None), ({"class_counts": (4, 60, 60)}, None)],
 )
 def test_compare_cross_validates_a_small_table(changes, folds):
-    facts = replace(DATASETS["table"], **{"val_rows": 20} | changes)
+    facts = replace(DATASETS["table"], **{"val_rows": 20, "class_names": tuple("abc")} | changes)
     document = comparison_spec("table", facts, [], None, None)
     document["sweep"]["network.norm"] = candidate_norms(facts, None)
 

@@ -35,9 +35,7 @@ def print_downloads(client: Client, summary: Summary) -> None:
         samples = f" on {item.test_samples:,} samples" if item.test_samples else ""
         score = f"{metric.show(checkpoint.scores.test.get(metric.name))} {metric.on('test')}{samples}"
         variant = choice.name + (f" at {comparison.label}" if comparison.label else "")
-        command = f"normlab download {item.best_run_id}"
-        command += "" if checkpoint.ref == "best" else f" --ref {checkpoint.ref}"
-        say(f"\nThe best model with {variant} has {score}: {command}")
+        say(f"\nThe best model with {variant} has {score}: normlab download {item.best_run_id}")
 
 
 def print_trials(summary: Summary) -> None:

@@ -21,7 +21,7 @@ from normlab.service.store.database import OUTAGES
 from normlab.service.store.tables import Experiment, Run
 from normlab.service.summaries import describe_trial
 from normlab.spec import Document, RunPlan, Spec, label_point
-from normlab.spec.experiment import document_of_run, whole_number_paths
+from normlab.spec.experiment import document_of_run, settled_in, whole_number_paths
 from normlab.tuning.findings import search_warnings
 from normlab.tuning.trials import Values, best_first
 
@@ -88,12 +88,14 @@ def _advance_point(service: Service, experiment_id: int, index: int | None) -> N
         document, spec = first.experiment.document, Spec.model_validate(first.experiment.spec)
     assert document is not None
     assert first.metric is not None
-    whole = whole_number_paths(spec.tune, first.parameters, Spec.model_validate(first.spec))
+    run_spec = Spec.model_validate(first.spec)
+    whole = whole_number_paths(spec.tune, first.parameters, run_spec)
+    fixed = settled_in(run_spec, spec.tune) | first.parameters
     trials = [describe_trial(trial) for trial in point.trials]
     proposals = Search(spec.tune, whole, first.trials_awaited, first.metric).next_round(trials)
     ranked = best_first(trials, first.metric)
     plans = [
-        (values, _plan(service, document_of_run(document, first.parameters | values, spec.seeds[0])))
+        (values, _plan(service, document_of_run(document, fixed | values, spec.seeds[0])))
         for values in proposals or [ranked[0].values]
     ]
 
