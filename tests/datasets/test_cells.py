@@ -95,7 +95,7 @@ def test_a_missing_number_matches_however_it_is_written(read):
     ],
 )
 def test_codes_and_mixed_units_are_categories(read, cells, warning):
-    column, _, warnings = first_column(read, cells)
+    column, _, warnings = first_column(read, cells, keep=["extra"])
     assert (column.type, warning in warnings) == ("category", True)
 
 
@@ -129,13 +129,13 @@ def test_single_quotes(read):
         "%a, %d %b %Y",
     ],
 )
-def test_dates_are_days_since_the_earliest(read, style):
+def test_dates_are_days_since_the_earliest_year(read, style):
     cells = [(date(2023, 12, 30) + timedelta(days)).strftime(style) for days in (3, 0, 62)]
     column, values, warnings = first_column(read, cells)
     assert (column.time, column.origin, values.tolist(), warnings) == (
         "date",
-        date(2023, 12, 30),
-        [3, 0, 62],
+        date(2023, 1, 1),
+        [366, 363, 425],
         "",
     )
 
@@ -157,12 +157,11 @@ def test_times_of_day_are_hours(read):
     assert (parse_clock("16:9"), parse_date("1.2.10", "day-first")) == (None, None)
 
 
-def test_ambiguous_dates_say_so(read):
+def test_ambiguous_dates_are_asked_about(read, refusal):
     cells = ["01/02/2024", "01/03/2024", "01/01/2024"]
-    _, values, warnings = first_column(read, cells)
-    assert values.tolist() == [1, 2, 0]
-    assert "'01/02/2024' are ambiguous" in warnings
-    assert "set `date_order` to day-first" in warnings
+    question = refusal(with_column((cells * 20)[:20]), label="kind")
+    assert "'01/02/2024' could have the day or the month first. Set `date_order`" in question
+    assert first_column(read, cells, date_order="month-first")[1].tolist() == [1, 2, 0]
     _, values, warnings = first_column(read, cells, date_order="day-first")
     assert (values.tolist(), warnings) == ([31, 60, 0], "")
     assert first_column(read, cells, categorical=["extra"])[0].categories == sorted(cells)
@@ -202,20 +201,3 @@ def test_regression_reads_its_label_as_any_number(read, refusal):
     assert "'aaa' in line 2 of 'kind' is none" in refusal(CLEAN, label="kind", task="regression")
     assert "'lots' in line 2" in refusal(labelled(["lots", *range(90)]))
     assert "set `task` to regression" in refusal(labelled(range(90)), task="classification")
-
-
-@pytest.mark.parametrize(
-    ("cells", "options", "warning"),
-    [
-        (["no", "yes"] * 10, {"label": "kind"}, "'extra' copies the label"),
-        (
-            [f"{n * 12.5 - 1}" for n in range(20)],
-            {"label": "length", "ignore": ["mass"], "task": "regression"},
-            "'extra' copies the label",
-        ),
-        (["7"] * 20, {"label": "kind"}, "constant, so they tell a model nothing: 'extra'"),
-    ],
-)
-def test_degenerate_columns_are_named(read, cells, options, warning):
-    [found] = read(with_column(cells), **options).manifest.warnings
-    assert warning in found

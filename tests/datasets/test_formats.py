@@ -87,7 +87,7 @@ def test_declared_types_are_believed(read):
     frame = pd.DataFrame({"zip": ["01234", "99501", "10001", "10001"] * 5, "label": [0, 1] * 10})
     frame["when"] = pd.date_range("2024-01-01", periods=20, freq="12h", tz="Asia/Tokyo")
     code, when = read(parquet(frame)).manifest.columns
-    assert (code.categories, when.origin) == (["01234", "10001", "99501"], date(2023, 12, 31))
+    assert (code.categories, when.origin) == (["01234", "10001", "99501"], date(2023, 1, 1))
     arff = "@relation a\n@attribute doors {2,4}\n@attribute sold {y,n}\n@data\n" + "2,y\n4,y\n2,n\n" * 7
     assert read(arff).manifest.columns[0].categories == ["2", "4"]
 
@@ -158,3 +158,11 @@ def test_nothing_is_left_out_unnamed(read, unlabelled):
 )
 def test_tables_that_do_not_fit_together(refusal, files, cause):
     assert cause in refusal(zipped(files), label="kind")
+
+
+@pytest.mark.parametrize("gap", ["\t", " ", ",\t"])
+def test_arff_values_may_be_parted_by_tabs_or_spaces(read, gap):
+    head = "@relation\ta\n@attribute\tsize\treal\n@attribute\tkind\t{'big cat',dog}\n@data\n"
+    rows = [(str(n / 4), ["'big cat'", "dog"][n % 2]) for n in range(20)]
+    parted, clean = (head + "\n".join(map(each.join, rows)) for each in (gap, ","))
+    assert read(parted).manifest == read(clean).manifest

@@ -35,8 +35,8 @@ ROWS = [
 ]
 MESSY = table(";", NAMES, ROWS).encode("cp1252")
 MESSY_OPTIONS = {"encoding": "cp1252", "ignore": ["id"], "missing": ["-999"], "categorical": ["region"]}
-ROW = {"pay": "2.100 €", "share": "52%", "day": "02/04/2024", "town": "Köln", "region": "NA"}
-ENCODED_ROW = [2100, 52, 32, 1, 1]
+ROW = {"pay": "2.100 €", "share": "52%", "day": "02/03/2024", "town": "Köln", "region": "NA"}
+ENCODED_ROW = [2100, 52, 61, 1, 1]
 
 RANDOM = np.random.default_rng(0)
 PIXELS = RANDOM.integers(0, 256, (20, 6, 9, 3), np.uint8)
@@ -77,6 +77,7 @@ class Result:
         self.carried = {
             name: [cell for chunk in chunks for cell in chunk.carried[name]] for name in encoded.carried
         }
+        self.notes = [note for chunk in chunks for note in chunk.notes or ()]
         self.report, self.messages = encoded.report, " ".join(encoded.report.messages())
         assert len(self.x) == encoded.rows
 
@@ -101,7 +102,7 @@ def test_encoding_the_upload_again_gives_the_stored_arrays_exactly(read, file, n
     dataset = read(content, **options)
     monkeypatch.setattr(table_module, "CELLS_IN_A_BATCH", 1)
     monkeypatch.setattr(table_module, "FEWEST_ROWS_IN_A_BATCH", 7)
-    result = Result(dataset.manifest, file(content))
+    result = Result(dataset.manifest, file(content), encoding=options.get("encoding"))
 
     again = [
         (x.tobytes(), y.tobytes())
@@ -119,7 +120,7 @@ def test_encoding_the_upload_again_gives_the_stored_arrays_exactly(read, file, n
 
 
 def test_every_row_comes_back_with_its_unused_columns(messy, file):
-    result = Result(messy, file(MESSY))
+    result = Result(messy, file(MESSY), encoding="cp1252")
     assert result.carried == {"id": [row[0] for row in ROWS]}
     assert result.y[:5].tolist() == [1, 0, 1, 0, -1]
 
@@ -129,12 +130,10 @@ def test_every_row_comes_back_with_its_unused_columns(messy, file):
     [
         lambda file: ROW,
         lambda file: [{name.upper(): value for name, value in reversed(ROW.items())}],
-        lambda file: pd.DataFrame([ROW | {"pay": 2100.0, "day": pd.Timestamp("2024-04-02"), "label": pd.NA}]),
+        lambda file: pd.DataFrame([ROW | {"pay": 2100.0, "day": pd.Timestamp("2024-03-02"), "label": pd.NA}]),
         lambda file: [list(ROW.values())],
-        lambda file: file(table(";", list(ROW), [ROW.values()]).encode("cp1252")),
-        lambda file: file(
-            table(",", list(ROW), [(ROW | {"pay": "2100.0", "town": "KÖLN"}).values()]).encode("cp1252")
-        ),
+        lambda file: file(table(";", list(ROW), [ROW.values()])),
+        lambda file: file(table(",", list(ROW), [(ROW | {"pay": "2100.0", "town": "KÖLN"}).values()])),
         lambda file: file(json.dumps(ROW)),
         lambda file: file(workbook(rows=[list(ROW), list(ROW.values())])),
     ],
@@ -142,24 +141,89 @@ def test_every_row_comes_back_with_its_unused_columns(messy, file):
 )
 def test_one_row_in_any_form_is_read_as_the_upload_was(messy, file, make):
     result = Result(messy, make(file))
-    assert (result.x.tolist(), result.y, result.messages) == ([ENCODED_ROW], None, "")
+    assert (result.x.tolist(), result.y, result.messages, result.notes) == ([ENCODED_ROW], None, "", [None])
 
 
-def test_what_does_not_fit_is_missing_and_counted(messy):
+def test_what_does_not_fit_is_counted(messy):
     odd = ROW | {"pay": "$5", "day": "soon", "town": "Paris", "label": "maybe"}
     result = Result(messy, [ROW | {"label": "No"}, odd, odd | {"town": None}])
-    assert np.isnan(result.x[1]).tolist() == [True, False, True, True, False]
     assert {name: tally.count for name, tally in result.report.unreadable.items()} == {"pay": 2, "day": 2}
     assert (
-        "'town' has categories that training did not see: 1 cell, such as 'Paris' in row 2" in result.messages
+        "'town' has categories that the model does not know: 1 cell, such as 'Paris' in row 2"
+        in result.messages
     )
     assert (result.y.tolist(), result.report.unknown_labels.count) == ([0, -1, -1], 2)
-    assert "52 is 52%" in Result(messy, ROW | {"share": 0.52}).messages
+
+
+@pytest.mark.parametrize(
+    ("change", "note", "refuses"),
+    [
+        ({"pay": "$5"}, "pay: $5 cannot be read as a number in €", True),
+        ({"day": "soon", "town": "Paris"}, "day: soon cannot be read as a date", True),
+        ({"share": "5200%"}, "share: 5200% is far beyond the dataset's values", True),
+        ({"share": 0.52}, "share: 0.52 cannot be read as a number in %", True),
+        (dict.fromkeys(ROW), "the row has no values", True),
+        ({"share": "90%"}, "share: 90% is somewhat beyond", False),
+        ({"town": "Paris"}, "town: Paris is unknown to the model, and counts as one of the rare", False),
+    ],
+)
+def test_a_row_that_cannot_be_trusted_says_why(messy, change, note, refuses):
+    clean, odd = Result(messy, [ROW, ROW | change]).notes
+    assert (clean, odd.text[: len(note)], odd.refuses) == (None, note, refuses)
+
+
+@pytest.mark.parametrize("has_ranges", [True, False], ids=["format 3", "format 2"])
+def test_an_amount_in_another_unit_is_refused(read, has_ranges):
+    manifest = read(table(names=["income", "label"], rows=[[0.5 + n / 4, n % 2] for n in range(60)])).manifest
+    stored = manifest.model_dump(exclude={"scaling": set() if has_ranges else {"low", "high"}})
+    notes = Result(Manifest(**stored), [{"income": value} for value in (8, 25, 45_000)]).notes
+    assert [bool(note and note.refuses) for note in notes] == [False, False, True]
+
+
+def test_per_cent_is_read_as_the_upload_showed_it(read, file):
+    def uploaded(share):
+        return read(workbook(rows=[["share", "label"], *([share(n), n % 2] for n in range(40))])).manifest
+
+    assert Result(uploaded(lambda n: n / 50), {"share": "10%"}).x == np.float32(0.1)
+    assert Result(uploaded(lambda n: n * 2.5), {"share": "10%"}).x == 10
+    from_workbook = Result(uploaded(lambda n: f"{n * 2}%"), file(workbook(rows=[["share"], [0.25], [0.5]])))
+    assert from_workbook.x.tolist() == [[25], [50]]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_new_data_owes_nothing_to_the_encoding_of_the_upload(read, file, encoding):
+    manifest = read(CLEAN.encode(encoding), label="kind", encoding=encoding, ignore=["1", "2"]).manifest
+    for content in ('[{"home town": "Köln"}]', "home town\nKöln\n"):
+        assert Result(manifest, file(content)).x.tolist() == [[0]]
+
+
+def test_every_row_with_its_separators_comes_back(read, file):
+    manifest = read(CLEAN, label="kind").manifest
+    rows = [["length", "mass", "home town"], [1, 1000, "Köln"], [None] * 3, ["NA"] * 3, [2, 1000, "Köln"]]
+    text = table(names=None, rows=rows, cell=lambda cell: cell or "") + "\n\n"
+    for content in (text, workbook(rows=rows)):
+        assert [note and note.refuses for note in Result(manifest, file(content)).notes] == [
+            None,
+            True,
+            True,
+            None,
+        ]
+
+
+def test_names_that_differ_in_case_and_an_index_survive_parquet(read, file, tmp_path):
+    frame = pd.DataFrame({"X": RANDOM.random(40), "x": 5 + RANDOM.random(40), "label": np.arange(40) % 2})
+    (folder := tmp_path / "year=[2024]*").mkdir()
+    frame.iloc[RANDOM.permutation(40)[:30]].to_parquet(folder / "new.parquet")
+    manifest = read((folder / "new.parquet").read_bytes()).manifest
+
+    assert [column.name for column in manifest.columns] == ["X", "x"]
+    for data in (frame, folder / "new.parquet", file(frame.to_csv(index=False)), frame.to_dict("records")):
+        assert Result(manifest, data).x.mean(axis=0).astype(int).tolist() == [0, 5]
 
 
 def test_a_missing_column_is_named(messy, file):
     without = {name: value for name, value in ROW.items() if name not in ("share", "town")}
-    for data in (without, file(table(";", list(without), [without.values()]).encode("cp1252"))):
+    for data in (without, file(table(";", list(without), [without.values()]))):
         with pytest.raises(Invalid, match="lacks the columns 'share', 'town'"):
             Result(messy, data)
 

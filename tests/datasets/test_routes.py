@@ -4,8 +4,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 from PIL import Image
 
+from normlab.datasets.options import revised_options
 from normlab.service import datasets
 from tests.datasets.prepared import npz
 from tests.support.in_process import api_client
@@ -92,3 +94,48 @@ def test_one_of_two_uploads_under_one_name_wins(api, settings, monkeypatch):
     assert (winner.status_code, loser.status_code) == (201, 409)
     assert api.get("/datasets/same").json() == winner.json()
     assert len(list((settings.data_dir / "files" / "datasets").iterdir())) == 2
+
+
+def test_a_decision_is_changed_without_the_file(api):
+    first = upload(api, "table", TABLE, label="kind").json()
+    revised = api.post("/datasets", data={"name": "revised", "like": "table", "label": "kind", "keep": "id"})
+    assert (first["keeps_upload"], first["shape"], revised.json()["shape"]) == (True, [2], [3])
+    assert api.get("/datasets/table").json() == first
+    assert "not stored" in api.post("/datasets", data={"name": "x", "like": "digits"}).json()["detail"]
+    assert "Choose a file" in api.post("/datasets", data={"name": "x"}).json()["detail"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "revised"),
+    [
+        (
+            {"keep": "b", "seed": None},
+            {"label": "y", "task": "regression", "ignore": ["a"], "group": "g", "keep": ["b"]},
+        ),
+        ({"split": "random", "label": "z"}, {"ignore": ["a", "b"], "split": "random", "label": "z"}),
+    ],
+)
+def test_a_revision_keeps_the_options_that_it_does_not_contradict(changes, revised):
+    earlier = {"label": "y", "task": "regression", "ignore": ["a", "b"], "group": "g"}
+    assert revised_options(earlier, changes) == revised
+
+
+def test_downloaded_splits_are_the_stored_samples(api):
+    rows = "".join(
+        f"{n / 8},{['=a', 'b', ''][n % 3]},2024-0{1 + n % 5}-17,{'xy'[n % 2]}\n" for n in range(40)
+    )
+    upload(api, "table", "size,kind,day,label\n" + rows)
+    splits = [
+        api.get(f"/datasets/table/splits/{name}").text.splitlines() for name in ("train", "val", "test")
+    ]
+    assert [(lines[0], len(lines) - 1) for lines in splits] == [
+        ("size,kind,day,label", n) for n in (28, 6, 6)
+    ]
+    assert sorted(line for lines in splits for line in lines[1:]) == sorted(rows.replace("=", "'=").split())
+
+    arrays = np.load(io.BytesIO(api.get("/datasets/digits/splits/test").content))
+    assert (arrays["x"].shape, arrays["x"].max(), sorted(set(arrays["y"]))) == (
+        (270, 1, 8, 8),
+        16,
+        [*"0123456789"],
+    )

@@ -8,7 +8,6 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from normlab.datasets.tables import columns
 from tests.datasets.prepared import stored, zipped
 
 NAMES = ["length", "mass", "home town", "kind"]
@@ -259,31 +258,14 @@ def test_spellings_of_a_class(read, labels, classes):
     assert read(with_column(labels * 5), label="extra").manifest.classes == classes
 
 
-@pytest.mark.parametrize(
-    ("name", "cells", "warning"),
-    [
-        ("extra", [f"P{n}" for n in range(20)], "'extra' looks like an identifier"),
-        ("", range(20), "'column1' looks like an identifier"),
-        ("userId", range(0, 2000, 100), "'userId' looks like an identifier"),
-        ("extra", ["2", "3", "4", "more"] * 5, "mixes a few numbers with 'more'"),
-        ("extra", ["Male", "Male", "male", "male"] * 5, "differ only in case"),
-        ("extra", ["NA"] * 20, "has no value in the train split"),
-    ],
-)
-def test_warnings(read, name, cells, warning):
-    [found] = read(with_column(cells, name), label="kind").manifest.warnings
-    assert warning in found
+def test_a_few_numbers_with_a_word_are_categories(read):
+    [found] = read(with_column(["2", "3", "4", "more"] * 5), label="kind").manifest.warnings
+    assert "mixes a few numbers with 'more'" in found
 
 
-def test_categories_come_from_train_and_are_capped(read, monkeypatch):
-    unique = read(with_column(f"P{n}" for n in range(20)), label="kind")
-    assert sorted(unique.train.x[:, 0]) == list(range(14))
-    assert np.isnan(unique.test.x[:, 0]).all()
-
-    monkeypatch.setattr(columns, "MOST_CATEGORIES", 2)
-    capped = read(with_column(["x"] * 4 + ["y", "z"] * 8), label="kind").manifest
-    assert capped.columns[0].categories == ["y", "z"]
-    assert "Only the 2 most frequent" in capped.warnings[0]
+def test_a_nul_is_blamed_on_its_line_and_not_on_the_encoding(refusal):
+    assert "Line 9 holds a NUL character" in refusal(edited(7, 2, "Bonn\0"), label="kind")
+    assert "set `encoding`" in refusal(CLEAN.replace("ö", "o").encode("utf-16-le"), label="kind")
 
 
 @settings(
@@ -296,6 +278,8 @@ def test_categories_come_from_train_and_are_capped(read, monkeypatch):
 )
 def test_whatever_a_csv_writer_wrote_comes_back(read, numbers, word, delimiter):
     rows = [[n, numbers[n % 4], word, n % 2] for n in range(12)]
-    dataset = read(table(delimiter, ["length", "value", word, "label"], rows), decimal="point")
+    dataset = read(
+        table(delimiter, ["length", "value", word, "label"], rows), decimal="point", keep=["2", "3"]
+    )
     assert all_rows(dataset)[:, 1].tolist() == numbers * 3
     assert (dataset.manifest.columns[2].name, dataset.manifest.columns[2].categories) == (word, [word])

@@ -70,8 +70,8 @@ def test_progress_rises_and_a_stop_leaves_nothing(defaults, tmp_path, monkeypatc
 
 
 def test_a_result_past_the_limit_is_refused(defaults, tmp_path):
-    assert isinstance(run_job(defaults, tmp_path, max_prediction_cells=800), Predicted)
-    error = run_job(defaults, tmp_path, max_prediction_cells=799).error
+    assert isinstance(run_job(defaults, tmp_path, max_prediction_cells=1000), Predicted)
+    error = run_job(defaults, tmp_path, max_prediction_cells=999).error
     assert (error.code, "NORMLAB_MAX_PREDICTION_CELLS" in error.message) == ("too_large", True)
 
 
@@ -125,7 +125,7 @@ def test_very_many_classes_are_scored_as_a_run_scores_them(defaults, tmp_path):
         update={"classes": names, "class_counts": dict.fromkeys(names, 1) | {"2": 9}}
     )
     with (tmp_path / "spool").open("w+b") as spool:
-        scorer = Scorer(manifest, spool)
+        scorer = Scorer(manifest, spool, None)
         scorer.add(np.eye(4, len(names)), np.array([0, 1, 2, 7]))
         scores, baseline = scorer.scores()
     assert (scores["accuracy"], baseline["accuracy"], "auc" in scores) == (0.75, 0.25, False)

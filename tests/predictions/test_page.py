@@ -42,3 +42,24 @@ def test_several_images_can_be_chosen_at_once(page, pictures):
     files = sorted(pictures.test_file.glob("two/*"))[:3]
     page.locator("#predict input[type=file]").set_input_files(files)
     expect(page.locator("#prediction tbody tr")).to_contain_text([file.name for file in files])
+
+
+def test_the_box_shows_what_it_understood_and_takes_what_it_asks_for(page, defaults):
+    page.goto(f"/runs/{defaults.run.id}")
+    shown, predict = page.locator("#prediction"), page.get_by_role("button", name="Predict this row")
+    predict.click()
+    expect(shown).to_contain_text("No prediction: the row has no values")
+    page.get_by_label("income", exact=True).fill("3,750")
+    predict.click()
+    expect(page.locator("#understood")).to_contain_text("income 3750")
+
+    file = {
+        "name": "new.csv",
+        "mimeType": "text/csv",
+        "buffer": defaults.test_file.read_text().encode("cp1252"),
+    }
+    page.locator("#predict input[type=file]").set_input_files(file)
+    expect(shown).to_contain_text("set Encoding")
+    page.get_by_label("Encoding").fill("cp1252")
+    page.locator("#predict input[type=file]").set_input_files(file)
+    expect(shown).to_contain_text("200 rows")

@@ -3,6 +3,8 @@
 import csv
 import json
 import shutil
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -35,14 +37,14 @@ def test_the_test_split_gets_the_scores_that_the_run_reported(predict, trained):
 def test_the_rows_themselves_give_those_scores(predict, defaults, losses, pictures):
     rows, found = pd.read_csv(defaults.test_file), predict(defaults, defaults.test_file)
     reported = defaults.run.results.scores.test
-    assert list(found.columns) == ["id", "prediction", "probability_no", "probability_yes"]
+    assert list(found.columns) == ["id", "prediction", "probability_no", "probability_yes", "prediction_note"]
     assert found["id"] == rows["id"].tolist()
     assert metrics.accuracy_score(rows["default"], found["prediction"]) == reported["accuracy"]
     auc = metrics.roc_auc_score(rows["default"], found["probability_yes"])
     assert auc == pytest.approx(reported["auc"])
 
     rows, found = pd.read_csv(losses.test_file), predict(losses, losses.test_file)
-    assert list(found.columns) == ["id", "prediction"]
+    assert list(found.columns) == ["id", "prediction", "prediction_note"]
     assert metrics.root_mean_squared_error(rows["loss"], found["prediction"]) == pytest.approx(
         losses.run.test_score, rel=1e-5
     )
@@ -83,13 +85,20 @@ def test_images_keep_the_order_that_they_are_given_in(predict, pictures):
 
 def test_cells_that_the_model_cannot_use_are_counted_and_warned_of(predict, defaults):
     rows = [ROW | {"city": "Rome"}, ROW | {"city": "Bern", "income": "much"}, ROW | {"city": None}]
-    with pytest.warns(UserWarning, match="count as missing") as warned:
+    with pytest.warns(UserWarning, match="does not know|no prediction") as warned:
         found = predict(defaults, rows)
 
     assert (found.summary.unseen, found.summary.unreadable) == ({"city": 2}, {"income": 1})
     assert [str(each.message) for each in warned] == found.warnings
     assert {each.filename for each in warned} == {conftest.__file__}
-    assert found[0] == pytest.approx(found[2])
+    assert found[0]["probability_yes"] == pytest.approx(found[2]["probability_yes"])
+    assert found[1] == dict.fromkeys(found[1]) | {
+        "prediction_note": "income: much cannot be read as a number in $"
+    }
+    assert (found.summary.refused, [bool(note) for note in found["prediction_note"]]) == (
+        1,
+        [True, True, False],
+    )
 
 
 def test_reading_options_override_those_of_the_upload(predict, defaults):
@@ -108,11 +117,34 @@ def test_a_column_named_like_the_output_is_carried_beside_it(predict, defaults):
     )
 
 
-def test_a_row_whose_output_is_not_finite_has_no_prediction(predict, losses):
-    with pytest.warns(UserWarning, match="1 of 2 rows are neither predicted nor scored"):
-        found = predict(losses, [ROW | {"share": "3e38%", "loss": 1}, ROW | {"loss": 2}])
+def test_a_row_in_another_unit_is_neither_predicted_nor_scored(predict, losses):
+    with pytest.warns(UserWarning, match="'income' has values far beyond the dataset's"):
+        found = predict(losses, [ROW | {"income": 210_000, "loss": 1}, ROW | {"loss": 2}])
     assert found["prediction"][0] is None
     assert found.scores["mae"] == pytest.approx(found["prediction"][1] - 2)
+
+
+def test_a_row_whose_output_is_not_finite_has_no_prediction(losses):
+    model = normlab.load(losses.folder)
+    next(model.module.parameters()).data.fill_(float("nan"))
+    with pytest.warns(UserWarning, match="1 of 1 rows are neither predicted nor scored"):
+        assert model.predict(ROW)["prediction"] == [None]
+
+
+def test_a_downloaded_model_needs_nothing_that_windows_lacks(defaults, tmp_path):
+    pd.read_csv(defaults.test_file).to_parquet(tmp_path / "new.parquet")
+    script = """
+import os, sys, torch  # PyTorch has its own build for Windows.
+for name in ("pread", "preadv", "pwrite", "fork", "getuid", "symlink", "sched_getaffinity"):
+    delattr(os, name)
+sys.modules.update(dict.fromkeys(["fcntl", "pwd", "grp", "resource", "termios"]))
+import normlab
+model = normlab.load(sys.argv[1])
+print(*(len(model.predict(path)) for path in sys.argv[2:]))
+"""
+    arguments = [defaults.folder, defaults.test_file, tmp_path / "new.parquet"]
+    ran = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
+    assert ran.stdout == "200 200\n", ran.stderr
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def test_the_data_may_be_a_form_the_body_or_json(service, defaults):
     assert form.headers["location"] == f"/api/v1/predictions/{form.json()['id']}"
     assert result(service, body).headers["content-type"] == "text/csv; charset=utf-8"
     assert result(service, body).content == result(service, rows).content
-    from_csv = pd.read_csv(io.BytesIO(result(service, body).content))
+    from_csv = pd.read_csv(io.BytesIO(result(service, body).content), keep_default_na=False)
     assert from_csv.to_dict("records") == [
         pytest.approx(json.loads(row)) for row in result(service, form).iter_lines()
     ]

@@ -1,5 +1,7 @@
 """`normlab datasets`: add, fetch, list and delete."""
 
+import itertools
+import shlex
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -15,21 +17,29 @@ if TYPE_CHECKING:
     from normlab.client import Client
     from normlab.datasets.description import Dataset
 
-app = typer.Typer(name="datasets", help="Add, fetch, list and delete datasets.", no_args_is_help=True)
+app = typer.Typer(
+    name="datasets", help="Add, fetch, list, download and delete datasets.", no_args_is_help=True
+)
 
 MOST_ROWS_SHOWN = 40
 
-Seed = Annotated[int, typer.Option(min=0, help="Picks the rows of the splits that the data does not give.")]
+Seed = Annotated[
+    int | None, typer.Option(min=0, help="Picks the rows of the splits that the data does not give.")
+]
 
 
 @app.command()
 def add(
     path: Annotated[
-        Path,
+        Path | None,
         typer.Argument(
             exists=True, help="A table, an .npz, or a zip or folder of images, tables or IDX files."
         ),
-    ],
+    ] = None,
+    like: Annotated[
+        str | None,
+        typer.Option(help="In place of a file: read this dataset's table again, with its options and these."),
+    ] = None,
     name: Annotated[
         str | None, typer.Option(help="What specs will call it. Default: the file's name.")
     ] = None,
@@ -42,6 +52,20 @@ def add(
     ] = None,
     sheet: reading.Sheet = None,
     ignore: Annotated[list[str] | None, typer.Option(help="A column to leave out. Repeatable.")] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A column to take as it is, though it looks like an identifier or a leak. Repeatable."
+        ),
+    ] = None,
+    split: Annotated[
+        Literal["random", "group", "time"] | None,
+        typer.Option(help="How rows are held out. Default: as the table suggests."),
+    ] = None,
+    group: Annotated[
+        str | None, typer.Option(help="The column whose rows stay in one split, such as a patient's id.")
+    ] = None,
+    time: Annotated[str | None, typer.Option(help="The column whose latest rows are held out.")] = None,
     categorical: Annotated[
         list[str] | None, typer.Option(help="A column of categories that look like numbers. Repeatable.")
     ] = None,
@@ -53,46 +77,54 @@ def add(
     header: reading.Header = None,
     channels: reading.Channels = None,
     image_size: Annotated[
-        int | None, typer.Option(help="Resize image files to a square of this side.")
+        int | None, typer.Option(help="Store image files as squares of this side. Default: their own shape.")
     ] = None,
     fit: Annotated[
         Literal["stretch", "crop", "pad"] | None,
-        typer.Option(help="How an image of another shape fills that square. Default: stretch."),
+        typer.Option(help="How an image of another shape is fitted. Default: pad."),
     ] = None,
-    seed: Seed = 0,
+    seed: Seed = None,
     as_json: AsJson = False,
     url: Url = None,
 ) -> None:
     """Upload your own data. Only an ambiguous file needs more options than --label."""
     from normlab.datasets.packing import zip_folder
 
-    client, name = connect(url), name or name_after(path)
+    options: dict[str, Any] = {
+        "label": label,
+        "task": task,
+        "ignore": ignore,
+        "keep": keep,
+        "categorical": categorical,
+        "split": split,
+        "group": group,
+        "time": time,
+        "seed": seed,
+        "sheet": sheet,
+        "missing": missing,
+        "encoding": encoding,
+        "delimiter": delimiter,
+        "header": header,
+        "decimal": decimal,
+        "date_order": date_order,
+        "channels": channels,
+        "image_size": image_size,
+        "fit": fit,
+    }
+    client = connect(url)
+    if like and not path:
+        _show(client.revise_dataset(like, name or _next_name(client, like), **options), as_json)
+        return
+    if like or not path:
+        raise typer.BadParameter("give either a file or --like")
+    name = name or name_after(path)
     require_free(client.dataset, "dataset", name)
     with tempfile.TemporaryDirectory() as scratch:
         if path.is_dir():
             folder, path = path, Path(scratch, "folder.zip")
             with transfer_bar("Packing") as on_progress:
                 zip_folder(folder, path, on_progress)
-        dataset = _upload(
-            client,
-            path,
-            name,
-            label=label,
-            task=task,
-            sheet=sheet,
-            ignore=ignore,
-            categorical=categorical,
-            missing=missing,
-            encoding=encoding,
-            delimiter=delimiter,
-            decimal=decimal,
-            date_order=date_order,
-            header=header,
-            channels=channels,
-            image_size=image_size,
-            fit=fit,
-            seed=seed,
-        )
+        dataset = _upload(client, path, name, **options)
     _show(dataset, as_json)
 
 
@@ -101,7 +133,7 @@ def fetch(
     source: Annotated[str, typer.Argument(help="mnist, fashion-mnist or cifar-10.")],
     name: Annotated[str | None, typer.Option(help="What specs will call it. Default: as above.")] = None,
     mirror: Annotated[str | None, typer.Option(help="The URL of another folder with the same files.")] = None,
-    seed: Seed = 0,
+    seed: Seed = None,
     as_json: AsJson = False,
     url: Url = None,
 ) -> None:
@@ -140,8 +172,27 @@ def list_datasets(as_json: AsJson = False, url: Url = None) -> None:
 
 @app.command()
 def show(name: str, as_json: AsJson = False, url: Url = None) -> None:
-    """Show a dataset's splits, classes or target, columns and warnings."""
+    """Show a dataset's splits, classes or target, columns, and what was decided about them."""
     _show(connect(url).dataset(name), as_json)
+
+
+@app.command()
+def download(
+    name: str,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", file_okay=False, help="A folder. Default: NAME-splits.")
+    ] = None,
+    url: Url = None,
+) -> None:
+    """Save train, val and test as a model gets them, to try another tool on the same samples."""
+    from normlab.datasets.format import SPLITS
+
+    client = connect(url)
+    dataset = client.dataset(name)
+    folder, suffix = output or Path(f"{dataset.name}-splits"), "npz" if dataset.image else "csv"
+    folder.mkdir(parents=True, exist_ok=True)
+    for split in SPLITS:
+        say(f"Saved {client.download_split(name, split, folder / f'{split}.{suffix}')}")
 
 
 @app.command()
@@ -151,6 +202,11 @@ def delete(name: str, yes: Yes = False, url: Url = None) -> None:
         typer.confirm(f"Delete the dataset {name!r}?", abort=True)
     connect(url).delete_dataset(name)
     say(f"Deleted {name}.")
+
+
+def _next_name(client: "Client", name: str) -> str:
+    taken = {dataset.name for dataset in client.datasets()}
+    return next(each for n in itertools.count(2) if (each := f"{name[:90]}-{n}") not in taken)
 
 
 def _upload(client: "Client", path: Path, name: str, **options: Any) -> "Dataset":
@@ -185,6 +241,14 @@ def _show(dataset: "Dataset", as_json: bool) -> None:
             for each in dataset.columns
         ]
         _print_first_rows(("column", "type", "missing"), list(rows))
+    if dataset.decisions:
+        say("\nWhat was decided:")
+        for decision in dataset.decisions:
+            say(f"- {decision}")
+        if dataset.keeps_upload:
+            say(
+                f"To decide otherwise: normlab datasets add --like {shlex.quote(dataset.name)} --OPTION VALUE"
+            )
     for warning in dataset.warnings:
         warn(warning)
 

@@ -134,7 +134,10 @@ def _print_summary(prediction: "Prediction", summary: "PredictionSummary", outpu
     from normlab.cli.reports import counted
     from normlab.metrics import metrics_in
 
-    made = f"{counted(summary.rows, 'prediction')} by run {prediction.run_id}'s {prediction.ref} checkpoint"
+    count = counted(summary.rows - summary.refused, "prediction")
+    made = f"{count} by run {prediction.run_id}'s {prediction.ref} checkpoint"
+    if summary.refused:
+        made += f" (and {counted(summary.refused, 'row')} without one)"
     scored = f"Scores of the {counted(summary.scored_rows, 'row')} with a label"
     rows = [
         (

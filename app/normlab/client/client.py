@@ -31,13 +31,15 @@ from normlab.client.predicting import as_path, outcome_of
 from normlab.client.transfers import OnProgress, open_upload, save_verified
 from normlab.client.waiting import until_finished
 from normlab.datasets.description import Dataset
-from normlab.datasets.options import ReadingOptions, checked_options
+from normlab.datasets.format import SplitName
+from normlab.datasets.options import ReadingOptions, checked_options, revised_options
 from normlab.diagnosis import Diagnosis
 from normlab.errors import NotFound
+from normlab.files import replacing
 from normlab.listings import Listing, SeriesByName, SeriesByRun
 from normlab.predictions.results import Predictions, format_of, read_json_lines, warn_about
 from normlab.pretrained import hub
-from normlab.pretrained.child import trace_in_child
+from normlab.pretrained.child import in_timm_layout, trace_in_child
 from normlab.pretrained.description import Model, ModelOptions
 from normlab.pretrained.extra import require_timm
 from normlab.pretrained.weights import check_format
@@ -283,13 +285,13 @@ class Client:
         run_id: int,
         folder: FilePath,
         *,
-        ref: str | int = "best",
+        ref: str | int = "recommended",
         files: Sequence[str] = (),
         on_progress: OnProgress | None = None,
     ) -> list[Path]:
         """Save a checkpoint's `files`, or all of them, each checked against its SHA-256.
 
-        `ref` is "best", "last", "recalibrated", "adapted" or a step.
+        `ref` is "recommended", "best", "last", "recalibrated", "adapted" or a step.
         """
         checkpoint = self._find_checkpoint(run_id, str(ref))
         stored = {file.name: file for file in checkpoint.files}
@@ -404,6 +406,24 @@ class Client:
                 Dataset, "POST", "/datasets", data=fields, files={"file": upload}, timeout=None
             )
 
+    def revise_dataset(self, name: str, new_name: str, **options: Any) -> Dataset:
+        """Read a table's stored upload again, with its earlier options and these, as a new dataset.
+
+        A list, such as `keep=["year"]`, is added to the earlier one. The first dataset stays as it is.
+        """
+        fields = revised_options(self.dataset(name).options, options) | {"name": new_name, "like": name}
+        return self._connection.ask(Dataset, "POST", "/datasets", data=fields, timeout=None)
+
+    def download_split(self, name: str, split: SplitName, output: FilePath) -> Path:
+        """Save `train`, `val` or `test` as a model gets it: a table as CSV, and images as an .npz."""
+        with (
+            self._connection.stream("GET", f"/datasets/{_segment(name)}/splits/{split}") as response,
+            replacing(Path(output)) as partial,
+            partial.open("xb") as file,
+        ):
+            file.writelines(response.iter_bytes())
+        return Path(output)
+
     def dataset(self, name: str) -> Dataset:
         """A dataset's shape, classes, splits and columns."""
         return self._get(Dataset, f"/datasets/{_segment(name)}")
@@ -441,7 +461,7 @@ class Client:
         check_format(Path(path))
         trace = trace_in_child(checked_options({"architecture": architecture, **options}, ModelOptions))
         fields = {"name": name, "architecture": architecture, "trace": trace.model_dump_json()}
-        with open_upload(Path(path), on_progress) as upload:
+        with in_timm_layout(Path(path), trace) as weights, open_upload(weights, on_progress) as upload:
             return self._connection.ask(
                 Model, "POST", "/models", data=fields, files={"file": upload}, timeout=None
             )
@@ -479,7 +499,9 @@ class Client:
     def _find_checkpoint(self, run_id: int, ref: str) -> Checkpoint:
         checkpoints = self.checkpoints(run_id)
         for checkpoint in checkpoints:
-            if ref in (checkpoint.ref, str(checkpoint.step)):
+            is_as_trained = checkpoint.ref not in ("recalibrated", "adapted")
+            other_names = ["recommended"] * checkpoint.recommended + [str(checkpoint.step)] * is_as_trained
+            if ref in (checkpoint.ref, *other_names):
                 return checkpoint
         known = ", ".join(f"{each.ref} (step {each.step})" for each in checkpoints) or "none"
         raise NotFound(f"Run {run_id} has no checkpoint {ref}; it has {known}.")

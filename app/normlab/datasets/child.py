@@ -27,10 +27,13 @@ class Outcome(BaseModel):
 
 def prepare_in_child(job: Job) -> None:
     """Raises what `prepare_file` would."""
+    from normlab.settings import environment_without_secrets  # The child itself needs no settings.
+
     child = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
         input=job.model_dump_json().encode(),
         stdout=subprocess.PIPE,
+        env=environment_without_secrets(),
         check=False,
     )
     if child.returncode in (-signal.SIGKILL, -signal.SIGABRT):  # Rust aborts when it cannot allocate.

@@ -13,6 +13,8 @@ class Dataset(Contents):
     name: str
     options: dict[str, JsonValue]
     """Those that the upload gave, such as `missing` and `seed`."""
+    keeps_upload: bool = False
+    """Whether its file is stored too, so that it can be read again with other options. A table's is."""
     created_at: datetime
     damaged: bool = False
     """Its stored files failed their latest check. Uploading the same data under this name repairs them."""

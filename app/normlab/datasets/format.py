@@ -1,5 +1,6 @@
 """A prepared dataset: a folder with manifest.json, and an x and a y array (.npy) for each split."""
 
+import math
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -24,6 +25,12 @@ MANIFEST_FILE = "manifest.json"
 GROUPS_FILE = "groups.npy"
 
 
+def rounded_outward(low: float, high: float) -> tuple[float, float]:
+    """To the second digit of their distance."""
+    step = 10.0 ** (math.floor(math.log10(high - low or abs(high) or 1)) - 1)
+    return float(f"{math.floor(low / step) * step:.12g}"), float(f"{math.ceil(high / step) * step:.12g}")
+
+
 class Description(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
@@ -33,6 +40,10 @@ class Column(Description):
     type: Literal["number", "category"]
     categories: list[str] | None = None
     """The values seen in the train split. A cell is its index here, or NaN if missing or unseen."""
+    has_other: bool = False
+    """Whether the last category stands for all the rare ones, and for those that are new."""
+    flags_missing: bool = False
+    """For numbers: whether the network is also told that one is missing, as a feature of its own."""
     missing: int = 0
     """How many rows have no value."""
     unit: str = ""
@@ -40,16 +51,18 @@ class Column(Description):
     time: Literal["date", "clock"] | None = None
     """For numbers made of times: a date is the days since `origin`, and a time of day is in hours."""
     origin: date | None = None
-    """For dates: the earliest. Counting from there keeps the minutes within float32's precision."""
+    """For dates: the start of the earliest year, from which float32 can still count minutes."""
 
     @property
     def width(self) -> int:
         """The features that this column becomes after one-hot encoding."""
-        return 1 if self.categories is None else len(self.categories)
+        return 1 + self.flags_missing if self.categories is None else len(self.categories)
 
     @property
     def feature_names(self) -> list[str]:
-        return [self.name] if self.categories is None else [f"{self.name}={each}" for each in self.categories]
+        if self.categories is None:
+            return [self.name, f"{self.name} is missing"][: self.width]
+        return [f"{self.name}={each}" for each in self.categories]
 
     @property
     def meaning(self) -> str:
@@ -97,7 +110,6 @@ class Reading(Description):
     decimal: DecimalMark = "point"
     date_orders: dict[str, DateOrder] = {}
     """For each column with dates such as 01/02/2024."""
-    encoding: str | None = None
     delimiter: Delimiter | None = None
     sheet: str | None = None
     channels: Literal["first", "last"] | None = None
@@ -112,6 +124,9 @@ class Scaling(Description):
 
     mean: list[float]
     std: list[float]
+    low: list[float] = []
+    high: list[float] = []
+    """For a table: round numbers between which each column's values lie, in all three splits."""
 
 
 class Target(Description):
@@ -163,6 +178,14 @@ class Manifest(Contents):
     """1 has no `reading`, and knows only classification. 2 has no decisions, groups or ranges."""
     scaling: Scaling
     reading: Reading = Reading()
+
+    def for_sharing(self) -> "Manifest":
+        """Checkpoints get shared. Messages quote files and cells, and an extreme target is one row's."""
+        update: dict[str, object] = {"warnings": [], "decisions": []}
+        if self.target:
+            low, high = rounded_outward(self.target.min, self.target.max)
+            update["target"] = self.target.model_copy(update={"min": low, "max": high})
+        return self.model_copy(update=update)
 
     def facts(self) -> DataFacts:
         features = (sum(column.width for column in self.columns),) if self.kind == "table" else self.shape

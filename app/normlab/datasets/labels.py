@@ -75,7 +75,3 @@ def class_warnings(labels: Labels, split: NDArray[np.int8]) -> list[str]:
     if unscored := in_natural_order({*absent_from(VAL), *absent_from(TEST)}):
         warnings.append(f"Scores say little of the classes that val or test lacks: {some_of(unscored)}.")
     return warnings
-
-
-def split_labels(classes: Sequence[str], y: NDArray[np.int64], given: NDArray[np.int8], seed: int) -> Labels:
-    return class_labels(classes, y, given)

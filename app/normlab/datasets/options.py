@@ -55,7 +55,8 @@ def checked_options(given: Mapping[str, Any], shape: type[Options]) -> Options:
 
 class DatasetOptions(ReadingOptions):
     label: str | None = None
-    """Tables: the column to predict, by name or by position (1 is the first, -1 the last)."""
+    """Tables: the column to predict, by name or by position (1 is the first, -1 the last). Folders of
+    images: the level that has the classes, if several could."""
     task: TaskName | None = None
     """Whether the label is a class or a quantity. Default: as its name and values suggest."""
     ignore: list[str] = []
@@ -65,9 +66,33 @@ class DatasetOptions(ReadingOptions):
     a number that looks like a code for no value."""
     categorical: list[str] = []
     """Tables: columns whose cells are categories just as written, even if they look like numbers or dates."""
+    split: Literal["random", "group", "time"] | None = None
+    """Tables: how rows are held out. Default: by group if a column identifies who or what repeats, by time if
+    the rows are in the order of a date, and else at random."""
+    group: str | None = None
+    """Tables: the column, such as a patient's id, whose rows stay in one split. It is no input."""
+    time: str | None = None
+    """Tables: the column of dates or numbers whose latest rows are held out."""
     image_size: int | None = Field(default=None, ge=1, le=1024)
-    """Image files: the side of the square that every image is resized to."""
-    fit: Fit = "stretch"
-    """Image files of another shape than that: stretch them, crop their middle, or pad them with black."""
+    """Image files: the side of the square to store. Default: their own shape, at most 256 pixels long."""
+    fit: Fit = "pad"
+    """Image files of another shape: pad them with black, crop their middle, or stretch them."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Picks the rows of the splits that the data does not give."""
+
+
+def revised_options(earlier: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Lists grow, and a change drops the earlier options that it contradicts."""
+    changes = {name: value for name, value in changes.items() if value not in (None, [], ())}
+    options = dict(earlier)
+    for related in ({"split", "group", "time"}, {"label", "task"}):
+        if related & changes.keys() - {"task"}:
+            options = {name: value for name, value in options.items() if name not in related}
+    for name, value in changes.items():
+        if name in ("missing", "ignore", "keep", "categorical"):
+            value = [*options.get(name, []), *([value] if isinstance(value, str) else value)]
+        options[name] = value
+    for name, opposite in (("keep", "ignore"), ("ignore", "keep")):
+        if name in changes and opposite in earlier and opposite not in changes:
+            options[opposite] = [column for column in earlier[opposite] if column not in options[name]]
+    return options

@@ -29,7 +29,7 @@ def show_sample(manifest: Manifest, split: Split, row: int) -> Sample:
     [x] = split.take(np.array([row]))
     if manifest.image:
         return Sample(label=label, image=_data_url(x, manifest.image))
-    return Sample(label=label, cells=_cells(x, manifest.columns))
+    return Sample(label=label, cells=cells_of(x, manifest.columns))
 
 
 def _rows_from_each_class(y: NDArray[np.int64]) -> list[int]:
@@ -42,7 +42,7 @@ def _rows_from_low_to_high(y: NDArray[np.float32]) -> list[int]:
     return [int(row) for row in np.argsort(y, kind="stable")[places]]
 
 
-def _cells(x: NDArray[np.float32], columns: Sequence[Column]) -> list[float | str | None]:
+def cells_of(x: NDArray[np.float32], columns: Sequence[Column]) -> list[float | str | None]:
     def cell(value: np.float32, column: Column) -> float | str | None:
         if math.isnan(value):
             return None

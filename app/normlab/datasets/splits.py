@@ -48,7 +48,7 @@ def split_samples(
     _hold_out_at_random(split, labels, together, seed)
     if copies is not None and not decisions:
         repeats = counted(len(copies) - len(np.unique(copies)), "sample")
-        decisions.append(f"There are copies: {repeats} in all. Each is in the same split as its original.")
+        decisions.append(f"Copies stay in the split of their original. That concerns {repeats}.")
     for index, name in enumerate(SPLITS):
         if index not in split:
             what = "groups" if by == "group" else "times" if by == "time" else "rows"

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from normlab.datasets.format import TaskName
-from normlab.datasets.labels import are_too_many_classes
+from normlab.datasets.labels import FEW_CLASSES, are_too_many_classes
 from normlab.datasets.names import word_set, words_of
 from normlab.errors import Invalid
 
@@ -16,8 +16,8 @@ CLASS_WORDS = word_set(
 )
 QUANTITY_WORDS = word_set(
     "age amount area cnt cost count counts days distance duration fare goals height hours income length "
-    "minutes months price qty quantity rent revenue salary sales seconds speed temperature total visits "
-    "volume wage weeks weight years"
+    "mass minutes months price qty quantity rent revenue salary sales seconds size speed temperature "
+    "total visits volume wage weeks weight width years"
 )
 # What programs call a column of class indices, but also any column that is to be predicted.
 NEUTRAL_NAMES: tuple[list[str], ...] = (["label"], ["labels"], ["target"], ["y"], [])
@@ -30,6 +30,8 @@ def choose_task(numbers: NDArray[Any], name: str = "", unit: str = "") -> tuple[
     values, counts = np.unique(numbers[np.isfinite(numbers)], return_counts=True)
     if len(values) <= 2:
         return "classification", []
+    if len(values) > FEW_CLASSES and (values != np.floor(values)).any():
+        return "regression", []
     subject = f"{name!r} has" if name else "The labels have"
     seen = f"{subject} {len(values):,} values from {values[0]:.7g} to {values[-1]:.7g}"
     match _is_quantity(values, counts, words_of(name), unit):

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from normlab.datasets.archive import check_unpacked_size
-from normlab.datasets.copies import RowFingerprints, equal_images, fingerprints
+from normlab.datasets.copies import equal_images, equal_rows, fingerprints
 from normlab.datasets.degenerate import Inspection
 from normlab.datasets.description import PREVIEW_FILE
 from normlab.datasets.format import (
@@ -27,6 +27,7 @@ from normlab.datasets.format import (
     Target,
     array_path,
     open_dataset,
+    rounded_outward,
 )
 from normlab.datasets.integrity import content_hash
 from normlab.datasets.labels import LEFT_OUT, TRAIN, VAL, Labels, class_warnings
@@ -68,7 +69,7 @@ def write_dataset(samples: Samples, folder: Path, limits: Limits, seed: int = 0)
     labels = samples.labels
     check_unpacked_size(len(labels.y) * math.prod(samples.shape) * samples.dtype.itemsize, limits)
     folder.mkdir(parents=True, exist_ok=True)
-    inspection = Inspection(labels, samples.columns)
+    inspection = Inspection(samples.columns)
     if samples.splits:
         splits = samples.splits
         scaling = _write_samples(samples, splits, folder, inspection)
@@ -126,13 +127,15 @@ def _spool(samples: Samples, path: Path) -> Ids | None:
         return equal_images(np.concatenate(hashes))
     if len(np.unique(np.concatenate(hashes))) == len(samples.labels.y):
         return None
-    rows = RowFingerprints(len(samples.labels.y))
-    width = rows_in_a_chunk([len(samples.labels.y) // 16 + 1])
+    return equal_rows(len(samples.labels.y), lambda: _spooled_columns(samples, path))
+
+
+def _spooled_columns(samples: Samples, path: Path) -> Iterator[NDArray[Any]]:
+    width = 16 * rows_in_a_chunk([len(samples.labels.y)])
     for start in range(0, samples.shape[0], width):
-        block = [chunk[:, start : start + width].copy() for chunk in _spooled(samples, path)]
-        for column in np.concatenate(block).T:
-            rows.add(column)
-    return rows.copies()
+        yield from np.concatenate(
+            [chunk[:, start : start + width].copy() for chunk in _spooled(samples, path)]
+        ).T
 
 
 def _spooled(samples: Samples, path: Path) -> Iterator[NDArray[Any]]:
@@ -144,24 +147,31 @@ def _spooled(samples: Samples, path: Path) -> Iterator[NDArray[Any]]:
 
 def _write_samples(samples: Samples, splits: Splits, folder: Path, inspection: Inspection) -> Scaling:
     moments = Moments(samples.shape[0])
+    low = high = np.full(len(samples.columns), np.nan)
     written = 0
     with ExitStack() as stack:
         files = [stack.enter_context(array_path(folder, name, "x").open("wb")) for name in SPLITS]
         for index, file in enumerate(files):
-            _write_header(file, (int(np.sum(splits.of_sample == index)), *samples.shape), samples.dtype)
+            write_npy_header(file, (int(np.sum(splits.of_sample == index)), *samples.shape), samples.dtype)
         for chunk in samples.chunks:
             assert (chunk.shape[1:], chunk.dtype) == (samples.shape, samples.dtype)
             split = splits.of_sample[written : written + len(chunk)]
             for index, file in enumerate(files):
                 file.write(chunk[split == index].tobytes())
             moments.add(chunk[split == TRAIN])
+            if samples.columns:
+                low, high = np.fmin(low, np.fmin.reduce(chunk)), np.fmax(high, np.fmax.reduce(chunk))
             inspection.add(chunk)
             written += len(chunk)
     assert written == len(samples.labels.y)
-    return moments.scaling([i for i, column in enumerate(samples.columns) if column.type == "category"])
+    scaling = moments.scaling([i for i, column in enumerate(samples.columns) if column.type == "category"])
+    ranges = list(map(rounded_outward, np.nan_to_num(low).tolist(), np.nan_to_num(high).tolist()))
+    return scaling.model_copy(
+        update={"low": [low for low, _ in ranges], "high": [high for _, high in ranges]}
+    )
 
 
-def _write_header(file: BinaryIO, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+def write_npy_header(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
 
 

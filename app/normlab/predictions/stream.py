@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 
 from normlab.datasets.format import Manifest
-from normlab.datasets.new_data import Chunk, Encoded
+from normlab.datasets.new_data import Chunk, Encoded, Note
+from normlab.datasets.preview import cells_of
 from normlab.predictions.results import Columns
 from normlab.predictions.scorer import Scorer
 from normlab.records import PredictedRow, PredictionSummary
-from normlab.scoring import Array
+from normlab.scoring import Array, predicted_classes
 
 PREDICTION = "prediction"
+NOTE = "prediction_note"
+NOT_FINITE = Note("the output of the model is not finite", refuses=True)
 
 PREVIEW_ROWS = 10
 PREVIEW_COLUMNS = 4
@@ -35,25 +38,31 @@ class PredictionStream:
         self._classes, self._encoded, self._scorer = manifest.classes, encoded, scorer
         self._forward, self._batch_size = forward, batch_size
         self._predicted = [PREDICTION, *(f"probability_{name}" for name in manifest.classes)]
-        self.columns = [*_apart_from(self._predicted, encoded.carried), *self._predicted]
+        self.columns = [*_apart_from([*self._predicted, NOTE], encoded.carried), *self._predicted, NOTE]
+        self._inputs = manifest.columns if encoded.rows == 1 else []
         self._preview: list[PredictedRow] = []
-        self._not_finite = 0
+        self._refused = self._not_finite = 0
 
     def __iter__(self) -> Iterator[Columns]:
         for batch in in_batches(self._encoded, self._batch_size):
             outputs = self._forward(batch.x)
-            is_finite = np.isfinite(outputs).all(axis=1)
-            predicted = self._class_columns(outputs) if self._classes else _quantity_column(outputs)
-            for row in np.flatnonzero(~is_finite).tolist():
+            notes = list(batch.notes or [None] * len(outputs))
+            for row in np.flatnonzero(~np.isfinite(outputs).all(axis=1)).tolist():
                 self._not_finite += 1
+                notes[row] = NOT_FINITE
+            refused = np.array([note is not None and note.refuses for note in notes])
+            self._refused += int(refused.sum())
+            predicted = self._class_columns(outputs) if self._classes else _quantity_column(outputs)
+            for row in np.flatnonzero(refused).tolist():
                 for cells in predicted:
                     cells[row] = None
             if batch.y is not None:
-                self._scorer.add(outputs[is_finite & batch.labelled], batch.y[is_finite & batch.labelled])
+                self._scorer.add(outputs[~refused & batch.labelled], batch.y[~refused & batch.labelled])
 
-            part = dict(zip(self.columns, [*batch.carried.values(), *predicted], strict=True))
+            texts = [note.text if note else "" for note in notes]
+            part = dict(zip(self.columns, [*batch.carried.values(), *predicted, texts], strict=True))
             wanted = min(PREVIEW_ROWS - len(self._preview), len(outputs))
-            self._preview += [self._preview_of(part, row) for row in range(wanted)]
+            self._preview += [self._preview_of(part, row, batch.x[row]) for row in range(wanted)]
             self.rows_done += len(outputs)
             yield part
 
@@ -68,6 +77,7 @@ class PredictionStream:
         scores, baseline = self._scorer.scores()
         return PredictionSummary(
             rows=self.rows,
+            refused=self._refused,
             preview=self._preview,
             scored_rows=self._scorer.rows,
             scores=scores,
@@ -82,16 +92,23 @@ class PredictionStream:
         with np.errstate(invalid="ignore"):
             weights = np.exp(logits.astype(np.float64) - logits.max(axis=1, keepdims=True))
         probabilities = weights / weights.sum(axis=1, keepdims=True)
-        return [[self._classes[each] for each in logits.argmax(axis=1).tolist()], *probabilities.T.tolist()]
+        chosen = predicted_classes(logits, self._scorer.thresholds).tolist()
+        return [[self._classes[each] for each in chosen], *probabilities.T.tolist()]
 
-    def _preview_of(self, part: Columns, row: int) -> PredictedRow:
+    def _preview_of(self, part: Columns, row: int, x: Array) -> PredictedRow:
+        cells = cells_of(x, self._inputs) if self._inputs else []
+        inputs = {_printable(column.name): cell for column, cell in zip(self._inputs, cells, strict=True)}
         carried = self.columns[: len(self._encoded.carried)][:PREVIEW_COLUMNS]
         prediction, *probabilities = (part[name][row] for name in self._predicted)
         by_class = [] if prediction is None else list(zip(self._classes, probabilities, strict=True))
         return PredictedRow(
             carried={_printable(name): _printable(part[name][row][:PREVIEW_CHARACTERS]) for name in carried},
             prediction=prediction,
-            probabilities=dict(sorted(by_class, key=lambda pair: -pair[1])[:PREVIEW_CLASSES]),
+            note=_printable(part[NOTE][row]),
+            inputs=inputs,
+            probabilities=dict(
+                sorted(by_class, key=lambda pair: (pair[0] != prediction, -pair[1]))[:PREVIEW_CLASSES]
+            ),
         )
 
 
@@ -134,7 +151,9 @@ def in_batches(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:
 
 def _rows(chunk: Chunk, rows: slice) -> Chunk:
     carried = {name: cells[rows] for name, cells in chunk.carried.items()}
-    return Chunk(chunk.x[rows], carried, None if chunk.y is None else chunk.y[rows])
+    return Chunk(
+        chunk.x[rows], carried, None if chunk.y is None else chunk.y[rows], chunk.notes and chunk.notes[rows]
+    )
 
 
 def _joined(chunks: list[Chunk]) -> Chunk:
@@ -143,4 +162,5 @@ def _joined(chunks: list[Chunk]) -> Chunk:
         np.concatenate([chunk.x for chunk in chunks]),
         {name: [cell for chunk in chunks for cell in chunk.carried[name]] for name in chunks[0].carried},
         np.concatenate(labels) if labels else None,
+        [note for chunk in chunks for note in chunk.notes or ()] or None,
     )

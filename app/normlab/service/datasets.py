@@ -1,10 +1,10 @@
 """The datasets of a service: adding, finding, listing and deleting them."""
 
-import shutil
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 from pydantic import ValidationError
 from sqlalchemy.orm import Session
@@ -12,16 +12,18 @@ from sqlalchemy.orm import Session
 from normlab.datasets.child import Job, prepare_in_child
 from normlab.datasets.description import PREVIEW_FILE, Dataset, Preview
 from normlab.datasets.digits import prepare_digits
-from normlab.datasets.format import read_manifest
+from normlab.datasets.format import PreparedDataset, open_dataset, read_manifest
 from normlab.datasets.options import DatasetOptions
 from normlab.errors import Conflict
 from normlab.service import named
 from normlab.service.context import Service
-from normlab.service.integrity import BUILT_IN, report
+from normlab.service.integrity import BUILT_IN, report, whole_folder
 from normlab.service.scratch import scratch_folder
 from normlab.service.store import tables
 from normlab.service.store.database import Database
 from normlab.service.store.files import Storage
+
+UPLOAD_FILE = "upload"
 
 
 def find(session: Session, name: str) -> tables.Dataset:
@@ -30,7 +32,12 @@ def find(session: Session, name: str) -> tables.Dataset:
 
 def describe(row: tables.Dataset) -> Dataset:
     return Dataset(
-        **row.manifest, name=row.name, options=row.options, created_at=row.created_at, damaged=row.damaged
+        **row.manifest,
+        name=row.name,
+        options=row.options,
+        keeps_upload=_keeps_upload(row.manifest),
+        created_at=row.created_at,
+        damaged=row.damaged,
     )
 
 
@@ -47,15 +54,36 @@ def read_preview(service: Service, row: tables.Dataset) -> Preview:
         raise report(service, row, f"{PREVIEW_FILE} is missing or has changed") from None
 
 
-def add(service: Service, name: str, upload: BinaryIO, options: DatasetOptions) -> Dataset:
+def open_stored(service: Service, row: tables.Dataset) -> PreparedDataset:
+    return open_dataset(whole_folder(service, row))
+
+
+def stored_upload(service: Service, name: str) -> Iterable[bytes]:
+    with service.database.reading() as session:
+        row = find(session, name)
+        file, is_kept = f"{row.folder}/{UPLOAD_FILE}", _keeps_upload(row.manifest)
+    with suppress(FileNotFoundError):
+        if is_kept:
+            return service.storage.read(file, 0, service.storage.size(file))
+    raise Conflict(f"The file of {name!r} is not stored. Upload it again under a new name.")
+
+
+def add(service: Service, name: str, upload: Iterable[bytes], options: DatasetOptions) -> Dataset:
     named.require_free(service.database, tables.Dataset, name)
     with scratch_folder(service.settings) as scratch:
-        source = scratch / "upload"
+        source = scratch / UPLOAD_FILE
         with source.open("wb") as file:
-            shutil.copyfileobj(upload, file)
+            file.writelines(upload)
         job = Job(source=source, folder=scratch / "prepared", options=options, limits=service.settings)
         prepare_in_child(job)
+        if _keeps_upload(read_manifest(job.folder).model_dump()):
+            source.rename(job.folder / UPLOAD_FILE)
         return _store(service.database, service.storage, name, job.folder, options)
+
+
+def _keeps_upload(manifest: dict[str, Any]) -> bool:
+    """Only tables: images and arrays are large, and leave little to decide."""
+    return bool(manifest["format_version"] >= 3 and manifest["kind"] == "table" and manifest["label"])
 
 
 def install_builtin(database: Database, storage: Storage) -> None:

@@ -48,6 +48,7 @@ class Predictor:
         self.module: nn.Module = network.module.to(device).eval()
         """The network itself, in eval mode. It takes encoded batches."""
         self._manifest: Manifest = network.manifest
+        self._thresholds = network.thresholds
         self._device = device
         self._batch_size = evaluation_batch_size(network.spec.training, network.plan)
         self._uses_batch_statistics = uses_batch_statistics(network.plan)
@@ -63,6 +64,11 @@ class Predictor:
         return list(self._manifest.classes)
 
     @property
+    def thresholds(self) -> dict[str, float]:
+        """Each class's decision threshold. Empty where the likeliest class is predicted."""
+        return dict(zip(self.classes, self._thresholds, strict=True)) if self._thresholds else {}
+
+    @property
     def columns(self) -> list[str]:
         """Those that a table must have. Empty for images."""
         return [column.name for column in self._manifest.columns]
@@ -73,7 +79,8 @@ class Predictor:
         `data` is the path of a table, an .npz, an image, or a zip or folder of images; a DataFrame; a dict or
         a list of them; an array; or a PIL image, or a list of images or their paths. `options`, such as
         `decimal="comma"`, say how it is written where that differs from the upload. Raises
-        `normlab.errors.Invalid` for data that does not fit, and warns of cells that the model cannot use.
+        `normlab.errors.Invalid` for data that does not fit. A row that cannot be trusted gets no prediction:
+        `prediction_note` says why, and there is a warning.
         """
         with self.stream(data, checked_options(options, ReadingOptions)) as stream:
             predictions = Predictions(list(stream), stream.summary())
@@ -114,7 +121,7 @@ class Predictor:
                     "This model keeps no running statistics, so each prediction depends on the other rows in "
                     f"its batch of {self._batch_size:,}. A few rows alone are predicted badly."
                 )
-            scorer = Scorer(self._manifest, spool)
+            scorer = Scorer(self._manifest, spool, self._thresholds)
             yield PredictionStream(self._manifest, encoded, self._forward, self._batch_size, scorer)
 
     def __repr__(self) -> str:

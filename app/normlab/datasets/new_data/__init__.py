@@ -19,7 +19,7 @@ from normlab.datasets.format import Manifest
 from normlab.datasets.images.pixels import is_image_name
 from normlab.datasets.names import left_out, some_of
 from normlab.datasets.new_data import arrays, images, tables
-from normlab.datasets.new_data.encoded import Chunk, Encoded, Report, Tally
+from normlab.datasets.new_data.encoded import Chunk, Encoded, Note, Report, Tally
 from normlab.datasets.new_data.in_memory import image_names, recognise
 from normlab.datasets.options import ReadingOptions
 from normlab.datasets.packing import ORDER_FILE
@@ -30,7 +30,7 @@ from normlab.datasets.uploads import SingleFile, open_upload, table_files
 from normlab.errors import Invalid
 from normlab.limits import Limits
 
-__all__ = ["Chunk", "Encoded", "Report", "Tally", "encode"]
+__all__ = ["Chunk", "Encoded", "Note", "Report", "Tally", "encode"]
 
 
 @contextmanager

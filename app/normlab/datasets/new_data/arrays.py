@@ -10,7 +10,8 @@ from PIL import Image
 from normlab.datasets.arrays import Arrays, label_of_each_row
 from normlab.datasets.format import SPLITS, ImageFormat, Manifest
 from normlab.datasets.images.pixels import to_pixels
-from normlab.datasets.new_data.encoded import Chunk, CountingEncoder, Encoded, PlaceOf, Report
+from normlab.datasets.new_data.encoded import Chunk, Encoded, Report
+from normlab.datasets.new_data.rows import Inputs, PlaceOf, RowEncoder
 from normlab.datasets.new_data.tables import stored_reading
 from normlab.datasets.options import ReadingOptions
 from normlab.datasets.tables.cells import Cell, to_cell
@@ -57,25 +58,18 @@ def _is_one_sample(shape: tuple[int, ...], manifest: Manifest) -> bool:
 def _encode(
     manifest: Manifest, parts: list[Part], rows: int, options: ReadingOptions, report: Report
 ) -> Encoded:
-    encoder = CountingEncoder(manifest, stored_reading(manifest, options), report)
+    encoder = RowEncoder(manifest, stored_reading(manifest, options), report)
     has_labels = any(y is not None for _, _, y in parts)
 
-    def as_rows(x: NDArray[Any], place_of: PlaceOf) -> NDArray[Any]:
+    def as_rows(x: NDArray[Any], place_of: PlaceOf) -> Inputs:
         if (x := x[:, None] if x.ndim == 1 else x).shape[1:] != manifest.shape:
             raise _misshapen(x, manifest)
-        with np.errstate(over="ignore"):
-            plain = np.array(x, np.float32)
-        if (
-            manifest.label is None and not options.missing and not np.isinf(plain).any()
-        ):  # Uploaded as arrays.
-            return plain
         return encoder.inputs(map(_cells, x.T), place_of)
 
-    def as_images(x: NDArray[Any], place_of: PlaceOf) -> NDArray[Any]:
+    def as_images(x: NDArray[Any], place_of: PlaceOf) -> tuple[NDArray[Any], None]:
         assert manifest.image
-        return _as_images(
-            x, manifest, manifest.image, options.channels or manifest.reading.channels, place_of, report
-        )
+        channels = options.channels or manifest.reading.channels
+        return _as_images(x, manifest, manifest.image, channels, place_of), None
 
     convert = as_images if manifest.image else as_rows
 
@@ -85,7 +79,8 @@ def _encode(
             for x in xs:
                 place_of = _places(name, start)
                 cells = [""] * len(x) if y is None else _cells(y[start : start + len(x)])
-                yield Chunk(convert(x, place_of), {}, encoder.labels(cells, place_of) if has_labels else None)
+                inputs, notes = convert(x, place_of)
+                yield Chunk(inputs, {}, encoder.labels(cells, place_of) if has_labels else None, notes)
                 start += len(x)
 
     return Encoded(rows, [], has_labels, chunks(), report)
@@ -107,7 +102,6 @@ def _as_images(
     image: ImageFormat,
     channels: str | None,
     place_of: PlaceOf,
-    report: Report,
 ) -> NDArray[Any]:
     if x.ndim not in (3, 4):
         raise _misshapen(x, manifest)
@@ -115,7 +109,7 @@ def _as_images(
     layouts = layouts[::-1] if channels == "last" else layouts
     for layout in layouts:
         if layout.shape[1:] == manifest.shape:
-            return _checked_pixels(layout, manifest, place_of, report)
+            return _checked_pixels(layout, manifest, place_of)
     for layout in layouts:
         if image.resize and x.dtype == np.uint8 and layout.shape[1] in (1, 3, 4):  # Resized as files are.
             pictures = (each[0] if len(each) == 1 else each.transpose(1, 2, 0) for each in layout)
@@ -123,15 +117,20 @@ def _as_images(
     raise _misshapen(x, manifest)
 
 
-def _checked_pixels(x: NDArray[Any], manifest: Manifest, place_of: PlaceOf, report: Report) -> NDArray[Any]:
+def _checked_pixels(x: NDArray[Any], manifest: Manifest, place_of: PlaceOf) -> NDArray[Any]:
     with np.errstate(over="ignore"):
         x = np.array(x, np.uint8 if x.dtype in (np.uint8, np.bool) else np.float32, order="C")
     for row in np.argwhere(~np.isfinite(x))[:1, 0]:
         raise Invalid.at("file", f"{place_of(row)} holds a value that is no finite float32.")
     usual = max(manifest.scaling.mean) + max(manifest.scaling.std)
-    warning = f"These pixels are at most 1, but the model takes those of its upload, which reach {usual:.0f}."
-    if usual > 4 and 0 < x.max() <= 1 and warning not in report.warnings:
-        report.warnings.append(warning)
+    if (usual > 4 and x.dtype != np.uint8 and 0 < x.max() <= 1) or (
+        usual < 4 and x.mean() > 20 * max(usual, 1)
+    ):
+        raise Invalid.at(
+            "file",
+            f"These pixels reach {x.max():.3g}, and most of the dataset's are up to {usual:.3g}. "
+            "Give them in the dataset's own scale.",
+        )
     return x
 
 

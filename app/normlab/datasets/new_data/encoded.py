@@ -1,21 +1,15 @@
 """New data as a model takes it, and the report of what did not fit."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
-from normlab.datasets.format import Manifest, Reading
 from normlab.datasets.labels import NO_CLASS
 from normlab.datasets.names import some_of
-from normlab.datasets.tables.cells import Cell, text_of
-from normlab.datasets.tables.encoder import UNREADABLE, ColumnEncoder, as_inputs, as_labels, label_encoder
-
-PlaceOf = Callable[[int], str]
-"""What a message calls a row of a chunk."""
 
 
 class Tally(BaseModel):
@@ -34,28 +28,49 @@ class Report(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
     unseen: dict[str, Tally] = {}
-    """By column: categories that training did not see. The model takes them for missing."""
+    """By column: categories that training did not see, or saw too rarely."""
     unreadable: dict[str, Tally] = {}
-    """By column: cells that are not the numbers or dates that training saw. They count as missing too."""
+    """By column: cells that are not the numbers or dates that training saw. Their rows get no prediction."""
+    far: dict[str, Tally] = {}
+    """By column: numbers far beyond the dataset's. Their rows get no prediction."""
+    empty_rows: int = 0
     unknown_labels: Tally | None = None
     """Labels that are none of the model's classes, or no numbers. Their rows cannot be scored."""
     warnings: list[str] = []
 
     def messages(self) -> list[str]:
         """All of it, as sentences."""
-        unseen = [
-            f"{name!r} has categories that training did not see: {cells}."
-            for name, cells in self.unseen.items()
+        refused = "Those rows have no prediction."
+        messages = [
+            *self.warnings,
+            *(
+                f"{name!r} has values that cannot be read: {cells}. {refused}"
+                for name, cells in self.unreadable.items()
+            ),
+            *(
+                f"{name!r} has values far beyond the dataset's: {cells}. {refused}"
+                for name, cells in self.far.items()
+            ),
+            *(
+                f"{name!r} has categories that the model does not know: {cells}."
+                for name, cells in self.unseen.items()
+            ),
         ]
-        unreadable = [
-            f"{name!r} has values that cannot be read: {cells}." for name, cells in self.unreadable.items()
-        ]
-        messages = [*self.warnings, *(f"{text} They count as missing." for text in (*unseen, *unreadable))]
+        if self.empty_rows:
+            messages.append(f"Rows without any value have no prediction: {self.empty_rows:,} in all.")
         if self.unknown_labels:
             messages.append(
                 f"The model does not know some labels, so they are not scored: {self.unknown_labels}."
             )
         return messages
+
+
+class Note(NamedTuple):
+    """What is wrong with one sample."""
+
+    text: str
+    refuses: bool
+    """Whether a prediction would be meaningless."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +81,8 @@ class Chunk:
     """For each name in `Encoded.carried`, a text for each sample."""
     y: NDArray[Any] | None = None
     """Null if the data has no labels. Else int64 classes or float32 targets, with -1 or NaN for none."""
+    notes: list[Note | None] | None = None
+    """One for each sample. Null for images, which are refused as a whole or not at all."""
 
     @property
     def labelled(self) -> NDArray[np.bool]:
@@ -91,36 +108,7 @@ class Encoded:
         return iter(self.chunks)
 
 
-class CountingEncoder:
-    """The upload's encoders, with a count of the cells that they cannot read."""
+def CountingEncoder(*arguments: Any) -> Any:
+    from normlab.datasets.new_data.rows import RowEncoder
 
-    def __init__(self, manifest: Manifest, reading: Reading, report: Report) -> None:
-        self._classes = manifest.classes
-        self._columns = [ColumnEncoder(column, reading) for column in manifest.columns]
-        self._label = label_encoder(manifest.label or "", manifest.classes, reading)
-        self._report = report
-
-    def inputs(self, columns: Iterable[Sequence[Cell]], place_of: PlaceOf) -> NDArray[np.float32]:
-        encoded = []
-        for encoder, cells in zip(self._columns, columns, strict=True):
-            name, values = encoder.column.name, encoder(cells)
-            tallies = self._report.unseen if encoder.column.categories else self._report.unreadable
-            if tally := _counted(tallies.get(name), cells, values, place_of):
-                tallies[name] = tally
-            encoded.append(values)
-        return as_inputs(np.stack(encoded, axis=1))
-
-    def labels(self, cells: Sequence[Cell], place_of: PlaceOf) -> NDArray[Any]:
-        values = self._label(cells)
-        self._report.unknown_labels = _counted(self._report.unknown_labels, cells, values, place_of)
-        return as_labels(values, self._classes)
-
-
-def _counted(
-    tally: Tally | None, cells: Sequence[Cell], values: NDArray[np.float64], place_of: PlaceOf
-) -> Tally | None:
-    rows = np.flatnonzero(values == UNREADABLE).tolist()
-    if rows:
-        tally = tally or Tally(count=0, example=text_of(cells[rows[0]])[:200], place=place_of(rows[0]))
-        tally.count += len(rows)
-    return tally
+    return RowEncoder(*arguments)

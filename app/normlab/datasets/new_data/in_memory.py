@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from normlab.datasets.images.orientation import upright
 from normlab.datasets.packing import zip_in_order
 from normlab.datasets.tables.formats import from_records, from_values
 from normlab.datasets.tables.table import RawTable
@@ -115,6 +116,6 @@ def _open(image: ImageSource) -> IO[bytes]:
     if not isinstance(image, Image.Image):
         return Path(image).open("rb")
     content = io.BytesIO()
-    image.save(content, "PNG" if image.mode in PNG_MODES else "TIFF", exif=image.getexif())
+    upright(image).save(content, "PNG" if image.mode in PNG_MODES else "TIFF")
     content.seek(0)
     return content

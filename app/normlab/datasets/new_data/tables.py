@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 
 from normlab.datasets.archive import Scratch
 from normlab.datasets.format import Column, Manifest, Reading
-from normlab.datasets.new_data.encoded import Chunk, CountingEncoder, Encoded, Report
+from normlab.datasets.new_data.encoded import Chunk, Encoded, Report
+from normlab.datasets.new_data.rows import RowEncoder
 from normlab.datasets.options import ReadingOptions
 from normlab.datasets.tables.cells import MISSING, is_symbol, text_of
-from normlab.datasets.tables.columns import find_date_orders, usual_date_order
+from normlab.datasets.tables.columns import find_date_orders
 from normlab.datasets.tables.formats import open_table
 from normlab.datasets.tables.layout import Expected
 from normlab.datasets.tables.reader import TableFile, named, naming
 from normlab.datasets.tables.selection import match_columns, with_missing_emptied
 from normlab.datasets.tables.survey import (
-    NUMBERS,
     Survey,
     assumed_decimal_mark,
     evident_decimal_mark,
@@ -26,8 +26,8 @@ from normlab.errors import Invalid
 FILE_COLUMN = "file"
 FROM_0_1_0 = (
     "This model's dataset was stored by normlab 0.1.0, which did not record how its cells were written. "
-    "Units and the decimal mark are taken from the new data, dates are categories, and any `missing` or "
-    "`encoding` of the upload must be given again."
+    "Units and the decimal mark are taken from the new data, dates are categories, and any `missing` "
+    "of the upload must be given again."
 )
 
 
@@ -36,7 +36,9 @@ def from_files(
 ) -> Encoded:
     reading = stored_reading(manifest, options)
     values = {*manifest.classes, *(each for column in manifest.columns for each in column.categories or ())}
-    expected = Expected(names=reading.names, values=frozenset(values), sheet=reading.sheet)
+    expected = Expected(
+        names=reading.names, values=frozenset(values), sheet=reading.sheet, keeps_empty_rows=True
+    )
     opening = as_uploaded(options, reading)
     tables = {}
     for file in files:
@@ -46,12 +48,8 @@ def from_files(
 
 
 def as_uploaded(options: ReadingOptions, reading: Reading) -> ReadingOptions:
-    """With the upload's encoding and delimiter, unless others are given."""
-    given = {
-        "encoding": options.encoding or reading.encoding,
-        "delimiter": options.delimiter or reading.delimiter,
-    }
-    return options.model_copy(update=given)
+    """With the upload's delimiter, unless another is given. A wrong one shows; a wrong encoding would not."""
+    return options.model_copy(update={"delimiter": options.delimiter or reading.delimiter})
 
 
 def stored_reading(manifest: Manifest, options: ReadingOptions) -> Reading:
@@ -95,16 +93,18 @@ def from_tables(
 
     has_labels = any(cell != "" for cell in table.cells(label))
     delimiter = next(iter(tables.values())).delimiter
-    manifest, reading = _adapted(manifest, reading, table, options, delimiter, report.warnings)
-    encoder = CountingEncoder(manifest, reading, report)
+    manifest, reading = _adapted(manifest, reading, table, options, delimiter)
+    encoder = RowEncoder(manifest, reading, report, from_workbook=any(raw.sheet for raw in tables.values()))
 
     def chunks() -> Iterator[Chunk]:
         for batch in table.batches():
             blank = [""] * len(batch.lines)
+            x, notes = encoder.inputs((batch.columns[name] for name in features), batch.place)
             yield Chunk(
-                encoder.inputs((batch.columns[name] for name in features), batch.place),
+                x,
                 {name: [text_of(cell) for cell in batch.columns.get(name, blank)] for name in carried},
                 encoder.labels(batch.columns[label], batch.place) if has_labels else None,
+                notes,
             )
 
     return Encoded(table.rows, list(carried), has_labels, chunks(), report)
@@ -126,7 +126,6 @@ def _adapted(
     table: Table,
     options: ReadingOptions,
     delimiter: str | None,
-    warnings: list[str],
 ) -> tuple[Manifest, Reading]:
     """The stored formats settle what is ambiguous. Where the new cells themselves show another, they win."""
     numbers = [column.name for column in manifest.columns if column.type == "number" and not column.time]
@@ -143,11 +142,9 @@ def _adapted(
     if options.date_order:
         orders = dict.fromkeys(dated, options.date_order)
     else:
-        orders = find_date_orders(
-            table, dated, reading.date_orders, usual_date_order(decimal, delimiter), warnings
-        )
+        orders = find_date_orders(table, dated, reading.date_orders)
     columns = [
-        _with_unit(column, surveys[column.name], is_old, warnings) if column.name in surveys else column
+        _with_unit(column, surveys[column.name], is_old) if column.name in surveys else column
         for column in manifest.columns
     ]
     return (
@@ -156,15 +153,7 @@ def _adapted(
     )
 
 
-def _with_unit(column: Column, survey: Survey, is_old: bool, warnings: list[str]) -> Column:
+def _with_unit(column: Column, survey: Survey, is_old: bool) -> Column:
     """A currency is only a workbook's formatting, so it may be new. 52% and 0.52 are not the same number."""
-    if (
-        column.unit == "%"
-        and not survey.unit
-        and any(not cells.style.is_zero for cells in survey.of(*NUMBERS))
-    ):
-        warnings.append(
-            f"{column.name!r} was uploaded in %, so its bare numbers are per cent too: 52 is 52%."
-        )
     is_harmless = not column.unit and is_symbol(survey.unit) and (is_old or survey.unit != "%")
     return column.model_copy(update={"unit": survey.unit}) if is_harmless else column

@@ -11,6 +11,7 @@ from normlab.errors import Invalid
 QUOTED = r"""'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+\""""
 ATTRIBUTE = re.compile(rf"@attribute\s+({QUOTED}|[^\s{{]+)\s*(.+)", re.IGNORECASE)
 VALUE = re.compile(rf"(?:{QUOTED}|[^,])+")
+WORD = re.compile(rf"(?:{QUOTED}|[^,\s])+")
 TRAILING_COMMENT = re.compile(rf"""((?:{QUOTED}|[^%'"])*+)%.*""")
 
 
@@ -47,10 +48,12 @@ def _statements(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
 def _row(line: int, text: str, zeros: list[str]) -> Row:
     if not text.startswith("{"):
         cells = _values(text)
+        if len(cells) < len(zeros):  # Weka also takes tabs and spaces between values.
+            cells = [_unquoted(value) for value in WORD.findall(text)]
     else:
         cells = list(zeros)
         for pair in VALUE.findall(text.strip("{} ")):
-            index, _, value = pair.strip().partition(" ")
+            index, _, value = pair.strip().replace("\t", " ", 1).partition(" ")
             if not index.isdecimal() or len(index) > 9 or int(index) >= len(cells):
                 raise Invalid.at("file", f"Line {line} has {some_of([pair])}, which is no attribute's value.")
             cells[int(index)] = _unquoted(value)

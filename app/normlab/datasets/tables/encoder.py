@@ -86,7 +86,12 @@ def _each_distinct(encode: Callable[[Cell], float], cells: Sequence[Cell]) -> ND
 
 
 def encode_columns(batch: Batch, encoders: Sequence[ColumnEncoder]) -> NDArray[np.float64]:
-    return np.stack([encode(batch.columns[encode.column.name]) for encode in encoders], axis=1)
+    columns = [with_other(encode(batch.columns[encode.column.name]), encode.column) for encode in encoders]
+    return np.stack(columns, axis=1)
+
+
+def with_other(values: NDArray[np.float64], column: Column) -> NDArray[np.float64]:
+    return np.where(values == UNREADABLE, column.width - 1, values) if column.has_other else values
 
 
 def as_inputs(values: NDArray[np.float64]) -> NDArray[np.float32]:

@@ -1,5 +1,6 @@
 """Opens a table of any format, on disk or in memory, as names and rows of cells."""
 
+import glob
 import itertools
 import json
 import re
@@ -103,31 +104,44 @@ def _duckdb(path: Path, scratch: Scratch) -> Iterator["DuckDBPyConnection"]:
 
 def _fetch(path: Path, scratch: Scratch, query: str, width: int) -> Iterator[tuple[Any, ...]]:
     with _duckdb(path, scratch) as database:
-        result = database.execute(query, [str(path)])
+        result = database.execute(query, [glob.escape(str(path))])
         while batch := result.fetchmany(max(1, CELLS_IN_A_BATCH // width)):
             yield from batch
 
 
 def _read_parquet(path: Path, scratch: Scratch) -> RawTable:
     # DuckDB would take * and [ in a user's path for a pattern, and a folder such as year=2024 for a column.
-    link = scratch.new_file().with_suffix(".parquet")
-    link.symlink_to(path.resolve())
-    with _duckdb(link, scratch) as database:
-        source = database.read_parquet(str(link))
-        [(count,)] = source.count("*").fetchall()
-        types = {name.strip(): type_.id for name, type_ in zip(source.columns, source.types, strict=True)}
+    source, pattern = "read_parquet($1, hive_partitioning = false)", glob.escape(str(path))
+    with _duckdb(path, scratch) as database:
+        [(count,)] = database.execute(f"SELECT count(*) FROM {source}", [pattern]).fetchall()
+        described = database.sql(f"FROM {source}", params=[pattern])
+        # DuckDB's own names ignore letter case: it calls the second of X and x "x_1".
+        schema = database.execute("SELECT name, num_children FROM parquet_schema($1)", [pattern]).fetchall()
+        types = [type_.id for type_ in described.types]
+    names = [text_of(to_cell(name)) for name in _top_level(schema)]
     check_unpacked_size(4 * count * len(types), scratch.limits)
     cells = ", ".join(
         f"#{position}::VARCHAR" + ("::DOUBLE" if type_ in ("float", "double", "decimal") else "")
-        for position, type_ in enumerate(types.values(), start=1)
+        for position, type_ in enumerate(types, start=1)
     )
-    rows = _fetch(link, scratch, f"SELECT {cells} FROM read_parquet($1)", len(types))
+    rows = _fetch(path, scratch, f"SELECT {cells} FROM {source}", len(types))
     return RawTable(
-        [text_of(to_cell(name)) for name in types],
+        names,
         (Row(number, [to_cell(value) for value in row]) for number, row in enumerate(rows, start=1)),
-        declared_text=frozenset(name for name, type_ in types.items() if type_ in ("varchar", "enum")),
-        nested={name for name, type_ in types.items() if type_ in NOT_SCALAR},
+        declared_text=frozenset(
+            name for name, type_ in zip(names, types, strict=True) if type_ in ("varchar", "enum")
+        ),
+        nested={name for name, type_ in zip(names, types, strict=True) if type_ in NOT_SCALAR},
     )
+
+
+def _top_level(schema: Sequence[tuple[str, int | None]]) -> Iterator[str]:
+    """The schema is a tree, listed from its root with each node before its children."""
+    descendants = 0
+    for name, children in schema[1:]:
+        if not descendants:
+            yield name
+        descendants = max(descendants - 1, 0) + (children or 0)
 
 
 def _read_json(path: Path, encoding: str | None, scratch: Scratch) -> RawTable:

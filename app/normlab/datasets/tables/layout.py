@@ -1,6 +1,5 @@
 """Finds the titles, the header, the data and a row of totals among the rows of a text file or a sheet."""
 
-import itertools
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -48,6 +47,8 @@ class Expected:
     values: frozenset[str] = frozenset()
     """Known classes and categories."""
     sheet: str | None = None
+    keeps_empty_rows: bool = False
+    """For predictions, which must line up with the rows that they are for."""
 
     @cached_property
     def _loose_names(self) -> set[str]:
@@ -69,7 +70,7 @@ def lay_out(
     delimiter: str | None = None,
     sheet: str | None = None,
 ) -> RawTable:
-    """`sample` is the beginning of `rows`, and neither has empty rows."""
+    """`sample` is the beginning of `rows`, without the empty ones."""
     word = "line" if delimiter else "row"
     if not sample or not (expected.names or usual_width(sample)):
         found = "only one column" if sample else "no rows"
@@ -85,7 +86,9 @@ def lay_out(
     advice = f", or set `delimiter` if it is not {delimiter}" if delimiter else ""
     header = sample[start] if has_header else None
     warnings = _warnings(sample[:start], header, width, word)
-    body = _checked(itertools.islice(rows, start + has_header, None), header, width, word, advice)
+    first_line = sample[start].line + has_header
+    body: Iterator[Row] = (row for row in rows if row.line >= first_line)
+    body = _checked(_without_empty(body, width, expected.keeps_empty_rows), header, width, word, advice)
     body = _without_totals(body, TOTALS - expected.values, word, warnings)
     names = _names(header, width, word, advice)
     return RawTable(names, body, word, delimiter, sheet, ends_with_label=not has_header, warnings=warnings)
@@ -135,6 +138,15 @@ def _warnings(titles: list[Row], header: Row | None, width: int, word: str) -> l
     elif len(header.cells) < width:
         warnings.append("The header is one name short, so the first column was taken to be the unnamed one.")
     return warnings
+
+
+def _without_empty(rows: Iterable[Row], width: int, keep: bool) -> Iterator[Row]:
+    """A blank line is never a row, but one that has its separators may be."""
+    for row in rows:
+        if not row.is_empty:
+            yield row
+        elif keep and (len(row.cells) > 1 or width == 1):
+            yield Row(row.line, [""] * width)
 
 
 def _checked(rows: Iterable[Row], header: Row | None, width: int, word: str, advice: str) -> Iterator[Row]:

@@ -1,10 +1,16 @@
 """Finds the numbers that stand for no value, such as -200 among concentrations or 999 among ages."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+
+from normlab.datasets.format import Column, Reading
+from normlab.datasets.names import some_of
+from normlab.datasets.tables.encoder import UNREADABLE, ColumnEncoder
+from normlab.datasets.tables.table import Table
+from normlab.errors import Invalid
 
 FEWEST_ROWS = 3
 _USUAL_CODE = re.compile(
@@ -14,6 +20,34 @@ _USUAL_CODE = re.compile(
 
 def is_usual_code(value: float) -> bool:
     return _USUAL_CODE.fullmatch(f"{value:.12g}") is not None
+
+
+def find_codes_of_columns(
+    table: Table, columns: Sequence[Column], reading: Reading, kept: Collection[str]
+) -> tuple[dict[str, list[float]], list[str]]:
+    """The codes of each column that has some, and the decisions in words."""
+    numeric = [column for column in columns if column.type == "number" and not column.time]
+
+    def search(known: Collection[float]) -> dict[str, list[float]]:
+        found = {}
+        for column in numeric:
+            values = ColumnEncoder(column, reading).whole_column(table)
+            for row in np.flatnonzero(values == UNREADABLE)[:1]:
+                place = f"{table.place(row)} of {some_of([column.name])}"
+                raise Invalid.at("file", f"The number in {place} is past float32.")
+            if column.name not in kept and (codes := find_missing_codes(values, known)):
+                found[column.name] = codes
+        return found
+
+    known = {code for codes in search(()).values() for code in codes}
+    found = search(known) if known else {}
+    decisions = [
+        f"{code:g} was read as no value in {some_of(names)}: it recurs, far from the other values. "
+        "If it is real, add the column to `keep`."
+        for code in sorted({code for codes in found.values() for code in codes})
+        if (names := [name for name in found if code in found[name]])
+    ]
+    return found, decisions
 
 
 def find_missing_codes(values: NDArray[np.float64], known: Collection[float] = ()) -> list[float]:

@@ -1,6 +1,6 @@
 """Fits the encoder of an uploaded table, and reads it into one float32 for each kept column."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,16 +11,23 @@ from normlab.datasets.archive import Scratch
 from normlab.datasets.format import SPLITS, Column, DecimalMark, Reading, SplitName
 from normlab.datasets.names import left_out, loosely, some_of
 from normlab.datasets.options import DatasetOptions
-from normlab.datasets.splits import split_samples
-from normlab.datasets.tables.columns import ColumnFitter, find_date_orders, usual_date_order
+from normlab.datasets.tables.columns import ColumnTyper, category_column, find_date_orders
+from normlab.datasets.tables.dates import OrderEvidence
 from normlab.datasets.tables.encoder import ColumnEncoder, as_inputs, encode_columns
 from normlab.datasets.tables.formats import open_table
+from normlab.datasets.tables.inputs import choose_inputs
 from normlab.datasets.tables.labelling import keep_labelled, may_be_a_quantity, read_labels
 from normlab.datasets.tables.layout import Expected
-from normlab.datasets.tables.selection import Selection, match_columns, select_columns, with_missing_emptied
+from normlab.datasets.tables.missing_codes import find_codes_of_columns
+from normlab.datasets.tables.selection import (
+    Selection,
+    find_columns,
+    match_columns,
+    select_columns,
+    with_missing_emptied,
+)
 from normlab.datasets.tables.survey import (
     NUMBERS,
-    WORDS,
     Survey,
     assumed_decimal_mark,
     evident_decimal_mark,
@@ -48,7 +55,7 @@ def read_tables(files: Sequence[TableFile], options: DatasetOptions, scratch: Sc
         reading = first_reading(raw, options, selection.categorical)
         batches = raw.batches(selection.positions, first.name)
         table = Table(scratch, with_missing_emptied(batches, selection.positions, reading))
-    if nested := [name for name in selection.positions if name in raw.nested]:
+    if nested := [name for name in [selection.label, *selection.features] if name in raw.nested]:
         raise Invalid.at(
             "ignore", f"The cells of {some_of(nested)} are lists or bytes. Add them to `ignore`."
         )
@@ -66,7 +73,6 @@ def first_reading(raw: RawTable, options: DatasetOptions, verbatim: list[str]) -
         has_header=any(raw.header),
         verbatim=verbatim,
         missing=options.missing,
-        encoding=options.encoding,
         delimiter=options.delimiter,
         sheet=raw.sheet,
     )
@@ -97,14 +103,18 @@ def _append(
 ) -> list[str]:
     expected = Expected(options.label, reading.names if reading.has_header else (), sheet=reading.sheet)
     raw = open_table(file.path, options, expected, scratch)
-    positions = match_columns(raw, reading, selection.features, selection.label)
+    positions = match_columns(raw, reading, selection.features, selection.label, selection.ignored)
     batches = raw.batches(positions, file.name, SPLITS.index(file.split))
     part = Table(scratch, with_missing_emptied(batches, positions, reading))
     if all(cell == "" for cell in part.cells(selection.label)):
         return [
             f"{file.name!r} has no labels in {selection.label!r}, and was left out. A model can predict them."
         ]
-    table.extend(part.batches())
+    absent = [name for name in selection.ignored if name not in positions]
+    table.extend(
+        batch._replace(columns=batch.columns | dict.fromkeys(absent, [""] * len(batch.lines)))
+        for batch in part.batches()
+    )
     own = [warning for warning in raw.warnings if reading.has_header or "has no header" not in warning]
     known = set(map(loosely, reading.names))
     unknown = [name for name in raw.header if name and loosely(name) not in known]
@@ -120,49 +130,69 @@ def _fit(
     warnings: list[str],
 ) -> Samples:
     surveys = survey_columns(table, selection.positions)
+    reading = _find_formats(table, raw, selection, surveys, reading, options)
+    typer = ColumnTyper(table, reading, warnings)
+    columns = [typer.column_of(surveys[name], name in raw.declared_text) for name in selection.features]
+    ignored = [_ignored_column(table, surveys[name], reading) for name in selection.ignored]
+
+    kept = find_columns(reading.names, options.keep, "keep")
+    codes, decisions = find_codes_of_columns(table, columns, reading, kept)
+    reading = reading.model_copy(update={"missing_codes": codes})
     label = surveys[selection.label]
-    features = [surveys[name] for name in selection.features]
-    loose = [survey for survey in features if survey.name not in selection.categorical]
+    labelled = read_labels(table, label, reading, options, label.name in raw.declared_text, warnings)
+    inputs = choose_inputs(labelled, label.name, columns, ignored, options)
+
+    encoders = [ColumnEncoder(column, labelled.reading) for column in inputs.columns]
+    return Samples(
+        labels=labelled.labels,
+        shape=(len(encoders),),
+        dtype=np.dtype(np.float32),
+        chunks=(as_inputs(encode_columns(batch, encoders)) for batch in labelled.table.batches()),
+        columns=inputs.columns,
+        label=label.name,
+        reading=labelled.reading,
+        splits=inputs.splits,
+        decisions=[*inputs.decisions, *decisions],
+        warnings=[*warnings, *inputs.warnings],
+    )
+
+
+def _find_formats(
+    table: Table,
+    raw: RawTable,
+    selection: Selection,
+    surveys: Mapping[str, Survey],
+    reading: Reading,
+    options: DatasetOptions,
+) -> Reading:
+    """How numbers and dates are written."""
+    loose = [surveys[name] for name in selection.features if name not in selection.categorical]
     numeric = [
         survey for survey in loose if survey.is_mostly_numbers and survey.name not in raw.declared_text
     ]
-    decimal = find_decimal_mark(table, numeric, label, raw, options)
-
-    dated = [survey.name for survey in loose if survey.count("date") > survey.count("text", *NUMBERS)]
-    if options.date_order:
-        orders = dict.fromkeys(dated, options.date_order)
-    else:
-        orders = find_date_orders(table, dated, {}, usual_date_order(decimal, raw.delimiter), warnings)
+    decimal = find_decimal_mark(table, numeric, surveys[selection.label], raw, options)
+    dated = [survey.name for survey in loose if _is_dated(survey)]
+    orders = (
+        dict.fromkeys(dated, options.date_order) if options.date_order else find_date_orders(table, dated, {})
+    )
+    for name in selection.ignored:  # Nobody is asked about a column that they left out.
+        if _is_dated(surveys[name]) and (
+            order := options.date_order or OrderEvidence(table.cells(name)).order
+        ):
+            orders[name] = order
     accounting = [survey.name for survey in numeric if survey.is_accounting]
-    reading = reading.model_copy(
-        update={"decimal": decimal, "date_orders": orders, "dash_is_zero": accounting}
-    )
+    return reading.model_copy(update={"decimal": decimal, "date_orders": orders, "dash_is_zero": accounting})
 
-    labelled = read_labels(table, label, reading, options, label.name in raw.declared_text, warnings)
-    table, reading = labelled.table, labelled.reading
-    splits = split_samples(labelled.labels, options.seed)
-    fitter = ColumnFitter(table, splits.of_sample, reading, warnings)
-    columns: list[Column] = []
-    for survey in features:
-        if column := fitter.fit(survey, survey.name in raw.declared_text):
-            columns.append(column)
-        elif raw.header[selection.positions[survey.name]] or survey.of(*NUMBERS, *WORDS):
-            warnings.append(f"{survey.name!r} has no value in the train split, and was left out.")
-    if not columns:
-        raise Invalid.at("file", f"No column is left to predict {label.name!r} from.")
 
-    encoders = [ColumnEncoder(column, reading) for column in columns]
-    return Samples(
-        labels=labelled.labels,
-        shape=(len(columns),),
-        dtype=np.dtype(np.float32),
-        chunks=(as_inputs(encode_columns(batch, encoders)) for batch in table.batches()),
-        columns=columns,
-        label=label.name,
-        reading=reading,
-        splits=splits,
-        warnings=warnings,
-    )
+def _is_dated(survey: Survey) -> bool:
+    return survey.count("date") > survey.count("text", *NUMBERS)
+
+
+def _ignored_column(table: Table, survey: Survey, reading: Reading) -> Column:
+    try:
+        return ColumnTyper(table, reading, warnings=[]).column_of(survey, is_text=False)
+    except Invalid:  # Its odd cells may be why it is ignored.
+        return category_column(survey.name)
 
 
 def find_decimal_mark(

@@ -20,8 +20,9 @@ class Selection:
     label: str
     features: list[str]
     categorical: list[str]
+    ignored: list[str]
+    """They are no inputs, but may still say which rows belong together, or which came last."""
     positions: dict[str, int]
-    """Of the label and the features."""
 
 
 def select_columns(table: RawTable, options: DatasetOptions) -> Selection:
@@ -38,7 +39,9 @@ def select_columns(table: RawTable, options: DatasetOptions) -> Selection:
             f"Several columns are named {some_of(repeated)}. Rename them, or `ignore` one by position.",
         )
     features = [names[position] for position in used if position != label]
-    return Selection(names[label], features, categorical, {names[position]: position for position in used})
+    spare = [position for position in sorted(ignored) if names.count(names[position]) == 1]
+    positions = {names[position]: position for position in [*used, *spare]}
+    return Selection(names[label], features, categorical, [names[position] for position in spare], positions)
 
 
 def find_column(names: Sequence[str], wanted: str, option: str) -> int:
@@ -78,9 +81,13 @@ def _default_label(table: RawTable) -> int:
 
 
 def match_columns(
-    table: RawTable, reading: Reading, features: Sequence[str], label: str | None
+    table: RawTable,
+    reading: Reading,
+    features: Sequence[str],
+    label: str | None,
+    optional: Sequence[str] = (),
 ) -> dict[str, int]:
-    """Where another table has the features, and the label if it does. Without a header, places count."""
+    """Where another table has the features, and the others if it does. Without a header, places count."""
     names = table.names
     if not any(table.header):
         without_label = [name for name in reading.names if name != label]
@@ -95,7 +102,7 @@ def match_columns(
 
     exact: dict[str, list[int]] = {}
     loose: dict[str, list[int]] = {}
-    wanted = [*features, *([label] if label else [])]
+    wanted = [*features, *([label] if label else []), *optional]
     taken = {*reading.names, *wanted}
     for position, name in enumerate(names):
         exact.setdefault(name, []).append(position)

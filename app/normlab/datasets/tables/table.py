@@ -2,7 +2,6 @@
 
 import itertools
 import marshal
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -24,6 +23,10 @@ Extent = tuple[int, int]
 class Row(NamedTuple):
     line: int
     cells: Sequence[Cell]
+
+    @property
+    def is_empty(self) -> bool:
+        return self.cells.count("") == len(self.cells)
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ class Table:
     """Batches in a temporary file, so that several passes need neither the memory nor a second parsing."""
 
     def __init__(self, scratch: Scratch, batches: Iterable[Batch] = ()) -> None:
-        self._scratch = scratch
+        self.scratch = scratch
         self._path = scratch.new_file()
         self._batches: list[tuple[dict[str, Extent], Extent]] = []
         self.rows = 0
@@ -104,14 +107,15 @@ class Table:
                     columns = {name: write(cells) for name, cells in batch.columns.items()}
                     self._batches.append((columns, write(batch[1:])))
                     self.rows += len(batch.lines)
-                    check_unpacked_size(file.tell(), self._scratch.limits)
+                    check_unpacked_size(file.tell(), self.scratch.limits)
 
     def batches(self, names: Iterable[str] | Literal["all"] = "all") -> Iterator[Batch]:
         wanted = None if names == "all" else list(names)
         with self._path.open("rb") as file:
 
             def read(extent: Extent) -> Any:
-                return marshal.loads(os.pread(file.fileno(), extent[1], extent[0]))
+                file.seek(extent[0])
+                return marshal.loads(file.read(extent[1]))
 
             for columns, places in self._batches:
                 chosen = columns if wanted is None else [name for name in wanted if name in columns]
@@ -142,4 +146,4 @@ class Table:
     def where(self, keep: NDArray[np.bool]) -> "Table":
         flags = iter(keep.tolist())
         batches = (batch.where(list(itertools.islice(flags, len(batch.lines)))) for batch in self.batches())
-        return Table(self._scratch, batches)
+        return Table(self.scratch, batches)

@@ -9,6 +9,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TextIO
 
@@ -39,11 +40,17 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
 
 def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
     with open_text(path, encoding) as file:
-        while line := file.readline(LONGEST_LINE):
+        for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE), ""), start=1):
             if len(line) == LONGEST_LINE:
                 raise Invalid.at("file", f"A line is longer than {LONGEST_LINE:,} characters.")
-            if "\0" in line:
+            if 3 * line.count("\0") >= len(line) and line.strip("\0\n"):  # As in UTF-16 without its mark.
                 raise UnicodeError
+            if "\0" in line:
+                raise Invalid.at(
+                    "file",
+                    f"Line {number} holds a NUL character, which editors do not show. Remove it, "
+                    "or export the table again.",
+                )
             yield unicodedata.normalize("NFC", line.removeprefix("\ufeff"))
 
 
@@ -52,13 +59,17 @@ def read_delimited(path: Path, options: ReadingOptions, expected: Expected) -> R
     quote = _find_quote(lines)
     candidates: list[str] = [options.delimiter] if options.delimiter else list(DELIMITERS)
     delimiter = max(candidates, key=lambda name: _fitness(lines, name, quote, expected))
-    sample = list(_split_rows(lines, delimiter, quote))
+    sample = _filled_rows(lines, delimiter, quote)
     rows = _split_rows(read_lines(path, options.encoding), delimiter, quote, strict=True)
     return lay_out(sample, rows, options.header, expected, delimiter=delimiter)
 
 
+def _filled_rows(lines: Iterable[str], delimiter: str, quote: str) -> list[Row]:
+    return [row for row in _split_rows(lines, delimiter, quote) if not row.is_empty]
+
+
 def _split_rows(lines: Iterable[str], delimiter: str, quote: str, strict: bool = False) -> Iterator[Row]:
-    """The rows that are not empty, trimmed. Unless `strict`, an open quote swallows the lines after it."""
+    """Trimmed, and without blank lines. Unless `strict`, an open quote swallows the lines after it."""
     character = DELIMITERS[delimiter]
     if delimiter == "space":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
@@ -69,7 +80,7 @@ def _split_rows(lines: Iterable[str], delimiter: str, quote: str, strict: bool =
     line = 1
     try:
         for raw in reader:
-            if any(cells := [cell.strip() for cell in raw]):
+            if cells := [cell.strip() for cell in raw]:
                 if "-" in cells:
                     cells = [PADDED_DASH if c == "-" != was else c for c, was in zip(cells, raw, strict=True)]
                 yield Row(line, cells)
@@ -101,7 +112,7 @@ def _find_quote(lines: list[str]) -> str:
 def _fitness(lines: list[str], delimiter: str, quote: str, expected: Expected) -> tuple[int, ...]:
     """The right delimiter shows the expected names, the most lines of one width, and the most numbers."""
     try:
-        rows = list(_split_rows(lines, delimiter, quote))
+        rows = _filled_rows(lines, delimiter, quote)
     except Invalid:
         return ()
     header, named = expected.find_header(rows)

@@ -91,12 +91,10 @@ def _choose_sheet(workbook: CalamineWorkbook, wanted: str | None, expected: Expe
 
 
 def _sample(sheet: CalamineSheet) -> list[Row]:
-    return list(itertools.islice(_rows(sheet), SAMPLE_ROWS))
+    return list(itertools.islice((row for row in _rows(sheet) if not row.is_empty), SAMPLE_ROWS))
 
 
 def _rows(sheet: CalamineSheet) -> Iterator[Row]:
-    """The rows that are not empty, numbered as the sheet shows them."""
+    """Numbered as the sheet shows them."""
     for number, values in enumerate(sheet.iter_rows() if sheet.start else (), start=1):
-        cells = [to_cell(value) for value in values]
-        if cells.count("") < len(cells):
-            yield Row(number, cells)
+        yield Row(number, [to_cell(value) for value in values])

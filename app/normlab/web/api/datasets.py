@@ -1,15 +1,22 @@
 """Routes for datasets."""
 
+from collections.abc import Iterable
+from functools import partial
 from typing import Annotated
 from urllib.parse import quote
 
 from fastapi import APIRouter, Form, Request, Response, UploadFile
+from fastapi.responses import StreamingResponse
 
 from normlab.answers import Page
+from normlab.datasets import export
 from normlab.datasets.description import Dataset, Preview
+from normlab.datasets.format import SplitName
 from normlab.datasets.options import DatasetOptions
-from normlab.errors import Conflict, NotFound, TooLarge
+from normlab.errors import Conflict, Invalid, NotFound, TooLarge
 from normlab.service import datasets
+from normlab.service.store.files import CHUNK_BYTES
+from normlab.web.api.files import BINARY
 from normlab.web.dependencies import CurrentService, Limit, PageToken, Reading
 from normlab.web.problems import problems
 from normlab.web.turns import taking_turns
@@ -18,14 +25,19 @@ router = APIRouter(prefix="/datasets", tags=["Datasets"])
 
 
 class Upload(DatasetOptions):
-    file: UploadFile
+    file: UploadFile | None = None
     """A table (CSV, TSV, Excel, Parquet, JSON, ARFF), an .npz, or a zip of images, tables or IDX files."""
+    like: str | None = None
+    """In place of `file`: the dataset whose stored file is read again, with just the options given here."""
     name: str
     """What specs will call it."""
 
 
 @router.post(
-    "", status_code=201, responses=problems(Conflict, TooLarge), dependencies=[taking_turns("uploading")]
+    "",
+    status_code=201,
+    responses=problems(NotFound, Conflict, TooLarge),
+    dependencies=[taking_turns("uploading")],
 )
 def add_dataset(
     upload: Annotated[Upload, Form(media_type="multipart/form-data")],
@@ -34,8 +46,14 @@ def add_dataset(
     response: Response,
 ) -> Dataset:
     """Answers once the dataset is ready to train on, with the rows, columns and labels it understood."""
-    options = DatasetOptions(**upload.model_dump(exclude={"file", "name"}))
-    dataset = datasets.add(service, upload.name.strip(), upload.file.file, options)
+    options = DatasetOptions(**upload.model_dump(exclude={"file", "like", "name"}))
+    if upload.file:
+        content: Iterable[bytes] = iter(partial(upload.file.file.read, CHUNK_BYTES), b"")
+    elif upload.like:
+        content = datasets.stored_upload(service, upload.like)
+    else:
+        raise Invalid.at("file", "Choose a file to upload.")
+    dataset = datasets.add(service, upload.name.strip(), content, options)
     response.headers["Location"] = request.app.url_path_for("get_dataset", name=quote(dataset.name))
     return dataset
 
@@ -55,6 +73,24 @@ def get_dataset(name: str, session: Reading) -> Dataset:
 def preview_dataset(name: str, session: Reading, service: CurrentService) -> Preview:
     """A few images or rows, from each class or across the targets, as training sees them."""
     return datasets.read_preview(service, datasets.find(session, name))
+
+
+@router.get(
+    "/{name}/splits/{split}",
+    response_class=StreamingResponse,
+    responses={200: {"content": {"text/csv": {}, BINARY: {}}}, **problems(NotFound, Conflict)},
+)
+def download_split(name: str, split: SplitName, session: Reading, service: CurrentService) -> Response:
+    """The samples of one split as a model gets them: a table as CSV, and images as an .npz."""
+    dataset = datasets.open_stored(service, datasets.find(session, name))
+    write, suffix, media_type = (
+        (export.as_npz, "npz", BINARY) if dataset.manifest.image else (export.as_csv, "csv", "text/csv")
+    )
+    headers = {
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(f'{name}-{split}.{suffix}')}",
+        "X-Content-Type-Options": "nosniff",
+    }
+    return StreamingResponse(write(dataset.manifest, getattr(dataset, split)), 200, headers, media_type)
 
 
 @router.delete(

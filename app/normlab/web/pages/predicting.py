@@ -1,16 +1,18 @@
 """The part of a run's page that takes a file or one row, and shows what the model predicts."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
+import numpy as np
 from sqlalchemy.orm import Session
 
 from normlab import answers
-from normlab.datasets.format import Column, Manifest
+from normlab.datasets.format import Column, DecimalMark, Manifest
 from normlab.service import datasets, predictions
 from normlab.service.store.paging import PageRequest
 from normlab.service.store.predictions import list_predictions
 from normlab.service.store.tables import Prediction, Run
-from normlab.web.pages.formats import quantity
+from normlab.web.pages.datasets import OPTION_LABELS
 
 # Nobody types a wider row, or scrolls through more suggestions.
 MOST_FIELDS = 60
@@ -33,6 +35,7 @@ class PredictingView:
     """Empty where no row can be typed."""
     shown: answers.Prediction | None
     recent: list[answers.Prediction]
+    labels: ClassVar = OPTION_LABELS
 
 
 def predicting_view(session: Session, run: Run, shown_id: int | None) -> PredictingView | None:
@@ -46,17 +49,23 @@ def predicting_view(session: Session, run: Run, shown_id: int | None) -> Predict
     return PredictingView(
         takes_images=manifest.image is not None,
         label=manifest.label,
-        fields=list(map(_field, columns, manifest.scaling.mean)),
+        fields=[
+            _field(*pair, manifest.reading.decimal)
+            for pair in zip(columns, manifest.scaling.mean, strict=False)
+        ],
         shown=predictions.describe(session, [shown])[0] if shown and shown.run_id == run.id else None,
         recent=predictions.describe(session, recent),
     )
 
 
-def _field(column: Column, mean: float) -> RowField:
+def _field(column: Column, mean: float, decimal: DecimalMark) -> RowField:
+    known = (column.categories or [])[: -1 if column.has_other else None]
     if column.categories is not None:
-        hint = ", ".join(column.categories[:3]) + (", …" if column.categories[3:] else "")
+        hint = ", ".join(known[:3]) + (", …" if column.categories[3:] else "")
     elif column.time:
         hint = "YYYY-MM-DD" if column.time == "date" else "HH:MM"
     else:
-        hint = f"mean {quantity(mean)} {column.unit}".strip()
-    return RowField(column.name, hint, (column.categories or [])[:MOST_SUGGESTIONS])
+        # In the format in which it will be read.
+        number = np.format_float_positional(mean, 4, fractional=False, trim="-")
+        hint = f"mean {number.replace('.', ',') if decimal == 'comma' else number} {column.unit}".strip()
+    return RowField(column.name, hint, known[:MOST_SUGGESTIONS])

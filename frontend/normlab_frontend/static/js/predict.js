@@ -5,15 +5,23 @@ import { clearFailure, showFailure } from "./failures.js";
 import { refresh } from "./refresh.js";
 
 const RETRY_MS = 1000;
+const FOR_FILES = ["encoding", "sheet", "delimiter", "header"];
 
 let following = false;
+
+// A typed row is sent as JSON, so only what is inside its cells can be written otherwise.
+function readingOptions(isTyped) {
+  const fields = [...document.querySelectorAll("#predict-options [name]")];
+  const used = fields.filter(({ name, value }) => value && !(isTyped && FOR_FILES.includes(name)));
+  return Object.fromEntries(used.map(({ name, value }) => [name, value]));
+}
 
 async function predict(body, query = {}) {
   const section = document.querySelector("#predict");
   const progress = section.querySelector("#predict-upload progress");
   const ref = section.querySelector("#predict-ref").value;
   // Most predictions are finished within this second, and the page is then rendered only once.
-  const parameters = new URLSearchParams({ ...query, ...(ref && { ref }), wait: 1 });
+  const parameters = new URLSearchParams({ ...readingOptions(typeof body === "string"), ...query, ...(ref && { ref }), wait: 1 });
   clearFailure();
   progress.removeAttribute("value");
   progress.hidden = false;
@@ -25,6 +33,7 @@ async function predict(body, query = {}) {
     address.searchParams.set("prediction", prediction.id);
     history.replaceState(null, "", address);
     await refresh();
+    if (document.querySelector("#prediction .notice.error b")) document.querySelector("#predict-options")?.setAttribute("open", "");
     document.querySelector("#prediction")?.scrollIntoView({ block: "nearest" });
   } catch (error) {
     showFailure(error);

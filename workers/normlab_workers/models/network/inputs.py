@@ -13,6 +13,7 @@ from normlab.spec.architecture import Architecture
 
 # Of ImageNet's pixels, from 0 to 1.
 PHOTO_MEAN, PHOTO_STD = 0.449, 0.226
+MISSING = -1.0
 
 
 @dataclass(frozen=True)
@@ -109,33 +110,40 @@ def _pixel_range(manifest: Manifest) -> tuple[Tensor, Tensor]:
 
 
 class TableInput(nn.Module):
-    """Scales numbers and one-hot encodes categories. What is missing or unseen becomes 0: the mean."""
+    """Scales numbers and one-hot encodes categories. What is missing becomes 0, and may have a flag."""
 
     mean: Tensor
     std: Tensor
     column: Tensor
     """For each feature, the column that it comes from."""
     category: Tensor
-    """For each feature, the category that it marks; NaN for a number."""
+    """For each feature, the category that it marks; NaN for a number, and MISSING for a number's flag."""
 
     def __init__(self, manifest: Manifest) -> None:
         super().__init__()
         features = [
-            (index, math.nan if column.categories is None else float(category))
+            (index, category)
             for index, column in enumerate(manifest.columns)
-            for category in range(column.width)
+            for category in (
+                [math.nan, MISSING][: column.width]
+                if column.categories is None
+                else map(float, range(column.width))
+            )
         ]
         self.register_buffer("mean", torch.tensor(manifest.scaling.mean))
         self.register_buffer("std", torch.tensor(manifest.scaling.std))
         self.register_buffer("column", torch.tensor([index for index, _ in features]))
         self.register_buffer("category", torch.tensor([category for _, category in features]))
-        self._has_categories = any(column.categories is not None for column in manifest.columns)
+        self._is_plain = all(math.isnan(category) for _, category in features)
 
     def forward(self, rows: Tensor) -> Tensor:
         scaled = ((rows - self.mean) / self.std).masked_fill(rows.isnan(), 0)
-        if not self._has_categories:
+        if self._is_plain:
             return scaled
-        one_hot = (rows.index_select(1, self.column) == self.category).to(scaled.dtype)
+        cells = rows.index_select(1, self.column)
+        one_hot = torch.where(self.category == MISSING, cells.isnan(), cells == self.category).to(
+            scaled.dtype
+        )
         return torch.where(self.category.isnan(), scaled.index_select(1, self.column), one_hot)
 
 
