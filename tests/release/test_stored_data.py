@@ -110,9 +110,10 @@ def test_every_dataset_passes_its_check(opened):
 def test_every_run_that_succeeded_has_its_scores_and_its_rank(opened):
     ranked = opened.get("/runs", status="succeeded", order_by="val_rank")["items"]
     runs = [run for run in ranked if run["dataset"] in ("table", "images")]
-    scores = [run["score"] for run in runs]
 
-    assert scores == sorted(scores, reverse=True)
+    for dataset in ("table", "images"):
+        scores = [run["score"] for run in runs if run["dataset"] == dataset]
+        assert scores == sorted(scores, reverse=True) != []
     for run in runs:
         name, results = run["metric"]["name"], run["results"]
         assert (run["score"], run["test_score"]) == tuple(
