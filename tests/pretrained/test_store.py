@@ -125,7 +125,7 @@ def test_the_hubs_config_gives_the_input_and_no_arguments():
 def test_the_example_and_the_manuals_spec_are_sound(api, source):
     text = (Path(__file__).parents[2] / source).read_text()
     text = text.replace("groups: 32", "groups: 2")  # The stand-in has few channels.
-    spec = yaml.safe_load(text.partition("```yaml")[2].partition("```")[0] or text)
+    spec = yaml.safe_load(text.split("```yaml")[2].partition("```")[0] if "```" in text else text)
     upload(api, spec["network"]["pretrained"])
 
     answer = api.post("/experiments/validate", json=spec | {"dataset": "digits"})
