@@ -72,16 +72,15 @@ def choose_format(
             sizes, int(SHARE_OF_LIMIT * files.scratch.limits.max_unpacked_bytes / pixel_bytes)
         )
         network_size = _network_size(sizes, size)
-    fit = options.fit if "fit" in options.model_fields_set else "pad"
     target = ImageFormat(
         size=size,
         mode=mode,
         resize="bilinear",
-        fit=fit,
+        fit=options.fit,
         depth=depth,
         background=background,
         network_size=network_size,
-        square_fit=fit,
+        square_fit=options.fit,
     )
     return target, list(_size_decisions(sizes, target))
 

@@ -19,8 +19,9 @@ from normlab.datasets.images.folders import place_by_folder
 from normlab.datasets.images.listing import collect_entries, find_listings
 from normlab.datasets.images.pixels import is_image_name, open_image, to_pixels
 from normlab.datasets.names import in_natural_order, left_out, loosely
-from normlab.datasets.new_data.encoded import Chunk, CountingEncoder, Encoded, Report
+from normlab.datasets.new_data.encoded import Chunk, Encoded, Report
 from normlab.datasets.new_data.in_memory import ImageSource
+from normlab.datasets.new_data.rows import RowEncoder
 from normlab.datasets.new_data.tables import FILE_COLUMN, as_uploaded, stored_reading
 from normlab.datasets.options import ReadingOptions
 from normlab.datasets.packing import ORDER_FILE
@@ -110,7 +111,7 @@ def _encode(
     report: Report,
 ) -> Encoded:
     target = _format_for_files(manifest, report.warnings)
-    encoder = CountingEncoder(manifest, manifest.reading, report)
+    encoder = RowEncoder(manifest, manifest.reading, report)
     troubles: Counter[str] = Counter()
 
     def pixels(source: Source, name: str) -> NDArray[Any]:
