@@ -29,6 +29,7 @@ from normlab.web.api import (
 )
 from normlab.web.api.openapi import complete_openapi
 from normlab.web.body_limit import BodyLimit
+from normlab.web.dependencies import ONLY_KNOWN_PARAMETERS
 from normlab.web.pages import mount_pages
 from normlab.web.peers import is_from_this_user
 from normlab.web.problems import answer_errors_as_problems, problems
@@ -69,7 +70,11 @@ def create_app(service: Service, is_owner: Callable[[Scope], bool] = is_from_thi
     app.state.watcher = Watcher(service.database)
     app.state.prometheus = operations.create_registry(service.database)
 
-    api = APIRouter(prefix=PREFIX, responses=problems(Unauthorized, Forbidden, Invalid, Unavailable))
+    api = APIRouter(
+        prefix=PREFIX,
+        dependencies=[ONLY_KNOWN_PARAMETERS],
+        responses=problems(Unauthorized, Forbidden, Invalid, Unavailable),
+    )
     for module in (
         experiments,
         comparisons,
