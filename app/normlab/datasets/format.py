@@ -161,6 +161,8 @@ class Contents(Description):
     splits: SplitSizes
     split_by: SplitBy = "random"
     """How the splits were made. `given` means that the upload had all three."""
+    groups: int | None = None
+    """How many groups train and val have together, where samples must stay together."""
     label: str | None
     """The column that the labels came from."""
     columns: list[Column]

@@ -83,8 +83,11 @@ def write_dataset(samples: Samples, folder: Path, limits: Limits, seed: int = 0)
     split = splits.of_sample
     for index, name in enumerate(SPLITS):
         np.save(array_path(folder, name, "y"), labels.y[split == index])
+    group_count = None
     if splits.groups is not None:
-        np.save(folder / GROUPS_FILE, np.concatenate([splits.groups[split == part] for part in (TRAIN, VAL)]))
+        groups = np.concatenate([splits.groups[split == part] for part in (TRAIN, VAL)])
+        np.save(folder / GROUPS_FILE, groups)
+        group_count = len(np.unique(groups))
     manifest = Manifest(
         kind="table" if samples.image is None else "image",
         shape=samples.shape,
@@ -94,6 +97,7 @@ def write_dataset(samples: Samples, folder: Path, limits: Limits, seed: int = 0)
         target=None if labels.classes else _describe_target(labels.y[split == TRAIN].astype(np.float64)),
         splits=SplitSizes(**{name: int(np.sum(split == index)) for index, name in enumerate(SPLITS)}),
         split_by=splits.by,
+        groups=group_count,
         label=samples.label,
         columns=list(samples.columns),
         image=samples.image,

@@ -106,9 +106,3 @@ class Encoded:
 
     def __iter__(self) -> Iterator[Chunk]:
         return iter(self.chunks)
-
-
-def CountingEncoder(*arguments: Any) -> Any:
-    from normlab.datasets.new_data.rows import RowEncoder
-
-    return RowEncoder(*arguments)
