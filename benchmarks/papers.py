@@ -17,7 +17,7 @@ from benchmarks.fashion_mnist import DEBIAN_FOLDER, upload, upload_small
 from normlab import Client
 from normlab.answers import Experiment
 from normlab.limits import Limits
-from normlab.spec import read_document
+from normlab.spec import label_point, read_document
 from normlab.summary import SummaryItem
 from tests.dashboard.browser import chart, chromium, watched_page
 from tests.support.live import LiveService
@@ -31,13 +31,13 @@ def test_error(point: SummaryItem) -> str:
     return cell + f" ({point.failed} failed)" * bool(point.failed)
 
 
-def errors_by_batch_size(client: Client, experiment: Experiment) -> Iterator[str]:
+def errors(client: Client, experiment: Experiment) -> Iterator[str]:
     rows = defaultdict(list)
     for point in client.summary(experiment.id).items:
         rows[point.labels["network.norm"]].append(test_error(point))
-    sizes = experiment.spec["sweep"]["training.batch_size"]
-    yield "| Test error, % | " + " | ".join(f"Batch {size}" for size in sizes) + " |"
-    yield "| --- " * (1 + len(sizes)) + "|"
+    ((path, values),) = (each for each in experiment.spec["sweep"].items() if each[0] != "network.norm")
+    yield "| Test error, % | " + " | ".join(label_point({path: value}) for value in values) + " |"
+    yield "| --- " * (1 + len(values)) + "|"
     yield from (f"| `{norm}` | {' | '.join(cells)} |" for norm, cells in rows.items())
 
 
@@ -81,12 +81,14 @@ def best_checkpoint(_: Client, experiment: Experiment) -> Iterator[str]:
 
 
 STUDIES = {
-    "wu-he": (errors_by_batch_size, "Validation accuracy against batch size"),
+    "wu-he": (errors, "Validation accuracy against batch size"),
     "wu-he-tuned": (comparisons, None),
-    "wu-he-shallow": (errors_by_batch_size, None),
+    "wu-he-shallow": (errors, None),
+    "l2-bias": (errors, None),
     "ioffe-szegedy": (steps_to_accuracy, "Validation accuracy"),
     "fashion-mnist": (best_checkpoint, None),
 }
+ON_LESS_DATA = ("wu-he-tuned", "l2-bias")
 
 
 def save_chart(url: str, experiment: Experiment, title: str, target: Path) -> None:
@@ -102,7 +104,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("studies", nargs="*", default=list(STUDIES), help="the specs' names; all by default")
     parser.add_argument("--plots", type=Path, help="a folder for them")
-    parser.add_argument("--full", action="store_true", help="tune on all of the data, which takes hours")
+    parser.add_argument(
+        "--full", action="store_true", help="use all of the data throughout, which takes hours"
+    )
     parser.add_argument("--data", type=Path, default=DEBIAN_FOLDER)
     options = parser.parse_args()
     if unknown := set(options.studies) - set(STUDIES):
@@ -117,7 +121,7 @@ def main() -> None:
         for name in options.studies:
             report, chart_title = STUDIES[name]
             spec = read_document((SPECS / f"{name}.yaml").read_bytes(), Limits())
-            if "tune" in spec and not options.full:
+            if name in ON_LESS_DATA and not options.full:
                 spec["dataset"] = "fashion-mnist-small"
             experiment = client.wait(client.submit(spec).id)
             took = max(run.finished_at for run in experiment.runs) - experiment.created_at

@@ -97,9 +97,6 @@ def is_imbalanced(class_counts: Sequence[int]) -> bool:
     return bool(class_counts) and max(class_counts) > IMBALANCE_RATIO * min(class_counts)
 
 
-is_lopsided = is_imbalanced
-
-
 def positive_class(class_counts: Sequence[int]) -> int | None:
     """Which of two classes F1 and average precision are about: the rare one, if any, or else the second."""
     if len(class_counts) != 2:

@@ -181,9 +181,6 @@ class ConfusionMatrix(Record):
         return [[counts.get((row, column), 0) for column in classes] for row in classes]
 
 
-SparseConfusionMatrix = ConfusionMatrix
-
-
 class StoredFile(BaseModel, frozen=True):
     name: str
     size: int
@@ -216,7 +213,7 @@ class PredictedRow(Record):
 class PredictionSummary(Record):
     rows: int
     refused: int = 0
-    """The rows that got no prediction. The column `note` says why."""
+    """The rows that got no prediction. The column `prediction_note` says why."""
     preview: list[PredictedRow]
     """The first ten rows."""
     scored_rows: int

@@ -1,11 +1,11 @@
-# The ends of wu-he.yaml's sweep, with each norm at its own best learning rate and no bias before the L2 layers.
+# The ends of wu-he.yaml's sweep and the L2 layers, with each norm at its own best learning rate.
 #
 #   normlab datasets fetch fashion-mnist
 #   normlab submit examples/papers/wu-he-tuned.yaml --wait
 name: Tuned norms by batch size, after Wu and He
 dataset: fashion-mnist
 network:
-  preset: {type: resnet, depth: 8, bias: auto}
+  preset: {type: resnet, depth: 8}
 training:
   epochs: 1
   optimizer: {type: sgd, base_batch_size: 32, weight_decay: 1e-4}

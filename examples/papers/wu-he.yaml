@@ -18,6 +18,4 @@ sweep:
     - {type: batch_norm}
     - {type: group_norm, groups: 4}
     - {type: online_batch_norm}
-    - {type: normalize_scale}
-    - {type: l2_norm}
   training.batch_size: [2, 8, 32]

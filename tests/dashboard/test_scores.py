@@ -64,7 +64,7 @@ def test_the_commands_show_the_metric_and_the_baseline(normlab, service, prices,
     assert f"those of the class {MARKUP}" in output("scores", run.id)
     assert f"{good.score:,.0f} RMSE" in output("runs", "--experiment", prices.id)
     assert f"{good.score:,.0f} RMSE" in output("experiments", "--search", "prices")
-    assert f"lr=0.05 leads, with {good.score:,.0f} validation RMSE" in output("summary", prices.id)
+    assert f"is lr=0.05. It reaches {good.score:,.0f} validation RMSE" in output("summary", prices.id)
 
 
 def test_the_pages_of_a_regression(page, service, prices):

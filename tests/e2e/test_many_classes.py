@@ -37,10 +37,10 @@ def test_twenty_thousand_classes_train_and_show_in_little_memory(service):
         run = service.train(tiny_spec(dataset="ids", training={"metric": "f1"}))
         assert "the 20 most confused of 20,000" in service.api.get(f"{service.url}/runs/{run['id']}").text
         sparse = service.get(f"/runs/{run['id']}/confusion-matrix/sparse")
-        with service.api.stream("GET", f"/runs/{run['id']}/confusion-matrix") as dense:
-            rows = sum(chunk.count(b"[") for chunk in dense.iter_bytes()) - 2
+        whole = service.get(f"/runs/{run['id']}/confusion-matrix")
 
-    assert (rows, np.array(sparse["cells"])[:, 2].sum()) == (CLASSES, test_rows)
+    assert whole == sparse | {"counts": None}
+    assert np.array(sparse["cells"])[:, 2].sum() == test_rows
     assert run["results"]["scores"]["test"].keys() == {"loss", "accuracy", "balanced_accuracy", "f1"}
     refusal = service.api.post("/experiments", json=tiny_spec(dataset="ids", training={"metric": "auc"}))
     assert "up to 1,000 classes" in refusal.json()["detail"]

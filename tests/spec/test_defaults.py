@@ -1,14 +1,15 @@
 """What a spec leaves out follows from the data."""
 
+import json
 from dataclasses import replace
 
 import pytest
 
 from normlab.errors import Invalid
 from normlab.limits import Limits
-from normlab.spec import plan_experiment
+from normlab.spec import Spec, plan_experiment
 from normlab.spec.defaults import tunes_thresholds
-from normlab.spec.writing import without_defaults
+from normlab.spec.writing import as_given, without_defaults
 from tests.spec.planning import DATASETS
 
 
@@ -72,3 +73,11 @@ def test_the_metric_and_the_thresholds_suit_the_classes(counts, given, metric, t
 def test_folds_are_refused_where_they_would_mislead_or_be_empty(facts, words):
     with pytest.raises(Invalid, match=words):
         plan_on(table(**facts), folds=10)
+
+
+@pytest.mark.parametrize(("given", "batch_size"), [({}, 16), ({"batch_size": 8}, 8)])
+def test_a_spec_object_leaves_open_what_it_was_not_given(given, batch_size):
+    spec = Spec(dataset="table", network={"preset": "mlp"}, training=given)
+    planned = plan_experiment(json.loads(as_given(spec)), lambda _: table(train_rows=28), Limits())
+
+    assert planned.runs[0].spec.training.batch_size == batch_size

@@ -121,13 +121,14 @@ def test_model_json_describes_the_input(run, table_run):
             "depth": 8,
             "background": None,
             "network_size": None,
+            "square_fit": "stretch",
         },
     }
     assert (table["input_shape"], table["classes"], table["image"]) == ([3], ["no", "yes"], None)
     assert table["columns"] == [
-        {"name": "größe", "categories": None},
-        {"name": "colour", "categories": ["blue", "green", "red"]},
-        {"name": "mass", "categories": None},
+        {"name": "größe", "categories": None, "has_other": False},
+        {"name": "colour", "categories": ["blue", "green", "red"], "has_other": False},
+        {"name": "mass", "categories": None, "has_other": False},
     ]
 
 

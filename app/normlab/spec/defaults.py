@@ -51,7 +51,7 @@ def suited_to(spec: Spec, facts: DataFacts) -> Spec:
             batch_size //= 2
     chosen: dict[str, object] = {"batch_size": batch_size}
     if training.epochs is None and training.steps is None:
-        chosen["steps"] = _steps(rows // batch_size, is_pretrained=network.pretrained is not None)
+        chosen["steps"] = default_steps(rows // batch_size, is_pretrained=network.pretrained is not None)
     if network.pretrained and "optimizer" not in training.model_fields_set:
         chosen["optimizer"] = _FINE_TUNING_OPTIMIZER
     return _with_training(spec, chosen)
@@ -76,7 +76,7 @@ def _with_training(spec: Spec, options: dict[str, object]) -> Spec:
     return spec.model_copy(update={"training": spec.training.model_copy(update=options)})
 
 
-def _steps(epoch: int, *, is_pretrained: bool) -> int:
+def default_steps(epoch: int, *, is_pretrained: bool) -> int:
     """A small dataset needs many epochs, and a huge one still gets a whole one."""
     if is_pretrained:
         steps = max(_FINE_TUNING_EPOCHS * epoch, _FEWEST_FINE_TUNING_STEPS)

@@ -11,7 +11,7 @@ def label_value(value: JsonValue) -> str:
     if isinstance(value, dict):
         options = ", ".join(f"{key}={label_value(item)}" for key, item in value.items() if key != "type")
         if "type" not in value:
-            return f"({options})"
+            return f"({options})" if options else "{}"
         return f"{value['type']}({options})" if options else str(value["type"])
     if isinstance(value, list):
         return f"[{', '.join(map(label_value, value))}]"

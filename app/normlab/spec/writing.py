@@ -1,4 +1,4 @@
-"""Specs as short YAML."""
+"""Specs as short YAML, and as JSON to submit."""
 
 from typing import Any
 
@@ -51,3 +51,12 @@ def without_defaults(part: object) -> Any:
         written["network"]["norm"] = without_defaults(part.network.norm)
         written.setdefault("training", {})["optimizer"] = without_defaults(part.training.optimizer)
     return {"type": dict(part)["type"], **written} if "type" in fields else written
+
+
+def as_given(spec: Spec) -> str:
+    """Without what was not given, where the default depends on the data or on the first weights."""
+    open_fields = {
+        "training": {"batch_size", "optimizer"} - spec.training.model_fields_set,
+        "network": {"norm", "freeze"} - spec.network.model_fields_set,
+    }
+    return spec.model_dump_json(exclude=open_fields)

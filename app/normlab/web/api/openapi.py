@@ -9,7 +9,7 @@ from pydantic.json_schema import models_json_schema
 from normlab.answers import Problem
 from normlab.events import Events, TrackingRequest
 from normlab.labels import LabelChanges
-from normlab.records import CheckpointRef
+from normlab.records import RECOMMENDED, CheckpointRef
 from normlab.spec import Spec
 
 SCHEMAS = "#/components/schemas/{model}"
@@ -57,7 +57,7 @@ def _body(schema: dict[str, Any], examples: dict[str, Any]) -> dict[str, Any]:
 SPEC_BODY = _body({"$ref": SCHEMAS.format(model="Spec")}, SPEC_EXAMPLES)
 _PATCH = {"patch": {"type": "object", "description": "Dotted paths and their values; null unsets."}}
 _LENGTH = {"type": "integer", "minimum": 1, "description": "How many more. The default is as many again."}
-_REF = {"enum": list(get_args(CheckpointRef)), "default": "last"}
+_REF = {"enum": [RECOMMENDED, *get_args(CheckpointRef)], "default": "last"}
 CONTINUE_BODY = _body(
     {
         "type": "object",
