@@ -68,7 +68,8 @@ def test_the_metric_and_the_thresholds_suit_the_classes(counts, given, metric, t
 
 
 @pytest.mark.parametrize(
-    ("facts", "words"), [({"split_by": "time"}, "split by time"), ({"train_rows": 8}, "than the 8 rows")]
+    ("facts", "words"),
+    [({"split_by": "time"}, "split by time"), ({"train_rows": 8}, "8 rows"), ({"groups": 9}, "9 groups")],
 )
 def test_folds_are_refused_where_they_would_mislead_or_be_empty(facts, words):
     with pytest.raises(Invalid, match=words):

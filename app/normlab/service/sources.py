@@ -131,6 +131,11 @@ def _in_its_run(session: Session, start: StartFrom) -> StartingPoint:
     require_finished(run)
     assert run.dataset is not None
     checkpoint = find_checkpoint(session, run.id, start.ref)
+    if checkpoint.ref == "last" and run.error and run.error.code == "diverged":
+        raise Conflict(
+            f"Run {run.id} diverged, and its last weights are those that gave NaN or infinity. "
+            "Run it again with the fix from its diagnosis."
+        )
     return StartingPoint(
         run_id=run.id,
         ref=start.ref,

@@ -38,6 +38,8 @@ def obstacle_to_folds(facts: DataFacts) -> str | None:
         return "needs a table, and the data is images; remove it"
     if facts.split_by == "time":
         return "would train on later rows than it validates on, and this table is split by time; remove it"
+    if facts.groups is not None and facts.groups < facts.folds:
+        return f"are more than the {facts.groups} groups of the train and validation splits; use fewer"
     if not facts.val_rows:
         return f"are more than the {facts.train_rows} rows of the train and validation splits; use fewer"
     return None

@@ -44,6 +44,9 @@ class DataFacts:
     """Of the validation and test splits together."""
     val_rows: int = 0
     split_by: str = "random"
+    groups: int | None = None
+    """How many the train and validation splits have together, where samples must stay together."""
+    folds: int = 1
 
     def in_folds(self, count: int | None) -> "DataFacts":
         """With the sizes of an average fold, so that the runs on all folds are planned alike."""
@@ -52,6 +55,7 @@ class DataFacts:
         moved = (self.train_rows + self.val_rows) // count - self.val_rows
         return replace(
             self,
+            folds=count,
             train_rows=self.train_rows - moved,
             val_rows=self.val_rows + moved,
             held_out_rows=self.held_out_rows + moved,
