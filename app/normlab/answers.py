@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import AliasPath, BaseModel, ConfigDict, Field, field_validator
 
 from normlab.diagnosis import Health
+from normlab.diagnosis.rules.stability import Activation
 from normlab.errors import Fault
 from normlab.frames import Row, Tabular, flatten, html_table
 from normlab.metrics import Metric
@@ -181,11 +182,15 @@ class ExperimentOverview(Record):
     tags: list[str] = Field(default_factory=list)
     notes: str = ""
     status: Status
-    """The first of running, queued, paused, failed, cancelled and succeeded that any run has."""
+    """The first of running, queued, paused, failed, cancelled and succeeded that any run has.
+
+    It stays running for 30 seconds between one job and the next.
+    """
     run_counts: dict[Status, int]
     trials: int = 0
-    """How many its tuning has in all, those to come included. They are no part of `run_counts`."""
+    """How many its tuning has planned. They are no part of `run_counts`."""
     trials_ended: int = 0
+    """Those that ran to their end, which a cancelled one did not."""
     progress: float
     """The fraction of its steps that need no more training."""
     datasets: list[str]
@@ -292,6 +297,25 @@ class LayerHistory(Record, Tabular):
             | {name: rows[index][channel % len(rows[index])] for name, rows in self.series.items()}
             for index, step in enumerate(self.steps)
             for channel in range(channels)
+        ]
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        return iter({"steps": self.steps, "series": list(self.series)}.items())
+
+
+class ActivationHistory(Record, Tabular):
+    steps: list[int]
+    series: dict[Activation, dict[str, list[float | None]]]
+    """For each layer, in the order in which they run, a value for each step. Null where there is none."""
+
+    def to_rows(self) -> list[Row]:
+        """One for each step and layer."""
+        layers = dict.fromkeys(layer for each in self.series.values() for layer in each)
+        return [
+            {"step": step, "layer": layer}
+            | {name: each[layer][index] if layer in each else None for name, each in self.series.items()}
+            for index, step in enumerate(self.steps)
+            for layer in layers
         ]
 
     def __repr_args__(self) -> Iterator[tuple[str, Any]]:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, AwareDatetime, Field, JsonValue, model_validator
 
 from normlab.diagnosis import Diagnosis, Finding, Measurements
+from normlab.diagnosis.rules.stability import Activations
 from normlab.labels import Name, Notes, Request, Tags
 from normlab.records import Backend, LayerStatistics, Record, RunError, Series
 
@@ -82,6 +83,14 @@ class StatisticsRecorded(Record, frozen=True):
     layers: list[LayerStatistics]
 
 
+class ActivationsRecorded(Record, frozen=True):
+    """What flowed through the layers in one step. It replaces an earlier record of that step."""
+
+    kind: Literal["activations"] = "activations"
+    step: Step
+    layers: Activations
+
+
 class Logged(Record, frozen=True):
     kind: Literal["log"] = "log"
     message: str
@@ -131,7 +140,17 @@ class Unfinished(Record, frozen=True):
     """How long it counts as running without further news. Null if its process is known to be gone."""
 
 
-TrackedEvent = Started | Progress | StatisticsRecorded | Noticed | Diagnosed | Ended | Missing | Unfinished
+TrackedEvent = (
+    Started
+    | Progress
+    | StatisticsRecorded
+    | ActivationsRecorded
+    | Noticed
+    | Diagnosed
+    | Ended
+    | Missing
+    | Unfinished
+)
 
 
 class Events(Request):

@@ -1,6 +1,5 @@
 """Rows as the API and the pages show them."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from sqlalchemy import exists, or_, select
@@ -8,14 +7,11 @@ from sqlalchemy.orm import Session, joinedload
 
 from normlab.answers import WAITING_FOR_TRIALS, Experiment, Run, StartingPoint
 from normlab.diagnosis import Diagnosis, diagnose
-from normlab.errors import Fault
 from normlab.service.store import tables
 from normlab.service.store.experiments import overview_of
 from normlab.service.store.workers import list_workers
 from normlab.spec import Spec
-from normlab.summary import Summary, summarize
 from normlab.text import show_bytes
-from normlab.tuning.trials import Trial
 
 NO_WORKER = "Waiting for a worker: none is running, or the first is still warming up."
 
@@ -68,25 +64,15 @@ def _add_sources(session: Session, runs: dict[int, Run]) -> None:
             runs[source.start_run_id].continued_by.append(source.run_id)
 
 
-def describe_trial(row: tables.Run) -> Trial:
-    assert row.tuned is not None
-    return Trial(run_id=row.id, values=row.tuned, status=row.status, steps=row.step, result=row.trial_result)
-
-
-def summary_of(experiment: tables.Experiment) -> Summary:
-    trials = defaultdict(list)
-    for row in experiment.trials:
-        trials[row.point].append(describe_trial(row))
-    summary = summarize(experiment.runs, trials)
-    summary.warnings = [Fault(**each) for each in experiment.warnings if each["place"].startswith("tune")]
-    return summary
-
-
 def diagnosis_of(run: tables.Run) -> Diagnosis | None:
     """A trained run's follows from its measurements. A tracked run's is what it reported."""
     if run.tracking is not None:
         return _reported_diagnosis(run.tracking)
-    return diagnose(Spec.model_validate(run.spec), run.measurements) if run.measurements else None
+    if run.measurements is None:
+        return None
+    diagnosis = diagnose(Spec.model_validate(run.spec), run.measurements)
+    diagnosis.findings += run.instabilities or ()  # Last, since the measured causes come with a fix.
+    return diagnosis
 
 
 def _reported_diagnosis(tracking: tables.Tracking) -> Diagnosis | None:

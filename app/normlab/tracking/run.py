@@ -34,6 +34,7 @@ from normlab.tracking.exits import ScriptExit
 from normlab.tracking.history import History
 from normlab.tracking.host_copies import HostCopies
 from normlab.tracking.outbox import Outbox, logger
+from normlab.tracking.readings import Readings
 from normlab.tracking.requests import describe_ending, describe_start, make_request
 from normlab.tracking.watcher import Watcher
 
@@ -133,6 +134,7 @@ class TrackedRun:
         self._outbox.add_event(partial(describe_start, next(model.parameters(), torch.empty(0)).device))
         norms = find_norms(model)
         self._history = History(norms, self._copies, self._outbox, request.total_steps, self._notice)
+        self._readings = Readings(model, norms, self._copies, self._outbox, self._notice)
         self._watcher = Watcher(model, norms, self._after_optimizer_step, self._notice)
         self._is_running = self._is_watching = True
         self._exit: ScriptExit | None = ScriptExit(_is_library)
@@ -173,9 +175,9 @@ class TrackedRun:
             for name, value in points:
                 self._last_steps[name] = step
                 if isinstance(value, Tensor):
-                    self._copies.request(value, partial(_add_point, outbox, name, step))
+                    self._copies.request(value, partial(self._add_point, name, step))
                 else:
-                    outbox.add_point(name, step, value)
+                    self._add_point(name, step, value)
             outbox.reach(step)
         if step >= self._logged_step:
             self._logged_step, self._steps_since_log = step, 0
@@ -185,6 +187,8 @@ class TrackedRun:
         self, train_loader: Iterable[Any], val_loader: Iterable[Any] | None = None, **options: Any
     ) -> Report:
         """`normlab.diagnose` on the model, with what training showed. It replaces the run's last report."""
+        if self._is_running:
+            self._readings.pause()
         report = diagnose(self._model, train_loader, val_loader, **options)
         if self._is_wanted():
             step = report.diagnosis.step = self._settled_step()
@@ -221,7 +225,7 @@ class TrackedRun:
             return
         self._is_running, self._exit = False, None
         atexit.unregister(self._finish_at_exit)
-        self._watcher.stop()
+        self._stop_hooks()
         step = self._settled_step()
         try:
             self._watch(self._conclude, step)
@@ -246,6 +250,15 @@ class TrackedRun:
     def _finish_at_exit(self) -> None:
         assert self._exit is not None
         self.finish(self._exit.error())
+
+    def _add_point(self, name: str, step: int, value: float | Tensor) -> None:
+        self._outbox.add_point(name, step, number := float(value))
+        if self._is_watching and self._readings.is_the_loss(name):
+            self._readings.add_loss(step, number)
+
+    def _stop_hooks(self) -> None:
+        self._watcher.stop()
+        self._readings.pause()
 
     def _is_wanted(self) -> bool:
         return self._is_reporting and not self._outbox.is_deleted
@@ -305,7 +318,7 @@ class TrackedRun:
             self._copies.collect()
         except Exception as error:
             self._is_watching = False
-            self._watcher.stop()
+            self._stop_hooks()
             _warn(f"The model's layers are no longer watched, after {type(error).__name__}: {error}")
         while self._warned < len(self.findings):
             finding, self._warned = self.findings[self._warned], self._warned + 1
@@ -320,6 +333,7 @@ class TrackedRun:
         self._history.check_finite(step)
         self._watcher.judge_calls(step)
         self._watcher.judge_step(step)
+        self._readings.after_step(step)
 
     def _after_log(self, step: int) -> None:
         if self._watcher.has_new_calls():
@@ -336,6 +350,7 @@ class TrackedRun:
         self._watcher.judge_passes(step)
         self._record(step)
         self._copies.collect(wait=True)
+        self._readings.conclude()
 
     def _notice(self, finding: Finding) -> None:
         if all(finding.code != earlier.code for earlier in self.findings):
@@ -370,10 +385,6 @@ def _checked_value(name: str, value: SupportsFloat | Tensor) -> float | Tensor:
         return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError):
         raise Invalid.at(name, f"must be one number, not {value!r:.60}") from None
-
-
-def _add_point(outbox: Outbox, name: str, step: int, value: Tensor) -> None:
-    outbox.add_point(name, step, float(value))
 
 
 def _is_library(frame: FrameType) -> bool:

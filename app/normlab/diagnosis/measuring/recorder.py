@@ -1,21 +1,25 @@
 """The history of each normalization layer through training."""
 
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
+from normlab.diagnosis.measuring.activations import ActivationProbe
 from normlab.diagnosis.measuring.copies import light_copy, watching_inputs
 from normlab.diagnosis.measuring.edits import use_batch_statistics
 from normlab.diagnosis.measuring.moments import sample_moments
 from normlab.diagnosis.measuring.norms import Norm
+from normlab.diagnosis.rules.stability import Activations
 from normlab.records import LayerStatistics
 from normlab_kernels import BatchNorm1d, BatchNorm2d, L2Norm, NormalizeScale, OnlineBatchNorm
 from normlab_kernels.functional import channel_moments
 
 RECORDED_STEPS = 50
+# A short run measures its activations less often, so that this stays a small part of its time.
+STEPS_FOR_A_READING = 50
 _GAPS = ("batch_mean_gap", "batch_variance_gap")
 _INPUT_NORMS = ("input_norm_min", "input_norm_median", "input_norm_max")
 _NOT_WATCHING = nullcontext()
@@ -72,6 +76,33 @@ class Recorder:
         observed = self._observed.pop(norm.name, None)
         values = [math.nan] * len(names) if observed is None else observed.tolist()
         return row | {name: [value] for name, value in zip(names, values, strict=True)}
+
+
+class ActivationRecorder:
+    """Measures the activations at some of the steps that a `Recorder` records."""
+
+    def __init__(self, model: nn.Module, norms: Sequence[Norm], total_steps: int) -> None:
+        self._probe = ActivationProbe(model, norms)
+        readings = min(max(total_steps // STEPS_FOR_A_READING, 1), RECORDED_STEPS)
+        records = {1, *(math.ceil(each * RECORDED_STEPS / readings) for each in range(1, readings + 1))}
+        self._steps = {math.ceil(each * total_steps / RECORDED_STEPS) for each in records} if norms else set()
+
+    def watching(self, step: int) -> AbstractContextManager[None]:
+        """To put around a step's forward and backward pass."""
+        return self._probing() if step in self._steps else _NOT_WATCHING
+
+    def take(self) -> Activations:
+        """Empty unless a step was measured since this was last called."""
+        reading = self._probe.take()
+        return reading.named(reading.values) if reading else {}
+
+    @contextmanager
+    def _probing(self) -> Iterator[None]:
+        self._probe.start()
+        try:
+            yield
+        finally:
+            self._probe.stop()
 
 
 def _input_series(norm: Norm) -> tuple[str, ...]:

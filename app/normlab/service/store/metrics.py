@@ -27,16 +27,21 @@ _TOUCHED = MetricBlock.first_step.between(
 )
 _TAKE_BLOCKS = delete(MetricBlock).where(*_OF_SERIES, _TOUCHED).returning(MetricBlock.points)
 """The block in or after which the first point falls, and those up to the last point: usually one."""
+_LAST_STEP = select(MetricBlock.last_step).where(*_OF_SERIES).order_by(MetricBlock.first_step.desc()).limit(1)
 _ADD_BLOCKS = insert(MetricBlock)
 
 
-def append(session: Session, run_id: int, name: str, series: Series) -> None:
-    """Add points in any order. The latest at a step counts, so a repeated write changes nothing."""
+def append(session: Session, run_id: int, name: str, series: Series) -> bool:
+    """Add points in any order. The latest at a step counts, so a repeated write changes nothing.
+
+    Returns whether any came at or before the series' last step.
+    """
     points = np.empty(len(series.steps), POINT)
     points["step"], points["value"] = series.steps, series.values
     if not len(points):
-        return
+        return False
 
+    last = session.connection().scalar(_LAST_STEP, {"of_run": run_id, "series": name})
     span = {"first": int(points["step"].min()), "last": int(points["step"].max())}
     stored = session.connection().scalars(_TAKE_BLOCKS, {"of_run": run_id, "series": name, **span})
     latest_first = np.concatenate([_unpack(b"".join(stored)), points])[::-1]
@@ -45,6 +50,7 @@ def append(session: Session, run_id: int, name: str, series: Series) -> None:
     session.connection().execute(
         _ADD_BLOCKS, [{"run_id": run_id, "name": name, **_pack(each)} for each in blocks]
     )
+    return last is not None and last >= span["first"]
 
 
 def drop_after(session: Session, run_id: int, step: int) -> None:
@@ -63,8 +69,12 @@ def count_points(session: Session, run_id: int, names: Collection[str]) -> dict[
 
 
 def read_values(session: Session, run_id: int, name: str) -> NDArray[np.float64]:
+    return read_points(session, run_id, name)["value"]
+
+
+def read_points(session: Session, run_id: int, name: str) -> Points:
     query = select(MetricBlock.points).filter_by(run_id=run_id, name=name).order_by(MetricBlock.first_step)
-    return _unpack(b"".join(session.scalars(query)))["value"]
+    return _unpack(b"".join(session.scalars(query)))
 
 
 def read(

@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from normlab.answers import LayerHistory, RecordedLayer
 from normlab.errors import NotFound
 from normlab.records import LayerStatistics
-from normlab.service.store.tables import LayerSnapshot
+from normlab.service.store.tables import ActivationReading, LayerSnapshot
 
 # Built once, since that takes longer than running them.
 _DROP_STEP = delete(LayerSnapshot).filter_by(run_id=bindparam("of_run"), step=bindparam("at_step"))
@@ -31,7 +31,8 @@ def record(session: Session, run_id: int, step: int, layers: Sequence[LayerStati
 
 
 def drop_after(session: Session, run_id: int, step: int) -> None:
-    session.execute(delete(LayerSnapshot).where(LayerSnapshot.run_id == run_id, LayerSnapshot.step > step))
+    for table in (LayerSnapshot, ActivationReading):
+        session.execute(delete(table).where(table.run_id == run_id, table.step > step))
 
 
 def count_steps(session: Session, run_id: int) -> int:

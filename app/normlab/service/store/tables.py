@@ -20,6 +20,7 @@ from sqlalchemy import (
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship, validates
 
 from normlab.diagnosis import Diagnosis, Finding, Health, Measurements
+from normlab.events import ActivationsRecorded
 from normlab.metrics import ACCURACY, Metric
 from normlab.records import (
     Backend,
@@ -294,6 +295,8 @@ class Run(Job):
 
     # Rises with every change, which is how event streams learn that there is news.
     revision: Mapped[int] = mapped_column(server_default="0", onupdate=text("revision + 1"), deferred=True)
+    # Rises when a series gets a point at or before its last one, which a stream has to send anew.
+    rewrites: Mapped[int] = mapped_column(default=0, server_default="0")
 
     # Long values come last: SQLite reads a row from its start.
     results: Mapped[Results | None] = mapped_column(Serialized(Results))
@@ -305,6 +308,8 @@ class Run(Job):
         Serialized(ConfusionMatrix), deferred=True
     )
     measurements: Mapped[Measurements | None] = mapped_column(Serialized(Measurements), deferred=True)
+    # Of a trained run: what its loss and its activations showed. A tracked run reports its own.
+    instabilities: Mapped[list[Finding] | None] = mapped_column(Serialized(list[Finding]), deferred=True)
     evaluation: Mapped[Evaluation | None] = mapped_column(Serialized(Evaluation), deferred=True)
 
     experiment: Mapped[Experiment] = relationship(back_populates="runs")
@@ -464,6 +469,14 @@ class LayerSnapshot(Table):
     type: Mapped[str]
     channels: Mapped[int]
     vectors: Mapped[bytes]
+
+
+class ActivationReading(Table):
+    __tablename__ = "activation_readings"
+
+    run_id: Mapped[int] = _run_id(primary_key=True)
+    step: Mapped[int] = mapped_column(primary_key=True)
+    record: Mapped[ActivationsRecorded] = mapped_column(Serialized(ActivationsRecorded))
 
 
 class LogLine(Table):

@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 from normlab.errors import Invalid, TooLarge
 from normlab.events import (
     LARGEST_STEP,
+    ActivationsRecorded,
     Diagnosed,
     Ended,
     Noticed,
@@ -18,7 +19,7 @@ from normlab.events import (
 from normlab.labels import MAX_NAME_LENGTH, one_line
 from normlab.limits import Limits, setting_name
 from normlab.records import LayerStatistics, Series
-from normlab.service.store import metrics, statistics
+from normlab.service.store import activations, metrics, statistics
 from normlab.service.store.tables import Run, Tracking
 from normlab.service.tracked.ranking import default_series
 
@@ -71,6 +72,9 @@ def check_totals(session: Session, run: Run, events: Sequence[TrackedEvent], lim
     if any(isinstance(event, StatisticsRecorded) for event in events):
         steps = statistics.count_steps(session, run.id)
         _require_within(steps, "records of its layers", "max_statistics_per_run", limits)
+    if any(isinstance(event, ActivationsRecorded) for event in events):
+        steps = activations.count_steps(session, run.id)
+        _require_within(steps, "records of its activations", "max_statistics_per_run", limits)
 
 
 def _require_within(count: int, what: str, limit: str, limits: Limits) -> None:
@@ -93,6 +97,10 @@ def _check_event(event: TrackedEvent, limits: Limits) -> None:
                 raise ValueError("Two layers have the same name.")
             for layer in event.layers:
                 _check_layer(layer)
+        case ActivationsRecorded():
+            _require_within(len(event.layers), "measured layers", "max_layers", limits)
+            if any(len(one_line(layer)) > MAX_NAME_LENGTH for layer in event.layers):
+                raise ValueError(f"A layer's name may have {MAX_NAME_LENGTH} characters.")
         case Noticed():
             _check_message(event.finding.model_dump_json())
         case Diagnosed():

@@ -1,4 +1,4 @@
-// The charts of one layer's statistics. Each draws a `LayerChart` of normlab.web.pages.layers.
+// The charts of a run's layers. Each draws a `LayerChart` of normlab.web.pages.layers, or an `ActivationChart`.
 
 import { getJson } from "../api.js";
 import { Cells } from "./cells.js";
@@ -7,17 +7,20 @@ import { LineChart } from "./line-chart.js";
 import { Lines } from "./lines.js";
 import { endsFor } from "./scale.js";
 
-let newest = { key: null, statistics: null };
-
-// One request serves all charts of the layer, until another snapshot is recorded.
-function statisticsOf({ source, revision }) {
-  const key = `${source} ${revision}`;
-  if (newest.key !== key) {
-    newest = { key, statistics: getJson(source) };
-    newest.statistics.catch(() => (newest.key = null));
-  }
-  return newest.statistics;
+// One request serves all charts with that source, until another snapshot is recorded.
+function sharedRequest() {
+  let newest = { key: null, answer: null };
+  return ({ source, revision }) => {
+    const key = `${source} ${revision}`;
+    if (newest.key !== key) {
+      newest = { key, answer: getJson(source) };
+      newest.answer.catch(() => (newest.key = null));
+    }
+    return newest.answer;
+  };
 }
+
+const [statisticsOf, activationsOf] = [sharedRequest(), sharedRequest()];
 
 class HeatMap extends Chart {
   async plot(figure) {
@@ -54,6 +57,27 @@ class LayerCurves extends LineChart {
   }
 }
 
+// A line for each layer. The faint ones come first, so that the coloured ones lie on top.
+class ActivationCurves extends Chart {
+  async plot(figure) {
+    const { steps, series } = await activationsOf(figure);
+    const lines = Object.entries(series[figure.series] ?? {}).map(([name, values]) => {
+      const style = figure.styles[figure.coloured.indexOf(name)];
+      const measured = [...steps.keys()].filter((index) => values[index] !== null);
+      return {
+        name: name || "model",
+        style: style ?? { colour: "series-neutral", dash: "solid" },
+        faint: !style,
+        x: measured.map((index) => steps[index]),
+        y: measured.map((index) => values[index]),
+      };
+    });
+    lines.sort((first, second) => second.faint - first.faint);
+    return new Lines({ lines, x: { title: "step", whole: true, include: [0] }, y: { log: true } });
+  }
+}
+
+customElements.define("activation-curves", ActivationCurves);
 customElements.define("heat-map", HeatMap);
 customElements.define("truth-chart", TruthChart);
 customElements.define("layer-curves", LayerCurves);
