@@ -1,6 +1,7 @@
 """Tracks a plain training loop: `normlab serve`, and then python examples/own_loop.py
 
 It trains two seeds at two momenta. The loss curves of a seed are the same, and only one momentum is healthy.
+Its data comes with scikit-learn: pip install scikit-learn.
 """
 
 import torch

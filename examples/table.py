@@ -1,6 +1,6 @@
 """From a CSV file to predictions. Start `normlab serve`, then run this.
 
-The data is scikit-learn's copy of the UCI wine data (Aeberhard and Forina).
+The data is scikit-learn's copy of the UCI wine data (Aeberhard and Forina): pip install scikit-learn.
 """
 
 import csv

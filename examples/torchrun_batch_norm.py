@@ -3,7 +3,7 @@
     torchrun --standalone --nproc-per-node 2 examples/torchrun_batch_norm.py
 
 Across machines, run it on each with `--nnodes N --rdzv-backend c10d --rdzv-endpoint HOST:PORT` in place of
-`--standalone`.
+`--standalone`. Its data comes with scikit-learn: pip install scikit-learn.
 """
 
 import os

@@ -34,7 +34,7 @@ def publish(tmp_path, monkeypatch):
     site = tmp_path / "site"
     site.mkdir()
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(public.pooch, "os_cache", lambda _: tmp_path / "cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     server = HTTPServer(("127.0.0.1", 0), functools.partial(Site, directory=site))
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     for key, source in public.SOURCES.items():

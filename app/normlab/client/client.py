@@ -45,6 +45,7 @@ from normlab.pretrained.extra import require_timm
 from normlab.pretrained.weights import check_format
 from normlab.records import ConfusionMatrix, Evaluation, PredictionSummary, ResultFormat
 from normlab.spec import Spec
+from normlab.spec.writing import as_given
 from normlab.summary import Summary
 
 Item = TypeVar("Item", bound=BaseModel)
@@ -509,7 +510,7 @@ class Client:
 
 def _content(spec: SpecSource) -> bytes:
     if isinstance(spec, Spec):
-        return spec.model_dump_json().encode()
+        return as_given(spec).encode()
     if isinstance(spec, Mapping):
         return json.dumps(dict(spec)).encode()
     return spec if isinstance(spec, bytes) else Path(spec).read_bytes()

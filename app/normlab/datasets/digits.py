@@ -1,6 +1,8 @@
-"""The built-in dataset: scikit-learn's copy of the UCI handwritten digits (Alpaydin and Kaynak)."""
+"""The built-in dataset: the test set of Optical Recognition of Handwritten Digits, as scikit-learn ships it.
 
-from importlib.metadata import distribution
+By E. Alpaydin and C. Kaynak (1998), from the UCI Machine Learning Repository, under CC BY 4.0.
+"""
+
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +12,9 @@ from normlab.datasets.labels import class_labels
 from normlab.datasets.writer import Samples, write_dataset
 from normlab.limits import Limits
 
-# What `load_digits` reads. Importing scikit-learn to call it would double the time of a first start.
-_FILE = "sklearn/datasets/data/digits.csv.gz"
-
 
 def prepare_digits(folder: Path) -> Manifest:
-    rows = np.loadtxt(str(distribution("scikit-learn").locate_file(_FILE)), np.uint8, delimiter=",")
+    rows = np.loadtxt(Path(__file__).with_name("digits.csv.gz"), np.uint8, delimiter=",")
     images, digits = rows[:, :-1].reshape(-1, 1, 8, 8), rows[:, -1].astype(np.int64)
     samples = Samples(
         labels=class_labels([str(digit) for digit in range(10)], digits, None),

@@ -201,6 +201,7 @@ class Manifest(Contents):
             held_out_rows=self.splits.val + self.splits.test,
             val_rows=self.splits.val,
             split_by=self.split_by,
+            groups=self.groups,
             task=self.task,
             class_names=tuple(self.classes),
             class_counts=tuple(self.class_counts[name] for name in self.classes),

@@ -1,6 +1,8 @@
 """Downloads well-known datasets, on the client's side: the service never fetches a URL."""
 
 import gzip
+import hashlib
+import os
 import shutil
 import tarfile
 import zipfile
@@ -12,9 +14,9 @@ from pathlib import Path, PurePosixPath
 
 import httpx
 import numpy as np
-import pooch
 
 from normlab.errors import NotFound, Unavailable
+from normlab.files import replacing
 
 # Given a file's name, a context that yields the function to call with the bytes done and their total.
 ProgressBar = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
@@ -102,7 +104,7 @@ def fetch(key: str, target: Path, mirror: str | None, progress_bar: ProgressBar)
     """Writes the file to upload. Downloads that passed their checksum are cached."""
     source = SOURCES[key]
     base = (mirror or source.url).rstrip("/")
-    cache = Path(pooch.os_cache("normlab"), "datasets", key)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "normlab", "datasets", key)
     files = [
         _retrieve(f"{base}/{name}", sha256, cache / name, progress_bar)
         for name, sha256 in source.sha256.items()
@@ -111,31 +113,43 @@ def fetch(key: str, target: Path, mirror: str | None, progress_bar: ProgressBar)
 
 
 def _retrieve(url: str, sha256: str, path: Path, progress_bar: ProgressBar) -> Path:
-    def download(url: str, output: str, _: object) -> None:
-        with (
-            progress_bar(f"Downloading {path.name}") as on_progress,
-            # Google Cloud Storage unpacks a .gz file for a client that does not accept gzip.
-            httpx.stream(
-                "GET", url, headers={"Accept-Encoding": "gzip"}, follow_redirects=True, timeout=30
-            ) as response,
-            Path(output).open("wb") as file,
-        ):
-            for block in response.raise_for_status().iter_raw():
-                file.write(block)
-                on_progress(response.num_bytes_downloaded, int(response.headers.get("content-length", 0)))
-        # Some servers say this of any .gz file, and others because they have compressed it a second time.
-        if "gzip" in response.headers.get("content-encoding", "") and pooch.file_hash(output) != sha256:
-            _gunzip(Path(output))
-
-    pooch.get_logger().setLevel("WARNING")
+    if path.is_file() and _sha256_of(path) == sha256:
+        return path
+    mismatch = Unavailable(f"{url} does not match its checksum, and was discarded.")
     try:
-        pooch.retrieve(url, f"sha256:{sha256}", path.name, path.parent, downloader=download)
+        with replacing(path) as partial:
+            is_gzipped = _download(url, partial, progress_bar(f"Downloading {path.name}"))
+            # Some servers say this of any .gz file, and others because they have compressed it a second time.
+            if is_gzipped and _sha256_of(partial) != sha256:
+                _gunzip(partial)
+            if _sha256_of(partial) != sha256:
+                raise mismatch
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         cause = str(error).partition("\n")[0]
         raise Unavailable(f"Cannot download {url}: {cause}. --mirror names another place.") from None
-    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error):
-        raise Unavailable(f"{url} does not match its checksum, and was discarded.") from None
+    except (EOFError, gzip.BadGzipFile, zlib.error):
+        raise mismatch from None
     return path
+
+
+def _download(url: str, path: Path, progress: AbstractContextManager[Callable[[int, int], None]]) -> bool:
+    """Whether the server says that it compressed the file."""
+    # Google Cloud Storage unpacks a .gz file for a client that does not accept gzip.
+    headers = {"Accept-Encoding": "gzip"}
+    with (
+        progress as on_progress,
+        httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=30) as response,
+        path.open("wb") as file,
+    ):
+        for block in response.raise_for_status().iter_raw():
+            file.write(block)
+            on_progress(response.num_bytes_downloaded, int(response.headers.get("content-length", 0)))
+    return "gzip" in response.headers.get("content-encoding", "")
+
+
+def _sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _gunzip(path: Path) -> None:

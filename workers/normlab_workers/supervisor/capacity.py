@@ -1,17 +1,30 @@
 """A worker's cores, GPUs and memory, and which of them its jobs hold."""
 
+import math
+import os
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-
-import joblib
+from pathlib import Path
 
 from normlab.service.queue.claims import OTHER_PREDICTIONS, SMALL_PREDICTIONS, JobQueue, cpu_runs, gpu_runs
 from normlab.service.queue.stacks import added_memory
 from normlab.service.store.tables import Job, Run
 from normlab.spec.memory import PROCESS_BYTES
 from normlab_workers.supervisor.memory import MemoryGuard, usable_memory
+
+# A container's quota and its period, under cgroups 2 and 1.
+QUOTA_FILES = ("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+
+
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Within the CPU affinity, and within a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    match " ".join(file.read_text() for name in QUOTA_FILES if (file := cgroup / name).exists()).split():
+        case [quota, period, *_] if quota.isdecimal():
+            return min(cores, math.ceil(int(quota) / int(period)))
+    return cores
 
 
 @dataclass(frozen=True)
@@ -22,8 +35,7 @@ class Share:
     count: int = 1
 
     def cores(self) -> int:
-        usable: int = joblib.cpu_count()  # Within the CPU affinity, and within a container's quota.
-        return max(usable // self.count, 1)
+        return max(usable_cores() // self.count, 1)
 
     def memory_bytes(self) -> int:
         return usable_memory() // self.count
