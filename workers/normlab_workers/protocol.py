@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from normlab.datasets.options import ReadingOptions
 from normlab.diagnosis.measurements import Measurements
+from normlab.events import ActivationsRecorded as ActivationsRecorded
 from normlab.events import Logged as Logged
 from normlab.events import Progress as Progress
 from normlab.events import Started as Started
@@ -158,7 +159,7 @@ JobCommand = Train | TrainStack | Predict
 Command = JobCommand | Stop
 Outcome = Succeeded | TrialEnded | Failed | Predicted | PredictionFailed | Stopped
 """A job's last event."""
-Note = Started | Progress | StatisticsRecorded | Logged
+Note = Started | Progress | StatisticsRecorded | ActivationsRecorded | Logged
 """A report that goes to the database alone."""
 Report = Note | CheckpointWritten | StateSaved | RowsPredicted
 

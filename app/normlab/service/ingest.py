@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from sqlalchemy.orm import Session
 
 from normlab.diagnosis import Measurements
-from normlab.events import Logged, Progress, Started, StatisticsRecorded
+from normlab.events import ActivationsRecorded, Logged, Progress, Started, StatisticsRecorded
 from normlab.records import (
     CheckpointRef,
     ConfusionMatrix,
@@ -18,22 +18,27 @@ from normlab.records import (
 )
 from normlab.service.describe import diagnosis_of
 from normlab.service.queue import transitions
-from normlab.service.store import logs, metrics, statistics
+from normlab.service.store import activations, logs, metrics, statistics
 from normlab.service.store.tables import Checkpoint, Run
 
 
-def record(session: Session, run: Run, event: Started | Progress | StatisticsRecorded | Logged) -> None:
+def record(
+    session: Session, run: Run, event: Started | Progress | StatisticsRecorded | ActivationsRecorded | Logged
+) -> None:
     match event:
         case Started():
             run.device, run.backend, run.versions = event.device, event.backend, event.versions
         case Progress():
             for name, series in event.series.items():
-                metrics.append(session, run.id, name, series)
+                if metrics.append(session, run.id, name, series):
+                    run.rewrites += 1
             if event.step >= run.step:
                 run.step = event.step
                 run.seconds_left = event.seconds_left if run.status == "running" else None
         case StatisticsRecorded():
             statistics.record(session, run.id, event.step, event.layers)
+        case ActivationsRecorded():
+            activations.record(session, run.id, event)
         case Logged():
             logs.write(session, run.id, event.message)
 
@@ -66,13 +71,13 @@ def succeed(
 ) -> None:
     run.keep_results(results)
     run.confusion_matrix, run.evaluation, run.jackknife = matrix, evaluation, jackknife
-    _keep_measurements(run, measurements)
+    _keep_measurements(session, run, measurements)
     transitions.succeed(session, run)
 
 
 def fail(session: Session, run: Run, error: RunError, measurements: Measurements | None) -> None:
     if measurements is not None:
-        _keep_measurements(run, measurements)
+        _keep_measurements(session, run, measurements)
     transitions.fail(session, run, error)
 
 
@@ -81,6 +86,6 @@ def update_health(run: Run) -> None:
     run.health = diagnosis.health if diagnosis else None
 
 
-def _keep_measurements(run: Run, measurements: Measurements) -> None:
-    run.measurements = measurements
+def _keep_measurements(session: Session, run: Run, measurements: Measurements) -> None:
+    run.measurements, run.instabilities = measurements, activations.review(session, run.id)
     update_health(run)

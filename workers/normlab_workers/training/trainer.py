@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from normlab.diagnosis.measuring.recorder import Recorder
+from normlab.diagnosis.measuring.recorder import ActivationRecorder, Recorder
 from normlab.records import CheckpointRef
 from normlab.tuning.trials import TrialResult
 from normlab_workers.models.weights import Checkpoint, copy_weights
-from normlab_workers.protocol import StatisticsRecorded, Train
+from normlab_workers.protocol import ActivationsRecorded, StatisticsRecorded, Train
 from normlab_workers.runtime.activations import saved_activations
 from normlab_workers.runtime.channel import Channel, Interrupted
 from normlab_workers.runtime.devices import rank_devices
@@ -56,6 +56,7 @@ class Trainer:
         # Nobody reads a trial's layer statistics.
         norms = [] if command.trial else planned_norms(self.model, setup.plan)
         self._recorder = Recorder(norms, setup.total_steps, self._validation.early_steps())
+        self._activations = ActivationRecorder(self.model, norms, setup.total_steps)
         self._activation_bytes: int | None = None
         self._summary_steps = min(math.ceil(setup.total_steps / SUMMARY_POINTS), MOST_STEPS_IN_A_SUMMARY)
         self._report_at, self._save_at = 0.0, math.inf
@@ -128,7 +129,7 @@ class Trainer:
         return stepped
 
     def _step_alone(self, step: int, batch: Batch, lr: float) -> tuple[Tensor, Tensor | float]:
-        with self._recorder.watching(step):
+        with self._recorder.watching(step), self._activations.watching(step):
             outputs, loss = self._learner.differentiate(batch) if step > 1 else self._measured(batch)
         if not _has_diverged(loss):
             self._learner.update(lr)
@@ -177,6 +178,8 @@ class Trainer:
             )
         if layers:
             self._channel.send(StatisticsRecorded(step=step, layers=layers))
+        if activations := self._activations.take():
+            self._channel.send(ActivationsRecorded(step=step, layers=activations))
 
     def checkpoints(self) -> dict[CheckpointRef, Checkpoint]:
         return self._validation.checkpoints(self.step, copy_weights(self.model))

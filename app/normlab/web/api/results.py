@@ -6,14 +6,14 @@ from fastapi import APIRouter, Query
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from normlab.answers import Curves, LayerHistory, Metrics, Network, Page, RecordedLayer
+from normlab.answers import ActivationHistory, Curves, LayerHistory, Metrics, Network, Page, RecordedLayer
 from normlab.diagnosis import Diagnosis
 from normlab.errors import Conflict, Invalid, NotFound, TooLarge
 from normlab.records import ConfusionMatrix, Evaluation
 from normlab.service.describe import diagnosis_of
 from normlab.service.experiments import data_facts
 from normlab.service.sources import plan_of
-from normlab.service.store import logs, metrics, statistics, tables
+from normlab.service.store import activations, logs, metrics, statistics, tables
 from normlab.service.store.columns import LARGEST_INTEGER
 from normlab.service.store.experiments import find_experiment
 from normlab.service.store.runs import find_run
@@ -88,6 +88,12 @@ def get_statistics(run: FoundRun, layer: str, session: Reading) -> LayerHistory:
     return history
 
 
+@router.get("/activations")
+def get_activations(run: FoundRun, session: Reading) -> ActivationHistory:
+    """Through training: the size of each norm's input and gradient, and each attention's largest logit."""
+    return activations.read_history(session, run.id)
+
+
 @router.get("/diagnosis", responses=problems(Conflict))
 def get_diagnosis(run: FoundRun) -> Diagnosis:
     """What the running statistics say about a run that succeeded or diverged, the root cause first."""
@@ -98,12 +104,7 @@ def get_diagnosis(run: FoundRun) -> Diagnosis:
     raise _not_measured(run, "A diagnosis is made when a run succeeds or diverges")
 
 
-@router.get(
-    "/confusion-matrix/sparse",
-    name="get_sparse_confusion_matrix",
-    responses=problems(Conflict),
-    response_model_exclude={"counts"},
-)
+@router.get("/confusion-matrix/sparse", responses=problems(Conflict), response_model_exclude={"counts"})
 @router.get("/confusion-matrix", responses=problems(Conflict))
 def get_confusion_matrix(run: FoundRun) -> ConfusionMatrix:
     """The best checkpoint's predictions on the test split. `/sparse` leaves out the grid, `counts`."""

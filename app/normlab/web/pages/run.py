@@ -21,6 +21,7 @@ from normlab.service.store.tables import Checkpoint, LogLine, Run
 from normlab.service.store.workers import list_workers
 from normlab.spec import Document, NetworkPlan, Shape, Spec, apply_patch
 from normlab.web.dependencies import FoundRun, Reading
+from normlab.web.pages.activations import ActivationChart, activation_charts
 from normlab.web.pages.charts import METRIC_TITLES, Line, LineChart
 from normlab.web.pages.evaluation import Confusion, EvaluationView, evaluation_view, most_confused
 from normlab.web.pages.layers import LayerView, layer_view
@@ -50,6 +51,7 @@ class RunPage:
     curves: list[LineChart]
     curves_left_out: int
     layers: LayerView | None
+    activations: list[ActivationChart]
     checkpoints: Sequence[Checkpoint]
     """The recommended one first."""
     input_shape: Shape
@@ -96,6 +98,7 @@ def show_run(
         curves=curves[:MOST_CHARTS],
         curves_left_out=len(curves[MOST_CHARTS:]),
         layers=layer_view(session, run, layer or blamed),
+        activations=activation_charts(session, run, layer or blamed),
         checkpoints=recommended_first(run, list_checkpoints(session, run.id)),
         input_shape=facts.shape if facts else (),
         network=plan_of(session, run, facts) if facts else None,
