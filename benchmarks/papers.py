@@ -81,7 +81,7 @@ def best_checkpoint(_: Client, experiment: Experiment) -> Iterator[str]:
 
 
 STUDIES = {
-    "wu-he": (errors, "Validation accuracy against batch size"),
+    "wu-he": (errors, None),
     "wu-he-tuned": (comparisons, None),
     "wu-he-shallow": (errors, None),
     "l2-bias": (errors, None),
