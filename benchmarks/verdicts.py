@@ -88,7 +88,16 @@ def _run(
 ) -> SimpleNamespace:
     groups = np.arange(len(hits)) % GROUPS
     left_out = (hits.sum() - np.bincount(groups, hits)) / (len(hits) - np.bincount(groups))
-    unknown = ["point", "tuned", "val_accuracy", "test_accuracy", "test_score", "results", "health"]
+    unknown = [
+        "point",
+        "tuned",
+        "val_accuracy",
+        "test_accuracy",
+        "test_score",
+        "results",
+        "health",
+        "missing",
+    ]
     return SimpleNamespace(
         id=run_id,
         status="succeeded",

@@ -128,6 +128,13 @@ def test_the_user_says_what_is_compared():
         summarize(runs_of(["dataset"], {("a",): 0.5, ("b",): 0.6}), request=RoleRequest(compare=["dataset"]))
 
 
+def test_the_verdict_says_that_a_run_lacks_data():
+    runs = runs_of(["norm"], {("rms",): 0.9, ("layer",): 0.8})
+    runs[0].missing = ["Its last records are still in the spool."]
+
+    assert "1 run lacks data" in summarize(runs).verdict
+
+
 def test_a_repeated_seed_is_one_sample():
     runs = runs_of(["norm"], {("rms",): [0.9037, 0.9038], ("layer",): [0.9, 0.9001]})
     for run in runs:

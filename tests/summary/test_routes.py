@@ -64,3 +64,19 @@ def test_roles_are_stated_in_the_query(api):
     assert summary().json()["roles"] == {"training.batch_size": "separate", "network.norm": "compare"}
     assert len(summary(compare="batch_size").json()["comparisons"]) == 1
     assert summary(best="colour").status_code == 422
+
+
+def test_every_list_refuses_a_filter_that_it_does_not_have(api):
+    run_id = track(api, "a", val_loss=1)
+    routes = api.get("http://localhost/openapi.json").json()["paths"]
+    lists = [
+        f"http://localhost{path.replace('{run_id}', str(run_id))}"
+        for path, methods in routes.items()
+        if "/Page_" in str(methods.get("get", {}).get("responses"))
+    ]
+
+    assert len(lists) >= 7
+    for address in [*lists, "http://localhost/", "http://localhost/runs"]:
+        answer = api.get(address, params={"user": "x"})
+        assert (answer.status_code, "user" in answer.text) == (422, True), address
+        assert api.get(address).status_code == 200

@@ -60,11 +60,12 @@ def print_trials(summary: Summary) -> None:
 def _in_order(summary: Summary) -> Iterator[tuple[SummaryItem, Contender | None]]:
     """By comparison, the best first. A point at which its variant is not judged has no contender."""
     for comparison in summary.comparisons:
-        contenders, shared = {each.item: each for each in comparison.contenders}, comparison.condition.items()
+        contenders = {each.item: each for each in comparison.contenders}
+        shared = {path: label_value(value) for path, value in comparison.condition.items()}
         points = [
             (item, contenders.get(index))
             for index, item in enumerate(summary.items)
-            if all(item.labels[path] == label_value(value) for path, value in shared)
+            if shared.items() <= item.labels.items()
         ]
         yield from sorted(points, key=lambda point: (point[0].rank is None, point[0].rank))
 

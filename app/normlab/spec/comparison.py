@@ -7,13 +7,14 @@ from pydantic import JsonValue
 
 from normlab.spec.architecture import PERIOD
 from normlab.spec.checks import obstacle_to_folds
+from normlab.spec.defaults import default_steps
 from normlab.spec.document import Document
 from normlab.spec.network_plan import DataFacts
 from normlab.spec.sources import ModelFacts
 
 _BATCH_SIZE = 32
-_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 8, 300, 3000
-_FINE_TUNING_EPOCHS, _FEWEST_FINE_TUNING_STEPS, _MOST_FINE_TUNING_STEPS = 3, 100, 500
+# A comparison trains over a hundred times, so it cuts a spec's default length short.
+_MOST_STEPS, _MOST_FINE_TUNING_STEPS = 3000, 500
 _SMALLEST_FINE_TUNING_SIDE = 64
 _WARM_UP_SHARE = 0.05
 # Stages are added until an image's side is no longer than this.
@@ -36,7 +37,8 @@ def comparison_spec(
     folds = {"folds": seeds} if _needs_folds(facts, seeds) else {}
     # Well below the rows, since one fold may have fewer than another.
     batch_sizes = batch_sizes or [min(_BATCH_SIZE, max(3 * facts.train_rows // 4, 2))]
-    steps = _steps(facts.train_rows // max(min(batch_sizes), 1), is_fine_tuning=pretrained is not None)
+    usual = default_steps(facts.train_rows // max(min(batch_sizes), 1), is_pretrained=bool(pretrained))
+    steps = round(min(usual, _MOST_FINE_TUNING_STEPS if pretrained else _MOST_STEPS), -2)
     training = {"steps": steps, "warmup_steps": round(_WARM_UP_SHARE * steps), "optimizer": {"type": "adamw"}}
     lr = {"low": 1e-5, "high": 0.01} if pretrained else {"low": 1e-4, "high": 1.0}
     several = len(batch_sizes) > 1
@@ -68,14 +70,6 @@ def _needs_folds(facts: DataFacts, folds: int) -> bool:
     is_possible = obstacle_to_folds(facts.in_folds(folds)) is None
     has_every_class = min(facts.class_counts, default=math.inf) >= 2 * folds
     return facts.val_rows < _FEWEST_VALIDATION_ROWS and is_possible and has_every_class
-
-
-def _steps(epoch: int, *, is_fine_tuning: bool) -> int:
-    if is_fine_tuning:
-        steps = min(max(_FINE_TUNING_EPOCHS * epoch, _FEWEST_FINE_TUNING_STEPS), _MOST_FINE_TUNING_STEPS)
-    else:
-        steps = min(max(_EPOCHS * epoch, _FEWEST_STEPS), _MOST_STEPS)
-    return round(steps, -2)
 
 
 def _fine_tuned(name: str | None, model: ModelFacts, facts: DataFacts) -> Document:

@@ -47,6 +47,8 @@ class SummaryItem(Record):
     unfinished: int
     repeats: int = 0
     """Of the scored runs, those that repeat another's seed. All runs of one seed count as one: their mean."""
+    lacking_data: int = 0
+    """Of the scored runs, the tracked ones whose records have not all arrived."""
     folds: int | None = None
     """Set where the runs cross-validate."""
     val_samples: int | None = None
@@ -127,6 +129,7 @@ def item_of(
         cancelled=ended["cancelled"],
         unfinished=len(runs) - ended.total(),
         repeats=len(scored) - len({run.seed for run in scored}),
+        lacking_data=sum(bool(run.missing) for run in scored),
         folds=variant.folds,
         val_samples=_val_samples(scored),
         test_samples=next((each.test_samples for each in results), None),

@@ -48,7 +48,7 @@ class Summary(Record, Tabular):
         return iter({"points": len(self.items), "verdict": self.verdict}.items())
 
     def _repr_html_(self) -> str:
-        hidden = ("ci95", "best_run_id", "cancelled", "unfinished", "failed", "repeats", "folds", "_samples")
+        hidden = ("best_run_id", "cancelled", "unfinished", "failed", "repeats", "lacking_data", "_samples")
         rows = [
             {name: cell for name, cell in row.items() if not name.endswith(hidden)} for row in self.to_rows()
         ]

@@ -60,6 +60,8 @@ def caveats(comparisons: Sequence[Comparison], items: Sequence[SummaryItem]) -> 
             f"{counted(repeats, 'run repeats', 'runs repeat')} another's seed, and the runs of one seed "
             "count as one. Give each run a seed of its own."
         )
+    if lacking := sum(item.lacking_data for item in items):
+        sentences.append(f"{counted(lacking, 'run lacks', 'runs lack')} data, so a score may still change.")
     counts = {
         name: sum(getattr(item, name) for item in items) for name in ("failed", "cancelled", "unfinished")
     }
