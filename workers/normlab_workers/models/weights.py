@@ -49,8 +49,7 @@ def write_weights(
 ) -> None:
     metadata = {
         "spec": spec.model_dump_json(),
-        # Checkpoints get shared, and an upload's warnings name its files.
-        "dataset": manifest.model_copy(update={"warnings": []}).model_dump_json(),
+        "dataset": manifest.for_sharing().model_dump_json(),
         "step": str(checkpoint.step),
         "thresholds": json.dumps(checkpoint.scores.thresholds),
     }
@@ -68,7 +67,9 @@ def write_description(path: Path, manifest: Manifest, thresholds: list[float] | 
         "label": manifest.label,
         "classes": manifest.classes,
         "thresholds": thresholds,
-        "columns": [column.model_dump(include={"name", "categories"}) for column in manifest.columns],
+        "columns": [
+            column.model_dump(include={"name", "categories", "has_other"}) for column in manifest.columns
+        ],
         "image": manifest.image and manifest.image.model_dump(),
     }
     # ASCII, so that it reads correctly under any default encoding.

@@ -104,7 +104,12 @@ def get_diagnosis(run: FoundRun) -> Diagnosis:
     raise _not_measured(run, "A diagnosis is made when a run succeeds or diverges")
 
 
-@router.get("/confusion-matrix/sparse", responses=problems(Conflict), response_model_exclude={"counts"})
+@router.get(
+    "/confusion-matrix/sparse",
+    name="get_sparse_confusion_matrix",
+    responses=problems(Conflict),
+    response_model_exclude={"counts"},
+)
 @router.get("/confusion-matrix", responses=problems(Conflict))
 def get_confusion_matrix(run: FoundRun) -> ConfusionMatrix:
     """The best checkpoint's predictions on the test split. `/sparse` leaves out the grid, `counts`."""
