@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
-from sqlalchemy import ColumnElement, and_, case, exists, func, or_, select
+from sqlalchemy import ColumnElement, Select, and_, case, exists, func, or_, select
 from sqlalchemy.orm import Session, load_only, object_session, selectinload
 
 from normlab.answers import ExperimentOverview
@@ -124,17 +124,18 @@ def find_experiment(session: Session, experiment_id: int) -> Experiment:
     return experiment
 
 
+class ExperimentFilter(TypedDict, total=False):
+    search: str | None
+    statuses: Collection[Status]
+    dataset: str | None
+    health: Health | None
+    tags: Collection[str]
+
+
 def list_experiments(
-    session: Session,
-    page: PageRequest,
-    *,
-    search: str | None = None,
-    statuses: Collection[Status] = (),
-    dataset: str | None = None,
-    health: Health | None = None,
-    tags: Collection[str] = (),
+    session: Session, page: PageRequest, **wanted: Unpack[ExperimentFilter]
 ) -> tuple[list[ExperimentOverview], str | None]:
-    query = select(Experiment).options(
+    query = _matching(wanted).options(
         load_only(
             Experiment.name,
             Experiment.kind,
@@ -160,18 +161,27 @@ def list_experiments(
             Run.status, Run.step, Run.total_steps, Run.point, Run.finished_at
         ),
     )
-    for tag in tags:
+    rows, next_token = read_page(session, query, SORT_KEYS, page)
+    return [overview_of(row.Experiment) for row in rows], next_token
+
+
+def count_experiments(session: Session, **wanted: Unpack[ExperimentFilter]) -> int:
+    return session.execute(_matching(wanted).with_only_columns(func.count(Experiment.id))).scalar_one()
+
+
+def _matching(wanted: ExperimentFilter) -> Select[Any]:
+    query = select(Experiment)
+    for tag in wanted.get("tags", ()):
         its_own = Experiment.id.in_(select(ExperimentTag.experiment_id).filter_by(tag=tag))
         of_a_run = Experiment.id.in_(select(Run.experiment_id).join(RunTag).where(RunTag.tag == tag))
         query = query.where(or_(its_own, of_a_run))
-    if search:
+    if search := wanted.get("search"):
         query = query.where(Experiment.caseless_name.contains(caseless(search), autoescape=True))
-    if statuses:
+    if statuses := wanted.get("statuses"):
         ranks = [STATUS_PRECEDENCE.index(status) for status in statuses]
         query = query.where(_status_rank().in_(ranks))
-    if dataset is not None:
+    if (dataset := wanted.get("dataset")) is not None:
         query = query.where(Experiment.runs.any(dataset=dataset))
-    if health is not None:
+    if (health := wanted.get("health")) is not None:
         query = query.where(_first_rank(Run.health, HEALTH_PRECEDENCE) == HEALTH_PRECEDENCE.index(health))
-    rows, next_token = read_page(session, query, SORT_KEYS, page)
-    return [overview_of(row.Experiment) for row in rows], next_token
+    return query

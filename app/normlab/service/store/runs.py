@@ -1,8 +1,9 @@
 """Finding and listing runs. A trial can be found by its id, but is in no list or count."""
 
 from collections.abc import Collection
+from typing import Any, TypedDict, Unpack
 
-from sqlalchemy import Double, Text, case, cast, func, or_, select, union
+from sqlalchemy import Double, Select, Text, case, cast, func, or_, select, union
 from sqlalchemy.orm import Session, joinedload, selectinload
 
 from normlab.diagnosis import Health
@@ -42,34 +43,42 @@ def find_run(session: Session, run_id: int, *, lock: bool = False) -> Run:
     return run
 
 
+class RunFilter(TypedDict, total=False):
+    experiment_id: int | None
+    statuses: Collection[Status]
+    dataset: str | None
+    health: Health | None
+    tags: Collection[str]
+
+
 def list_runs(
-    session: Session,
-    page: PageRequest,
-    *,
-    experiment_id: int | None = None,
-    statuses: Collection[Status] = (),
-    dataset: str | None = None,
-    health: Health | None = None,
-    tags: Collection[str] = (),
+    session: Session, page: PageRequest, **wanted: Unpack[RunFilter]
 ) -> tuple[list[Run], str | None]:
-    wanted = {"experiment_id": experiment_id, "dataset": dataset, "health": health}
-    query = (
-        select(Run)
-        .filter_by(trial=None, **{column: value for column, value in wanted.items() if value is not None})
-        .options(
-            selectinload(Run.interruptions),
-            selectinload(Run.tag_rows),
-            joinedload(Run.experiment).load_only(Experiment.name),
-        )
+    query = _matching(wanted).options(
+        selectinload(Run.interruptions),
+        selectinload(Run.tag_rows),
+        joinedload(Run.experiment).load_only(Experiment.name),
     )
-    for tag in tags:
+    rows, next_token = read_page(session, query, SORT_KEYS, page)
+    return [row.Run for row in rows], next_token
+
+
+def count_runs(session: Session, **wanted: Unpack[RunFilter]) -> int:
+    return session.execute(_matching(wanted).with_only_columns(func.count(Run.id))).scalar_one()
+
+
+def _matching(wanted: RunFilter) -> Select[Any]:
+    equal = {name: wanted.get(name) for name in ("experiment_id", "dataset", "health")}
+    query = select(Run).filter_by(
+        trial=None, **{name: value for name, value in equal.items() if value is not None}
+    )
+    for tag in wanted.get("tags", ()):
         its_own = Run.id.in_(select(RunTag.run_id).filter_by(tag=tag))
         its_experiments = Run.experiment_id.in_(select(ExperimentTag.experiment_id).filter_by(tag=tag))
         query = query.where(or_(its_own, its_experiments))
-    if statuses:
+    if statuses := wanted.get("statuses"):
         query = query.where(Run.status.in_(statuses))
-    rows, next_token = read_page(session, query, SORT_KEYS, page)
-    return [row.Run for row in rows], next_token
+    return query
 
 
 def list_tags(session: Session) -> list[str]:

@@ -11,9 +11,9 @@ from sqlalchemy.orm import Session
 from normlab.answers import ExperimentOverview
 from normlab.diagnosis import Health
 from normlab.records import Status
-from normlab.service.store.experiments import list_experiments
+from normlab.service.store.experiments import ExperimentFilter, count_experiments, list_experiments
 from normlab.service.store.paging import PageRequest
-from normlab.service.store.runs import count_by_status, list_runs, list_tags
+from normlab.service.store.runs import RunFilter, count_by_status, count_runs, list_runs, list_tags
 from normlab.service.store.tables import Dataset, Run
 from normlab.web.api.experiments import Order as ExperimentOrder
 from normlab.web.api.runs import Order as RunOrder
@@ -31,6 +31,14 @@ class Filters(BaseModel):
     dataset: str | None = None
     tag: str | None = None
     page_token: str | None = None
+    """The tokens of all pages up to this one, with dots between them, since a token only leads forward."""
+
+    @property
+    def trail(self) -> list[str]:
+        return self.page_token.split(".") if self.page_token else []
+
+    def page(self, order_by: str) -> PageRequest:
+        return PageRequest(order_by, PAGE_SIZE, self.trail[-1] if self.trail else None)
 
     @property
     def statuses(self) -> list[Status]:
@@ -53,6 +61,10 @@ class RunFilters(Filters):
 @dataclass(frozen=True)
 class ListPage:
     rows: list[ExperimentOverview] | list[Run]
+    rows_before: int
+    total: int
+    """Of those that match the filters."""
+    previous_page_token: str | None
     next_page_token: str | None
     filters: Filters
     choices: dict[str, list[str]]
@@ -65,16 +77,15 @@ class ListPage:
 def show_experiments(
     request: Request, session: Reading, filters: Annotated[ExperimentFilters, Query()]
 ) -> Response:
-    rows, next_token = list_experiments(
-        session,
-        PageRequest(filters.order_by, PAGE_SIZE, filters.page_token),
+    wanted = ExperimentFilter(
         search=filters.search.strip(),
         statuses=filters.statuses,
         dataset=filters.dataset,
         health=filters.health,
         tags=filters.tags,
     )
-    page = ListPage(rows, next_token, filters, _choices(session), count_by_status(session))
+    rows, next_token = list_experiments(session, filters.page(filters.order_by), **wanted)
+    page = _list_page(session, filters, rows, next_token, count_experiments(session, **wanted))
     return render(request, "experiments.html", page)
 
 
@@ -84,16 +95,34 @@ def show_runs(request: Request, session: Reading, filters: Annotated[RunFilters,
 
 
 def run_list(session: Session, filters: RunFilters, experiment_id: int | None = None) -> ListPage:
-    rows, next_token = list_runs(
-        session,
-        PageRequest(filters.order_by, PAGE_SIZE, filters.page_token),
+    wanted = RunFilter(
         experiment_id=experiment_id,
         statuses=filters.statuses,
         dataset=filters.dataset,
         health=filters.health,
         tags=filters.tags,
     )
-    return ListPage(rows, next_token, filters, _choices(session), count_by_status(session))
+    rows, next_token = list_runs(session, filters.page(filters.order_by), **wanted)
+    return _list_page(session, filters, rows, next_token, count_runs(session, **wanted))
+
+
+def _list_page(
+    session: Session,
+    filters: Filters,
+    rows: list[ExperimentOverview] | list[Run],
+    next_token: str | None,
+    total: int,
+) -> ListPage:
+    return ListPage(
+        rows=rows,
+        rows_before=len(filters.trail) * PAGE_SIZE,
+        total=total,
+        previous_page_token=".".join(filters.trail[:-1]) or None,
+        next_page_token=next_token and ".".join([*filters.trail, next_token]),
+        filters=filters,
+        choices=_choices(session),
+        run_counts=count_by_status(session),
+    )
 
 
 def _choices(session: Session) -> dict[str, list[str]]:
