@@ -94,6 +94,7 @@ def test_it_asks_which_of_two_crossing_ids_is_the_group(upload, refusal):
         {"when": DAYS[::-1]},
         {"when": DAYS[WHO]},
         {"year": 2000 + WHO // 4},
+        {"Month": DAYS.month, "Day": DAYS.day},
         {"year": DAYS.year, "month": DAYS.month, "day": DAYS.day},
     ],
 )

@@ -13,6 +13,7 @@ from urllib.parse import quote
 from pydantic import BaseModel
 
 from normlab.answers import (
+    ActivationHistory,
     Checkpoint,
     Curves,
     Experiment,
@@ -260,6 +261,10 @@ class Client:
     def statistics(self, run_id: int, layer: str) -> LayerHistory:
         """One layer's running values and parameters through training."""
         return self._get(LayerHistory, f"/runs/{run_id}/statistics/{_segment(layer)}")
+
+    def activations(self, run_id: int) -> ActivationHistory:
+        """Each norm's input and gradient, and each attention's largest logit, through training."""
+        return self._get(ActivationHistory, f"/runs/{run_id}/activations")
 
     def diagnosis(self, run_id: int) -> Diagnosis:
         """What the running statistics say about a run that succeeded or diverged."""

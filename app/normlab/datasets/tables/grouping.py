@@ -46,9 +46,9 @@ def find_times(candidates: Sequence[Values], scratch: Scratch) -> list[Values]:
     times = [each for each in candidates if each.column.time == "date"]
     times += [each for each in whole if CALENDAR_WORDS & set(each.words[-1:])]
     year, month, day = (next((each for each in whole if each.words in names), None) for names in DATE_PARTS)
-    if not (year and month):
+    if not (month and (year or day)):
         return times
-    parts = [year, month, *filter(None, [day])]
+    parts = list(filter(None, [year, month, day]))
     joined = np.sum([part.load() * 1000.0**-power for power, part in enumerate(parts)], axis=0)
     column = Column(name="-".join(part.name for part in parts), type="number")
     return [stored_values(column, joined, scratch), *(each for each in times if each is not year)]
