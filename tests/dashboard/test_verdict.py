@@ -50,8 +50,8 @@ def test_the_answer_says_what_to_use_and_what_that_rests_on(page, service, tmp_p
     expect(page.locator("#verdict")).to_contain_text("102 validation samples cannot tell them apart")
     expect(page.locator("#verdict .figures dd")).to_contain_text(
         [
-            f"{run['score']:.1%} this model, on 34 samples",
-            f"{run['test_score']:.1%} this model, on 30 samples",
+            f"{run['score']:.1%} this model on 34 samples",
+            f"{run['test_score']:.1%} this model on 30 samples",
         ]
     )
     assert f"/runs/{run['id']}/" in page.get_by_role("link", name="Download model").get_attribute("href")

@@ -58,6 +58,17 @@ def test_every_value_is_new_and_within_its_range(low, width, log, trials):
     assert span.low <= min(tried) <= max(tried) <= span.high
 
 
+def test_a_plateau_of_equal_scores_gives_its_middle_and_is_not_widened():
+    search = Search({"lr": Range(low=1e-4, high=1, log=True, widen=True)}, (), 6, ACCURACY)
+    trials = [
+        trial({"lr": 1e-4}, 0.8),
+        *(trial({"lr": lr}, 1.0, 1 / lr) for lr in (1e-3, 0.02, 0.1, 0.5, 0.8)),
+    ]
+
+    assert search.ranked(trials)[0].values == {"lr": 0.02}
+    assert search.next_round(trials) == []
+
+
 def test_the_loss_breaks_a_tie_and_the_longest_divergence_is_the_least_bad():
     trials = [trial({}, None, steps=2), trial({}, 0.9, 0.5), trial({}, None, steps=9), trial({}, 0.9, 0.3)]
 

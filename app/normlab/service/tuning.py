@@ -23,7 +23,7 @@ from normlab.service.summaries import describe_trial
 from normlab.spec import Document, RunPlan, Spec, label_point
 from normlab.spec.experiment import document_of_run, settled_in, whole_number_paths
 from normlab.tuning.findings import search_warnings
-from normlab.tuning.trials import Values, best_first
+from normlab.tuning.trials import Values
 
 logger = logging.getLogger(__name__)
 
@@ -92,8 +92,9 @@ def _advance_point(service: Service, experiment_id: int, index: int | None) -> N
     whole = whole_number_paths(spec.tune, first.parameters, run_spec)
     fixed = settled_in(run_spec, spec.tune) | first.parameters
     trials = [describe_trial(trial) for trial in point.trials]
-    proposals = Search(spec.tune, whole, first.trials_awaited, first.metric).next_round(trials)
-    ranked = best_first(trials, first.metric)
+    search = Search(spec.tune, whole, first.trials_awaited, first.metric)
+    proposals = search.next_round(trials)
+    ranked = [] if proposals else search.ranked(trials)
     plans = [
         (values, _plan(service, document_of_run(document, fixed | values, spec.seeds[0])))
         for values in proposals or [ranked[0].values]

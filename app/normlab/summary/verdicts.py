@@ -137,18 +137,20 @@ def _evidence(comparison: Comparison, items: Sequence[SummaryItem], metric: Metr
 
 def _against_baseline(leader: Contender, item: SummaryItem, metric: Metric) -> str:
     subject = f"Even the leader, {leader.name}," if leader.label else "The model"
-    scores = [
-        f"{metric.show(estimate.mean)} against {metric.show(baseline)} {metric.on(split)}"
-        + (f" on {samples:,} samples" if samples else "")
-        for split, estimate, baseline, samples in (
-            ("validation", item.val_score, item.val_baseline, item.val_samples),
-            ("test", item.test_score, item.test_baseline, item.test_samples),
+    val, test = item.val_score.mean, item.test_score.mean
+    assert val is not None
+    assert item.val_baseline is not None
+    if metric.gain(item.val_baseline, val) <= 0:
+        evidence = f"It has {_validated(val, metric)}, and the baseline {metric.show(item.val_baseline)}."
+    else:
+        samples = f" on {item.test_samples:,} samples" if item.test_samples else ""
+        evidence = (
+            f"It has {metric.show(test)} {metric.on('test')}{samples}, and the baseline "
+            f"{metric.show(item.test_baseline)}. The validation score is no proof, since it chose the model."
         )
-        if estimate.mean is not None and baseline is not None
-    ]
     return (
-        f"{subject} does not clearly beat the baseline, a guess that ignores the input: it has "
-        f"{', and '.join(scores)}. The inputs may not predict the label, or it needs more data or training."
+        f"{subject} does not clearly beat the baseline, a guess that ignores the input. {evidence} "
+        "The inputs may not predict the label, or it needs more data or training."
     )
 
 

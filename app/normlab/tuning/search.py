@@ -24,6 +24,7 @@ optuna.logging.set_verbosity(optuna.logging.WARNING)
 _ASKS = 10, 1000
 # Past the end of a range that may widen: so many more trials at most, each further out by this factor.
 MOST_WIDENINGS, _WIDENING_FACTOR = 4, 3
+_FEWEST_ON_A_PLATEAU = 3
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,28 @@ class Search:
             tried.append(self._ask(study, tried))
         return tried[len(earlier) :]
 
+    def ranked(self, trials: Sequence[Trial]) -> list[Trial]:
+        """The one to take first. Where several share the best score, as on a small split, that is the middle
+        one: the lowest loss tends to lie at the plateau's edge, where training is about to break."""
+        ranked = best_first(trials, self.metric)
+        best = ranked[0].score
+        plateau = [trial for trial in ranked if best is not None and trial.score == best]
+        if len(plateau) < _FEWEST_ON_A_PLATEAU:
+            return ranked
+        offsets = [0.0] * len(plateau)
+        for path, dimension in self.space.items():
+            if isinstance(dimension, Range):
+                places = [dimension.position_of(cast(float, trial.values[path])) for trial in plateau]
+                middle = (min(places) + max(places)) / 2
+                offsets = [
+                    offset + abs(place - middle) for offset, place in zip(offsets, places, strict=True)
+                ]
+        chosen = plateau[offsets.index(min(offsets))]
+        return [chosen, *(trial for trial in ranked if trial is not chosen)]
+
     def _further_out(self, earlier: Sequence[Trial]) -> list[Values]:
         """One more trial, if the best lies at the edge of a range that may widen, with none beyond it."""
-        best, *others = best_first(earlier, self.metric)
+        best, *others = self.ranked(earlier)
         for path, dimension in self.space.items():
             if best.score is None or isinstance(dimension, list) or not dimension.widen:
                 continue
