@@ -1,6 +1,8 @@
 """From a model that fails in eval mode to a repaired one, with no service: python examples/eval_mode.py
 
 It keeps a moving average of the weights, as many training scripts do, and forgets the batch norms' buffers.
+
+Its data comes with scikit-learn: pip install scikit-learn.
 """
 
 import copy

@@ -1,9 +1,10 @@
-"""python -m benchmarks.diagnosis {tuning,held-out,overhead} [--loops]
+"""python -m benchmarks.diagnosis {tuning,held-out,overhead} [--loops | --blocks]
 
 Each run is trained once, and its measurements are kept in the scratch folder. So after a change to the rules
 only new patches are trained; after a change to the probes or to training, empty the folder.
 
-With --loops, the models are trained in plain PyTorch loops, and given to `normlab.diagnose`.
+With --loops, the models are trained in plain PyTorch loops, and given to `normlab.diagnose`. So are
+those of --blocks, which have no running statistics and are trained anew each time.
 """
 
 import argparse
@@ -26,6 +27,7 @@ def main() -> None:
         "--fashion-mnist", type=Path, default=DEBIAN_FOLDER, help="the folder of its IDX files"
     )
     parser.add_argument("--loops", action="store_true", help="plain loops in place of the service's runs")
+    parser.add_argument("--blocks", action="store_true", help="models without running statistics")
     parser.add_argument("--no-reruns", action="store_true", help="do not train the patched specs")
     parser.add_argument("--seconds", type=float, default=60, help="the length of each run for overhead")
     arguments = parser.parse_args()
@@ -34,7 +36,13 @@ def main() -> None:
             f"{arguments.fashion_mnist} is no folder: install dataset-fashion-mnist, or name another"
         )
     lab, rerun = Lab(arguments.scratch, arguments.fashion_mnist), not arguments.no_reruns
-    if arguments.loops and arguments.part == "overhead":
+    if arguments.blocks:
+        from benchmarks.diagnosis.blocks import judging
+
+        if arguments.part == "overhead":
+            parser.error("--blocks has the parts tuning and held-out")
+        lines = judging.report(arguments.part, arguments.fashion_mnist)
+    elif arguments.loops and arguments.part == "overhead":
         from benchmarks.diagnosis.loops.overhead import forward_passes
 
         lines = forward_passes()

@@ -36,6 +36,8 @@ def print_validation(validation: Validation) -> None:
     ]
     print_table(("layer", "type", "output", "parameters"), rows)
     size = f"{counted(validation.parameter_count, 'parameter')} and {counted(validation.total_steps, 'step')}"
+    if validation.runs == 1:
+        size += f" at batch size {validation.spec['training']['batch_size']}"
     which = ", the first" if validation.runs > 1 else ""
     trials = f", after {counted(validation.trials, 'trial')}" if validation.trials else ""
     say(f"\nValid: {counted(validation.runs, 'run')}{which} with {size}{trials}.")
@@ -58,7 +60,7 @@ def _run_row(run: Run) -> tuple[object, ...]:
     return (
         run.id,
         f"{run.experiment_id} {run.experiment_name}",
-        f"failed: {run.error.code}" if run.error else run.status,
+        f"failed: {run.error.code}" if run.error else run.status + ", incomplete" * bool(run.missing),
         f"{run.step}/{run.total_steps}" if run.total_steps else run.step,
         show_score(run.score, run.metric),
         show_score(run.test_score, run.metric),
@@ -94,6 +96,13 @@ def print_scores(results: Results, deciding: Metric | None, evaluation: Evaluati
     say(f"\n* chose the checkpoint, of step {results.best_step:,}. The baseline always predicts the {guess}.")
     if evaluation.positive_class is not None:
         say(f"f1 and average_precision are those of the class {evaluation.positive_class}.")
+    if evaluation.thresholds and (name := evaluation.positive_class) is not None:
+        say(
+            f"It is predicted above a probability of {evaluation.thresholds[name]:.3g}, chosen on val. "
+            "The baseline's f1 is that of always predicting it."
+        )
+    elif evaluation.thresholds:
+        say("Classes are predicted at thresholds chosen on val; model.json has them.")
     if evaluation.classes:
         say()
         by_class = [
@@ -112,7 +121,7 @@ def print_diagnosis(run_id: int, diagnosis: Diagnosis) -> None:
         say()
     metric = diagnosis.scores.metric
     if rows := [(label, metric.show(value)) for _, label, value in diagnosis.scores.labelled()]:
-        print_table((f"{diagnosis.weights}, normalized with", metric.label), rows)
+        print_table((diagnosis.weights, metric.label), rows)
         say()
     if diagnosis.summary:
         say(diagnosis.summary)

@@ -11,7 +11,7 @@ from normlab.diagnosis.measurements import Measurements, Trial
 NOTABLE = 0.015
 GRAVE = 0.10
 
-# A difference of fewer validation samples than this is luck.
+# A difference of fewer labels than this is luck.
 _FEWEST_SAMPLES = 5
 # An error rate of a third that grows by 3% has lost one point, and so has any score without a scale.
 _POINTS_PER_RELATIVE_CHANGE = 1 / 3
@@ -53,7 +53,7 @@ class Cost:
     @property
     def is_beyond_chance(self) -> bool:
         if self.measured.metric.name == "accuracy" and (
-            self.gain * self.measured.val_samples < _FEWEST_SAMPLES - 0.5
+            self.gain * self.measured.val_samples * self.measured.labels_per_sample < _FEWEST_SAMPLES - 0.5
         ):
             return False
         return self.gain == math.inf or self.gain > (self.chance or 0)

@@ -6,32 +6,11 @@ from typing import Literal, Self
 
 from pydantic import JsonValue, computed_field
 
+from normlab.diagnosis.measurements import Code as Code
+from normlab.diagnosis.measurements import HalfPrecision
 from normlab.metrics import ACCURACY, Metric
 from normlab.records import Record
 
-Code = Literal[
-    "stale_statistics",
-    "noisy_statistics",
-    "batch_too_small",
-    "batches_not_shuffled",
-    "validation_shift",
-    "variance_collapse",
-    "dead_channels",
-    "diverged",
-    "statistics_not_finite",
-    "shared_layer",
-    "random_in_eval",
-    "batch_dependent",
-    "padding_in_statistics",
-    "did_not_learn",
-    # These show only while a model trains.
-    "frozen_but_updating",
-    "updated_without_training",
-    "training_in_eval_mode",
-    "updated_twice",
-    "growing_logits",
-    "loss_spike",
-]
 Severity = Literal["info", "warning", "error"]
 Health = Literal["healthy", "warning", "error"]
 HEALTH_PRECEDENCE: tuple[Health, ...] = ("error", "warning", "healthy")
@@ -58,11 +37,13 @@ class Finding(Record):
 
 
 class TrialScores(Record):
-    """The model on the validation data, by the statistics that normalize. Null: not measured."""
+    """The model on the validation data, in each way that it was tried. Null: not measured."""
 
     metric: Metric = ACCURACY
     running: float | None = None
-    """With the running statistics: what eval mode scores."""
+    """In eval mode, with the running statistics, on the batches that the loader gives."""
+    train_mode: float | None = None
+    """With every module in train mode, dropout included."""
     precise: float | None = None
     """With statistics estimated afresh from the training data."""
     batch: float | None = None
@@ -71,12 +52,20 @@ class TrialScores(Record):
     """With statistics estimated from the validation data itself."""
     train: float | None = None
     """On the training data instead, with precise statistics."""
+    baseline: float | None = None
+    """Of the commonest class or the mean, in place of the model."""
+    dtype: HalfPrecision | None = None
+    """The half precision that was tried. These three scores come after the cure of any other fault."""
+    float32: float | None = None
+    half: float | None = None
+    mixed: float | None = None
+    """In half precision, with the layers that need it kept in float32."""
     samples: int = 0
     """How many validation samples were scored."""
 
     def labelled(self) -> list[tuple[str, str, float]]:
         """The name, description and value of each score that was measured."""
-        values = ((name, label, getattr(self, name)) for name, label in _LABELS.items())
+        values = ((name, label.format(self.dtype), getattr(self, name)) for name, label in _LABELS.items())
         return [(name, label, value) for name, label, value in values if value is not None]
 
     def share(self, value: float) -> float:
@@ -89,19 +78,19 @@ class TrialScores(Record):
 
 
 _LABELS = {
-    "running": "Running statistics (eval mode)",
-    "precise": "Statistics measured afresh",
-    "batch": "Each batch's own (train mode)",
-    "adapted": "The validation data's own",
+    "running": "Eval mode",
+    "train_mode": "Train mode",
+    "precise": "With statistics measured afresh",
+    "batch": "With each batch's own statistics",
+    "adapted": "With the validation data's own",
+    "float32": "In float32",
+    "half": "In {}",
+    "mixed": "In {}, some layers in float32",
+    "baseline": "A constant answer",
 }
 
 
-class Accuracies(Record):
-    running: float | None = None
-
-
 class Diagnosis(Record):
-    accuracy: Accuracies = Accuracies()
     scores: TrialScores = TrialScores()
     summary: str = ""
     """What was measured and, where nothing is wrong with the statistics, what the scores do show."""

@@ -1,21 +1,23 @@
 """The two public calls, from a model and its loaders to a report or to fresh statistics."""
 
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from rich.console import Console
 from rich.progress import Progress as ProgressBar
 from torch import nn
 
-from normlab.diagnosis.measurements import Measurements
+from normlab.diagnosis.measurements import HalfPrecision, Measurements
+from normlab.diagnosis.measuring import causality, padding
 from normlab.diagnosis.measuring.copies import device_of, light_copy, private_randomness
 from normlab.diagnosis.measuring.edits import load_statistics, use_batch_statistics
-from normlab.diagnosis.measuring.examination import Examination, examine, first_broken_weights
+from normlab.diagnosis.measuring.examination import examine, first_broken_weights
 from normlab.diagnosis.measuring.norms import find_norms, unwrap
 from normlab.diagnosis.measuring.passes import Passes, Progress
 from normlab.diagnosis.measuring.splits import Forward, Scorer, Split
@@ -23,8 +25,7 @@ from normlab.diagnosis.measuring.survey import survey
 from normlab.diagnosis.report.report import Report
 from normlab.diagnosis.sampling import calling, splitting
 from normlab.diagnosis.sampling.loading import Drawn, draw, to_device
-from normlab.diagnosis.sampling.padding import measure_padding
-from normlab.diagnosis.sampling.scoring import Score, users_scorer, usual_scorer
+from normlab.diagnosis.sampling.scoring import Loss, Score, loss_scorer, users_scorer, usual_scorer
 
 
 def diagnose(
@@ -33,8 +34,10 @@ def diagnose(
     val_loader: Iterable[Any] | None = None,
     *,
     forward: Forward | None = None,
+    loss: Loss | None = None,
     score: Score | None = None,
     higher_is_better: bool = True,
+    deploy: HalfPrecision | torch.dtype | None = None,
     samples: int | None = None,
     progress: bool = True,
 ) -> Report:
@@ -43,14 +46,18 @@ def diagnose(
     train_loader: the batches as training took them, at the same size and in the same kind of order.
     val_loader: the batches to score. Without it, the training batches are scored.
     forward: `forward(model, batch)` gives the output, where batches are not `(x, y)` or Hugging Face's.
+    loss: `loss(output, labels)`, such as the criterion that trained it, in place of the usual score.
     score: `score(output, batch)` gives a number, or one for each sample, in place of the usual score.
     higher_is_better: the direction of `score`.
+    deploy: "float16" or "bfloat16", if it will run in that. `repaired` then gives it in that precision.
     samples: the most to take from each loader. By default 2,048, or as many as fill 1 GiB.
     progress: whether to show a progress bar in a terminal or notebook.
     """
-    model = _checked(model, samples)
+    model, precision = _checked(model, samples), _half_precision(deploy)
+    if loss is not None and score is not None:
+        raise ValueError("Pass either loss= or score=, not both.")
     with _measuring(model, progress) as show:
-        reader = _Reader(model, forward, score, higher_is_better, samples)
+        reader = _Reader(model, forward, samples, loss, score, higher_is_better)
         train_drawn = reader.draw(train_loader, "train_loader", keep_batches=True)
         val_drawn = (
             train_drawn if val_loader is None else reader.draw(val_loader, "val_loader", keep_batches=False)
@@ -64,9 +71,11 @@ def diagnose(
             scored_on="training" if val_loader is None else "validation",
             is_like_for_like=train_drawn.is_fair and val_drawn.is_fair,
         )
-        examination = examine(model, reader.forward, train, val, regime, known, show)
+        probes = [*padding.PROBES, *causality.PROBES]
+        examination = examine(
+            model, reader.forward, train, val, regime, known, show, further_probes=probes, deploy=precision
+        )
         _check_something_was_measured(examination.measurements)
-        _add_padding(examination, model, reader.forward, train)
     return Report(model, examination)
 
 
@@ -86,10 +95,9 @@ def recalibrate(
     if (broken := first_broken_weights(model)) is not None:
         raise ValueError(f"Layer {broken} has NaN or infinity in its weights, which no statistics can mend.")
     with _measuring(model, progress) as show:
-        reader = _Reader(model, forward, None, True, samples)
+        reader = _Reader(model, forward, samples)
         drawn = reader.draw(train_loader, "train_loader", keep_batches=False)
-        reader.first_output(drawn)
-        train = reader.split(drawn)
+        train = reader.split(drawn, reader.first_output(drawn))
         found = survey(model, reader.forward, train)
         if found.stateful:
             estimate = Passes(model, reader.forward, found, show).estimate("Measuring the statistics", train)
@@ -102,9 +110,10 @@ class _Reader:
 
     model: nn.Module
     users_forward: Forward | None
-    score: Score | None
-    higher_is_better: bool
     samples: int | None
+    loss: Loss | None = None
+    score: Score | None = None
+    higher_is_better: bool = True
 
     @property
     def forward(self) -> Forward:
@@ -116,23 +125,34 @@ class _Reader:
             return replace(drawn, batches=[calling.essentials(self.model, batch) for batch in drawn.batches])
         return drawn
 
-    def split(self, drawn: Drawn, scorer: Scorer | None = None) -> Split:
-        device = device_of(self.model)
-        split = splitting.regrouped(drawn, device, keep_batch_size=self.score is not None)
-        if split is None or not splitting.rows_are_samples(self.model, self.forward, split):
-            split = splitting.as_given(drawn, device)
+    def split(self, drawn: Drawn, output: Any, scorer: Scorer | None = None) -> Split:
+        device, is_users = device_of(self.model), self.score is not None or self.loss is not None
+
+        def regrouped(drawn: Drawn) -> Split | None:
+            split = splitting.regrouped(drawn, device, output, keep_batch_size=is_users)
+            return split if split and splitting.rows_are_samples(self.model, self.forward, split) else None
+
+        split = regrouped(drawn) or replace(
+            splitting.as_given(drawn, device),
+            first_batch=regrouped(replace(drawn, batches=drawn.batches[:1])),
+        )
+        if scorer and is_users and not split.can_regroup:  # A batch's samples may all have the same label.
+            scorer = replace(scorer, baseline=None)
         return replace(split, scorer=scorer)
 
     def scored_split(self, drawn: Drawn) -> Split:
-        return self.split(drawn, self._scorer(drawn, self.first_output(drawn)))
+        output = self.first_output(drawn)
+        return self.split(drawn, output, self._scorer(drawn, output))
 
     def split_scored_like(self, drawn: Drawn, val: Split) -> Split:
         """Training batches may have no labels, or mixed ones, and are then not scored."""
         output, scorer = self.first_output(drawn), None
         with suppress(Exception):
             scorer = self._scorer(drawn, output)
+        if scorer and val.scorer and scorer.accuracy and val.scorer.accuracy:
+            scorer = val.scorer  # Only one of the two may have come out as imbalanced.
         is_alike = scorer and val.scorer and scorer.metric == val.scorer.metric
-        return self.split(drawn, scorer if is_alike else None)
+        return self.split(drawn, output, scorer if is_alike else None)
 
     def first_output(self, drawn: Drawn) -> Any:
         """As train mode gives it, since broken statistics would hide what range the outputs have."""
@@ -140,7 +160,8 @@ class _Reader:
         learning = (norm for norm in find_norms(copied) if not norm.is_always_frozen)
         use_batch_statistics({norm.name: None for norm in learning if norm.type == "batch_norm"}, copied)
         try:
-            return self.forward(copied, to_device(drawn.batches[0], device_of(copied)))
+            with _refusing_calls(self.model):
+                return self.forward(copied, to_device(drawn.batches[0], device_of(copied)))
         except (TypeError, RuntimeError, AttributeError) as error:
             if self.users_forward is not None or isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -150,10 +171,41 @@ class _Reader:
             ) from error
 
     def _scorer(self, drawn: Drawn, output: Any) -> Scorer:
-        if self.score is None:
-            return usual_scorer(output, drawn.batches)
         batch = to_device(drawn.batches[0], device_of(self.model))
-        return users_scorer(self.score, self.higher_is_better, output, batch)
+        if self.loss is not None:
+            return loss_scorer(self.loss, output, batch)
+        if self.score is not None:
+            return users_scorer(self.score, self.higher_is_better, output, batch)
+        return usual_scorer(output, drawn.batches)
+
+
+def _half_precision(deploy: HalfPrecision | torch.dtype | None) -> HalfPrecision | None:
+    if deploy is None:
+        return None
+    names: tuple[HalfPrecision, ...] = get_args(HalfPrecision)
+    for name in names:
+        if deploy in (name, getattr(torch, name)):
+            return name
+    raise ValueError(f'deploy must be "float16" or "bfloat16", not {deploy!r}.')
+
+
+@contextmanager
+def _refusing_calls(original: nn.Module) -> Iterator[None]:
+    """A trial that ran the original would show nothing, and in train mode would change it."""
+    thread = threading.get_ident()
+
+    def refuse(*_: object) -> None:
+        if threading.get_ident() == thread:
+            raise ValueError(
+                "The model itself was called in place of its copy. Have forward= call the model that it is "
+                "given, and have the model reach its layers through self."
+            )
+
+    with ExitStack() as hooks:
+        for module in original.modules():
+            if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+                hooks.enter_context(module.register_forward_pre_hook(refuse))
+        yield
 
 
 def _checked(model: nn.Module, samples: int | None) -> nn.Module:
@@ -174,17 +226,8 @@ def _check_something_was_measured(measured: Measurements) -> None:
     if measured.unused_layers and not measured.layers:
         raise ValueError(
             f"No norm was called as a module, not even {measured.unused_layers[0]}, so nothing could be "
-            "measured. Pass the model as it was before any export or fusion, and have forward= call the "
-            "model that it is given."
+            "measured. Pass the model as it was before any export or fusion."
         )
-
-
-def _add_padding(examination: Examination, model: nn.Module, forward: Forward, train: Split) -> None:
-    measured = examination.measurements
-    if first := next((layer for layer in measured.layers if not layer.frozen), None):
-        copied = light_copy(model)
-        examination.edits["precise"](copied)
-        measured.padding = measure_padding(copied, forward, train, first)
 
 
 @contextmanager

@@ -38,6 +38,11 @@ def fits_training_data(measured: Measurements) -> bool:
     return (train_accuracy(measured) or 0) >= _GOOD_FIT
 
 
+def scores_well(measured: Measurements) -> bool:
+    is_near_best = measured.metric.highest == 1 and (measured.value("running") or 0) >= _GOOD_FIT
+    return fits_training_data(measured) or (is_near_best and measured.has_labels)
+
+
 def train_accuracy(measured: Measurements) -> float | None:
     """Or, for a model that has none, another score whose best is 1."""
     train = measured.scores.get("train")

@@ -36,7 +36,7 @@ def test_a_healthy_model_is_cleared_and_its_repair_is_a_plain_copy():
 
     assert (report.health, report.findings, report.repair) == ("healthy", [], None)
     assert report.scores.running == pytest.approx(accuracy(repaired))
-    assert "not to blame" in str(report)
+    assert "statistics fit" in str(report)
     assert "597 validation samples" in str(report)
     assert (repaired.training, model.training) == (False, True)
     torch.testing.assert_close(repaired.state_dict(), model.state_dict(), rtol=0, atol=0)
@@ -156,6 +156,8 @@ def test_a_network_trained_at_batch_one_goes_on_normalizing_each_sample_by_itsel
     assert alarms(report) == ["batch_too_small"]
     assert accuracy(repaired, val_x) == pytest.approx(accuracy(model.train(), val_x, batch_size=1), abs=0.005)
     assert accuracy(repaired, val_x) > report.scores.precise + 0.05
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*normalizes_each_sample"):
+        model.load_state_dict(repaired.state_dict())
 
 
 def test_adapting_to_shifted_validation_data_is_the_users_choice():
@@ -203,7 +205,7 @@ def test_a_model_without_batch_norm_gets_the_checks_that_apply():
     model = fit(convnet(partial(nn.GroupNorm, 2), nn.LayerNorm), steps=40)
     report = diagnosed(model)
     assert (report.health, report.scores.precise) == ("healthy", None)
-    assert "No layer keeps running statistics" in str(report)
+    assert "Checked: that a sample always gets the same output" in report.diagnosis.summary
     for function, code in [
         (lambda x: x + torch.randn_like(x), "random_in_eval"),
         (lambda x: x - x.mean(0), "batch_dependent"),
@@ -240,4 +242,4 @@ def test_a_difference_that_chance_explains_is_no_cost():
     few = diagnosed(model, val=val_loader(VAL_X[:8], VAL_Y[:8]))
     assert few.scores.precise > few.scores.running
     assert "It costs" not in str(few)
-    assert "not to blame" not in str(few)
+    assert "statistics fit" not in str(few)

@@ -161,12 +161,12 @@ def test_a_model_that_deepcopy_refuses():
 def test_a_layer_that_only_training_runs_is_reported_as_not_measured():
     model = healthy()
     model[0].auxiliary = nn.BatchNorm1d(3)
-    assert "never runs them: 0.auxiliary" in str(normlab.diagnose(model, loader(), val_loader()))
+    assert "never runs them: 0.auxiliary" in normlab.diagnose(model, loader(), val_loader()).diagnosis.summary
 
 
 def test_nothing_is_called_healthy_that_could_not_be_measured():
     model = spoil(healthy())
-    with pytest.raises(ValueError, match="No norm was called"):
+    with pytest.raises(ValueError, match="in place of its copy"):
         normlab.diagnose(model, loader(), forward=lambda _, batch: model(batch[0]))
     with pytest.raises(ValueError, match="TorchScript"), pytest.warns((DeprecationWarning, FutureWarning)):
         normlab.diagnose(torch.jit.script(model), loader())
@@ -215,7 +215,7 @@ def test_everything_is_left_as_it_was_also_after_an_error(fails_at):
     np.testing.assert_equal(state(), before)
 
 
-def test_a_healthy_model_takes_five_passes_over_a_bounded_number_of_samples():
+def test_a_healthy_model_takes_six_passes_over_a_bounded_number_of_samples():
     model, seen, loaded = healthy(), [], []
     model.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
 
@@ -227,7 +227,7 @@ def test_a_healthy_model_takes_five_passes_over_a_bounded_number_of_samples():
 
     report = normlab.diagnose(model, endless(X, Y), endless(X, Y), samples=512)
     assert (report.scores.samples, sum(loaded)) == (512, 2 * 512)
-    assert 5 * 512 <= sum(seen) <= 5.25 * 512
+    assert 6 * 512 <= sum(seen) <= 6.5 * 512
 
 
 def test_a_report_refuses_to_repair_weights_that_have_moved_on():

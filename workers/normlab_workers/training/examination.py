@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -16,9 +17,8 @@ from normlab.diagnosis.measuring.edits import use_batch_statistics
 from normlab.diagnosis.measuring.examination import Examination
 from normlab.diagnosis.measuring.moments import ChannelMoments
 from normlab.diagnosis.measuring.norms import Norm
-from normlab.diagnosis.measuring.passes import score_of
 from normlab.diagnosis.measuring.splits import Regime, Scorer, Split, shuffled, window_size
-from normlab.metrics import ACCURACY
+from normlab.metrics import ACCURACY, AUC, BALANCED_ACCURACY, F1, MOST_RANKED_CLASSES, Metric, is_imbalanced
 from normlab.spec import NetworkPlan, Training, steps_per_epoch
 from normlab.spec.layers import Dropout
 from normlab.spec.norms import BaseNorm
@@ -28,7 +28,7 @@ from normlab_workers.training.tasks import Task
 
 _MOST_SAMPLES = 10_000
 _FEWEST_SAMPLES = 128
-# The examination's five passes cost about as much as training on 2.5 times the samples that each takes.
+# The examination's six passes cost about as much as training on three times the samples that each takes.
 _SHARE_OF_TRAINING = 1 / 80
 # A short run gets this much whatever its length, since it takes only a fraction of a second.
 _FREE_SAMPLES = 2048
@@ -63,7 +63,7 @@ def examine(setup: Setup, model: nn.Module, steps: int, check_stop: Callable[[],
             check_stop()
             return samples.take(rows)
 
-        return Split(take, rows.split(_chunk_size(setup.plan)), _scorer(task))
+        return Split(take, rows.split(_chunk_size(setup.plan)), _scorer(setup))
 
     every_row = setup.batches.split
     runs = windows(setup.batches.order_at(steps), training.batch_size, limit)
@@ -81,7 +81,7 @@ def examine(setup: Setup, model: nn.Module, steps: int, check_stop: Callable[[],
     )
     result = examination.examine(model, _forward, train, val, regime, known)
     if result.measurements.divergence is None:
-        _compare_with_baseline(result, model, task, train, val, setup.val.targets[val.rows])
+        _measure_loss_ratio(result, model, task, train)
     _name_places(result.measurements, setup.plan)
     return result
 
@@ -128,34 +128,41 @@ def _forward(model: nn.Module, batch: Batch) -> Tensor:
     return outputs
 
 
-def _scorer(task: Task) -> Scorer:
+def _scorer(setup: Setup) -> Scorer:
+    task, counts = setup.task, setup.dataset.manifest.facts().class_counts
+    is_classifier = task.batch_metric == ACCURACY
+
     def hits(outputs: Tensor, batch: Batch) -> Tensor:
         return (task.predict(outputs) == batch[1])[:, None]
 
     def accuracy(rows: Tensor) -> float:
         return int(rows[:, -1].sum()) / len(rows)
 
-    if task.metric == ACCURACY:  # It needs no outputs kept, however many classes there are.
-        return Scorer(ACCURACY, hits, accuracy, accuracy)
-
     def rows(outputs: Tensor, batch: Batch) -> Tensor:
         return torch.cat([task.condense(outputs, batch[1]), batch[1][:, None], hits(outputs, batch)], 1)
 
-    def total(rows: Tensor) -> float:
-        return task.score(rows[:, :-2], rows[:, -2].long() if is_classifier else rows[:, -2])
+    def scorer(
+        metric: Metric, rows: Callable[[Tensor, Batch], Tensor], total: Callable[[Tensor], float]
+    ) -> Scorer:
+        def baseline(outputs: Tensor, batch: Batch) -> Tensor:
+            return rows(task.baseline_output.to(outputs).expand_as(outputs), batch)
 
-    is_classifier = task.batch_metric == ACCURACY
-    return Scorer(task.metric, rows, total, accuracy if is_classifier else None)
+        return Scorer(metric, rows, total, accuracy if is_classifier else None, baseline=baseline)
+
+    def total(metric: Metric, rows: Tensor) -> float:
+        return task.score(rows[:, :-2], rows[:, -2].long() if is_classifier else rows[:, -2], metric)
+
+    decides = task.metric in (ACCURACY, BALANCED_ACCURACY, F1)
+    if decides and is_imbalanced(counts) and len(counts) <= MOST_RANKED_CLASSES:
+        ranking = scorer(AUC, rows, partial(total, AUC))
+        return replace(scorer(task.metric, rows, partial(total, task.metric)), ranking=ranking)
+    if task.metric == ACCURACY:  # It needs no outputs kept, however many classes there are.
+        return scorer(ACCURACY, hits, accuracy)
+    return scorer(task.metric, rows, partial(total, task.metric))
 
 
-def _compare_with_baseline(
-    result: Examination, model: nn.Module, task: Task, train: Split, val: Split, val_targets: Tensor
-) -> None:
-    assert val.scorer is not None
+def _measure_loss_ratio(result: Examination, model: nn.Module, task: Task, train: Split) -> None:
     constant = task.baseline_output.float()
-    rows = val.scorer.rows(constant.expand(len(val), -1), (None, val_targets))
-    result.measurements.scores["baseline"] = score_of(rows, val)
-
     copied, (inputs, targets) = light_copy(model), train.take(train.parts[0])
     result.edits.get("precise", lambda _: None)(copied)
     outputs = copied(inputs)

@@ -1,12 +1,8 @@
 """Remedies for a model that was trained in the user's own loop: what to change in their code."""
 
-from collections.abc import Iterable
-
 from normlab.diagnosis.measurements import Measurements
 from normlab.diagnosis.rules import remedies
-from normlab.diagnosis.rules.remedies import Advice, Remedy
-
-_MOST_NAMES = 4
+from normlab.diagnosis.rules.remedies import Advice, Remedy, listed
 
 
 def advise(measured: Measurements, remedy: Remedy) -> Advice:
@@ -17,7 +13,7 @@ def _words(measured: Measurements, remedy: Remedy) -> str:
     layers = remedy.layers
     match remedy.action:
         case "recalibrate":
-            return "To mend this model, call normlab.recalibrate(model, train_loader)."
+            return "To fix this model, call normlab.recalibrate(model, train_loader)."
         case "raise_momentum" | "restart_variance":
             momentum = max(remedies.higher_momenta(layers).values(), default=None)
             build = f"Build the norms with momentum={momentum:g}, or train" if momentum else "Train"
@@ -35,7 +31,7 @@ def _words(measured: Measurements, remedy: Remedy) -> str:
         case "drop_last_batch":
             return "Pass drop_last=True to the training DataLoader."
         case "remove_dropout":
-            names = _listed(name for layer in layers for name in layer.dropouts)
+            names = listed(name for layer in layers for name in layer.dropouts)
             return f"Move the dropout ({names}) after the last norm, or remove it."
         case "shuffle":
             return (
@@ -78,13 +74,11 @@ def _words(measured: Measurements, remedy: Remedy) -> str:
             )
         case "keep_statistics":
             return _keep_statistics(measured)
-        case "mask_padding":
-            return (
-                "Give the norm only the real positions, as in norm(x[mask]), batch samples of similar "
-                "length, or use LayerNorm."
-            )
         case "help_it_learn":
-            return "Check the optimizer's lr, and that the labels belong to their inputs."
+            return (
+                "Check the optimizer's lr, and that the labels belong to their inputs. A deep post-norm "
+                "transformer also needs a warm-up."
+            )
 
 
 def _lower_momentum(remedy: Remedy) -> str:
@@ -102,13 +96,10 @@ def _lower_momentum(remedy: Remedy) -> str:
 def _keep_statistics(measured: Measurements) -> str:
     dependence = measured.batch_dependence
     if dependence is None or not dependence.places:
-        return "Unless that is meant, keep running averages of whatever it takes over the batch."
+        return (
+            "Unless that is meant, keep running averages of whatever it takes over the batch, as "
+            "nn.BatchNorm does, or use a norm that needs no batch."
+        )
     if dependence.stays_in_train_mode:
-        return f"Let eval() reach {_listed(dependence.places)}: look for an override of train()."
-    return f"Build {_listed(dependence.places)} with track_running_stats=True."
-
-
-def _listed(names: Iterable[str]) -> str:
-    distinct = list(dict.fromkeys(names))
-    more = f" and {len(distinct) - _MOST_NAMES} more" if len(distinct) > _MOST_NAMES else ""
-    return ", ".join(distinct[:_MOST_NAMES]) + more
+        return f"Let eval() reach {listed(dependence.places)}: look for an override of train()."
+    return f"Build {listed(dependence.places)} with track_running_stats=True."

@@ -80,7 +80,7 @@ def _advise(spec: Spec, measured: Measurements, remedy: Remedy) -> Advice:
             return Advice("Set track_running_stats: true, or use a norm that needs no batch.", fix)
         case "help_it_learn":
             return _too_strong(spec) or _too_weak(spec, measured)
-        case "unshare_layer" | "obey_eval_mode" | "mask_padding":
+        case "unshare_layer" | "obey_eval_mode":
             return Advice("")  # No spec builds such a network.
 
 
@@ -158,7 +158,7 @@ def _larger_batches(spec: Spec, measured: Measurements) -> Advice:
 
 def _match_splits(measured: Measurements) -> Advice:
     words = (
-        "No setting mends this. Check that both splits were prepared in the same way (units, brightness, "
+        "No setting fixes this. Check that both splits were prepared in the same way (units, brightness, "
         "source), or add data like the validation data to the training data."
     )
     if offers_adapted_checkpoint(measured):
@@ -195,9 +195,9 @@ def _too_weak(spec: Spec, measured: Measurements) -> Advice:
         return Advice(
             f"It took only {counted(measured.steps, 'step')}: train for longer.", _more_steps(measured)
         )
-    if measured.metric.name == "accuracy" and (measured.value("baseline") or 0) > 0.8:
-        fix: Patch = {"training.metric": "balanced_accuracy", "training.class_weights": "balanced"}
-        return Advice("One class is most of the data, so weight the classes and choose another metric.", fix)
+    if spec.training.metric == measured.metric.name == "accuracy" and (measured.value("baseline") or 0) > 0.8:
+        words = "One class is most of the data, so leave the metric out: the default suits such classes."
+        return Advice(words, {"training.metric": None})
     return Advice("Check that the label is the right column, and that the inputs can predict it.")
 
 

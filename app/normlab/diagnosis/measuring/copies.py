@@ -27,10 +27,14 @@ _SHARED = (Dataset, DataLoader, torch.optim.Optimizer)
 
 def light_copy(model: nn.Module) -> nn.Module:
     """An eval-mode copy with its own buffers. It shares the parameters, which a forward pass only reads."""
-    return copy_of(model, sharing=model.parameters())
+    own = {each for module in model.modules() if overrides_train(module) for each in module.parameters()}
+    return copy_of(model, sharing=(each for each in model.parameters() if each not in own))
 
 
-shadow_of = light_copy
+def overrides_train(module: nn.Module) -> bool:
+    """Such a method may write to the weights, as LoRA's does. Those of the large libraries do not."""
+    methods = (type(module).train, type(module).eval)
+    return not all(each.__module__.startswith(("torch.", "transformers.")) for each in methods)
 
 
 def copy_of(model: nn.Module, sharing: Iterable[Tensor] = ()) -> nn.Module:
@@ -110,11 +114,16 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 @contextmanager
-def private_randomness(device: torch.device) -> Iterator[None]:
-    """What the block draws is drawn again after it, from PyTorch's, NumPy's and Python's generators."""
+def private_randomness(device: torch.device, draw: int = 0) -> Iterator[None]:
+    """What the block draws is drawn again after it, from PyTorch's, NumPy's and Python's generators.
+
+    Blocks with another `draw` get other numbers.
+    """
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            for _ in range(draw):
+                torch.rand(7), torch.rand(7, device=device), random.random(), np.random.rand()
             yield
     finally:
         random.setstate(python_state)

@@ -25,6 +25,7 @@ def describe(
         frozen=frozen,
         averaging=_averaging(norm, frozen, regime),
         batch_size=None if frozen else norm.normalized_together(regime.batch_size, regime.ranks),
+        is_instance_norm=norm.type == "instance_norm",
         ghost_batches=getattr(norm.module, "ghost_batch_size", None) is not None,
         positions=train.positions,
         weight=None if weight is None else weight.flatten().tolist(),

@@ -22,6 +22,11 @@ def in_turn(*edits: Edit) -> Edit:
     return apply
 
 
+def mark(name: str, model: nn.Module) -> None:
+    """For an edit that works through hooks. A class without them then refuses the model's state dict."""
+    model.register_buffer(name, torch.tensor(True, device=device_of(model)))
+
+
 def load_statistics(statistics: Statistics, model: nn.Module) -> None:
     """As in training, a channel whose new statistics are not finite keeps its running values."""
     for name, estimates in statistics.items():
@@ -42,6 +47,7 @@ def give_statistics(names: Iterable[str], model: nn.Module) -> None:
         if norm.module.training:
             norm.module.training = False
             norm.module.register_forward_pre_hook(_leave_train_mode)
+            mark("stays_in_eval_mode", norm.module)
         if not norm.has_running_statistics:
             weight, device = norm.tensor("weight"), device_of(model)
             zeros = torch.zeros(norm.channels, device=device, dtype=None if weight is None else weight.dtype)
@@ -65,8 +71,14 @@ def use_batch_statistics(sizes: Mapping[str, int | None], model: nn.Module) -> N
         if norm.type == "online_batch_norm":
             norm.module.train()
         elif norm.has_running_statistics:
-            adopt(norm, torch.zeros_like(norm.statistics[0]), torch.ones_like(norm.statistics[1]))
+            if not _are_sound(*norm.statistics):
+                adopt(norm, torch.zeros_like(norm.statistics[0]), torch.ones_like(norm.statistics[1]))
             on_input(norm.module, partial(_with_own_statistics, size))
+
+
+def _are_sound(mean: Tensor, variance: Tensor) -> bool:
+    """Whether a value loses next to nothing when they are undone and applied again."""
+    return mean.element_size() > 2 and bool(((mean.square() < 100 * variance) & variance.isfinite()).all())
 
 
 def _with_own_statistics(size: int | None, module: nn.Module, x: Tensor) -> Tensor:

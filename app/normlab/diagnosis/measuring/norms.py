@@ -58,6 +58,10 @@ class Norm:
         return self.has_running_statistics or isinstance(self.module, _BatchNorm)
 
     @property
+    def is_hand_written(self) -> bool:
+        return _declared_type(self.module) is None
+
+    @property
     def is_always_frozen(self) -> bool:
         """Whether it keeps its statistics in train mode too. The frozen classes have no momentum."""
         return bool(getattr(self.module, "frozen", not hasattr(self.module, "momentum")))

@@ -54,12 +54,14 @@ class Passes:
     forward: Forward
     survey: Survey
     progress: Progress = silently
+    draw: int = 0
+    """Passes with another number draw other random numbers."""
 
     def rows(self, description: str, split: Split, edit: Edit = in_turn(), multiple_of: int = 1) -> Tensor:  # noqa: B008
         """What the split's scorer keeps of each sample."""
         copied = light_copy(self.model)
         edit(copied)
-        return torch.cat(list(self._run(description, copied, split, multiple_of)))
+        return torch.cat(list(self.run(description, copied, split, multiple_of)))
 
     def estimate(self, description: str, split: Split, *, per_call: bool = False) -> Estimate:
         """Estimates every layer's statistics in one pass, in eval mode.
@@ -89,20 +91,21 @@ class Passes:
 
         rows = []
         with copied.register_forward_pre_hook(lambda *_: calls.clear()), watching_inputs(norms, observe):
-            for each in self._run(description, copied, split):
+            for each in self.run(description, copied, split):
                 rows.append(each)
                 calls.clear()  # A user's `forward` may never call the model itself.
         estimate.rows = torch.cat(rows) if split.scorer else None
         return estimate
 
-    def _run(
+    def run(
         self, description: str, copied: nn.Module, split: Split, multiple_of: int = 1
     ) -> Iterator[Tensor]:
         """Each pass draws the same random numbers, so that two differ only by their edits."""
-        with private_randomness(device_of(self.model)):
+        with private_randomness(device_of(self.model), self.draw):
             for batch, samples in self.progress(split.chunks(multiple_of), description, len(split)):
                 output = self.forward(copied, batch)
                 rows = split.scorer.rows(output, batch) if split.scorer else torch.empty(0)
+                del output  # A language model's logits may outweigh its weights.
                 yield (rows[:samples] if split.can_regroup else rows).cpu()
 
 

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normlab.diagnosis.measurements import Trial
 from normlab.metrics import Metric
 
 Forward = Callable[[nn.Module, Any], Any]
 """From a model and a batch to the output."""
 
+_OUTPUT_KEYS = ("logits", "out", "output", "predictions", "prediction")
 _FEW = 4
 _WINDOW_SIZES = (16, 64)
 _FEWEST_WINDOWS = 16
@@ -31,6 +33,13 @@ class Scorer:
     """Whether the samples of a batch share one value, and so count as one."""
     against_train_mode: bool = False
     """Whether `total` wants each row followed by the row that train mode gives."""
+    labels: float = 1
+    """How many a sample has, such as one for each token."""
+    baseline: Callable[[Any, Any], Tensor] | None = None
+    """Like `rows`, for a model that has learnt nothing."""
+    baseline_trial: Trial = "baseline"
+    ranking: "Scorer | None" = None
+    """Scores the same rows without a threshold, where a class is rare."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,10 @@ class Split:
     scorer: Scorer | None
     can_regroup: bool = True
     """If not, `take` is only ever given one of the parts."""
+    as_loaded: Sequence[Tensor] = ()
+    """The rows of each batch that the user's loader gives, where the parts are others."""
+    first_batch: "Split | None" = None
+    """Where batches differ in shape, the samples of one can still be regrouped."""
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
@@ -49,6 +62,17 @@ class Split:
     @property
     def rows(self) -> Tensor:
         return torch.cat(list(self.parts))
+
+    @property
+    def for_probing(self) -> "Split":
+        return self.first_batch or self
+
+    def in_batches_of(self, size: int) -> "Split":
+        return replace(self, parts=self.rows.split(size)) if self.can_regroup else self
+
+    def in_own_order(self, values: Tensor, other: "Split") -> Tensor:
+        """Of values for the same samples, in the order in which `other` visits them."""
+        return values[other.rows.argsort()][self.rows.argsort().argsort()]
 
     def chunks(self, multiple_of: int = 1) -> Iterator[tuple[Any, int]]:
         """Each batch, and how many of its samples count. The others fill it up to the multiple."""
@@ -120,3 +144,27 @@ def leaves(nested: Any) -> Iterator[Any]:
 
 def tensors_in(nested: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(nested) if isinstance(leaf, Tensor)]
+
+
+def predictions_of(output: Any) -> Tensor | None:
+    if isinstance(output, Mapping):
+        output = next((output[key] for key in _OUTPUT_KEYS if key in output), None)
+    elif isinstance(output, tuple | list) and output:
+        output = output[0]  # The others are auxiliary heads, features or hidden states.
+    return output if isinstance(output, Tensor) else None
+
+
+def main_tensor(output: Any) -> Tensor | None:
+    """The predictions, or else the first tensor."""
+    predictions = predictions_of(output)
+    return next(iter(tensors_in(output)), None) if predictions is None else predictions
+
+
+def main_input(batch: Any) -> Tensor | None:
+    """The first tensor that is no mask."""
+    inputs = batch[0] if isinstance(batch, tuple | list) else batch
+    if isinstance(inputs, Mapping):
+        inputs = [
+            value for key, value in inputs.items() if "mask" not in str(key) and "label" not in str(key)
+        ]
+    return next(iter(tensors_in(inputs)), None)

@@ -49,6 +49,10 @@ class Survey:
         return [norm for norm in self.norms if norm.has_running_statistics]
 
     @property
+    def has_statistics(self) -> bool:
+        return bool(self.stateful or self.stateless)
+
+    @property
     def learning(self) -> list[Norm]:
         """Those whose statistics can be estimated afresh."""
         kept = (norm for norm in self.norms if norm.has_running_statistics or norm.name in self.stateless)
@@ -63,13 +67,15 @@ def survey(model: nn.Module, forward: Forward, split: Split) -> Survey:
         return forward(copied, split.take(rows))
 
     with private_randomness(device_of(model)):
-        output = _follow_calls(model, copied, run, len(rows), found)
-        is_random = _differ(output, run())
+        _follow_calls(model, copied, run, len(rows), found)
+    with private_randomness(device_of(model)):
+        output = run()  # Without hooks, which make PyTorch's transformers take another path.
+        is_random = differ(output, run())
     with private_randomness(device_of(model)):
         if is_random and (source := _first_to_differ(copied, run, run, slice(None))) is not None:
             found.randomness = Instability(module=source)
             with WithoutDropout():
-                found.is_dropout_to_blame = not _differ(run(), run())
+                found.is_dropout_to_blame = not differ(run(), run())
 
     def with_same_draws(rows: Tensor) -> Any:
         with private_randomness(device_of(model)):
@@ -80,7 +86,7 @@ def survey(model: nn.Module, forward: Forward, split: Split) -> Survey:
         found.batch_dependence = Instability(
             module=found.stateless[0], places=found.stateless, stays_in_train_mode=first.training
         )
-    elif others and _differ(output, with_same_draws(others[0]), slice(1), len(rows)):
+    elif others and differ(output, with_same_draws(others[0]), slice(1), len(rows)):
         runs = (partial(with_same_draws, each) for each in (rows, others[0]))
         source = _first_to_differ(copied, next(runs), next(runs), slice(1))
         found.batch_dependence = None if source is None else Instability(module=source)
@@ -101,7 +107,7 @@ def _frozen_layers(model: nn.Module) -> set[str]:
 
 def _follow_calls(
     model: nn.Module, copied: nn.Module, run: Callable[[], Any], samples: int, found: Survey
-) -> Any:
+) -> None:
     own, calls, dropouts = {norm.name: norm for norm in find_norms(model)}, Counter[str](), list[str]()
 
     def observe(norm: Norm, x: Tensor) -> None:
@@ -125,7 +131,7 @@ def _follow_calls(
         for name, module in copied.named_modules():
             if isinstance(module, _DropoutNd) and module.p:
                 hooks.enter_context(module.register_forward_hook(partial(note_dropout, name)))
-        return run()
+        run()
 
 
 class _Call(NamedTuple):
@@ -139,7 +145,7 @@ def _first_to_differ(
 ) -> str | None:
     """The innermost module that gave these rows another output for the same input."""
     for a, b in zip(_trace(model, one, rows), _trace(model, other, rows), strict=False):
-        if a.module == b.module and not _differ(a.inputs, b.inputs) and _differ(a.outputs, b.outputs):
+        if a.module == b.module and not differ(a.inputs, b.inputs) and differ(a.outputs, b.outputs):
             return a.module
     return None
 
@@ -168,7 +174,7 @@ def _trace(model: nn.Module, run: Callable[[], Any], rows: slice) -> list[_Call]
     return returned
 
 
-def _differ(one: Any, other: Any, rows: slice = slice(None), samples: int | None = None) -> bool:
+def differ(one: Any, other: Any, rows: slice = slice(None), samples: int | None = None) -> bool:
     """With `samples`, only the tensors that have a row for each are compared."""
     pairs: Sequence[tuple[Tensor, Tensor]] = list(zip(tensors_in(one), tensors_in(other), strict=False))
     if samples is not None:

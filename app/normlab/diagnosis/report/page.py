@@ -3,15 +3,12 @@
 import math
 from dataclasses import dataclass
 from importlib import resources
-from typing import TYPE_CHECKING
 
 import jinja2
 
 from normlab.diagnosis import signals
-from normlab.diagnosis.measurements import LayerMeasurements
-
-if TYPE_CHECKING:
-    from normlab.diagnosis.report.report import Report
+from normlab.diagnosis.findings import Diagnosis
+from normlab.diagnosis.measurements import LayerMeasurements, Measurements
 
 _MOST_LAYERS = 12
 _MOST_DOTS = 512
@@ -38,16 +35,16 @@ class LayerRow:
     is_broken: bool
 
 
-def render(report: "Report", *, whole_page: bool) -> str:
-    measured = report.measurements
+def render(diagnosis: Diagnosis, measured: Measurements, repair: str | None, *, whole_page: bool) -> str:
     learning = [layer for layer in measured.layers if not layer.frozen]
     worst = sorted(learning, key=_level, reverse=True)[:_MOST_LAYERS]
-    blamed = (layer for finding in report.findings for layer in learning if layer.layer == finding.layer)
+    blamed = (layer for finding in diagnosis.findings for layer in learning if layer.layer == finding.layer)
     shown = next(blamed, worst[0] if worst else None)
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return environment.from_string(template).render(
-        report=report,
+        diagnosis=diagnosis,
+        repair=repair,
         whole_page=whole_page,
         layers=[_row(layer) for layer in learning if layer in worst],
         layer_count=len(learning),

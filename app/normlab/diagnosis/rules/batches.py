@@ -1,12 +1,13 @@
-"""Batches whose statistics do not stand for the data: they are too small, not drawn at random, or padded."""
+"""Batches whose statistics do not stand for the data: they are too small, or not drawn at random."""
 
 import math
+from statistics import median_high
 
 from normlab.diagnosis import signals
 from normlab.diagnosis.costs import NOTABLE, Cost, cost_of
 from normlab.diagnosis.findings import Severity
-from normlab.diagnosis.measurements import Measurements
-from normlab.diagnosis.rules.remedies import Cause, Remedy
+from normlab.diagnosis.measurements import Code, LayerMeasurements, Measurements
+from normlab.diagnosis.rules.remedies import STATISTICS, Cause, Remedy
 
 DISPERSION_ALARM = 3.0
 _FAILED_TO_LEARN = 0.6
@@ -19,8 +20,12 @@ _COST_OF_NOTE = 0.03
 TINY_BATCH = 4
 _TINY_BATCH_JITTER = 0.15
 
-_PADDING_MEAN_ALARM = 0.25
-_PADDING_VARIANCE_ALARM = 0.3
+_ECHOES: frozenset[Code] = STATISTICS | {
+    "batch_too_small",
+    "dead_channels",
+    "degenerate_norm",
+    "did_not_learn",
+}
 
 
 def batches_not_shuffled(measured: Measurements) -> Cause | None:
@@ -44,6 +49,7 @@ def batches_not_shuffled(measured: Measurements) -> Cause | None:
         order.model_dump(),
         [Remedy("shuffle")],
         cure="one_kind" if is_curable else "precise",
+        echoes=_ECHOES,
     )
 
 
@@ -79,7 +85,7 @@ def _outcome_of_order(measured: Measurements) -> tuple[Severity, str, bool]:
 def relies_on_own_statistics(measured: Measurements) -> Cause | None:
     """Trained on one sample at a time, a batch norm has been an instance norm."""
     cost = cost_of(measured, "precise", "per_sample")
-    tiny = [layer for layer in measured.layers if (layer.batch_size or math.inf) <= TINY_BATCH]
+    tiny = [layer for layer in _batch_norms(measured) if (layer.batch_size or math.inf) <= TINY_BATCH]
     if not (tiny and cost and cost.exceeds(NOTABLE)):
         return None
     # Each sample's own statistics hide a shift of the validation data too.
@@ -97,14 +103,15 @@ def relies_on_own_statistics(measured: Measurements) -> Cause | None:
         {"batch_size": layer.batch_size or 0, "jitter": signals.batch_jitter(layer), **whole.evidence},
         [Remedy("normalize_each_sample", tiny)],
         cure="per_sample",
+        echoes=_ECHOES,
     )
 
 
 def batch_too_small(measured: Measurements) -> Cause | None:
     cost = cost_of(measured, "batch", "precise")
-    if cost is None or not measured.layers:
+    if cost is None or not (layers := _batch_norms(measured)):
         return None
-    layer = max(measured.layers, key=signals.batch_jitter)
+    layer = max(layers, key=signals.batch_jitter)
     jitter = signals.batch_jitter(layer)
     if layer.batch_size is None:
         return None
@@ -112,10 +119,17 @@ def batch_too_small(measured: Measurements) -> Cause | None:
     if not (tiny or jitter > _JITTER_OF_NOTE):
         return None
     is_costly = cost.exceeds(_COST_OF_NOTE)
-    # A hard task is not fitted either, and a batch of one brings no luck.
-    is_hampered = not signals.fits_training_data(measured) and (measured.was_watched or is_costly)
-    is_grave = jitter > _GRAVE_JITTER and (measured.was_watched or layer.batch_size > 1)
-    matters = is_grave or (jitter > _JITTER_ALARM and is_costly) or (tiny and is_hampered)
+    # A hard task is not fitted either, so this counts only for a run whose training was seen.
+    is_hampered = measured.was_watched and not signals.fits_training_data(measured)
+    # A batch of one brings no luck, and the few positions at the bottom of a U-Net have a way around them.
+    typical = jitter if measured.was_watched else median_high(map(signals.batch_jitter, layers))
+    is_grave = typical > _GRAVE_JITTER and (measured.was_watched or layer.batch_size > 1)
+    matters = is_grave or (typical > _JITTER_ALARM and is_costly) or (tiny and is_hampered)
+    harm = (
+        "Such noise goes into the weights, where recalibrating does not undo it."
+        if is_grave
+        else "Only training with larger batches shows whether that harmed the weights."
+    )
     return Cause(
         "batch_too_small",
         ("error" if is_grave else "warning") if matters else "info",
@@ -123,8 +137,7 @@ def batch_too_small(measured: Measurements) -> Cause | None:
         f"Layer {layer.layer} takes its statistics from batches of only {layer.batch_size}. Their mean "
         f"is typically {jitter:.2f} standard deviations from the true one, so what the network sees of "
         f"a sample depends on the luck of its batch. The model scores {measured.show('batch')} in such "
-        f"batches, as it was trained, and {measured.show('precise')} with the true statistics. The noise "
-        "has gone into the weights, so recalibrating does not undo it.",
+        f"batches, as it was trained, and {measured.show('precise')} with the true statistics. {harm}",
         {
             "batch_size": layer.batch_size,
             "values_per_channel": layer.batch_size * layer.positions,
@@ -133,23 +146,12 @@ def batch_too_small(measured: Measurements) -> Cause | None:
         },
         [Remedy("enlarge_batches", measured.layers)],
         cure="precise",
+        echoes=_ECHOES,
     )
 
 
-def padding_in_statistics(measured: Measurements) -> Cause | None:
-    padding = measured.padding
-    if padding is None:
-        return None
-    is_far = padding.mean_gap > _PADDING_MEAN_ALARM or padding.variance_gap > _PADDING_VARIANCE_ALARM
-    return Cause(
-        "padding_in_statistics",
-        "warning" if is_far else "info",
-        padding.layer,
-        f"{padding.share:.0%} of the positions in the training batches are padding, and layer "
-        f"{padding.layer} counts them in its statistics. They move its mean by {padding.mean_gap:.2f} "
-        f"standard deviations and its variance by a factor of {math.exp(padding.variance_gap):,.1f}, by "
-        "more or less from batch to batch. The network was trained around that, so only training again "
-        "shows what it cost.",
-        padding.model_dump(exclude={"layer"}),
-        [Remedy("mask_padding")],
-    )
+def _batch_norms(measured: Measurements) -> list[LayerMeasurements]:
+    return [layer for layer in measured.layers if not layer.is_instance_norm]
+
+
+RULES = [batches_not_shuffled, relies_on_own_statistics, batch_too_small]

@@ -5,7 +5,7 @@ from statistics import median
 from normlab.diagnosis import signals
 from normlab.diagnosis.costs import NOTABLE, cost_of
 from normlab.diagnosis.measurements import LayerMeasurements, Measurements
-from normlab.diagnosis.rules.remedies import Cause, Remedy, is_hasty
+from normlab.diagnosis.rules.remedies import STATISTICS, Cause, Remedy, is_hasty
 
 _COLLAPSE_RATIO = 30.0
 _COLLAPSED_SHARE_ALARM = 0.5
@@ -45,6 +45,7 @@ def variance_collapse(measured: Measurements) -> Cause | None:
         evidence,
         [_restore_variance(layer, measured)],
         cure="precise",
+        echoes={"dead_channels", "degenerate_norm", "did_not_learn", *STATISTICS},
     )
 
 
@@ -87,9 +88,13 @@ def dead_channels(measured: Measurements) -> Cause | None:
         {"dead_share": share, **counts},
         [Remedy("revive_channels", [layer for layer, _ in alarmed if matters])],
         cure="precise",
+        echoes={"degenerate_norm", "did_not_learn", *STATISTICS},
     )
 
 
 def _dead_share(layer: LayerMeasurements) -> float:
     dead = {channel for find, _ in _WAYS_TO_DIE.values() for channel in find(layer)}
     return len(dead) / len(layer.true_var)
+
+
+RULES = [variance_collapse, dead_channels]

@@ -1,7 +1,7 @@
 """What the rules conclude: a cause, and remedies that name neither a spec's fields nor a user's code."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Literal
@@ -28,11 +28,12 @@ Action = Literal[
     "unshare_layer",
     "obey_eval_mode",
     "keep_statistics",
-    "mask_padding",
     "help_it_learn",
 ]
 
+STATISTICS: frozenset[Code] = frozenset({"stale_statistics", "noisy_statistics"})
 HIGHEST_MOMENTUM = 0.5
+_MOST_NAMES = 4
 _BATCH_MOMENTUM = 0.1
 _ONLINE_MOMENTUM = 0.01
 _KERAS_LIKE = 0.9
@@ -49,18 +50,6 @@ class Remedy:
 
 
 @dataclass(frozen=True)
-class Cause:
-    code: Code
-    severity: Severity
-    layer: str | None
-    explanation: str
-    evidence: dict[str, float]
-    remedies: Sequence[Remedy]
-    cure: Trial | None = None
-    """The trial that undid it without training, if there was one."""
-
-
-@dataclass(frozen=True)
 class Advice:
     """A remedy in the terms of whoever trained the model."""
 
@@ -68,9 +57,43 @@ class Advice:
     fix: Patch = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Cause:
+    code: Code
+    severity: Severity
+    layer: str | None
+    explanation: str
+    evidence: dict[str, float]
+    remedies: Sequence[Remedy | Advice]
+    """A `Remedy` is worded apart for a spec and for a user's code, and an `Advice` suits both."""
+    cure: Trial | None = None
+    """The trial that undid it without training, if there was one."""
+    echoes: Set[Code] = frozenset()
+    """The later findings that merely follow from it."""
+
+
+def listed(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - _MOST_NAMES} more" if len(distinct) > _MOST_NAMES else ""
+    return ", ".join(distinct[:_MOST_NAMES]) + more
+
+
+def layers_named(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    return f"layers {listed(distinct)}" if distinct[1:] else named(distinct[0])
+
+
+def named(module: str) -> str:
+    return f"layer {module}" if module else "the model's own forward method"
+
+
 def is_hasty(layer: LayerMeasurements) -> bool:
     """Whether the latest update outweighs all earlier ones."""
     return layer.averaging.momentum > HIGHEST_MOMENTUM
+
+
+def has_high_momentum(layer: LayerMeasurements) -> bool:
+    return layer.averaging.momentum > _usual_momentum(layer)
 
 
 def looks_like_keras(layer: LayerMeasurements) -> bool:

@@ -7,7 +7,7 @@ from normlab.diagnosis import signals
 from normlab.diagnosis.costs import NOTABLE, Cost, cost_of
 from normlab.diagnosis.findings import Code
 from normlab.diagnosis.measurements import LayerMeasurements, Measurements
-from normlab.diagnosis.rules.remedies import HIGHEST_MOMENTUM, Cause, Remedy, is_hasty
+from normlab.diagnosis.rules.remedies import HIGHEST_MOMENTUM, Cause, Remedy, has_high_momentum, is_hasty
 from normlab.text import counted
 
 _INITIAL_SHARE_ALARM = 0.5
@@ -27,7 +27,7 @@ _SHORT_BATCH = 8
 class _Reason(NamedTuple):
     code: Code
     explanation: str
-    remedy: Remedy
+    remedy: Remedy | None
 
 
 def wrong_running_statistics(measured: Measurements) -> Cause | None:
@@ -61,7 +61,7 @@ def wrong_running_statistics(measured: Measurements) -> Cause | None:
             "updates": layer.averaging.updates,
             **cost.evidence,
         },
-        [reason.remedy, *([Remedy("recalibrate")] if cost.gain > 0 else [])],
+        list(filter(None, [reason.remedy, Remedy("recalibrate") if cost.gain > 0 else None])),
         cure="precise",
     )
 
@@ -83,7 +83,7 @@ def _hampered_by_dropout(measured: Measurements, layers: list[LayerMeasurements]
         f"{measured.show('train')}, so the noise has probably hampered its weights too. Only training "
         "again shows by how much.",
         {"variance_gap": signals.running_gap(layer).variance, **cost.evidence},
-        [reason.remedy],
+        [Remedy("remove_dropout", [layer for layer in layers if layer.dropouts])],
         cure="precise",
     )
 
@@ -117,7 +117,7 @@ def _whereabouts(cost: Cost) -> str:
             f" The loss is spread over the network: the {len(measured.culprits)} worst layers explain little."
         )
     which = f"layer {names} alone" if len(measured.culprits) == 1 else f"just the layers {names}"
-    return f" Mending {which}, of {len(measured.layers)}, wins back {min(share, 1):.0%} of that."
+    return f" Recalibrating {which}, of {len(measured.layers)}, wins back {min(share, 1):.0%} of that."
 
 
 def _reason(measured: Measurements, layers: list[LayerMeasurements]) -> _Reason:
@@ -163,7 +163,8 @@ def _short_memory(layers: list[LayerMeasurements]) -> _Reason:
         "noisy_statistics",
         f"With momentum {layers[0].averaging.momentum:g} they remember only about the last "
         f"{signals.samples_remembered(layers[0]):,.0f} samples, and take on what was unusual about those.",
-        Remedy("lower_momentum", layers),
+        # Below the usual momentum, statistics would lag behind the weights instead.
+        Remedy("lower_momentum", layers) if has_high_momentum(layers[0]) else None,
     )
 
 
@@ -194,3 +195,6 @@ def _lagging(measured: Measurements, layers: list[LayerMeasurements]) -> _Reason
         "network that this one was averaged or copied from, or weights that were still moving fast."
     )
     return _Reason("stale_statistics", explanation, Remedy("catch_up", layers))
+
+
+RULES = [wrong_running_statistics]

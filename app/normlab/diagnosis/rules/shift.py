@@ -55,6 +55,7 @@ def validation_shift(measured: Measurements) -> Cause | None:
             **cost.evidence,
         },
         [Remedy("match_splits")],
+        echoes={"did_not_learn"},
     )
 
 
@@ -72,7 +73,7 @@ def _outcome(cost: Cost) -> str:
     )
     if cost.exceeds(NOTABLE):
         return f"Train mode hides this, since each batch is normalized by itself. {scores}"
-    return f"{scores} So other statistics would not mend it."
+    return f"{scores} So other statistics would not fix it."
 
 
 def _alarm_level(layer: LayerMeasurements, samples: float) -> float:
@@ -87,3 +88,6 @@ def _alarm_level(layer: LayerMeasurements, samples: float) -> float:
 def _times_chance(layer: LayerMeasurements, samples: float) -> float:
     pairs = zip(signals.validation_gap(layer), signals.chance_gap(layer, samples), strict=True)
     return max(gap / max(chance, 1e-3) for gap, chance in pairs)
+
+
+RULES = [validation_shift]

@@ -1,8 +1,8 @@
 """Models whose eval mode is built wrongly: it is random, it reads the batch, or one norm serves twice."""
 
 from normlab.diagnosis.costs import GRAVE, NOTABLE, Cost, cost_of
-from normlab.diagnosis.measurements import Instability, Measurements
-from normlab.diagnosis.rules.remedies import Cause, Remedy
+from normlab.diagnosis.measurements import Measurements
+from normlab.diagnosis.rules.remedies import STATISTICS, Cause, Remedy, named
 
 _CALL_GAP_OF_NOTE = 0.3
 
@@ -16,8 +16,8 @@ def random_in_eval(measured: Measurements) -> Cause | None:
         "random_in_eval",
         cost.severity if cost else "warning",
         randomness.module,
-        f"In eval mode the same input gives another output each time, because {_named(randomness)} still "
-        f"{source}.{' ' + cost.sentence('without that dropout') if cost else ''}",
+        f"In eval mode the same input gives another output each time, because {named(randomness.module)} "
+        f"still {source}. {cost.sentence('without that dropout') if cost else ''}",
         cost.evidence if cost else {},
         [Remedy("obey_eval_mode")],
     )
@@ -30,19 +30,24 @@ def batch_dependent(measured: Measurements) -> Cause | None:
         reason = "stays in train mode after eval()"
     else:
         reason = "keeps no running statistics" if dependence.places else "mixes the samples of a batch"
-    cost = cost_of(measured, "alone", "running")
-    outcome = f" {cost.sentence('in shuffled batches', 'on one sample at a time')}" if cost else ""
-    if cost and "precise" in measured.scores:
+    cost, outcome = cost_of(measured, "running", "shuffled"), ""
+    alone = cost_of(measured, "alone", "running")
+    if cost and (alone is None or cost.exceeds(NOTABLE)):
+        outcome = f" {cost.sentence('in shuffled batches as large as in training', 'on the given loader')}"
+    elif cost := alone:
+        outcome = f" {cost.sentence('in batches', 'on one sample at a time')}"
+    if dependence.places and "precise" in measured.scores:
         outcome += f" With fixed statistics it scores {measured.show('precise')}, in batches of any size."
     return Cause(
         "batch_dependent",
         "error" if cost and cost.exceeds(GRAVE) else "warning",
         dependence.module,
         "In eval mode a sample's output depends on the other samples in its batch, because "
-        f"{_named(dependence)} {reason}.{outcome}",
+        f"{named(dependence.module)} {reason}.{outcome}",
         cost.evidence if cost else {},
         [Remedy("keep_statistics")],
         cure="precise" if dependence.places else None,
+        echoes=STATISTICS,
     )
 
 
@@ -65,8 +70,8 @@ def shared_layer(measured: Measurements) -> Cause | None:
         {"calls": layer.calls, "call_gap": layer.call_gap, **cost.evidence},
         [Remedy("unshare_layer", [layer])],
         cure="per_call",
+        echoes={"variance_collapse", "batch_too_small", "did_not_learn", *STATISTICS},
     )
 
 
-def _named(instability: Instability) -> str:
-    return f"layer {instability.module}" if instability.module else "the model's own forward method"
+RULES = [random_in_eval, batch_dependent, shared_layer]

@@ -3,13 +3,13 @@
 import math
 
 from normlab.diagnosis import signals
-from normlab.diagnosis.costs import cost_of
-from normlab.diagnosis.measurements import Divergence, Measurements
+from normlab.diagnosis.costs import GRAVE, Cost, cost_of
+from normlab.diagnosis.measurements import CURES, Divergence, Measurements, Trial
 from normlab.diagnosis.rules.channels import variance_collapse
-from normlab.diagnosis.rules.remedies import Cause, Remedy
+from normlab.diagnosis.rules.remedies import STATISTICS, Cause, Remedy
 
 _NO_FIT, _SOME_FIT = 0.99, 0.8
-_CLEAR_LEAD = 0.25
+_SLIGHT_LEAD, _CLEAR_LEAD = 0.005, 0.25
 
 
 def diverged(measured: Measurements) -> Cause | None:
@@ -17,7 +17,7 @@ def diverged(measured: Measurements) -> Cause | None:
     if divergence is None:
         return None
     if (collapse := variance_collapse(measured)) is not None:
-        reason, remedies = "It follows from the collapsed variance: mend that first.", collapse.remedies
+        reason, remedies = "It follows from the collapsed variance: fix that first.", collapse.remedies
     elif divergence.step == 1:
         reason = (
             "No weight had been updated yet, so look for huge values in the data or the layers' settings."
@@ -62,35 +62,54 @@ def statistics_not_finite(measured: Measurements) -> Cause | None:
         {"broken_channels": signals.broken_channels(layer), "broken_layers": len(broken), **cost.evidence},
         [Remedy("recalibrate"), Remedy("guard_against_overflow")],
         cure="precise",
+        echoes={"variance_collapse", *STATISTICS},
     )
 
 
-def did_not_learn(measured: Measurements) -> Cause | None:
-    lead = cost_of(measured, "baseline", "running")
-    if lead is None or math.isnan(measured.scores["baseline"].value):
-        return None
-    loss_ratio = measured.loss_ratio or 0
+def is_no_better_than_a_constant(measured: Measurements) -> bool:
+    """In eval mode, and with every fault undone that a trial could undo."""
+    baseline: Trial = "baseline" if "baseline" in measured.scores else "mismatched"
+    if "running" not in measured.scores or baseline not in measured.scores:
+        return False
+    if math.isnan(measured.scores[baseline].value):
+        return False
+    undone: list[Trial] = ["train_mode", "switched", "shuffled", "without_dropout", "float32", *CURES]
+    if any(Cost(measured, baseline, trial).exceeds(GRAVE) for trial in undone if trial in measured.scores):
+        return False
+    lead = Cost(measured, baseline, "running")
+    if measured.loss_ratio is None:  # Few samples cannot tell a good model from a useless one.
+        return not lead.exceeds(_SLIGHT_LEAD) and not lead.may_reach(GRAVE if lead.gain > 0 else _CLEAR_LEAD)
     # Random weights can score above the baseline by luck, but they do not lower the loss.
-    is_luck = loss_ratio > _NO_FIT and not lead.exceeds(_CLEAR_LEAD)
-    if lead.gain > 0 and not is_luck:
+    return lead.gain <= 0 or (measured.loss_ratio > _NO_FIT and not lead.exceeds(_CLEAR_LEAD))
+
+
+def did_not_learn(measured: Measurements) -> Cause | None:
+    if not is_no_better_than_a_constant(measured):
         return None
-    if loss_ratio < _SOME_FIT:
+    trial: Trial = "baseline" if "baseline" in measured.scores else "mismatched"
+    instead = (
+        "always giving the same answer" if trial == "baseline" else "giving each sample another's output"
+    )
+    evidence = {"score": measured.scores["running"].value, "baseline": measured.scores[trial].value}
+    if measured.loss_ratio is None:
+        reason = "Train mode does no better." if "train_mode" in measured.scores else ""
+    else:
+        evidence["loss_ratio"] = measured.loss_ratio
         reason = (
             "It does fit its training data, so what it learnt there does not carry over: the inputs may say "
             "little about the label, or the samples are too few."
+            if measured.loss_ratio < _SOME_FIT
+            else "On its training data too, its loss is hardly below that of such an answer."
         )
-    else:
-        reason = "On its training data too, its loss is hardly below that of such an answer."
     return Cause(
         "did_not_learn",
         "error",
         None,
-        f"The model's {measured.metric.label} is {measured.show('running')}, and always giving the same "
-        f"answer scores {measured.show('baseline')}. {reason}",
-        {
-            "score": measured.scores["running"].value,
-            "baseline": measured.scores["baseline"].value,
-            "loss_ratio": loss_ratio,
-        },
+        f"The model's {measured.metric.label} is {measured.show('running')}, and {instead} scores "
+        f"{measured.show(trial)}. {reason}",
+        evidence,
         [Remedy("help_it_learn")],
     )
+
+
+RULES = [statistics_not_finite, did_not_learn]

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normlab.diagnosis.measuring.splits import map_leaves
+from normlab.diagnosis.measuring.casting import cast_floats
 
 _LABEL_KEYS = ("labels", "label", "targets", "target", "y")
-_OUTPUT_KEYS = ("logits", "out", "output", "predictions", "prediction")
 FORWARD_EXAMPLE = "forward=lambda model, batch: model(batch[0])"
 
 
@@ -19,14 +18,6 @@ def labels_of(batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return next((batch[key] for key in _LABEL_KEYS if key in batch), None)
     return batch[-1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
-
-
-def predictions_of(output: Any) -> Tensor | None:
-    if isinstance(output, Mapping):
-        output = next((output[key] for key in _OUTPUT_KEYS if key in output), None)
-    elif isinstance(output, tuple | list) and output:
-        output = output[0]  # The others are auxiliary heads, features or hidden states.
-    return output if isinstance(output, Tensor) else None
 
 
 def essentials(model: nn.Module, batch: Any) -> tuple[Any, ...]:
@@ -47,6 +38,9 @@ def inputs_of(model: nn.Module, batch: Any) -> Any:
         return batch
     inputs = {key: value for key, value in batch.items() if key not in _LABEL_KEYS and _holds_tensors(value)}
     parameters = inspect.signature(model.forward).parameters
+    shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
+    if shift and "labels" in batch and "decoder_input_ids" not in inputs:  # Hugging Face's encoder-decoders
+        inputs["decoder_input_ids"] = shift(batch["labels"])
     if named := {key: value for key, value in inputs.items() if key in parameters}:
         return named
     takes_any_name = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
@@ -62,10 +56,7 @@ def inputs_of(model: nn.Module, batch: Any) -> Any:
 def usual_forward(model: nn.Module, batch: Any) -> Any:
     dtype = next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
 
-    def cast(leaf: Any) -> Any:
-        return leaf.to(dtype) if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
-
-    inputs = map_leaves(cast, inputs_of(model, batch))
+    inputs = cast_floats(inputs_of(model, batch), dtype)
     by_name = (
         isinstance(inputs, Mapping) and inputs.keys() & inspect.signature(model.forward).parameters.keys()
     )

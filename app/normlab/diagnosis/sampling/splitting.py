@@ -12,6 +12,7 @@ from normlab.diagnosis.measuring.splits import (
     Regime,
     Split,
     leaves,
+    main_input,
     map_leaves,
     shuffled,
     tensors_in,
@@ -23,11 +24,15 @@ from normlab.diagnosis.sampling.loading import Drawn, size_of, to_device
 
 # Small samples go through in larger chunks, which is quicker and gives sound statistics from the first on.
 _VALUES_IN_A_CHUNK, _LARGEST_CHUNK = 2**17, 512
+_VALUES_FOR_A_TOKEN = 256
 _SMALLEST_WINDOW = 4
 
 
-def regrouped(drawn: Drawn, device: torch.device, *, keep_batch_size: bool) -> Split | None:
-    """The samples in shuffled chunks, if all batches are tensors that differ only in their length."""
+def regrouped(drawn: Drawn, device: torch.device, output: Any, *, keep_batch_size: bool) -> Split | None:
+    """The samples in shuffled chunks, if all batches are tensors that differ only in their length.
+
+    `output` is that of the first batch.
+    """
     template = drawn.batches[0]
     if len({_layout(batch) for batch in drawn.batches}) > 1 or _layout(template) is None:
         return None
@@ -37,9 +42,16 @@ def regrouped(drawn: Drawn, device: torch.device, *, keep_batch_size: bool) -> S
         chosen = (column[rows].to(device) for column in columns)
         return map_leaves(lambda _: next(chosen), template)
 
-    affordable = min(_VALUES_IN_A_CHUNK // max(column[0].numel() for column in columns), _LARGEST_CHUNK)
+    x = main_input(template)
+    width = 1 if x is None or x.is_floating_point() or x.element_size() == 1 else _VALUES_FOR_A_TOKEN
+    values = [each.numel() // size_of(template) for each in tensors_in(output)]
+    values += [column[0].numel() * width for column in columns]
+    affordable = min(_VALUES_IN_A_CHUNK // max(*values, 1), _LARGEST_CHUNK)
     size = size_of(template) if keep_batch_size else max(size_of(template), affordable)
-    return Split(take, shuffled(len(columns[0])).split(size), None)
+    loaded = _batches_within(drawn, len(columns[0]))
+    if len(loaded) > 1 and len(loaded[-1]) == 1 < len(loaded[0]):  # A batch norm refuses a single row.
+        loaded[-2:] = [torch.cat(loaded[-2:])]
+    return Split(take, shuffled(len(columns[0])).split(size), None, as_loaded=loaded)
 
 
 def as_given(drawn: Drawn, device: torch.device) -> Split:
@@ -67,7 +79,7 @@ def rows_are_samples(model: nn.Module, forward: Forward, split: Split) -> bool:
 
 
 def regime_of(drawn: Drawn, split: Split, has_classes: bool) -> Regime:
-    batches = [part[part < len(split)] for part in _rows_of_batches(drawn) if part[0] < len(split)]
+    batches = _batches_within(drawn, len(split))
     batch_size = int(torch.tensor([size_of(batch) for batch in drawn.batches]).mode().values)
     ranks = torch.distributed.get_world_size() if _is_distributed() else 1
     if len(batches) < 2:  # Where an epoch is one batch, the order of its rows means nothing.
@@ -91,6 +103,10 @@ def _classes(batches: Sequence[Any]) -> Tensor | None:
 
 def _is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _batches_within(drawn: Drawn, samples: int) -> list[Tensor]:
+    return [part[part < samples] for part in _rows_of_batches(drawn) if part[0] < samples]
 
 
 def _rows_of_batches(drawn: Drawn) -> list[Tensor]:
