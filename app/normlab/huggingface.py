@@ -77,7 +77,8 @@ def _defaults(args: TrainingArguments, state: TrainerState, model: nn.Module) ->
 
 
 def _shapes_training(field: dataclasses.Field[Any], value: object) -> bool:
-    is_changed = value != field.default and (value or field.default) and not dataclasses.is_dataclass(value)
+    default = None if field.default is dataclasses.MISSING else field.default
+    is_changed = value != default and (value or default) and not dataclasses.is_dataclass(value)
     return field.name in _ALWAYS_STATED or (bool(is_changed) and not _BOOKKEEPING.fullmatch(field.name))
 
 

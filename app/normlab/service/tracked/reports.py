@@ -11,7 +11,6 @@ from sqlalchemy.orm import Session
 from normlab.diagnosis import Finding
 from normlab.errors import Deleted, Invalid, NotFound
 from normlab.events import (
-    ActivationsRecorded,
     Diagnosed,
     Ended,
     Missing,
@@ -25,7 +24,7 @@ from normlab.records import WEIGHTS_FILE, CheckpointRef, Scores
 from normlab.service import ingest
 from normlab.service.context import Service
 from normlab.service.queue import transitions
-from normlab.service.store import activations, discards, logs
+from normlab.service.store import discards, logs
 from normlab.service.store.checkpoints import run_folder
 from normlab.service.store.columns import now
 from normlab.service.store.files import describe_files
@@ -172,8 +171,6 @@ def _record(session: Session, run: Run, tracking: Tracking, event: TrackedEvent)
         case Unfinished():
             if not tracking.has_ended:
                 transitions.await_records(session, run, event.running_until)
-        case ActivationsRecorded():
-            activations.record(session, run.id, event)
         case Missing():
             run.missing = event.reasons
         case Progress():
