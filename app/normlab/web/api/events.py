@@ -47,6 +47,7 @@ class Position(BaseModel):
 
     attempt: Counter = 0
     log_id: Counter = 0
+    rewrites: Counter = 0
     # One for each series: a step's validation scores are stored some time after its loss.
     steps: dict[str, Counter] = Field(default_factory=dict, max_length=100)
 
@@ -79,6 +80,8 @@ class RunFeed:
         run, position, events = describe_run(session, row), self.position, []
 
         position.follow_rewinds(run)
+        if position.rewrites != row.rewrites:  # A point has come late, or has replaced another.
+            position.rewrites, position.steps = row.rewrites, {}
         if series := metrics.read(session, run.id, max_points=MAX_POINTS_PER_EVENT, after=position.steps):
             position.steps |= {name: points.steps[-1] for name, points in series.items()}
             events.append(self._event("metrics", Metrics(series=series)))
@@ -111,6 +114,7 @@ async def follow_run(
     """`metrics` (new points), `log` (a line), `run` (the run, when it changes) and at last `end`.
 
     After a run resumes from an earlier step, the points from there on are sent again.
+    After a point comes late or replaces another, all are.
     """
 
     def read() -> list[ServerSentEvent]:

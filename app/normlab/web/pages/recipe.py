@@ -13,7 +13,7 @@ PRETRAINED = "pretrained:"
 
 _SMALLEST_SIDE_FOR_CONVNET = 8
 _LONGEST_RANGE = 1000
-_THOUSANDS = re.compile(r"\b([0-9]{1,2}),([0-9]{3})\b(?!,[0-9])")
+_THOUSANDS = re.compile(r"\b([0-9]{1,2}),(0[0-9]{2})\b")
 _RANGE = re.compile(r"([0-9]{1,18})(?:-|–|\.\.)([0-9]{1,18})")
 
 
@@ -26,16 +26,18 @@ class Recipe(BaseModel):
     """A preset's type, or `PRETRAINED` and the name of a model."""
     norms: list[str] = []
     batch_sizes: str = "8, 64"
-    seeds: str = "0, 1, 2"
+    seeds: str = "3"
+    """How many, or a list of them."""
     steps: str = "500"
 
     @classmethod
     def suiting(cls, dataset: str, facts: DataFacts, model: str | None) -> Self:
-        fitting = dict.fromkeys(min(size, facts.train_rows) for size in (8, 32 if model else 64))
+        fitting = dict.fromkeys(min(size, facts.train_rows) for size in ([16] if model else [8, 64]))
         recipe = cls(dataset=dataset, norms=list(NORMS[:3]), batch_sizes=", ".join(map(str, fitting)))
         if model is not None:
-            recipe.preset, recipe.norms, recipe.steps = PRETRAINED + model, ["batch_norm"], "100"
-        elif min(facts.features[1:], default=0) >= _SMALLEST_SIDE_FOR_CONVNET:
+            recipe.preset, recipe.norms = PRETRAINED + model, ["batch_norm"]
+            recipe.seeds, recipe.steps = "1", "100"
+        elif has_images(facts):
             recipe.preset = "convnet"
         return recipe
 
@@ -64,10 +66,21 @@ class Recipe(BaseModel):
             "dataset": self.dataset,
             "network": network,
             "training": training | {"optimizer": optimizer},
-            "seeds": list(_numbers(self.seeds)),
+            "seeds": _seeds(self.seeds),
             "sweep": sweep,
         }
         return {key: value for key, value in document.items() if value}
+
+
+def has_images(facts: DataFacts) -> bool:
+    return min(facts.features[1:], default=0) >= _SMALLEST_SIDE_FOR_CONVNET
+
+
+def _seeds(text: str) -> list[int | str]:
+    count = _number(text.strip())
+    if isinstance(count, int) and 0 < count <= _LONGEST_RANGE:
+        return list(range(count))
+    return list(_numbers(text))
 
 
 def _number(text: str) -> int | str:
@@ -75,12 +88,8 @@ def _number(text: str) -> int | str:
 
 
 def _numbers(text: str) -> Iterator[int | str]:
-    """In "32, 1,024" and in "1,024" the last comma groups digits. In "32,128" it parts two numbers."""
-    is_spaced = re.search(r"[\s;]", text.strip())
-    text = _THOUSANDS.sub(
-        lambda found: found[1] + found[2] if is_spaced or found[2][0] == "0" else found[0], text
-    )
-    for word in re.findall(r"[^\s,;]+", text):
+    """A comma parts two numbers, except in "1,024": nobody writes 24 that way."""
+    for word in re.findall(r"[^\s,;]+", _THOUSANDS.sub(r"\1\2", text)):
         if (ends := _RANGE.fullmatch(word)) and 0 <= int(ends[2]) - int(ends[1]) < _LONGEST_RANGE:
             yield from range(int(ends[1]), int(ends[2]) + 1)
         else:

@@ -21,12 +21,16 @@ def logged_series(runs: Iterable[Run]) -> list[str]:
     return sorted(names, key=lambda name: (not _SPLIT.search(name), name))
 
 
+def measure_of(series: str) -> str:
+    return _SPLIT.sub("", series, count=1)
+
+
 def tracked_curves(run: Run, search: str, *, log_loss: bool) -> list[LineChart]:
     """A chart for each measure, with a line for each split. The points come over the event stream."""
     by_measure = defaultdict(list)
     for name in logged_series([run]):
         if search.casefold() in name.casefold():
-            by_measure[_SPLIT.sub("", name, count=1)].append(name)
+            by_measure[measure_of(name)].append(name)
 
     charts = []
     for measure, names in by_measure.items():

@@ -1,6 +1,6 @@
 // Buttons that call the API: <button data-request="POST /api/v1/runs/7/pause">, optionally with
 // data-body (JSON), data-confirm (a question) and data-then (the list to go to afterwards).
-// A form with data-request sends its fields as the body.
+// Several addresses after the method are called in turn. A form with data-request sends its fields as the body.
 
 import { pageOf, requestOnce } from "./api.js";
 import { clearFailure, showFailure } from "./failures.js";
@@ -19,10 +19,11 @@ function confirmed(button) {
 }
 
 async function perform({ request: line, body, then }) {
-  const [method, address] = line.split(" ");
+  const [method, ...addresses] = line.split(" ");
   const release = then ? await holdRefreshes() : null;
   try {
-    const answer = await requestOnce(method, address, body);
+    let answer;
+    for (const address of addresses) answer = await requestOnce(method, address, body);
     if (then) return location.assign(asLastSeen(then));
     if (answer.status === 201) return location.assign(pageOf(await answer.json()));
   } catch (error) {

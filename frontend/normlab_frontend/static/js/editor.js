@@ -104,11 +104,18 @@ function noteEdit() {
   afterTyping(checkSpec);
 }
 
-form.addEventListener("input", () => afterTyping(writeSpec));
+form.addEventListener("input", ({ target }) => {
+  // Every other network needs images.
+  if (target.name === "dataset" && !target.selectedOptions[0].matches("[data-images]")) form.elements.preset.value = "mlp";
+  afterTyping(writeSpec);
+});
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  replacedText = editor.value;
-  lockForm(false);
+  if (fields.disabled) {
+    // Otherwise it was Enter in a field, and the spec is the form's already.
+    replacedText = editor.value;
+    lockForm(false);
+  }
   writeSpec();
 });
 

@@ -1,13 +1,14 @@
 // The dialog that edits the name, tags and notes of a run or an experiment.
 
 import { request } from "./api.js";
-import { showFailure } from "./failures.js";
+import { clearFailure, showFailure } from "./failures.js";
 import { refresh } from "./refresh.js";
 
 document.addEventListener("click", ({ target }) => {
   if (target.matches("[data-closes]")) target.closest("dialog").close();
   if (!target.matches("[data-opens]")) return;
   const dialog = document.getElementById(target.dataset.opens);
+  dialog.querySelectorAll("output").forEach((output) => clearFailure(output));
   dialog.querySelector("form").reset();
   dialog.showModal();
 });

@@ -1,6 +1,7 @@
 // The runs that are ticked for a comparison. They stay ticked from page to page, and under any filter.
 // The boxes arrive disabled, since a tick before this script has run would be lost.
 
+import { getJson } from "./api.js";
 import { root } from "./root.js";
 import { recall, remember } from "./session.js";
 
@@ -45,6 +46,21 @@ document.addEventListener("click", ({ target }) => {
   if (target.matches("[data-compares]")) location.assign(`${root}/compare?run=${recall(NAME).join("&run=")}`);
 });
 
-document.addEventListener("refreshed", showSelection);
-addEventListener("pageshow", showSelection);
+// A ticked run that is not in this list may have been deleted, here or anywhere else.
+async function dropDeleted() {
+  const listed = boxes().map((box) => box.dataset.run);
+  const unlisted = (recall(NAME) ?? []).filter((id) => !listed.includes(id));
+  if (!unlisted.length || !document.querySelector("#selection")) return;
+  // If the service is away, the next refresh asks again.
+  const deleted = await getJson(`${root}/compare/deleted?run=${unlisted.join("&run=")}`).catch(() => []);
+  select(recall(NAME).filter((id) => !deleted.includes(+id)));
+}
+
+function update() {
+  showSelection();
+  dropDeleted();
+}
+
+document.addEventListener("refreshed", update);
+addEventListener("pageshow", update);
 showSelection();

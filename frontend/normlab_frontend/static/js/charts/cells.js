@@ -4,12 +4,16 @@ import { html, svg } from "../elements.js";
 import { canPlace, endsFor, Scale, show } from "./scale.js";
 
 const SHADES = 256;
+const THINNEST = 2;
+const NO_CELL = -1;
 const BAR = { gap: 8, width: 8, labels: 30 };
 
 export class Cells {
   x = { title: "step", whole: true, tight: true };
   y = { title: "channel", whole: true, tight: true };
   aside = BAR.gap + BAR.width + BAR.labels;
+
+  #shown;
 
   constructor({ steps, columns, signed }) {
     Object.assign(this, { steps, columns, signed });
@@ -41,37 +45,66 @@ export class Cells {
   }
 
   read(pointer, frame) {
-    const step = frame.x.valueAt(pointer.x);
-    const column = this.edges.findLastIndex((edge) => edge <= step);
-    const channel = Math.round(frame.y.valueAt(pointer.y));
-    const value = this.columns[column]?.[channel];
-    if (value === undefined) return null;
+    const { width, cells } = this.#shown;
+    const [x, y] = [Math.floor(pointer.x - frame.left), Math.floor(pointer.y - frame.top)];
+    const cell = x >= 0 && x < width ? (cells[y * width + x] ?? NO_CELL) : NO_CELL;
+    if (cell === NO_CELL) return null;
+    const { column, channel, value } = this.#cell(cell);
     return { heading: `step ${show(this.steps[column], this.x)}`, rows: [{ label: `channel ${channel}`, value: show(value) }] };
   }
 
-  // One pixel for each value, and then each column stretched to its place.
+  #cell(index) {
+    const channels = this.columns[0].length;
+    const [column, channel] = [Math.floor(index / channels), index % channels];
+    return { column, channel, value: this.columns[column][channel] };
+  }
+
+  // The cell that each pixel shows. Of several, it is the one farthest from its step's mean, so that an outlier survives.
+  #choose(frame) {
+    const [width, height] = [frame.width, frame.height].map((size) => Math.max(Math.round(size), 1));
+    const cells = new Int32Array(width * height).fill(NO_CELL);
+    const distances = new Float64Array(width * height).fill(-1);
+    const across = this.steps.map((_, index) => span(frame.x, this.edges[index], this.edges[index + 1], frame.left, width));
+    const down = this.columns[0].map((_, channel) => span(frame.y, channel + 0.5, channel - 0.5, frame.top, height));
+    this.columns.forEach((values, column) => {
+      const finite = values.filter((value) => canPlace(value, {}));
+      const mean = finite.reduce((sum, value) => sum + value, 0) / finite.length;
+      values.forEach((value, channel) => {
+        const distance = canPlace(value, {}) ? Math.abs(value - mean) : Infinity;
+        for (let y = down[channel].start; y < down[channel].end; y++) {
+          for (let pixel = y * width + across[column].start; pixel < y * width + across[column].end; pixel++) {
+            if (distance <= distances[pixel]) continue;
+            distances[pixel] = distance;
+            cells[pixel] = column * values.length + channel;
+          }
+        }
+      });
+    });
+    return { width, height, cells };
+  }
+
   #paint(frame, shades) {
-    const [width, height] = [this.columns.length, this.columns[0].length];
+    const { width, height, cells } = (this.#shown = this.#choose(frame));
     const palette = new Uint32Array(shades.getContext("2d").getImageData(0, 0, 1, SHADES).data.buffer);
     const scale = new Scale({}, this.ends, [SHADES - 1, 0]);
     const image = new ImageData(width, height);
     const pixels = new Uint32Array(image.data.buffer);
-    this.columns.forEach((column, x) =>
-      column.forEach((value, channel) => {
-        if (canPlace(value, {})) pixels[(height - 1 - channel) * width + x] = palette[Math.round(scale.place(value))];
-      }),
-    );
-    const source = html("canvas", { width, height });
-    source.getContext("2d").putImageData(image, 0, 0);
-
-    const canvas = html("canvas", { class: "cells", width: frame.width, height: frame.height });
-    const context = canvas.getContext("2d");
-    const [top, bottom] = [height - 0.5, -0.5].map((channel) => frame.y.place(channel) - frame.top);
-    const edges = this.edges.map((edge) => Math.round(frame.x.place(edge) - frame.left));
-    context.imageSmoothingEnabled = false;
-    for (let x = 0; x < width; x++) context.drawImage(source, x, 0, 1, height, edges[x], top, edges[x + 1] - edges[x], bottom - top);
+    cells.forEach((cell, pixel) => {
+      const value = cell === NO_CELL ? NaN : this.#cell(cell).value;
+      if (canPlace(value, {})) pixels[pixel] = palette[Math.round(scale.place(value))];
+    });
+    const canvas = html("canvas", { class: "cells", width, height });
+    canvas.getContext("2d").putImageData(image, 0, 0);
     return canvas;
   }
+}
+
+// The pixels between two values of an axis: enough to be seen, and none where a zoom has left them out.
+function span(axis, from, to, origin, size) {
+  const [first, last] = [from, to].map((value) => axis.place(value) - origin);
+  if (last < 0 || first > size) return { start: 0, end: 0 };
+  const start = Math.max(Math.min(Math.round(first), size - THINNEST), 0);
+  return { start, end: Math.min(Math.max(Math.round(last), start + THINNEST), size) };
 }
 
 // A column of pixels, with the last colour on top.

@@ -5,6 +5,7 @@ import { canPlace, show } from "./scale.js";
 
 const FEW_POINTS = 12;
 const MOST_READINGS = 12;
+const STRIPE = 10;
 // Of the markers in parts/icons.html.
 const MARKER_CENTRE = [11, 6];
 
@@ -30,7 +31,10 @@ export class Lines {
   }
 
   draw(frame) {
-    return [frame.clipped(this.lines.map((line) => this.#drawLine(line, frame)))];
+    const drawn = this.lines.map((line) => this.#drawLine(line, frame));
+    const paths = drawn.flatMap((group) => group.querySelector(".line") ?? []);
+    for (const equals of Map.groupBy(paths, (path) => path.getAttribute("d")).values()) alternate(equals);
+    return [frame.clipped(drawn)];
   }
 
   // What to tell of the pointer's place: a heading, a row for each line, and where to point.
@@ -84,4 +88,13 @@ export class Lines {
     }
     return svg("g", { class: dots ? "dots" : faint ? "faint" : "", style: `color: var(--${style.colour})` }, ...parts);
   }
+}
+
+// Lines that lie on one another take turns along their length, so that each shows in its own colour.
+function alternate(paths) {
+  if (paths.length < 2) return;
+  paths.forEach(({ style }, index) => {
+    style.strokeDasharray = `${STRIPE} ${STRIPE * (paths.length - 1)}`;
+    style.strokeDashoffset = -STRIPE * index;
+  });
 }
