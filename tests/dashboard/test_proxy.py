@@ -140,7 +140,7 @@ def test_no_page_has_an_address_outside_the_prefix(guarded, https):
             tags = html.unescape(" ".join(re.findall(r"<[^>]*>", answer.text)))
             paths = PATH.findall(tags)
             assert [path for path in paths if not path.startswith("/normlab")] == [], address
-            assert "/normlab/normlab" not in tags, address
+            assert [path for path in paths if path.count("/normlab") > 1] == [], address
             waiting += re.findall(r'href="/normlab(/[^"]*)"', tags)
     assert kinds >= {"/runs/", "/experiments/", "/experiments/new", "/datasets/digits", "/workers", "/docs"}
 
