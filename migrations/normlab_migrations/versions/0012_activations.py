@@ -12,7 +12,7 @@ def upgrade() -> None:
     op.add_column("runs", sa.Column("rewrites", sa.BigInteger(), nullable=False, server_default="0"))
     op.create_table(
         "activation_readings",
-        sa.Column("run_id", sa.BigInteger(), nullable=False),
+        sa.Column("run_id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
         sa.Column("step", sa.BigInteger(), nullable=False),
         sa.Column("record", sa.Text(), nullable=False),
         sa.ForeignKeyConstraint(
