@@ -26,7 +26,7 @@ from torch.nn import functional
 
 from benchmarks.training import resnet
 from normlab import Client
-from normlab.answers import Run
+from normlab.schema.answers import Run
 
 LEAST_ACCURACY = 0.9
 

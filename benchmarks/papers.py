@@ -15,10 +15,10 @@ import numpy as np
 
 from benchmarks.fashion_mnist import DEBIAN_FOLDER, upload, upload_small
 from normlab import Client
-from normlab.answers import Experiment
+from normlab.comparison import SummaryItem
 from normlab.limits import Limits
+from normlab.schema.answers import Experiment
 from normlab.spec import label_point, read_document
-from normlab.summary import SummaryItem
 from tests.dashboard.browser import chart, chromium, watched_page
 from tests.support.live import LiveService
 

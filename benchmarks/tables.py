@@ -21,7 +21,7 @@ from normlab import Client
 from normlab.datasets.format import open_dataset
 from normlab.datasets.options import DatasetOptions
 from normlab.datasets.prepare import prepare_file
-from normlab.metrics import METRICS
+from normlab.scores.metrics import METRICS
 from tests.support.live import LiveService
 
 GOOD_WINE = 7

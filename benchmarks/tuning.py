@@ -14,14 +14,14 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.fashion_mnist import DEBIAN_FOLDER, zipped
+from normlab.comparison.tuning.search import Search
+from normlab.comparison.tuning.trials import Trial, Values, best_first
 from normlab.datasets.format import read_manifest
 from normlab.datasets.prepare import prepare_file
 from normlab.limits import Limits
-from normlab.metrics import ACCURACY
+from normlab.scores.metrics import ACCURACY
 from normlab.spec import apply_patch, plan_experiment
 from normlab.spec.tuning import DEFAULT_TRIALS, Range
-from normlab.tuning.search import Search
-from normlab.tuning.trials import Trial, Values, best_first
 from normlab_workers.jobs.train import train
 from normlab_workers.protocol import Progress, Train, TrialEnded, TrialOrders
 from normlab_workers.runtime.channel import Channel

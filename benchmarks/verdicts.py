@@ -15,9 +15,9 @@ from types import SimpleNamespace
 import numpy as np
 from scipy.special import ndtri
 
-from normlab.metrics import ACCURACY
+from normlab.comparison import Summary, summarize
 from normlab.records import Jackknife
-from normlab.summary import Summary, summarize
+from normlab.scores.metrics import ACCURACY
 
 GROUPS = 32
 

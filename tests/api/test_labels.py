@@ -1,6 +1,6 @@
 import pytest
 
-from normlab.events import Logged
+from normlab.schema.events import Logged
 from tests.api.conftest import assert_problem
 from tests.support.specs import tiny_spec
 from tests.support.stores import queue_runs

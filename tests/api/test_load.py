@@ -9,9 +9,9 @@ import httpx
 import pytest
 from sqlalchemy import event
 
-from normlab.labels import LabelChanges
 from normlab.records import Series
-from normlab.service import experiments, labeling
+from normlab.schema.tags import LabelChanges
+from normlab.service import experiments, tagging
 from normlab.service.news import ActivityTopic, RunTopic, read_states
 from normlab.service.store import workers
 from normlab.web.watcher import Watcher
@@ -97,8 +97,8 @@ def test_whatever_a_runs_stream_shows_changes_its_state(store):
     for run_id, change in [
         (1, lambda: journal.record(Logged(message="a line"))),
         (1, lambda: journal.record(Progress(step=0, series={"lr": Series(steps=[0], values=[1])}))),
-        (1, lambda: labeling.label_run(store, 1, LabelChanges(tags=["a"]))),
-        (1, lambda: labeling.label_experiment(store, 1, LabelChanges(name="another"))),
+        (1, lambda: tagging.label_run(store, 1, LabelChanges(tags=["a"]))),
+        (1, lambda: tagging.label_experiment(store, 1, LabelChanges(name="another"))),
         (2, announce_a_worker),
         (2, lambda: experiments.cancel(store, 1)),
         (2, lambda: experiments.delete(store, 1)),

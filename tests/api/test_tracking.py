@@ -9,8 +9,8 @@ import pytest
 import safetensors.numpy
 from sqlalchemy import update
 
-from normlab.events import Ended, Progress, TrackingRequest
 from normlab.records import Series
+from normlab.schema.events import Ended, Progress, TrackingRequest
 from normlab.service.store.columns import now
 from normlab.service.store.tables import Run
 from normlab.service.tracked import reports

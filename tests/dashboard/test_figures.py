@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from normlab.comparison import summarize
 from normlab.limits import Limits
 from normlab.records import ConfusionMatrix
 from normlab.service.store.metrics import POINT
@@ -15,7 +16,6 @@ from normlab.spec import Spec, read_document
 from normlab.spec.base import models_in, tag_of
 from normlab.spec.norms import AnyNorm
 from normlab.spec.writing import to_yaml, without_defaults
-from normlab.summary import summarize
 from normlab.web.pages.differences import differences
 from normlab.web.pages.evaluation import MOST_CLASSES, most_confused
 from normlab.web.pages.formats import abridged

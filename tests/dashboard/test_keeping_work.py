@@ -110,7 +110,7 @@ def test_deleting_returns_to_the_list_as_it_was(page, service):
 
 
 def test_an_upload_points_at_each_thing_in_its_way_and_keeps_the_rest(page, tmp_path):
-    file, content = tmp_path / "mended.tsv", table_of_two_classes()["buffer"]
+    file, content = tmp_path / "fixed.tsv", table_of_two_classes()["buffer"]
     file.write_bytes(content.replace(b"length", b"l\xe9ngth"))
     page.goto("/datasets")
     alert, send = (
@@ -149,5 +149,5 @@ def test_an_upload_points_at_each_thing_in_its_way_and_keeps_the_rest(page, tmp_
     page.request.post("/login", form={"token": TOKEN})
     send.click()
     page.get_by_role("link", name="upload its file again").click()
-    for label, value in {"Name": "mended-2", "Label column": "kind", "Seed of the splits": "3"}.items():
+    for label, value in {"Name": "fixed-2", "Label column": "kind", "Seed of the splits": "3"}.items():
         expect(page.get_by_label(label, exact=True)).to_have_value(value)

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from normlab.datasets.images.copies import SIDE, group_copies, thumbnail_of
+from normlab.datasets.images.near_copies import SIDE, group_copies, thumbnail_of
 from tests.datasets.prepared import saved, zipped
 
 

@@ -33,15 +33,15 @@ def test_each_folder_is_a_class(read):
     assert dataset.train.x[:, :, 0, 0].tolist() == [list((BLUE, RED)[y]) for y in dataset.train.y]
 
 
-def test_wrapping_folders_litter_and_the_order_of_entries_change_nothing(read):
-    litter = [
+def test_wrapping_folders_system_files_and_the_order_of_entries_change_nothing(read):
+    system_files = [
         "__MACOSX/my/red/._0.png",
         "my/red/._0.png",
         "my/.DS_Store",
         "my/data/red/Thumbs.db",
         "my/data/",
     ]
-    messy = dict(reversed(folders("my/data/").items())) | dict.fromkeys(litter, b"")
+    messy = dict(reversed(folders("my/data/").items())) | dict.fromkeys(system_files, b"")
     windows = {name.replace("/", "\\"): content for name, content in folders("my/").items()}
     assert read(zipped(messy)).manifest == read(zipped(windows)).manifest == read(zipped(folders())).manifest
 

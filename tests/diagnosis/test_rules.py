@@ -11,7 +11,7 @@ from scipy import stats
 from normlab.diagnosis import Measurements, diagnose, signals
 from normlab.diagnosis.costs import Cost
 from normlab.diagnosis.measurements import Averaging, Divergence, LayerMeasurements, Order, Score
-from normlab.metrics import RMSE
+from normlab.scores.metrics import RMSE
 from normlab.spec import apply_patch
 from tests.diagnosis.specs import document
 

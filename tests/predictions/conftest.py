@@ -10,7 +10,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import normlab
-from normlab.answers import Run
+from normlab.schema.answers import Run
 from tests.support.specs import MLP
 from tests.support.stores import store
 from tests.support.tables import loan_table

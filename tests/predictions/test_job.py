@@ -12,9 +12,9 @@ import normlab
 from normlab.datasets.new_data import Chunk
 from normlab.datasets.options import ReadingOptions
 from normlab.limits import Limits
-from normlab.metrics import MOST_RANKED_CLASSES
 from normlab.predictions.scorer import Scorer
 from normlab.predictions.stream import in_batches
+from normlab.scores.metrics import MOST_RANKED_CLASSES
 from normlab_workers.jobs import predict as job
 from normlab_workers.models.weights import restore_network
 from normlab_workers.protocol import Predict, Predicted, Stop, Stopped

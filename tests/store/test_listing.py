@@ -4,16 +4,16 @@ import pytest
 from sqlalchemy import update
 
 from normlab.errors import Invalid
-from normlab.labels import LabelChanges
-from normlab.metrics import ACCURACY, RMSE
+from normlab.schema.tags import LabelChanges
+from normlab.scores.metrics import ACCURACY, RMSE
 from normlab.service import experiments
-from normlab.service.labeling import label_experiment
 from normlab.service.queue import transitions
 from normlab.service.store import logs
 from normlab.service.store.experiments import list_experiments
 from normlab.service.store.paging import PageRequest
 from normlab.service.store.runs import list_runs
 from normlab.service.store.tables import Run
+from normlab.service.tagging import label_experiment
 from tests.support.outcomes import results_with
 from tests.support.stores import change, claim, queue_runs
 

@@ -1,7 +1,7 @@
 """Rows of runs that no database holds, for what only reads them."""
 
-from normlab.metrics import ACCURACY
 from normlab.records import Results, SplitScores
+from normlab.scores.metrics import ACCURACY
 from normlab.service.store.tables import Run
 
 

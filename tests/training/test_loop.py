@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from normlab.datasets.format import open_dataset
-from normlab.scoring import class_totals
+from normlab.scores.formulas import class_totals
 from normlab.spec import steps_per_epoch
 from normlab_workers import protocol
 from normlab_workers.runtime.channel import Channel

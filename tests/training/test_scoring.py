@@ -9,8 +9,8 @@ from scipy.special import softmax
 from sklearn import metrics as sklearn
 
 from normlab.datasets.format import open_dataset
-from normlab.metrics import ACCURACY, AUC, R2, RANKING_METRICS, RMSE, positive_class
-from normlab.scoring import ClassPredictions, class_scores, regression_scores, tuned_thresholds
+from normlab.scores.formulas import ClassPredictions, class_scores, regression_scores, tuned_thresholds
+from normlab.scores.metrics import ACCURACY, AUC, R2, RANKING_METRICS, RMSE, positive_class
 from normlab.spec import Training
 from normlab_workers.training.tasks import Classification, ManyClasses
 

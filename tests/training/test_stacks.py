@@ -122,7 +122,7 @@ def test_a_layer_that_rounds_differently_when_wide_is_left_narrow(command, width
 
     wide_forward = layers.WideLinear.forward
     monkeypatch.setattr(layers.WideLinear, "forward", off_by_a_bit)
-    monkeypatch.setattr(stack, "_REHEARSED", {})
+    monkeypatch.setattr(stack, "_WIDENABLE", {})
     patches = [variant({"layers": MLP}, seed) for seed in range(2)]
     runs = run_stacked([command(patch) for patch in patches])
     assert set(widths) == {2}

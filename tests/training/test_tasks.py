@@ -9,7 +9,7 @@ from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.metrics import f1_score
 
 from normlab.datasets.format import open_dataset
-from normlab.metrics import METRICS
+from normlab.scores.metrics import METRICS
 from normlab_workers import protocol
 from normlab_workers.runtime.channel import Channel
 from normlab_workers.training import load_checkpoint

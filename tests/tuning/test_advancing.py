@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import pytest
 
+from normlab.comparison.tuning.trials import TrialResult
 from normlab.errors import NotFound
 from normlab.records import RunError
 from normlab.service import experiments, tuning
@@ -16,7 +17,6 @@ from normlab.service.store.experiments import find_experiment, list_experiments
 from normlab.service.store.paging import PageRequest
 from normlab.service.store.runs import list_runs
 from normlab.service.summaries import summary_of
-from normlab.tuning.trials import TrialResult
 from normlab_workers.supervisor.run_journal import RunJournal
 from tests.support.specs import tiny_spec
 from tests.support.stores import change, claim, read

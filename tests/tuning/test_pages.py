@@ -2,9 +2,9 @@ import html
 import json
 import re
 
-from normlab.metrics import ACCURACY
+from normlab.comparison.tuning.trials import TrialResult
+from normlab.scores.metrics import ACCURACY
 from normlab.service.queue import transitions
-from normlab.tuning.trials import TrialResult
 from tests.dashboard.conftest import visit  # noqa: F401
 from tests.support.outcomes import results_with
 from tests.support.specs import tiny_spec

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from normlab.metrics import ACCURACY, RMSE
+from normlab.comparison.tuning.pruning import check_steps, is_hopeless
+from normlab.comparison.tuning.range_edges import search_warnings
+from normlab.comparison.tuning.search import Search
+from normlab.comparison.tuning.trials import Trial, TrialResult, best_first
+from normlab.scores.metrics import ACCURACY, RMSE
 from normlab.spec.tuning import Range, trial_budget
-from normlab.tuning.findings import search_warnings
-from normlab.tuning.pruning import check_steps, is_hopeless
-from normlab.tuning.search import Search
-from normlab.tuning.trials import Trial, TrialResult, best_first
 
 RATES = Range(low=1e-4, high=10, log=True)
 

@@ -5,13 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
+from normlab.comparison.tuning.trials import TrialResult
 from normlab.datasets.options import ReadingOptions
 from normlab.diagnosis.measurements import Measurements
-from normlab.events import ActivationsRecorded as ActivationsRecorded
-from normlab.events import Logged as Logged
-from normlab.events import Progress as Progress
-from normlab.events import Started as Started
-from normlab.events import StatisticsRecorded as StatisticsRecorded
 from normlab.limits import Limits
 from normlab.records import (
     CheckpointRef,
@@ -26,9 +22,13 @@ from normlab.records import (
     Results,
     Scores,
 )
+from normlab.schema.events import ActivationsRecorded as ActivationsRecorded
+from normlab.schema.events import Logged as Logged
+from normlab.schema.events import Progress as Progress
+from normlab.schema.events import Started as Started
+from normlab.schema.events import StatisticsRecorded as StatisticsRecorded
 from normlab.spec import Spec
 from normlab.spec.architecture import Architecture
-from normlab.tuning.trials import TrialResult
 
 
 class Message(BaseModel):

@@ -10,7 +10,6 @@ from normlab.cli import (
     comparing,
     datasets,
     demo,
-    labeling,
     models,
     predicting,
     reading,
@@ -18,6 +17,7 @@ from normlab.cli import (
     steering,
     submitting,
     syncing,
+    tagging,
 )
 from normlab.cli.failures import explain
 from normlab.cli.help import Commands
@@ -40,7 +40,7 @@ for module in (
     syncing,
     reading,
     predicting,
-    labeling,
+    tagging,
     steering,
     datasets,
     models,

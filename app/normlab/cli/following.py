@@ -2,11 +2,11 @@
 
 from rich.progress import TaskProgressColumn, TimeElapsedColumn
 
-from normlab.answers import WAITING_FOR_TRIALS, Experiment
 from normlab.cli.reports import counted, describe_ending
 from normlab.cli.summaries import print_summary
 from normlab.cli.terminal import complain, print_json, progress_bar, say, warn
 from normlab.client import Client
+from normlab.schema.answers import WAITING_FOR_TRIALS, Experiment
 from normlab.text import printable
 
 

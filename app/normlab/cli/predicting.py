@@ -21,9 +21,9 @@ from normlab.cli.terminal import (
 )
 
 if TYPE_CHECKING:
-    from normlab.answers import Prediction
     from normlab.client import Client
     from normlab.records import PredictionSummary
+    from normlab.schema.answers import Prediction
 
 app = typer.Typer()
 
@@ -132,7 +132,7 @@ def _print_rows(client: "Client", prediction: "Prediction") -> None:
 def _print_summary(prediction: "Prediction", summary: "PredictionSummary", output: Path | None) -> None:
     """Where the rows are printed, it goes to standard error, so that they can be piped."""
     from normlab.cli.reports import counted
-    from normlab.metrics import metrics_in
+    from normlab.scores.metrics import metrics_in
 
     count = counted(summary.rows - summary.refused, "prediction")
     made = f"{count} by run {prediction.run_id}'s {prediction.ref} checkpoint"

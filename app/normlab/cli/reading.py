@@ -87,7 +87,7 @@ def runs(
 ) -> None:
     """List runs with their scores."""
     from normlab.cli.reports import print_runs
-    from normlab.listings import Listing
+    from normlab.schema.listings import Listing
 
     if as_csv and as_json:
         raise typer.BadParameter("give --csv or --json, not both")
@@ -138,7 +138,7 @@ def summary(
 ) -> None:
     """Compare a sweep's points, and say which to use."""
     from normlab.cli.summaries import print_summary, print_trials
-    from normlab.summary import to_csv
+    from normlab.comparison import to_csv
 
     if as_csv and as_json:
         raise typer.BadParameter("give --csv or --json, not both")

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Sequence
 
-from normlab.answers import Run, Validation
 from normlab.cli.terminal import NOTHING, percent, print_table, say, warn
 from normlab.diagnosis import Diagnosis
-from normlab.metrics import ACCURACY, F1, Metric, metrics_in
 from normlab.records import Evaluation, Results
+from normlab.schema.answers import Run, Validation
+from normlab.scores.metrics import ACCURACY, F1, Metric, metrics_in
 from normlab.spec import label_point
 from normlab.spec.base import show_shape
 from normlab.text import show_bytes

@@ -9,8 +9,8 @@ from normlab.cli.remote import Url, Yes, connect
 from normlab.cli.terminal import complain, say
 
 if TYPE_CHECKING:
-    from normlab.answers import Run
     from normlab.client import Client
+    from normlab.schema.answers import Run
 
 app = typer.Typer()
 

@@ -6,10 +6,10 @@ from rich.filesize import decimal
 
 from normlab.cli.terminal import print_table, say, warn
 from normlab.client import Client
+from normlab.comparison import Contender, Summary, SummaryItem
+from normlab.comparison.contenders import unit_of
+from normlab.comparison.roles import name_of, paths_with, spoken
 from normlab.spec import label_value
-from normlab.summary import Contender, Summary, SummaryItem
-from normlab.summary.comparisons import unit_of
-from normlab.summary.roles import name_of, paths_with, spoken
 
 
 def print_summary(summary: Summary) -> None:

@@ -12,7 +12,25 @@ from urllib.parse import quote
 
 from pydantic import BaseModel
 
-from normlab.answers import (
+from normlab.client.connection import Connection
+from normlab.client.predicting import as_path, outcome_of
+from normlab.client.transfers import OnProgress, open_upload, save_verified
+from normlab.client.waiting import until_finished
+from normlab.comparison import Summary
+from normlab.datasets.description import Dataset
+from normlab.datasets.format import SplitName
+from normlab.datasets.options import ReadingOptions, checked_options, revised_options
+from normlab.diagnosis import Diagnosis
+from normlab.errors import NotFound
+from normlab.files import replacing
+from normlab.predictions.results import Predictions, format_of, read_json_lines, warn_about
+from normlab.pretrained import hub
+from normlab.pretrained.child import in_timm_layout, trace_in_child
+from normlab.pretrained.description import Model, ModelOptions
+from normlab.pretrained.extra import require_timm
+from normlab.pretrained.weights import check_format
+from normlab.records import ConfusionMatrix, Evaluation, PredictionSummary, ResultFormat
+from normlab.schema.answers import (
     ActivationHistory,
     Checkpoint,
     Curves,
@@ -27,27 +45,9 @@ from normlab.answers import (
     Validation,
     Worker,
 )
-from normlab.client.connection import Connection
-from normlab.client.predicting import as_path, outcome_of
-from normlab.client.transfers import OnProgress, open_upload, save_verified
-from normlab.client.waiting import until_finished
-from normlab.datasets.description import Dataset
-from normlab.datasets.format import SplitName
-from normlab.datasets.options import ReadingOptions, checked_options, revised_options
-from normlab.diagnosis import Diagnosis
-from normlab.errors import NotFound
-from normlab.files import replacing
-from normlab.listings import Listing, SeriesByName, SeriesByRun
-from normlab.predictions.results import Predictions, format_of, read_json_lines, warn_about
-from normlab.pretrained import hub
-from normlab.pretrained.child import in_timm_layout, trace_in_child
-from normlab.pretrained.description import Model, ModelOptions
-from normlab.pretrained.extra import require_timm
-from normlab.pretrained.weights import check_format
-from normlab.records import ConfusionMatrix, Evaluation, PredictionSummary, ResultFormat
+from normlab.schema.listings import Listing, SeriesByName, SeriesByRun
 from normlab.spec import Spec
 from normlab.spec.writing import as_given
-from normlab.summary import Summary
 
 Item = TypeVar("Item", bound=BaseModel)
 FilePath = str | os.PathLike[str]

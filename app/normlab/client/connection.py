@@ -9,8 +9,8 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from normlab import errors
-from normlab.answers import Problem
 from normlab.loopback import is_loopback
+from normlab.schema.answers import Problem
 
 Answer = TypeVar("Answer", bound=BaseModel)
 

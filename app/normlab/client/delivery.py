@@ -9,13 +9,13 @@ from typing import Any, BinaryIO
 
 from pydantic import ValidationError
 
-from normlab.answers import Receipt
 from normlab.client.connection import Connection
 from normlab.client.redaction import Redactor
 from normlab.client.spool import Spool, read_events, ref_and_step
 from normlab.errors import Deleted, Invalid, NormlabError, NotFound, TooLarge, Unavailable
-from normlab.events import LONGEST_REASON, MOST_REASONS, Missing, Progress, Unfinished
 from normlab.records import Series
+from normlab.schema.answers import Receipt
+from normlab.schema.events import LONGEST_REASON, MOST_REASONS, Missing, Progress, Unfinished
 from normlab.text import counted
 
 SEND_SECONDS = 1.0

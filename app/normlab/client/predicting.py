@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from normlab.answers import Prediction
 from normlab.errors import Conflict, Invalid, NormlabError, TooLarge
 from normlab.records import PredictionSummary, StoredFile
+from normlab.schema.answers import Prediction
 
 
 @contextmanager

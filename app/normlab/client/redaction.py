@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from pydantic import JsonValue
 
-from normlab.events import TrackingRequest
+from normlab.schema.events import TrackingRequest
 
 HIDDEN = "[hidden]"
 # A shorter value, such as "true", would be found in other text by chance.

@@ -29,7 +29,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from normlab.errors import Conflict
-from normlab.events import TrackingRequest
+from normlab.schema.events import TrackingRequest
 
 # Small enough that a backlog goes out in requests that neither side spends long on.
 SEGMENT_BYTES = 500_000

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from normlab.answers import Experiment, Prediction
 from normlab.errors import Unavailable
 from normlab.records import FINISHED
+from normlab.schema.answers import Experiment, Prediction
 
 Awaited = TypeVar("Awaited", Experiment, Prediction)
 

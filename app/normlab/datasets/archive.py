@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from normlab.datasets.litter import is_litter
+from normlab.datasets.system_files import is_system_file
 from normlab.errors import Invalid, TooLarge
 from normlab.limits import Limits, setting_name
 
@@ -90,7 +90,7 @@ class Files:
 
 @contextmanager
 def open_zip(path: Path, scratch: Scratch) -> Iterator[Files]:
-    """Without folders and litter."""
+    """Without folders and system files."""
     check_limit(_count_entries(path), "max_archive_entries", scratch.limits, "The zip has {} entries")
     try:
         # macOS and Info-ZIP write names in UTF-8 without saying so. Only others mean the standard's cp437.
@@ -104,7 +104,7 @@ def open_zip(path: Path, scratch: Scratch) -> Iterator[Files]:
             name = _checked_name(entry)
             if name in members:
                 raise Invalid.at("file", f"The archive holds {name!r} twice.")
-            if name and not name.endswith("/") and not is_litter(name):
+            if name and not name.endswith("/") and not is_system_file(name):
                 members[name] = partial(zip_file.open, entry)
         yield Files(members, scratch)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from normlab.datasets.litter import is_litter
+from normlab.datasets.system_files import is_system_file
 from normlab.errors import Invalid
 
 ALREADY_COMPRESSED = {".avif", ".gif", ".gz", ".jpeg", ".jpg", ".parquet", ".png", ".webp"}
@@ -43,7 +43,7 @@ def files_under(folder: Path, prefix: str = "", ancestors: frozenset[Path] = fro
     if folder.resolve() in ancestors:
         raise Invalid.at("", f"{folder} links to a folder that contains it.")
     for path in sorted(folder.iterdir()):
-        if is_litter(path.name):
+        if is_system_file(path.name):
             continue
         if path.is_dir():
             yield from files_under(path, f"{prefix}{path.name}/", ancestors | {folder.resolve()})

@@ -8,8 +8,8 @@ from pydantic import JsonValue, computed_field
 
 from normlab.diagnosis.measurements import Code as Code
 from normlab.diagnosis.measurements import HalfPrecision
-from normlab.metrics import ACCURACY, Metric
 from normlab.records import Record
+from normlab.scores.metrics import ACCURACY, Metric
 
 Severity = Literal["info", "warning", "error"]
 Health = Literal["healthy", "warning", "error"]

@@ -93,7 +93,7 @@ def recalibrate(
     """
     model = _checked(model, samples)
     if (broken := first_broken_weights(model)) is not None:
-        raise ValueError(f"Layer {broken} has NaN or infinity in its weights, which no statistics can mend.")
+        raise ValueError(f"Layer {broken} has NaN or infinity in its weights, which no statistics can fix.")
     with _measuring(model, progress) as show:
         reader = _Reader(model, forward, samples)
         drawn = reader.draw(train_loader, "train_loader", keep_batches=False)

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from normlab.metrics import ACCURACY, Metric
 from normlab.records import Record
+from normlab.scores.metrics import ACCURACY, Metric
 
 # Causes come before their effects.
 Code = Literal[

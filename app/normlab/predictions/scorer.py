@@ -6,8 +6,8 @@ from typing import IO
 import numpy as np
 
 from normlab.datasets.format import Manifest
-from normlab.metrics import MOST_RANKED_CLASSES, positive_class
-from normlab.scoring import Array, ClassPredictions, f1_of_always, regression_scores
+from normlab.scores.formulas import Array, ClassPredictions, f1_of_always, regression_scores
+from normlab.scores.metrics import MOST_RANKED_CLASSES, positive_class
 
 Scores = dict[str, float]
 

@@ -11,7 +11,7 @@ from normlab.datasets.preview import cells_of
 from normlab.predictions.results import Columns
 from normlab.predictions.scorer import Scorer
 from normlab.records import PredictedRow, PredictionSummary
-from normlab.scoring import Array, predicted_classes
+from normlab.scores.formulas import Array, predicted_classes
 
 PREDICTION = "prediction"
 NOTE = "prediction_note"

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from normlab.errors import Fault, Invalid
 from normlab.spec.architecture import Architecture, is_under
 from normlab.spec.base import show_shape
-from normlab.spec.labels import shorten
+from normlab.spec.short_names import shorten
 
 _KEYS_NAMED = 5
 _COUNTER = ".num_batches_tracked"

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field, JsonValue
 
 from normlab.errors import Fault, Invalid, NotFound
-from normlab.labels import Name, Request
+from normlab.schema.tags import Name, Request
 from normlab.service import experiments, sources
 from normlab.service.context import Service
 from normlab.spec import Document, label_value

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from sqlalchemy import exists, or_, select
 from sqlalchemy.orm import Session, joinedload
 
-from normlab.answers import WAITING_FOR_TRIALS, Experiment, Run, StartingPoint
 from normlab.diagnosis import Diagnosis, diagnose
+from normlab.schema.answers import WAITING_FOR_TRIALS, Experiment, Run, StartingPoint
 from normlab.service.store import tables
 from normlab.service.store.experiments import overview_of
 from normlab.service.store.workers import list_workers

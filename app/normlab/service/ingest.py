@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from sqlalchemy.orm import Session
 
 from normlab.diagnosis import Measurements
-from normlab.events import ActivationsRecorded, Logged, Progress, Started, StatisticsRecorded
 from normlab.records import (
     CheckpointRef,
     ConfusionMatrix,
@@ -16,6 +15,7 @@ from normlab.records import (
     Scores,
     StoredFile,
 )
+from normlab.schema.events import ActivationsRecorded, Logged, Progress, Started, StatisticsRecorded
 from normlab.service.describe import diagnosis_of
 from normlab.service.queue import transitions
 from normlab.service.store import activations, logs, metrics, statistics

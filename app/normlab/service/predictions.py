@@ -9,11 +9,11 @@ from sqlalchemy import func, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
-from normlab import answers
 from normlab.datasets.options import ReadingOptions
 from normlab.errors import Conflict, Invalid, NotFound, Unavailable
 from normlab.limits import setting_name
 from normlab.records import CheckpointRef, ResultFormat
+from normlab.schema import answers
 from normlab.service.context import Service
 from normlab.service.deleting import delete_with_files
 from normlab.service.describe import NO_WORKER

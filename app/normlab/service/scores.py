@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from normlab.metrics import LOSS
+from normlab.scores.metrics import LOSS
 from normlab.service.store.tables import Checkpoint, Run
 
 

@@ -4,11 +4,11 @@ from collections import defaultdict
 
 from sqlalchemy.orm import Session
 
+from normlab.comparison import RoleRequest, Summary, summarize
+from normlab.comparison.tuning.trials import Trial
 from normlab.errors import Fault
 from normlab.service.store.tables import Experiment, Run
 from normlab.service.tracked.ranking import shared_ranking
-from normlab.summary import RoleRequest, Summary, summarize
-from normlab.tuning.trials import Trial
 
 
 def summary_of(session: Session, experiment: Experiment, roles: RoleRequest | None = None) -> Summary:

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from sqlalchemy import exists, select
 from sqlalchemy.orm import Session, aliased
 
+from normlab.comparison.tuning.range_edges import search_warnings
+from normlab.comparison.tuning.trials import Values
 from normlab.errors import Fault, Invalid
 from normlab.records import FINISHED, RunError
 from normlab.service import experiments, sources
@@ -22,8 +24,6 @@ from normlab.service.store.tables import Experiment, Run
 from normlab.service.summaries import describe_trial
 from normlab.spec import Document, RunPlan, Spec, label_point
 from normlab.spec.experiment import document_of_run, settled_in, whole_number_paths
-from normlab.tuning.findings import search_warnings
-from normlab.tuning.trials import Values
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def advance(service: Service) -> None:
 
 
 def _advance_point(service: Service, experiment_id: int, index: int | None) -> None:
-    from normlab.tuning.search import Search  # Late: Optuna is slow to import.
+    from normlab.comparison.tuning.search import Search  # Late: Optuna is slow to import.
 
     with service.database.reading() as session:
         if not (point := _read_point(session, experiment_id, index)).is_due:

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 
 from normlab.errors import Fault
-from normlab.metrics import MOST_RANKED_CLASSES, RANKING_METRICS, TASK_METRICS
+from normlab.scores.metrics import MOST_RANKED_CLASSES, RANKING_METRICS, TASK_METRICS
 from normlab.spec.base import INT32_MAX, fold, nearest
 from normlab.spec.defaults import deciding_metric
-from normlab.spec.labels import shorten
 from normlab.spec.model import Spec
 from normlab.spec.network_plan import DataFacts, NetworkPlan, PlannedLayer
 from normlab.spec.norms import BatchNorm
+from normlab.spec.short_names import shorten
 from normlab.spec.training import total_steps
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from normlab.metrics import (
+from normlab.scores.metrics import (
     ACCURACY,
     AVERAGE_PRECISION,
     BALANCED_ACCURACY,

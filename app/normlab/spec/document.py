@@ -9,7 +9,7 @@ from pydantic import JsonValue
 
 from normlab.errors import Invalid, TooLarge
 from normlab.limits import Limits, setting_name
-from normlab.spec.labels import shorten
+from normlab.spec.short_names import shorten
 from normlab.spec.yaml_reader import check_depth, read_yaml
 
 Document = dict[str, Any]

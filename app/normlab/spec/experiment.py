@@ -13,21 +13,21 @@ from pydantic import JsonValue
 
 from normlab.errors import Fault, Invalid, NotFound
 from normlab.limits import Limits, setting_name
-from normlab.metrics import Metric
+from normlab.scores.metrics import Metric
 from normlab.spec.advice import run_warnings, uneven_steps_warning
 from normlab.spec.checks import find_faults, training_faults
 from normlab.spec.defaults import deciding_metric, suited_to, with_shared_choices
 from normlab.spec.document import Document, clean_document
 from normlab.spec.faults import Malformed, parse_spec
-from normlab.spec.findings import Findings, Point
 from normlab.spec.hidden_faults import with_hidden_faults
-from normlab.spec.labels import label_value, shorten
 from normlab.spec.memory import Memory, estimate_memory, memory_fault
 from normlab.spec.model import Spec
 from normlab.spec.network_plan import NORM_PLACE, DataFacts, NetworkPlan, TooManyLayers, plan_network
 from normlab.spec.patch import apply_patch, overrides
+from normlab.spec.short_names import label_value, shorten
 from normlab.spec.size import check_stored_size, limits_per_network, too_many_layers
 from normlab.spec.sources import NO_WEIGHTS, Source, Weights, find_source, source_faults
+from normlab.spec.sweep_faults import Findings, Point
 from normlab.spec.training import total_steps
 from normlab.spec.tuning import DEFAULT_TRIALS, Range, trial_budget
 

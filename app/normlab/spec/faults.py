@@ -9,8 +9,8 @@ from pydantic_core import ErrorDetails
 
 from normlab.errors import MOST_FAULTS, Fault, Invalid
 from normlab.spec.base import SpecModel, models_in, nearest, tag_of
-from normlab.spec.labels import label_value, shorten
 from normlab.spec.model import Spec
+from normlab.spec.short_names import label_value, shorten
 from normlab.spec.tuning import Range
 
 # What other libraries call our fields and types, where the spelling is no guide.

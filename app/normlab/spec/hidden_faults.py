@@ -9,8 +9,8 @@ from typing import Any
 from normlab.errors import MOST_FAULTS, Fault, Invalid
 from normlab.spec.document import Document
 from normlab.spec.faults import Correction, Malformed, corrections
-from normlab.spec.findings import DisplacedFault, is_within, written_at
 from normlab.spec.patch import apply_patch
+from normlab.spec.sweep_faults import DisplacedFault, is_within, written_at
 
 # A misspelt section may hold a misspelt key, which may hold a faulty value.
 _MOST_ROUNDS = 4

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from normlab.errors import Fault
 from normlab.limits import Limits, setting_name
-from normlab.metrics import MOST_RANKED_CLASSES
+from normlab.scores.metrics import MOST_RANKED_CLASSES
 from normlab.spec.model import Spec
 from normlab.spec.network_plan import DataFacts, NetworkPlan
 from normlab.spec.training import AdamW

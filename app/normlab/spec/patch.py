@@ -6,10 +6,10 @@ from typing import Any
 
 from normlab.errors import Invalid
 from normlab.spec.document import Document
-from normlab.spec.labels import label_value, shorten
+from normlab.spec.short_names import label_value, shorten
 
 _ALTERNATIVES = [("steps", "epochs"), ("decay", "momentum"), ("layers", "preset", "pretrained")]
-_RIVALS = {key: [other for other in keys if other != key] for keys in _ALTERNATIVES for key in keys}
+_EXCLUDES = {key: [other for other in keys if other != key] for keys in _ALTERNATIVES for key in keys}
 _MAX_PARTS = 50
 
 
@@ -55,7 +55,7 @@ def overrides(later: str, earlier: str) -> bool:
     """Whether assigning to `later` undoes an assignment to `earlier`."""
     *parent, last = later.strip().lower().split(".")
     undone = earlier.strip().lower().split(".")[: len(parent) + 1]
-    return any(undone == [*parent, key] for key in (last, *_RIVALS.get(last, ())))
+    return any(undone == [*parent, key] for key in (last, *_EXCLUDES.get(last, ())))
 
 
 def _depth_and_index(path: str) -> tuple[int, str]:
@@ -79,11 +79,11 @@ def _assign(node: Any, parts: list[str], value: Any, place: str) -> Any:
     item = _assign(mapping.get(part), rest, value, place) if rest else value
     if item is None:
         mapping.pop(part, None)
-        # A canonical spec has a null for the rival, which would stand in the way of its default.
-        unset = [rival for rival in _RIVALS.get(part, ()) if mapping.get(rival) is None]
+        # A canonical spec has a null for the alternative, which would stand in the way of its default.
+        unset = [other for other in _EXCLUDES.get(part, ()) if mapping.get(other) is None]
     else:
         mapping[part] = item
-        unset = [] if rest else _RIVALS.get(part, [])
+        unset = [] if rest else _EXCLUDES.get(part, [])
     return {key: kept for key, kept in mapping.items() if key not in unset}
 
 

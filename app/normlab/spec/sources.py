@@ -7,11 +7,11 @@ from typing import NoReturn
 from normlab.errors import Conflict, Fault, Invalid, NotFound
 from normlab.spec.architecture import Architecture, is_under
 from normlab.spec.base import nearest, show_shape
-from normlab.spec.labels import shorten
 from normlab.spec.layers import Conv, Linear
 from normlab.spec.model import BACKBONE, Network, StartFrom
 from normlab.spec.network_plan import DataFacts, NetworkPlan, PlannedLayer, plan_network
 from normlab.spec.norms import BatchNorm, NormalizeScale, OnlineBatchNorm
+from normlab.spec.short_names import shorten
 
 _START_FROM = "network.start_from"
 

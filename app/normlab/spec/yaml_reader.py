@@ -11,7 +11,7 @@ import yaml
 
 from normlab.errors import Invalid, TooLarge
 from normlab.limits import Limits, setting_name
-from normlab.spec.labels import shorten
+from normlab.spec.short_names import shorten
 
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")

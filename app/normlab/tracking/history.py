@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from normlab.diagnosis import Finding
 from normlab.diagnosis.measuring.norms import Norm
 from normlab.diagnosis.measuring.recorder import RECORDED_STEPS
-from normlab.events import StatisticsRecorded
 from normlab.records import LayerStatistics
-from normlab.tracking import findings
+from normlab.schema.events import StatisticsRecorded
+from normlab.tracking import messages
 from normlab.tracking.host_copies import HostCopies
 from normlab.tracking.outbox import Outbox
 
@@ -99,7 +99,7 @@ class History:
             self._all_finite = False
             vectors = np.split(finite, np.cumsum([size for _, size in places])[:-1])
             broken = (name for (name, _), vector in zip(places, vectors, strict=True) if not vector.all())
-            self._report(findings.statistics_not_finite(list(dict.fromkeys(broken)), step))
+            self._report(messages.statistics_not_finite(list(dict.fromkeys(broken)), step))
 
 
 def _readable(norms: Sequence[Norm]) -> Iterator[Norm]:

@@ -10,8 +10,8 @@ from normlab.client.connection import Connection
 from normlab.client.delivery import SEND_SECONDS, Delivery
 from normlab.client.spool import Spool
 from normlab.errors import Deleted, NormlabError, Unavailable
-from normlab.events import Progress, TrackedEvent
 from normlab.records import Series
+from normlab.schema.events import Progress, TrackedEvent
 
 logger = logging.getLogger("normlab")
 

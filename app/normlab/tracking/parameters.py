@@ -15,8 +15,8 @@ from pydantic_core import from_json, to_json
 
 from normlab.client.redaction import Redactor
 from normlab.errors import Invalid
-from normlab.events import MAX_PARAMETERS_BYTES
-from normlab.labels import MAX_NAME_LENGTH
+from normlab.schema.events import MAX_PARAMETERS_BYTES
+from normlab.schema.tags import MAX_NAME_LENGTH
 
 DEEPEST = 12
 LARGEST_ARRAY = 100_000

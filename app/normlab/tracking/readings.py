@@ -12,7 +12,7 @@ from normlab.diagnosis import Finding
 from normlab.diagnosis.measuring.activations import ActivationProbe, Reading
 from normlab.diagnosis.measuring.norms import Norm
 from normlab.diagnosis.rules.stability import READINGS_AROUND_A_SPIKE, Activations, Stability
-from normlab.events import ActivationsRecorded
+from normlab.schema.events import ActivationsRecorded
 from normlab.tracking.host_copies import HostCopies
 from normlab.tracking.outbox import Outbox
 

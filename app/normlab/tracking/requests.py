@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from normlab.client.redaction import Redactor
 from normlab.errors import Invalid
-from normlab.events import Ended, Started, TrackingRequest
 from normlab.records import ErrorCode, RunError
+from normlab.schema.events import Ended, Started, TrackingRequest
 from normlab.tracking.parameters import storable_parameters
 
 LONGEST_ERROR = 4000

@@ -28,8 +28,8 @@ from normlab.diagnosis.library import diagnose
 from normlab.diagnosis.measuring.norms import find_norms, unwrap
 from normlab.diagnosis.report.report import Report
 from normlab.errors import Invalid
-from normlab.events import LARGEST_STEP, Diagnosed, Noticed, TrackingRequest
-from normlab.labels import Name
+from normlab.schema.events import LARGEST_STEP, Diagnosed, Noticed, TrackingRequest
+from normlab.schema.tags import Name
 from normlab.tracking.exits import ScriptExit
 from normlab.tracking.history import History
 from normlab.tracking.host_copies import HostCopies

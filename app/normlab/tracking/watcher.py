@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from normlab.diagnosis import Finding
 from normlab.diagnosis.measuring.norms import Norm
-from normlab.tracking import findings
+from normlab.tracking import messages
 
 # A GAN freezes one of its networks for a step at a time, so a state must last for this many to count.
 STEPS_TO_BE_SURE = 3
@@ -144,9 +144,9 @@ class Watcher:
 
     def judge_calls(self, step: int) -> None:
         if twice := [layer.norm.name for layer in self._layers if layer.ran_in_backward]:
-            self._report(findings.updated_twice(twice, step))
+            self._report(messages.updated_twice(twice, step))
         if idle := [layer.norm.name for layer in self._layers if layer.ran_without_gradients]:
-            self._report(findings.updated_without_training(idle, step))
+            self._report(messages.updated_without_training(idle, step))
         for layer in self._layers if twice or idle else ():
             layer.ran_in_backward = layer.ran_without_gradients = False
 
@@ -154,7 +154,7 @@ class Watcher:
         """When none is under way. With several optimizers, as in a GAN, one network feeds another's step."""
         for layer in self._layers:
             if layer.awaiting_backward >= PASSES_TO_BE_SURE and len(self._owns) == 1:
-                self._report(findings.updated_without_training([layer.norm.name], step))
+                self._report(messages.updated_without_training([layer.norm.name], step))
             layer.awaiting_backward = 0
 
     def judge_step(self, step: int) -> None:
@@ -164,7 +164,7 @@ class Watcher:
             layer.steps_frozen_but_updating = layer.steps_frozen_but_updating + 1 if is_drifting else 0
         if any(layer.steps_frozen_but_updating == STEPS_TO_BE_SURE for layer in self._layers):
             drifting = [layer.norm.name for layer in self._layers if layer.steps_frozen_but_updating]
-            self._report(findings.frozen_but_updating(drifting, step))
+            self._report(messages.frozen_but_updating(drifting, step))
 
         if self._model.training or any(module.training for module in self._model.modules()):
             self._has_trained, self._steps_in_eval_mode = True, 0
@@ -178,7 +178,7 @@ class Watcher:
         learning = [layer.norm.name for layer in self._layers if not layer.is_frozen()]
         fell_back = self._has_trained and (learning or self._has_dropout)
         if fell_back or (learning and self._has_fresh_statistics):
-            self._report(findings.training_in_eval_mode(learning, step))
+            self._report(messages.training_in_eval_mode(learning, step))
 
     def _after_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
         if torch.compiler.is_compiling():

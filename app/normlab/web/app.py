@@ -29,12 +29,12 @@ from normlab.web.api import (
 )
 from normlab.web.api.openapi import complete_openapi
 from normlab.web.body_limit import BodyLimit
+from normlab.web.concurrency import create_limits
 from normlab.web.dependencies import ONLY_KNOWN_PARAMETERS
 from normlab.web.pages import mount_pages
 from normlab.web.peers import is_from_this_user
 from normlab.web.problems import answer_errors_as_problems, problems
 from normlab.web.proxy import ForwardedAddress
-from normlab.web.turns import create_turns
 from normlab.web.watcher import Watcher
 
 PREFIX = "/api/v1"
@@ -66,7 +66,7 @@ def create_app(service: Service, is_owner: Callable[[Scope], bool] = is_from_thi
     )
     app.state.service = service
     app.state.token = token_of(service.settings)
-    app.state.turns = create_turns()
+    app.state.concurrency = create_limits()
     app.state.watcher = Watcher(service.database)
     app.state.prometheus = operations.create_registry(service.database)
 

@@ -10,14 +10,14 @@ from pydantic import BaseModel, ValidationError
 from sqlalchemy.orm import Session
 
 from normlab.errors import MOST_FAULTS, Fault, Invalid
-from normlab.labels import LabelChanges
+from normlab.schema.tags import LabelChanges
 from normlab.service.context import Service
 from normlab.service.store.columns import LARGEST_INTEGER
 from normlab.service.store.runs import find_run
 from normlab.service.store.tables import Run
 from normlab.spec import read_document
-from normlab.spec.labels import shorten
-from normlab.web.turns import taking_turns, turn
+from normlab.spec.short_names import shorten
+from normlab.web.concurrency import limited, slot
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -44,7 +44,7 @@ async def _service(request: Request) -> Service:
 CurrentService = Annotated[Service, Depends(_service)]
 
 
-def _reading(service: CurrentService, _: Annotated[None, taking_turns("reading")]) -> Iterator[Session]:
+def _reading(service: CurrentService, _: Annotated[None, limited("reading")]) -> Iterator[Session]:
     with service.database.reading() as session:
         yield session
 
@@ -62,7 +62,7 @@ FoundRun = Annotated[Run, Depends(_run)]
 
 async def _document(request: Request, service: CurrentService) -> AsyncIterator[dict[str, Any]]:
     content = await request.body()
-    async with turn(request, "planning"):
+    async with slot(request, "planning"):
         yield await run_in_threadpool(read_document, content, service.settings)
 
 
@@ -81,7 +81,7 @@ def json_body(shape: type[Body]) -> Any:
 
     async def read(request: Request) -> AsyncIterator[Body]:
         content = await request.body()
-        async with turn(request, "writing"):
+        async with slot(request, "writing"):
             yield await run_in_threadpool(parse, content)
 
     return Depends(read, scope="function")

@@ -10,8 +10,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from normlab.answers import Problem
 from normlab.errors import DISK_FULL, Invalid, NormlabError, Unavailable
+from normlab.schema.answers import Problem
 from normlab.service.store.database import OUTAGES, describe_outage
 
 logger = logging.getLogger(__name__)

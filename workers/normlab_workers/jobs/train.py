@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib.metadata import version
 
+from normlab.comparison.tuning.trials import TrialResult
 from normlab.text import counted
-from normlab.tuning.trials import TrialResult
 from normlab_workers.models.export import require_onnx
 from normlab_workers.models.network import uses_own_kernels
 from normlab_workers.protocol import Failed, Outcome, Started, Stopped, Succeeded, Train, TrialEnded
@@ -138,7 +138,7 @@ class _Attempt:
             checkpoints = {
                 "best": checkpoints["last"],
                 **checkpoints,
-            }  # Before any validation, they have no rival.
+            }  # Before any validation, nothing is better.
         self._save(checkpoints, final.state if stop.resumable else None)
         self._channel.log(f"Stopped at step {self._trainer.step:,}.")
         return Stopped()

@@ -20,7 +20,7 @@ from normlab.predictions.results import Predictions, format_of, warn_about, writ
 from normlab.predictions.scorer import Scorer
 from normlab.predictions.stream import PredictionStream
 from normlab.records import WEIGHTS_FILE, PredictionSummary
-from normlab.scoring import Array
+from normlab.scores.formulas import Array
 from normlab_workers.models.batch_size import evaluation_batch_size, uses_batch_statistics
 from normlab_workers.models.weights import RestoredNetwork, restore_network
 from normlab_workers.runtime.precision import true_float32

@@ -1,4 +1,4 @@
-"""Where an attempt's job runs: in a process of its own, or in a seat of one that a stack of runs shares."""
+"""Where an attempt's job runs: in a process of its own, or as a member of one that a stack of runs shares."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sqlalchemy.orm import Session
 
+from normlab.comparison.tuning.trials import TrialResult
 from normlab.diagnosis import Measurements
 from normlab.records import InterruptionCause, RunError, Series, StoredFile
 from normlab.service import ingest
@@ -17,7 +18,6 @@ from normlab.service.queue.leases import Lease
 from normlab.service.store import checkpoints
 from normlab.service.store.files import describe_files
 from normlab.service.store.tables import ResumeState, Run
-from normlab.tuning.trials import TrialResult
 from normlab_workers import protocol
 from normlab_workers.supervisor.journal import Journal
 

@@ -1,4 +1,4 @@
-"""One process that a stack of runs shares. Each run's attempt has a seat in it."""
+"""One process that a stack of runs shares. Each run's attempt is a member of it."""
 
 import signal
 import threading
@@ -39,7 +39,8 @@ def run_stack(
 
     with ThreadPoolExecutor(len(attempts) + 1, "stack") as threads:
         futures = [
-            threads.submit(seat.lend, attempt) for seat, attempt in zip(shared.seats, attempts, strict=True)
+            threads.submit(member.lend, attempt)
+            for member, attempt in zip(shared.members, attempts, strict=True)
         ]
         futures.append(threads.submit(disband_if_hoarding))
         try:
@@ -51,34 +52,34 @@ def run_stack(
 
 
 class SharedProcess:
-    """Starts its process once every seat is taken or given up, and passes each event on to its seat."""
+    """Starts its process once every member has joined or left, and passes each event on to its member."""
 
     def __init__(self, size: int) -> None:
-        self.seats = [Seat(self, Pace.for_jobs(size)) for _ in range(size)]
+        self.members = [Member(self, Pace.for_jobs(size)) for _ in range(size)]
         self.changed = threading.Condition()
         self.has_started = False
-        self._seated: list[Seat] = []
+        self._joined: list[Member] = []
         self._process: JobProcess | None = None
         self._is_suspect = False
 
     def run(self, host: OwnProcess) -> None:
         with self.changed:
-            self.changed.wait_for(lambda: all(seat.command or seat.is_left for seat in self.seats))
-        commands = {seat: seat.command for seat in self.seats if seat.command}
-        self._seated = list(commands)
+            self.changed.wait_for(lambda: all(member.command or member.is_left for member in self.members))
+        commands = {member: member.command for member in self.members if member.command}
+        self._joined = list(commands)
         try:
             if commands:
                 with host.running(TrainStack(runs=list(commands.values()))) as (process, _):
                     self._share(process)
         finally:
             self._start(None)
-            for seat in self._seated:
-                seat.inbox.put(Exited(1))  # In case there never was a process.
+            for member in self._joined:
+                member.inbox.put(Exited(1))  # In case there never was a process.
 
-    def stop(self, seat: "Seat", stop: Stop) -> None:
+    def stop(self, member: "Member", stop: Stop) -> None:
         with self.changed:
             if self._process is not None:
-                self._process.send(stop.model_copy(update={"member": self._seated.index(seat)}))
+                self._process.send(stop.model_copy(update={"member": self._joined.index(member)}))
 
     def disband(self) -> None:
         """Every run saves its state and goes back to the queue, from which they are shared out anew."""
@@ -86,10 +87,10 @@ class SharedProcess:
             if self._process is not None:
                 self._process.send(Stop(resumable=True))
 
-    def abandon(self, seat: "Seat") -> None:
+    def abandon(self, member: "Member") -> None:
         """The others go on. The process may be stuck or unsound, and is killed after the last of them."""
         self._is_suspect = True
-        self.stop(seat, Stop(resumable=False))
+        self.stop(member, Stop(resumable=False))
 
     def note_leaving(self) -> None:
         with self.changed:
@@ -104,10 +105,10 @@ class SharedProcess:
                 if isinstance(event, StackEnded):
                     break
                 if isinstance(event, FromMember):
-                    self._seated[event.member].deliver(event.event)
+                    self._joined[event.member].deliver(event.event)
                 elif isinstance(event, Logged | Exited):
-                    for seat in self._seated:
-                        seat.deliver(event)
+                    for member in self._joined:
+                        member.deliver(event)
             with self.changed:
                 self.changed.wait_for(self._is_empty)
         finally:
@@ -119,10 +120,10 @@ class SharedProcess:
             self.changed.notify_all()
 
     def _is_empty(self) -> bool:
-        return all(seat.is_left for seat in self._seated)
+        return all(member.is_left for member in self._joined)
 
 
-class Seat:
+class Member:
     """To its attempt it is both a host and a process, which can be stopped and killed without the others."""
 
     def __init__(self, shared: SharedProcess, pace: Pace) -> None:
@@ -140,7 +141,7 @@ class Seat:
             self._leave()  # It may have ended before it had a command.
 
     @contextmanager
-    def running(self, command: JobCommand) -> Iterator[tuple["Seat", None]]:
+    def running(self, command: JobCommand) -> Iterator[tuple["Member", None]]:
         assert isinstance(command, Train)
         with self._shared.changed:
             self.command = command

@@ -18,7 +18,15 @@ from normlab.diagnosis.measuring.examination import Examination
 from normlab.diagnosis.measuring.moments import ChannelMoments
 from normlab.diagnosis.measuring.norms import Norm
 from normlab.diagnosis.measuring.splits import Regime, Scorer, Split, shuffled, window_size
-from normlab.metrics import ACCURACY, AUC, BALANCED_ACCURACY, F1, MOST_RANKED_CLASSES, Metric, is_imbalanced
+from normlab.scores.metrics import (
+    ACCURACY,
+    AUC,
+    BALANCED_ACCURACY,
+    F1,
+    MOST_RANKED_CLASSES,
+    Metric,
+    is_imbalanced,
+)
 from normlab.spec import NetworkPlan, Training, steps_per_epoch
 from normlab.spec.layers import Dropout
 from normlab.spec.norms import BaseNorm

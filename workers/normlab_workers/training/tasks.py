@@ -11,15 +11,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from normlab.datasets.format import PreparedDataset
-from normlab.metrics import AUC, AVERAGE_PRECISION, MOST_RANKED_CLASSES, TASK_METRICS, Metric, positive_class
 from normlab.records import ConfusionMatrix, Evaluation, Jackknife, Mistake
-from normlab.scoring import (
+from normlab.scores.formulas import (
     ClassChoices,
     ClassPredictions,
     class_scores,
     f1_of_always,
     regression_scores,
     tuned_thresholds,
+)
+from normlab.scores.metrics import (
+    AUC,
+    AVERAGE_PRECISION,
+    MOST_RANKED_CLASSES,
+    TASK_METRICS,
+    Metric,
+    positive_class,
 )
 from normlab.spec import Training
 from normlab.spec.defaults import deciding_metric, tunes_thresholds

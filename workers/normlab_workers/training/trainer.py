@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
+from normlab.comparison.tuning.trials import TrialResult
 from normlab.diagnosis.measuring.recorder import ActivationRecorder, Recorder
 from normlab.records import CheckpointRef
-from normlab.tuning.trials import TrialResult
 from normlab_workers.models.weights import Checkpoint, copy_weights
 from normlab_workers.protocol import ActivationsRecorded, StatisticsRecorded, Train
 from normlab_workers.runtime.activations import saved_activations

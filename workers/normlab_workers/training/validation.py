@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from torch import nn
 
-from normlab.metrics import LOSS
+from normlab.comparison.tuning.pruning import check_steps, is_hopeless
+from normlab.comparison.tuning.trials import TrialResult
 from normlab.records import CheckpointRef, Scores, Series
+from normlab.scores.metrics import LOSS
 from normlab.spec import steps_per_epoch
 from normlab.text import counted
-from normlab.tuning.pruning import check_steps, is_hopeless
-from normlab.tuning.trials import TrialResult
 from normlab_workers.models.files import Tensors
 from normlab_workers.models.weights import Checkpoint, copy_weights
 from normlab_workers.protocol import Progress, TrialOrders

@@ -88,7 +88,7 @@ def to_pixels(image: Image.Image, target: ImageFormat, name: str) -> NDArray[Any
             np.asarray(image.convert("RGB" if target.mode == "RGB" else "L"), np.float32) * BYTE_TO_16_BITS
         )
     elif not np.isfinite(planes := np.asarray(image, np.float32)).all():
-        raise Invalid.at("file", f"{name!r} has pixels that are no finite numbers. Mend or remove it.")
+        raise Invalid.at("file", f"{name!r} has pixels that are no finite numbers. Fix or remove it.")
     return _fit_planes(np.atleast_3d(planes), target)
 
 

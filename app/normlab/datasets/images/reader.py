@@ -10,18 +10,18 @@ from numpy.typing import NDArray
 
 from normlab.datasets.archive import Files
 from normlab.datasets.format import ImageFormat, Reading
-from normlab.datasets.images.copies import find_copies
+from normlab.datasets.images.common_format import choose_format
 from normlab.datasets.images.folders import LAYOUT, UnclearLevel, in_one_spelling, place_by_folder
 from normlab.datasets.images.listing import Listing, collect_entries, find_listings
+from normlab.datasets.images.near_copies import find_copies
 from normlab.datasets.images.pixels import dtype_of, is_image_name, read_pixels
-from normlab.datasets.images.survey import choose_format
 from normlab.datasets.labels import Labels, class_labels
 from normlab.datasets.names import in_natural_order, left_out, loosely, some_of
 from normlab.datasets.options import DatasetOptions
-from normlab.datasets.tables.labelling import keep_labelled, read_labels
+from normlab.datasets.tables.label_column import keep_labelled, read_labels
+from normlab.datasets.tables.number_formats import survey_columns
 from normlab.datasets.tables.reader import find_decimal_mark, first_reading, named, naming
 from normlab.datasets.tables.selection import find_column, with_missing_emptied
-from normlab.datasets.tables.survey import survey_columns
 from normlab.datasets.tables.table import Batch, Table
 from normlab.datasets.writer import Samples, rows_in_a_chunk
 from normlab.errors import Invalid

@@ -12,14 +12,14 @@ from normlab.datasets.tables.cells import MISSING, is_symbol, text_of
 from normlab.datasets.tables.columns import find_date_orders
 from normlab.datasets.tables.formats import open_table
 from normlab.datasets.tables.layout import Expected
-from normlab.datasets.tables.reader import TableFile, named, naming
-from normlab.datasets.tables.selection import match_columns, with_missing_emptied
-from normlab.datasets.tables.survey import (
+from normlab.datasets.tables.number_formats import (
     Survey,
     assumed_decimal_mark,
     evident_decimal_mark,
     survey_columns,
 )
+from normlab.datasets.tables.reader import TableFile, named, naming
+from normlab.datasets.tables.selection import match_columns, with_missing_emptied
 from normlab.datasets.tables.table import RawTable, Table
 from normlab.errors import Invalid
 

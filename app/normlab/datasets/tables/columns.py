@@ -11,7 +11,7 @@ from normlab.datasets.names import some_of
 from normlab.datasets.tables.cells import is_symbol, text_of
 from normlab.datasets.tables.dates import OrderEvidence
 from normlab.datasets.tables.encoder import UNREADABLE, ColumnEncoder
-from normlab.datasets.tables.survey import NUMBERS, WORDS, Survey
+from normlab.datasets.tables.number_formats import NUMBERS, WORDS, Survey
 from normlab.datasets.tables.table import Table
 from normlab.errors import Invalid
 

@@ -14,7 +14,7 @@ from normlab.datasets.splits import Splits, split_samples
 from normlab.datasets.tables import grouping, leaks
 from normlab.datasets.tables.categories import OTHER, fewest_rows, fit_categories
 from normlab.datasets.tables.columns import category_column
-from normlab.datasets.tables.labelling import Labelled
+from normlab.datasets.tables.label_column import Labelled
 from normlab.datasets.tables.selection import find_column, find_columns
 from normlab.datasets.tables.values import Values, read_values
 from normlab.errors import Invalid

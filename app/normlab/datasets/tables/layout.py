@@ -121,7 +121,7 @@ def _names(header: Row | None, width: int, word: str, advice: str) -> list[str]:
         raise Invalid.at(
             "file",
             f"{word.title()} {header.line} names {_reach(header)} columns, but the rows under it have "
-            f"{width}. Mend it{advice}.",
+            f"{width}. Fix it{advice}.",
         )
     return names[:width]
 
@@ -163,7 +163,7 @@ def _checked(rows: Iterable[Row], header: Row | None, width: int, word: str, adv
             raise Invalid.at(
                 "file",
                 f"{word.title()} {row.line} has {len(row.cells)} cells where other rows have {width}: "
-                f"{some_of(_texts(row), 4)}. Mend or remove it{advice}.",
+                f"{some_of(_texts(row), 4)}. Fix or remove it{advice}.",
             )
 
 

@@ -16,22 +16,22 @@ from normlab.datasets.tables.dates import OrderEvidence
 from normlab.datasets.tables.encoder import ColumnEncoder, as_inputs, encode_columns
 from normlab.datasets.tables.formats import open_table
 from normlab.datasets.tables.inputs import choose_inputs
-from normlab.datasets.tables.labelling import keep_labelled, may_be_a_quantity, read_labels
+from normlab.datasets.tables.label_column import keep_labelled, may_be_a_quantity, read_labels
 from normlab.datasets.tables.layout import Expected
 from normlab.datasets.tables.missing_codes import find_codes_of_columns
+from normlab.datasets.tables.number_formats import (
+    NUMBERS,
+    Survey,
+    assumed_decimal_mark,
+    evident_decimal_mark,
+    survey_columns,
+)
 from normlab.datasets.tables.selection import (
     Selection,
     find_columns,
     match_columns,
     select_columns,
     with_missing_emptied,
-)
-from normlab.datasets.tables.survey import (
-    NUMBERS,
-    Survey,
-    assumed_decimal_mark,
-    evident_decimal_mark,
-    survey_columns,
 )
 from normlab.datasets.tables.table import RawTable, Table
 from normlab.datasets.writer import Samples

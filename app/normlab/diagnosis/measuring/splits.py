@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from normlab.diagnosis.measurements import Trial
-from normlab.metrics import Metric
+from normlab.scores.metrics import Metric
 
 Forward = Callable[[nn.Module, Any], Any]
 """From a model and a batch to the output."""

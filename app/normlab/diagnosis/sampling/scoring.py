@@ -15,7 +15,7 @@ from normlab.diagnosis.measuring.casting import cast_floats
 from normlab.diagnosis.measuring.splits import Scorer, main_tensor, map_leaves, predictions_of, tensors_in
 from normlab.diagnosis.sampling.calling import labels_of
 from normlab.diagnosis.sampling.loading import size_of
-from normlab.metrics import ACCURACY, AUC, BALANCED_ACCURACY, LOSS, R2, Metric, is_imbalanced
+from normlab.scores.metrics import ACCURACY, AUC, BALANCED_ACCURACY, LOSS, R2, Metric, is_imbalanced
 
 Score = Callable[[Any, Any], Any]
 """From an output and its batch to a number, or to one for each sample."""

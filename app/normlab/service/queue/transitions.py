@@ -7,8 +7,8 @@ from sqlalchemy import delete, insert, update
 from sqlalchemy.orm import Session
 
 from normlab.errors import Conflict
-from normlab.events import Ended
 from normlab.records import FINISHED, InterruptionCause, RunError, Status
+from normlab.schema.events import Ended
 from normlab.service.store import checkpoints, logs
 from normlab.service.store.columns import now
 from normlab.service.store.tables import Interruption, Job, LogLine, ResumeState, Run

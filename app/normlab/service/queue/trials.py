@@ -3,10 +3,10 @@
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from normlab.comparison.tuning.trials import TrialResult
 from normlab.records import FINISHED
 from normlab.service.queue import transitions
 from normlab.service.store.tables import Run
-from normlab.tuning.trials import TrialResult
 
 
 def end(session: Session, trial: Run, result: TrialResult) -> None:

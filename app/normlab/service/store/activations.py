@@ -3,10 +3,10 @@
 from sqlalchemy import bindparam, delete, func, insert, select
 from sqlalchemy.orm import Session
 
-from normlab.answers import ActivationHistory
 from normlab.diagnosis import Finding
 from normlab.diagnosis.rules import stability
-from normlab.events import ActivationsRecorded
+from normlab.schema.answers import ActivationHistory
+from normlab.schema.events import ActivationsRecorded
 from normlab.service.store import metrics
 from normlab.service.store.tables import ActivationReading
 

@@ -8,16 +8,16 @@ from typing import Any, TypedDict, Unpack
 from sqlalchemy import ColumnElement, Select, and_, case, exists, func, or_, select
 from sqlalchemy.orm import Session, load_only, object_session, selectinload
 
-from normlab.answers import ExperimentOverview
+from normlab.comparison.tuning.trials import RAN_TO_AN_END
 from normlab.diagnosis.findings import HEALTH_PRECEDENCE, Health, worst_health
 from normlab.errors import NotFound
 from normlab.records import FINISHED, Status
+from normlab.schema.answers import ExperimentOverview
 from normlab.service.store.paging import PageRequest, SortKey, read_page
 from normlab.service.store.runs import COMPARABLE
 from normlab.service.store.tables import Experiment, ExperimentTag, Run, RunTag
 from normlab.service.tracked.ranking import shared_ranking
 from normlab.text import caseless
-from normlab.tuning.trials import RAN_TO_AN_END
 
 # An experiment has the first of these that any of its runs has. Of its trials, only a running one counts.
 STATUS_PRECEDENCE: tuple[Status, ...] = ("running", "queued", "paused", "failed", "cancelled", "succeeded")

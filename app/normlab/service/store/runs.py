@@ -8,8 +8,8 @@ from sqlalchemy.orm import Session, joinedload, selectinload
 
 from normlab.diagnosis import Health
 from normlab.errors import NotFound
-from normlab.metrics import METRICS
 from normlab.records import Status
+from normlab.scores.metrics import METRICS
 from normlab.service.store.paging import PageRequest, SortKey, json_text, read_page
 from normlab.service.store.tables import Experiment, ExperimentTag, Run, RunTag
 

@@ -8,9 +8,9 @@ import safetensors.numpy
 from sqlalchemy import bindparam, delete, func, insert, select
 from sqlalchemy.orm import Session
 
-from normlab.answers import LayerHistory, RecordedLayer
 from normlab.errors import NotFound
 from normlab.records import LayerStatistics
+from normlab.schema.answers import LayerHistory, RecordedLayer
 from normlab.service.store.tables import ActivationReading, LayerSnapshot
 
 # Built once, since that takes longer than running them.

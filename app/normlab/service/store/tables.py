@@ -19,9 +19,8 @@ from sqlalchemy import (
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship, validates
 
+from normlab.comparison.tuning.trials import TrialResult
 from normlab.diagnosis import Diagnosis, Finding, Health, Measurements
-from normlab.events import ActivationsRecorded
-from normlab.metrics import ACCURACY, Metric
 from normlab.records import (
     Backend,
     CheckpointRef,
@@ -41,10 +40,11 @@ from normlab.records import (
     StopRequest,
     StoredFile,
 )
+from normlab.schema.events import ActivationsRecorded
+from normlab.scores.metrics import ACCURACY, Metric
 from normlab.service.store.columns import Id, Instant, Prose, Serialized, SortedProse, now
 from normlab.spec.architecture import Architecture
 from normlab.text import caseless
-from normlab.tuning.trials import TrialResult
 
 NEVER_REUSE_IDS = {"sqlite_autoincrement": True}
 

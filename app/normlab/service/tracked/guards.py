@@ -6,7 +6,9 @@ from collections.abc import Collection, Sequence
 from sqlalchemy.orm import Session
 
 from normlab.errors import Invalid, TooLarge
-from normlab.events import (
+from normlab.limits import Limits, setting_name
+from normlab.records import LayerStatistics, Series
+from normlab.schema.events import (
     LARGEST_STEP,
     ActivationsRecorded,
     Diagnosed,
@@ -16,9 +18,7 @@ from normlab.events import (
     StatisticsRecorded,
     TrackedEvent,
 )
-from normlab.labels import MAX_NAME_LENGTH, one_line
-from normlab.limits import Limits, setting_name
-from normlab.records import LayerStatistics, Series
+from normlab.schema.tags import MAX_NAME_LENGTH, one_line
 from normlab.service.store import activations, metrics, statistics
 from normlab.service.store.tables import Run, Tracking
 from normlab.service.tracked.ranking import default_series

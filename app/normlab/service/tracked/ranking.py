@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from normlab.events import Diagnosed, Progress, TrackedEvent
-from normlab.metrics import ACCURACY, Metric
+from normlab.comparison import Ranking
+from normlab.schema.events import Diagnosed, Progress, TrackedEvent
+from normlab.scores.metrics import ACCURACY, Metric
 from normlab.service.store import metrics
 from normlab.service.store.tables import Run, Tracking
-from normlab.summary import Ranking
 
 VALIDATION = {"val", "valid", "validation", "eval", "dev"}
 ACCURACIES = {"accuracy", "acc", "acc1", "top1"}

@@ -10,7 +10,8 @@ from sqlalchemy.orm import Session
 
 from normlab.diagnosis import Finding
 from normlab.errors import Deleted, Invalid, NotFound
-from normlab.events import (
+from normlab.records import WEIGHTS_FILE, CheckpointRef, Scores
+from normlab.schema.events import (
     Diagnosed,
     Ended,
     Missing,
@@ -20,7 +21,6 @@ from normlab.events import (
     TrackingRequest,
     Unfinished,
 )
-from normlab.records import WEIGHTS_FILE, CheckpointRef, Scores
 from normlab.service import ingest
 from normlab.service.context import Service
 from normlab.service.queue import transitions

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Request, Response
 
-from normlab.answers import Checkpoint, Page
 from normlab.errors import Conflict, NotFound
+from normlab.schema.answers import Checkpoint, Page
 from normlab.service.scores import recommended_first
 from normlab.service.store import checkpoints as stored
 from normlab.web.api.files import BINARY, send_stored_file

@@ -2,14 +2,14 @@
 
 from fastapi import APIRouter, Request, Response
 
-from normlab.answers import Experiment
 from normlab.errors import Conflict, NotFound
+from normlab.schema.answers import Experiment
 from normlab.service import comparisons
 from normlab.service.comparisons import ComparisonRequest
 from normlab.web.api.experiments import created
+from normlab.web.concurrency import limited
 from normlab.web.dependencies import CurrentService, IdempotencyKey
 from normlab.web.problems import problems
-from normlab.web.turns import taking_turns
 
 router = APIRouter(prefix="/datasets", tags=["Experiments"])
 
@@ -18,7 +18,7 @@ router = APIRouter(prefix="/datasets", tags=["Experiments"])
     "/{name}/compare",
     status_code=201,
     responses=problems(NotFound, Conflict),
-    dependencies=[taking_turns("planning")],
+    dependencies=[limited("planning")],
 )
 def compare_norms(
     name: str,

@@ -8,18 +8,18 @@ from urllib.parse import quote
 from fastapi import APIRouter, Form, Request, Response, UploadFile
 from fastapi.responses import StreamingResponse
 
-from normlab.answers import Page
 from normlab.datasets import export
 from normlab.datasets.description import Dataset, Preview
 from normlab.datasets.format import SplitName
 from normlab.datasets.options import DatasetOptions
 from normlab.errors import Conflict, Invalid, NotFound, TooLarge
+from normlab.schema.answers import Page
 from normlab.service import datasets
 from normlab.service.store.files import CHUNK_BYTES
 from normlab.web.api.files import BINARY
+from normlab.web.concurrency import limited
 from normlab.web.dependencies import CurrentService, Limit, PageToken, Reading
 from normlab.web.problems import problems
-from normlab.web.turns import taking_turns
 
 router = APIRouter(prefix="/datasets", tags=["Datasets"])
 
@@ -37,7 +37,7 @@ class Upload(DatasetOptions):
     "",
     status_code=201,
     responses=problems(NotFound, Conflict, TooLarge),
-    dependencies=[taking_turns("uploading")],
+    dependencies=[limited("uploading")],
 )
 def add_dataset(
     upload: Annotated[Upload, Form(media_type="multipart/form-data")],
@@ -94,7 +94,7 @@ def download_split(name: str, split: SplitName, session: Reading, service: Curre
 
 
 @router.delete(
-    "/{name}", status_code=204, responses=problems(NotFound, Conflict), dependencies=[taking_turns("storing")]
+    "/{name}", status_code=204, responses=problems(NotFound, Conflict), dependencies=[limited("storing")]
 )
 def delete_dataset(name: str, service: CurrentService) -> None:
     """Refused while any run, finished or not, names the dataset."""

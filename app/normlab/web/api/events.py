@@ -12,18 +12,18 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import BaseModel, Field, ValidationError
 from sqlalchemy.orm import Session
 
-from normlab.answers import FromRow, Metrics, Run
 from normlab.errors import NotFound
 from normlab.records import FINISHED
+from normlab.schema.answers import FromRow, Metrics, Run
 from normlab.service.describe import describe_run
 from normlab.service.news import ActivityTopic, RunTopic
 from normlab.service.store import logs, metrics, tables
 from normlab.service.store.columns import LARGEST_INTEGER
 from normlab.service.store.database import OUTAGES
 from normlab.service.store.runs import find_run
+from normlab.web.concurrency import slot
 from normlab.web.dependencies import CurrentService, Reading, RowId
 from normlab.web.problems import problems
-from normlab.web.turns import turn
 from normlab.web.watcher import following
 
 router = APIRouter(tags=["Events"])
@@ -125,7 +125,7 @@ async def follow_run(
     async with following(RunTopic(feed.run_id), request) as changes:
         while True:
             try:
-                async with turn(request, "streaming"):
+                async with slot(request, "streaming"):
                     events = await run_in_threadpool(read)
             except OUTAGES:
                 return  # The listener connects again, from the last event that it really got.

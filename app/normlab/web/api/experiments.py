@@ -4,16 +4,17 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
-from normlab.answers import Experiment, ExperimentOverview, Page, Validation
 from normlab.diagnosis import Health
 from normlab.errors import Conflict, NotFound, TooLarge
 from normlab.records import Status
-from normlab.service import experiments, labeling
+from normlab.schema.answers import Experiment, ExperimentOverview, Page, Validation
+from normlab.service import experiments, tagging
 from normlab.service.context import Service
 from normlab.service.describe import describe_experiment
 from normlab.service.store import experiments as stored
 from normlab.service.store.paging import PageRequest
 from normlab.web.api.openapi import LABELS_BODY, SPEC_BODY
+from normlab.web.concurrency import limited
 from normlab.web.dependencies import (
     CurrentService,
     Document,
@@ -26,7 +27,6 @@ from normlab.web.dependencies import (
     TagFilter,
 )
 from normlab.web.problems import problems
-from normlab.web.turns import taking_turns
 
 router = APIRouter(prefix="/experiments", tags=["Experiments"])
 
@@ -94,7 +94,7 @@ def update_experiment(
     experiment_id: RowId, changes: NewLabels, service: CurrentService, session: Reading
 ) -> Experiment:
     """Change its name, tags or notes. From then on, tracked runs join it under the new name."""
-    labeling.label_experiment(service, experiment_id, changes)
+    tagging.label_experiment(service, experiment_id, changes)
     return get_experiment(experiment_id, session)
 
 
@@ -106,7 +106,7 @@ def cancel_experiment(experiment_id: RowId, service: CurrentService, session: Re
 
 
 @router.delete(
-    "/{experiment_id}", status_code=204, responses=problems(NotFound), dependencies=[taking_turns("storing")]
+    "/{experiment_id}", status_code=204, responses=problems(NotFound), dependencies=[limited("storing")]
 )
 def delete_experiment(experiment_id: RowId, service: CurrentService) -> None:
     """Delete it with its runs and their checkpoints. Runs that are training stop."""

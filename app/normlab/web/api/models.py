@@ -6,14 +6,14 @@ from urllib.parse import quote
 from fastapi import APIRouter, Form, Request, Response, UploadFile
 from pydantic import ValidationError
 
-from normlab.answers import Page
 from normlab.errors import Conflict, Invalid, NotFound, TooLarge
 from normlab.pretrained.description import Model, ModelOptions
+from normlab.schema.answers import Page
 from normlab.service import models
 from normlab.spec.architecture import Architecture
+from normlab.web.concurrency import limited
 from normlab.web.dependencies import CurrentService, Limit, PageToken, Reading
 from normlab.web.problems import problems
-from normlab.web.turns import taking_turns
 
 router = APIRouter(prefix="/models", tags=["Models"])
 
@@ -27,9 +27,7 @@ class ModelUpload(ModelOptions):
     """What normlab's client has learned by running the architecture. With it, the API needs no timm."""
 
 
-@router.post(
-    "", status_code=201, responses=problems(Conflict, TooLarge), dependencies=[taking_turns("uploading")]
-)
+@router.post("", status_code=201, responses=problems(Conflict, TooLarge), dependencies=[limited("uploading")])
 def add_model(
     upload: Annotated[ModelUpload, Form(media_type="multipart/form-data")],
     service: CurrentService,
@@ -54,7 +52,7 @@ def get_model(name: str, session: Reading) -> Model:
 
 
 @router.delete(
-    "/{name}", status_code=204, responses=problems(NotFound, Conflict), dependencies=[taking_turns("storing")]
+    "/{name}", status_code=204, responses=problems(NotFound, Conflict), dependencies=[limited("storing")]
 )
 def delete_model(name: str, service: CurrentService) -> None:
     """Refused while any run, finished or not, names the model."""

@@ -6,10 +6,10 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from normlab.answers import Problem
-from normlab.events import Events, TrackingRequest
-from normlab.labels import LabelChanges
 from normlab.records import RECOMMENDED, CheckpointRef
+from normlab.schema.answers import Problem
+from normlab.schema.events import Events, TrackingRequest
+from normlab.schema.tags import LabelChanges
 from normlab.spec import Spec
 
 SCHEMAS = "#/components/schemas/{model}"

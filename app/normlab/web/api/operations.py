@@ -25,14 +25,14 @@ from normlab.service.store.database import Database
 from normlab.service.store.runs import count_by_status
 from normlab.service.store.tables import Run
 from normlab.service.store.workers import list_workers
+from normlab.web.concurrency import limited
 from normlab.web.dependencies import CurrentService
 from normlab.web.problems import problems
-from normlab.web.turns import taking_turns
 
 router = APIRouter(tags=["Operations"], responses=problems(Unavailable))
 
 
-@router.get("/healthz", dependencies=[taking_turns("health")])
+@router.get("/healthz", dependencies=[limited("health")])
 def check_health(service: CurrentService) -> dict[str, str]:
     """Answers 200 while the API can reach its database. It needs no token."""
     with service.database.reading() as session:

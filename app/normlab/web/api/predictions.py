@@ -12,11 +12,11 @@ from fastapi.concurrency import contextmanager_in_threadpool, run_in_threadpool
 from pydantic import Field
 from starlette.datastructures import UploadFile
 
-from normlab.answers import Page, Prediction
 from normlab.datasets.options import checked_options
 from normlab.datasets.packing import zip_in_order
 from normlab.errors import Conflict, Invalid, NotFound, TooLarge
 from normlab.records import FINISHED
+from normlab.schema.answers import Page, Prediction
 from normlab.service import predictions
 from normlab.service.context import Service
 from normlab.service.news import PredictionTopic
@@ -24,6 +24,7 @@ from normlab.service.scratch import scratch_folder
 from normlab.service.store import predictions as stored
 from normlab.service.store.paging import PageRequest
 from normlab.web.api.files import BINARY, save_body, send_stored_file
+from normlab.web.concurrency import limited, slot
 from normlab.web.dependencies import (
     CurrentService,
     FoundRun,
@@ -34,7 +35,6 @@ from normlab.web.dependencies import (
     RowId,
 )
 from normlab.web.problems import problems
-from normlab.web.turns import taking_turns, turn
 from normlab.web.watcher import following
 
 router = APIRouter(tags=["Predictions"], responses=problems(NotFound))
@@ -98,7 +98,7 @@ async def start_prediction(
             submission = await _save_form(request, submission, upload / stored.INPUT_FILE)
         else:
             await save_body(request, upload / stored.INPUT_FILE)
-        async with turn(request, "storing"):
+        async with slot(request, "storing"):
             made = await run_in_threadpool(
                 predictions.submit, service, run_id, upload, submission, idempotency_key
             )
@@ -123,7 +123,7 @@ async def get_prediction(
     began = time.monotonic()
 
     async def read() -> Prediction:
-        async with turn(request, "reading"):
+        async with slot(request, "reading"):
             return await run_in_threadpool(_read, service, prediction_id)
 
     while (prediction := await read()).status not in FINISHED and (waited := time.monotonic() - began) < wait:
@@ -166,7 +166,7 @@ def cancel_prediction(prediction_id: RowId, service: CurrentService) -> Predicti
     return _read(service, prediction_id)
 
 
-@router.delete("/predictions/{prediction_id}", status_code=204, dependencies=[taking_turns("storing")])
+@router.delete("/predictions/{prediction_id}", status_code=204, dependencies=[limited("storing")])
 def delete_prediction(prediction_id: RowId, service: CurrentService) -> None:
     """With its data and its result, without waiting for it to expire."""
     predictions.delete(service, prediction_id)
@@ -190,7 +190,7 @@ async def _save_form(request: Request, query: Submission, target: Path) -> Submi
         files = [each for each in form.getlist("file") if isinstance(each, UploadFile)]
         if not files:
             raise Invalid.at("file", "The form has no file. With curl, that is -F file=@new.csv.")
-        async with turn(request, "storing"):
+        async with slot(request, "storing"):
             await run_in_threadpool(_save_files, files, target)
         name = files[0].filename if len(files) == 1 else f"{len(files):,} images"
         fields = {key: form.getlist(key) if key == "missing" else form[key] for key in form if key != "file"}

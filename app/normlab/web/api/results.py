@@ -6,10 +6,18 @@ from fastapi import APIRouter, Query
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from normlab.answers import ActivationHistory, Curves, LayerHistory, Metrics, Network, Page, RecordedLayer
 from normlab.diagnosis import Diagnosis
 from normlab.errors import Conflict, Invalid, NotFound, TooLarge
 from normlab.records import ConfusionMatrix, Evaluation
+from normlab.schema.answers import (
+    ActivationHistory,
+    Curves,
+    LayerHistory,
+    Metrics,
+    Network,
+    Page,
+    RecordedLayer,
+)
 from normlab.service.describe import diagnosis_of
 from normlab.service.experiments import data_facts
 from normlab.service.sources import plan_of

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy.orm import Session
 
-from normlab.answers import Experiment, Page, Run
 from normlab.diagnosis import Health
 from normlab.errors import Conflict, Invalid, NotFound, TooLarge
-from normlab.listings import Listing
 from normlab.records import Status
-from normlab.service import experiments, labeling
+from normlab.schema.answers import Experiment, Page, Run
+from normlab.schema.listings import Listing
+from normlab.service import experiments, tagging
 from normlab.service.context import Service
 from normlab.service.describe import describe_run, describe_runs
 from normlab.service.queue import transitions, trials
@@ -22,6 +22,7 @@ from normlab.service.store.columns import LARGEST_INTEGER
 from normlab.service.store.paging import PageRequest
 from normlab.web.api.experiments import created
 from normlab.web.api.openapi import CONTINUE_BODY, LABELS_BODY, RERUN_BODY
+from normlab.web.concurrency import limited
 from normlab.web.dependencies import (
     CurrentService,
     Document,
@@ -35,7 +36,6 @@ from normlab.web.dependencies import (
     TagFilter,
 )
 from normlab.web.problems import problems
-from normlab.web.turns import taking_turns
 
 router = APIRouter(prefix="/runs", tags=["Runs"], responses=problems(NotFound))
 
@@ -96,11 +96,11 @@ def get_run(run: FoundRun, session: Reading) -> Run:
 @router.patch("/{run_id}", openapi_extra=LABELS_BODY)
 def update_run(run_id: RowId, changes: NewLabels, service: CurrentService, session: Reading) -> Run:
     """Change its name, tags or notes."""
-    labeling.label_run(service, run_id, changes)
+    tagging.label_run(service, run_id, changes)
     return describe_run(session, stored.find_run(session, run_id))
 
 
-@router.delete("/{run_id}", status_code=204, dependencies=[taking_turns("storing")])
+@router.delete("/{run_id}", status_code=204, dependencies=[limited("storing")])
 def delete_run(run_id: RowId, service: CurrentService) -> None:
     """Delete it with its checkpoints. An experiment goes with its last run."""
     experiments.delete_run(service, run_id)

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
+from normlab.comparison import RoleRequest, Summary, to_csv
 from normlab.errors import NotFound
 from normlab.service.store.experiments import find_experiment
 from normlab.service.summaries import summary_of
-from normlab.summary import RoleRequest, Summary, to_csv
 from normlab.web.dependencies import Reading, RowId
 from normlab.web.problems import problems
 

@@ -5,19 +5,19 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Path, Query, Request
 from fastapi.concurrency import contextmanager_in_threadpool, run_in_threadpool
 
-from normlab.answers import Checkpoint, Receipt
 from normlab.errors import Deleted, NotFound, TooLarge
-from normlab.events import LARGEST_STEP, Events, TrackingRequest
 from normlab.records import WEIGHTS_FILE
+from normlab.schema.answers import Checkpoint, Receipt
+from normlab.schema.events import LARGEST_STEP, Events, TrackingRequest
 from normlab.service.context import Service
 from normlab.service.scratch import scratch_folder
 from normlab.service.store.runs import find_run
 from normlab.service.tracked import reports
 from normlab.web.api.files import save_body
 from normlab.web.api.openapi import EVENTS_BODY, TRACKING_BODY, WEIGHTS_BODY
+from normlab.web.concurrency import slot
 from normlab.web.dependencies import CurrentService, json_body
 from normlab.web.problems import problems
-from normlab.web.turns import turn
 
 router = APIRouter(
     prefix="/tracking/{key}", tags=["Tracking"], responses=problems(NotFound, Deleted, TooLarge)
@@ -62,7 +62,7 @@ async def upload_weights(
     async with contextmanager_in_threadpool(scratch_folder(service.settings)) as scratch:
         (upload := scratch / "upload").mkdir()
         await save_body(request, upload / WEIGHTS_FILE)
-        async with turn(request, "storing"):
+        async with slot(request, "storing"):
             kept = await run_in_threadpool(reports.keep_weights, service, key, ref, step, upload)
     return Checkpoint.model_validate(kept)
 

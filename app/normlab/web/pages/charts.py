@@ -2,8 +2,8 @@
 
 from pydantic import Field
 
-from normlab.metrics import LOSS, METRICS, TASK_METRICS, Metric
 from normlab.records import Record
+from normlab.scores.metrics import LOSS, METRICS, TASK_METRICS, Metric
 from normlab.web.pages.styles import Style
 
 METRIC_TITLES: dict[str, str] = {

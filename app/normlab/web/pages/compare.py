@@ -9,12 +9,12 @@ from pydantic import Field
 from sqlalchemy import select
 from sqlalchemy.orm import Session, joinedload
 
-from normlab.metrics import ACCURACY, Metric
+from normlab.comparison import best_run, ranking_metric
+from normlab.scores.metrics import ACCURACY, Metric
 from normlab.service.store import metrics
 from normlab.service.store.columns import LARGEST_INTEGER
 from normlab.service.store.tables import Experiment, Run
 from normlab.spec import Spec
-from normlab.summary import best_run, ranking_metric
 from normlab.web.dependencies import Reading
 from normlab.web.pages.charts import METRIC_TITLES, Line, LineChart, is_fraction, is_training
 from normlab.web.pages.differences import Row, differences, parameter_differences

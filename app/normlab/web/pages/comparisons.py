@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from sqlalchemy.orm import Session
 
+from normlab.comparison import Comparison, Contender, SummaryItem
+from normlab.comparison.roles import is_learning_rate
 from normlab.service.scores import recommended_first
 from normlab.service.store.checkpoints import list_checkpoints
 from normlab.service.store.tables import Checkpoint, Run
-from normlab.summary import Comparison, Contender, SummaryItem
-from normlab.summary.roles import is_learning_rate
 from normlab.web.pages.charts import Line, LineChart
 from normlab.web.pages.formats import capitalized
 from normlab.web.pages.styles import Style, told_apart

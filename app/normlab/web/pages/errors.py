@@ -6,8 +6,8 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from normlab.answers import Problem
 from normlab.errors import NotFound
+from normlab.schema.answers import Problem
 from normlab.web.pages.rendering import render
 from normlab.web.problems import MEDIA_TYPE, problem_response
 from normlab.web.proxy import route_path

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from normlab.records import ClassScores, ConfusionMatrix, Evaluation
-from normlab.scoring import class_totals
+from normlab.scores.formulas import class_totals
 from normlab.web.pages.charts import Line, LineChart
 from normlab.web.pages.styles import NEUTRAL, Style, numbered_style
 

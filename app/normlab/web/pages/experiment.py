@@ -6,15 +6,15 @@ from urllib.parse import urlencode
 
 from fastapi import APIRouter, Query, Request, Response
 
-from normlab.answers import ExperimentOverview
+from normlab.comparison import RoleRequest, Summary, SummaryItem
+from normlab.comparison.contenders import unit_of
+from normlab.comparison.roles import ALWAYS_SEPARATE, ROLES, Role, paths_with
+from normlab.comparison.tuning.trials import Trial
+from normlab.comparison.verdicts import caveats, why_no_score
+from normlab.schema.answers import ExperimentOverview
 from normlab.service.store.experiments import find_experiment, overview_of
 from normlab.service.store.tables import Experiment, Run
 from normlab.service.summaries import summary_of
-from normlab.summary import RoleRequest, Summary, SummaryItem
-from normlab.summary.comparisons import unit_of
-from normlab.summary.roles import ALWAYS_SEPARATE, ROLES, Role, paths_with
-from normlab.summary.verdicts import caveats, why_no_score
-from normlab.tuning.trials import Trial
 from normlab.web.api.runs import Order as RunOrder
 from normlab.web.dependencies import Reading, RowId
 from normlab.web.pages.charts import LineChart

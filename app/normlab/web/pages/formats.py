@@ -12,8 +12,8 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
-from normlab.metrics import Metric
-from normlab.spec.labels import shorten
+from normlab.scores.metrics import Metric
+from normlab.spec.short_names import shorten
 
 MISSING = "–"
 

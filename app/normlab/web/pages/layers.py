@@ -9,9 +9,9 @@ from pydantic import Field
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from normlab.answers import RecordedLayer
 from normlab.diagnosis.signals import alarm_level
 from normlab.records import Record
+from normlab.schema.answers import RecordedLayer
 from normlab.service.store.statistics import list_layers
 from normlab.service.store.tables import LayerSnapshot, Run
 from normlab.web.pages.styles import Style, numbered_style, run_style

@@ -8,9 +8,9 @@ from pydantic import BaseModel
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from normlab.answers import ExperimentOverview
 from normlab.diagnosis import Health
 from normlab.records import Status
+from normlab.schema.answers import ExperimentOverview
 from normlab.service.store.experiments import ExperimentFilter, count_experiments, list_experiments
 from normlab.service.store.paging import PageRequest
 from normlab.service.store.runs import RunFilter, count_by_status, count_runs, list_runs, list_tags

@@ -9,11 +9,11 @@ import numpy as np
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from normlab.comparison import SummaryItem, ranking_metric
 from normlab.service.experiments import data_facts
 from normlab.service.store.metrics import POINT, Points
 from normlab.service.store.tables import MetricBlock, Run
 from normlab.service.tracked.ranking import default_series
-from normlab.summary import SummaryItem, ranking_metric
 from normlab.web.pages.charts import (
     METRIC_TITLES,
     Line,

@@ -18,12 +18,12 @@ from normlab.service.store.runs import find_run
 from normlab.service.store.tables import Dataset, Experiment, Model
 from normlab.spec import Document
 from normlab.spec.writing import to_yaml
+from normlab.web.concurrency import slot
 from normlab.web.dependencies import CurrentService, Reading
 from normlab.web.pages.preview import Preview, preview_of
 from normlab.web.pages.recipe import PRETRAINED, Recipe, has_images
 from normlab.web.pages.rendering import render
 from normlab.web.pages.styles import NORMS
-from normlab.web.turns import turn
 
 router = APIRouter(prefix="/experiments/new")
 
@@ -101,5 +101,5 @@ def write_spec(recipe: Annotated[Recipe, Query()]) -> Response:
 async def preview_spec(request: Request, service: CurrentService) -> Response:
     """Answers 200 for a spec with faults too: while someone types, most specs have one."""
     content = await request.body()
-    async with turn(request, "planning"):
+    async with slot(request, "planning"):
         return await run_in_threadpool(lambda: render(request, "preview.html", preview_of(service, content)))

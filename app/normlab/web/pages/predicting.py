@@ -6,8 +6,8 @@ from typing import ClassVar
 import numpy as np
 from sqlalchemy.orm import Session
 
-from normlab import answers
 from normlab.datasets.format import Column, DecimalMark, Manifest
+from normlab.schema import answers
 from normlab.service import datasets, predictions
 from normlab.service.store.paging import PageRequest
 from normlab.service.store.predictions import list_predictions

@@ -11,7 +11,7 @@ from normlab.service import experiments
 from normlab.service.context import Service
 from normlab.spec import ExperimentPlan, read_document
 from normlab.spec.document import decode_spec
-from normlab.spec.findings import written_at
+from normlab.spec.sweep_faults import written_at
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
 from jinja2.runtime import Context
 
-from normlab.metrics import metrics_in
+from normlab.scores.metrics import metrics_in
 from normlab.spec import label_point, label_value
 from normlab.spec.writing import to_yaml
 from normlab.text import counted, show_bytes

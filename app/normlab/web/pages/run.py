@@ -8,9 +8,9 @@ from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from normlab import answers
 from normlab.diagnosis import Diagnosis
-from normlab.metrics import LOSS, TASK_METRICS
+from normlab.schema import answers
+from normlab.scores.metrics import LOSS, TASK_METRICS
 from normlab.service.describe import describe_run, diagnosis_of
 from normlab.service.experiments import data_facts
 from normlab.service.scores import recommended_first

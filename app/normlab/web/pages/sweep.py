@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from pydantic import JsonValue
 
-from normlab.metrics import Metric
-from normlab.summary import Summary, SummaryItem
-from normlab.summary.roles import name_of, norm_type
+from normlab.comparison import Summary, SummaryItem
+from normlab.comparison.roles import name_of, norm_type
+from normlab.scores.metrics import Metric
 from normlab.web.pages.charts import Line, LineChart
 from normlab.web.pages.formats import abridged, capitalized
 from normlab.web.pages.styles import Style, norm_style, numbered_style, told_apart

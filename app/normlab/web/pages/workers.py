@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from fastapi import APIRouter, Request, Response
 from sqlalchemy import select
 
-from normlab import answers
-from normlab.answers import Workers
+from normlab.schema import answers
+from normlab.schema.answers import Workers
 from normlab.service.describe import describe_runs
 from normlab.service.queue.claims import IS_READY
 from normlab.service.store.tables import Run

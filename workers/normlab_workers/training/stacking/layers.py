@@ -10,20 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from normlab_workers.runtime.randomness import RandomStream
-from normlab_workers.training.stacking.arena import Arena, view_of
+from normlab_workers.training.stacking.tensors import StackedTensors, view_of
 
 
 class WideLayer(nn.Module):
     """A convolution or a norm with K times the channels."""
 
-    def __init__(self, layers: Sequence[nn.Module], arena: Arena) -> None:
+    def __init__(self, layers: Sequence[nn.Module], stacked: StackedTensors) -> None:
         super().__init__()
         self._layer = copy.deepcopy(layers[0]).train()
         for name in ("groups", "num_groups", "num_features"):
             if hasattr(self._layer, name):
                 setattr(self._layer, name, getattr(self._layer, name) * len(layers))
         self._counters: list[tuple[Tensor, Tensor]] = []
-        for name, wide in _rows(layers, arena).items():
+        for name, wide in _rows(layers, stacked).items():
             if wide.dim() == 1:
                 self._counters.append((wide, getattr(self._layer, name)))
             else:
@@ -40,9 +40,9 @@ class WideLayer(nn.Module):
 
 
 class WideLinear(nn.Module):
-    def __init__(self, layers: Sequence[nn.Module], arena: Arena) -> None:
+    def __init__(self, layers: Sequence[nn.Module], stacked: StackedTensors) -> None:
         super().__init__()
-        self._tensors = [view_of(wide, Tensor.detach) for wide in _rows(layers, arena).values()]
+        self._tensors = [view_of(wide, Tensor.detach) for wide in _rows(layers, stacked).values()]
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = _BatchedLinear.apply(x, *self._tensors)
@@ -52,10 +52,12 @@ class WideLinear(nn.Module):
 class Apart(nn.Module):
     """Gives each layer its own channels, and its own run's random numbers."""
 
-    def __init__(self, layers: Sequence[nn.Module], arena: Arena, streams: Sequence[RandomStream]) -> None:
+    def __init__(
+        self, layers: Sequence[nn.Module], stacked: StackedTensors, streams: Sequence[RandomStream]
+    ) -> None:
         super().__init__()
         self._layers = [copy.deepcopy(layer).train() for layer in layers]
-        for name, wide in _rows(layers, arena).items():
+        for name, wide in _rows(layers, stacked).items():
             for run, layer in enumerate(self._layers):
                 _install(layer, name, view_of(wide, itemgetter(run)))
         self._streams, self._draws = streams, isinstance(layers[0], nn.Dropout)
@@ -69,8 +71,8 @@ class Apart(nn.Module):
         return y
 
 
-def _rows(layers: Sequence[nn.Module], arena: Arena) -> dict[str, Tensor]:
-    return {name: arena.rows([getattr(layer, name) for layer in layers]) for name in layers[0].state_dict()}
+def _rows(layers: Sequence[nn.Module], stacked: StackedTensors) -> dict[str, Tensor]:
+    return {name: stacked.rows([getattr(layer, name) for layer in layers]) for name in layers[0].state_dict()}
 
 
 def _install(layer: nn.Module, name: str, view: Tensor) -> None:

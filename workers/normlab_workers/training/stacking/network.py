@@ -12,15 +12,15 @@ from normlab_workers.models.network.modules import GlobalAvgPool, ResidualBlock
 from normlab_workers.runtime.precision import training_precision
 from normlab_workers.runtime.randomness import RandomStream
 from normlab_workers.training.data.batches import Batch
-from normlab_workers.training.stacking.arena import Arena
 from normlab_workers.training.stacking.layers import Apart, WideLayer, WideLinear, by_run, split
+from normlab_workers.training.stacking.tensors import StackedTensors
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 # These round nothing, and never mix channels.
 _EXACT = nn.Identity | nn.ReLU | nn.Flatten | nn.MaxPool2d
 # Whether these round alike at any width depends on the kernels that PyTorch picks for a shape and a CPU.
-_WIDE_FORMS: dict[type[nn.Module], Callable[[Sequence[nn.Module], Arena], nn.Module]] = {
+_WIDE_FORMS: dict[type[nn.Module], Callable[[Sequence[nn.Module], StackedTensors], nn.Module]] = {
     nn.Linear: WideLinear,
     nn.Conv2d: WideLayer,
     nn.GroupNorm: WideLayer,
@@ -40,14 +40,14 @@ class StackedNetwork:
     def __init__(
         self, models: Sequence[nn.Module], loss: Loss, streams: Sequence[RandomStream], wide: Collection[str]
     ) -> None:
-        self.arena = Arena(len(models))
+        self.stacked = StackedTensors(len(models))
         self._models, self._loss, self._streams, self._wide = models, loss, streams, wide
         self._scaling = models[0].get_submodule(INPUT_KEY)
         self._layers = self._sequence("")
-        self._gradients = self.arena.gradients()
+        self._gradients = self.stacked.gradients()
 
     def differentiate(self, batches: Sequence[Batch]) -> tuple[Sequence[Tensor], Tensor]:
-        """Each network's outputs, and the losses. The gradients are left in the arena."""
+        """Each network's outputs, and the losses. The gradients are left in the stacked tensors."""
         count, inputs = len(batches), torch.stack([batch.inputs for batch in batches])
         for gradient in self._gradients:
             gradient.zero_()
@@ -83,7 +83,7 @@ class StackedNetwork:
         if isinstance(first, _EXACT):
             return first
         if isinstance(first, FusingNorm):
-            return WideLayer(layers, self.arena)
+            return WideLayer(layers, self.stacked)
         if name in self._wide:
-            return _WIDE_FORMS[type(first)](layers, self.arena)
-        return Apart(layers, self.arena, self._streams)
+            return _WIDE_FORMS[type(first)](layers, self.stacked)
+        return Apart(layers, self.stacked, self._streams)

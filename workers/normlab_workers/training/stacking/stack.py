@@ -10,14 +10,14 @@ from typing import Generic, TypeVar
 
 from normlab_workers.runtime.randomness import RandomStream
 from normlab_workers.training.stacking.network import StackedNetwork
-from normlab_workers.training.stacking.rehearsal import parts_to_widen
+from normlab_workers.training.stacking.trial_step import parts_to_widen
 from normlab_workers.training.stacking.updates import SharedUpdate
 from normlab_workers.training.turns import Offer, Stepped, Turns
 
 T = TypeVar("T")
 
 # By the kind of stack, and the number of its runs.
-_REHEARSED: dict[Hashable, frozenset[str] | None] = {}
+_WIDENABLE: dict[Hashable, frozenset[str] | None] = {}
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ class Stack:
         self._network, self._updates, first = network, [], 0
         for _, alike in itertools.groupby(offers, lambda offer: (offer.learner.training, offer.step)):
             learners = [offer.learner for offer in alike]
-            self._updates.append(SharedUpdate(learners, first, network.arena))
+            self._updates.append(SharedUpdate(learners, first, network.stacked))
             first += len(learners)
 
     def is_in_step(self, offers: Sequence[Offer]) -> bool:
@@ -61,11 +61,11 @@ class Stack:
         )
 
     def step(self, offers: Sequence[Offer]) -> Sequence[Stepped | None]:
-        started, arena = time.monotonic(), self._network.arena
+        started, stacked = time.monotonic(), self._network.stacked
         for run, offer in enumerate(offers):
             if not offer.learner.is_lent:
-                arena.take(run)
-                offer.learner.lend(partial(arena.give_back, run))
+                stacked.take(run)
+                offer.learner.lend(partial(stacked.give_back, run))
         outputs, losses = self._network.differentiate([offer.batch for offer in offers])
         values = losses.tolist()
         for offer, loss in zip(offers, values, strict=True):
@@ -81,9 +81,9 @@ def _formed(members: dict[Member[T], Offer], kind: Hashable) -> Stack | None:
     if len(offers := list(members.values())) < 2:
         return None
     models, loss = [offer.learner.model for offer in offers], offers[0].learner.loss
-    if (key := (kind, len(offers))) not in _REHEARSED:
-        _REHEARSED[key] = parts_to_widen(models, loss, [offer.batch for offer in offers])
-    if (wide := _REHEARSED[key]) is not None:
+    if (key := (kind, len(offers))) not in _WIDENABLE:
+        _WIDENABLE[key] = parts_to_widen(models, loss, [offer.batch for offer in offers])
+    if (wide := _WIDENABLE[key]) is not None:
         return Stack(StackedNetwork(models, loss, [member.stream for member in members], wide), offers)
     for member in members:
         member.log(f"These {len(offers)} runs take turns, since one wide network would round differently.")

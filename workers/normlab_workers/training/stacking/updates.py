@@ -8,17 +8,17 @@ from torch import Tensor
 
 from normlab_workers.training.learner import Learner, clip_gradients
 from normlab_workers.training.optimizers import Optimizer, Slot
-from normlab_workers.training.stacking.arena import Arena, view_of
+from normlab_workers.training.stacking.tensors import StackedTensors, view_of
 
 # The fused optimizers round the values after a tensor's last whole vector in another way.
 VECTOR_VALUES = 16
 
 
 class SharedUpdate:
-    def __init__(self, learners: Sequence[Learner], first: int, arena: Arena) -> None:
+    def __init__(self, learners: Sequence[Learner], first: int, stacked: StackedTensors) -> None:
         """`first` is the place of the first of them in the stack."""
         self.runs = range(first, first + len(learners))
-        self._arena, self._training = arena, learners[0].training
+        self._stacked, self._training = stacked, learners[0].training
         groups = {
             group: [
                 joined
@@ -29,7 +29,7 @@ class SharedUpdate:
         }
         self._optimizer = Optimizer(groups, self._training.optimizer)
         self._parameters = [
-            [view_of(arena.rows_of(each), itemgetter(run)) for each in learner.parameters]
+            [view_of(stacked.rows_of(each), itemgetter(run)) for each in learner.parameters]
             for run, learner in enumerate(learners, first)
         ]
 
@@ -48,13 +48,13 @@ class SharedUpdate:
     def _slot(self, slots: Sequence[Slot], first: int) -> Slot:
         flat = partial(_flat_rows, first=first, count=len(slots))
         state = {name: self._state([slot.state[name] for slot in slots], first) for name in slots[0].state}
-        return Slot(view_of(self._arena.rows_of(slots[0].parameter), flat), state)
+        return Slot(view_of(self._stacked.rows_of(slots[0].parameter), flat), state)
 
     def _state(self, tensors: Sequence[Tensor], first: int) -> Tensor:
         if tensors[0].dim():
-            return _flat_rows(self._arena.rows(tensors, first), 0, len(tensors))
+            return _flat_rows(self._stacked.rows(tensors, first), 0, len(tensors))
         steps = tensors[0].clone()
-        self._arena.pair(tensors, [steps] * len(tensors), first)
+        self._stacked.pair(tensors, [steps] * len(tensors), first)
         return steps
 
 

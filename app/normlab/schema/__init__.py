@@ -1,0 +1,1 @@
+"""The shapes that travel between the service, its workers and its clients."""

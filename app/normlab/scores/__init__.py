@@ -1,0 +1,1 @@
+"""Each score's direction and formula: the only scorer."""

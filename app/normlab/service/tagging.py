@@ -1,0 +1,43 @@
+"""Naming, tagging and annotating runs and experiments."""
+
+from sqlalchemy.exc import IntegrityError
+
+from normlab.errors import Conflict, Invalid, NotFound
+from normlab.schema.tags import MAX_TAGS, LabelChanges
+from normlab.service.context import Service
+from normlab.service.store.runs import find_run
+from normlab.service.store.tables import Experiment, Run
+
+
+def label_run(service: Service, run_id: int, changes: LabelChanges) -> None:
+    with service.database.writing() as session:
+        run = find_run(session, run_id, lock=True)
+        if changes.name is not None:
+            run.name = changes.name or None
+        _annotate(run, changes)
+        run.revision += 1  # Its tags are in another table.
+
+
+def label_experiment(service: Service, experiment_id: int, changes: LabelChanges) -> None:
+    if changes.name == "":
+        raise Invalid.at("name", "An experiment needs a name.")
+    try:
+        with service.database.writing() as session:
+            experiment = session.get(Experiment, experiment_id, with_for_update=True)
+            if experiment is None:
+                raise NotFound(f"There is no experiment {experiment_id}.")
+            experiment.name = changes.name or experiment.name
+            _annotate(experiment, changes)
+    except IntegrityError:
+        raise Conflict(
+            f"Tracked runs find their experiment by its name, and another is called {changes.name!r}."
+        ) from None
+
+
+def _annotate(row: Run | Experiment, changes: LabelChanges) -> None:
+    if changes.notes is not None:
+        row.notes = changes.notes
+    tags = {*(row.tags if changes.tags is None else changes.tags), *changes.add_tags} - {*changes.remove_tags}
+    if len(tags) > MAX_TAGS:
+        raise Invalid.at("add_tags", f"That makes {len(tags)} tags, and the limit is {MAX_TAGS}.")
+    row.tags = sorted(tags)
