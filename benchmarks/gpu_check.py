@@ -93,11 +93,6 @@ def install(wheels: Sequence[Path], site: Path) -> None:
     if wheels:
         options = ["--quiet", "--no-index", "--no-deps", "--no-compile", f"--target={site}"]
         subprocess.run([sys.executable, "-m", "pip", "install", *options, *wheels], check=True)
-    # A run records normlab's version, which it reads from the metadata of an installation.
-    (site / "normlab.dist-info").mkdir()
-    (site / "normlab.dist-info/METADATA").write_text(
-        f"Name: normlab\nVersion: {PYPROJECT['project']['version']}\n"
-    )
 
 
 def main() -> None:

@@ -9,13 +9,12 @@ import sqlite3
 import tempfile
 import zipfile
 from contextlib import closing
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 
-from normlab import Client
+from normlab import Client, __version__
 from tests.release.examples import record_examples
 from tests.support.live import LiveService
 from tests.support.specs import tiny_spec
@@ -105,7 +104,7 @@ def stored_answers(service):
 
 
 def main():
-    target = VERSIONS / version("normlab")
+    target = VERSIONS / __version__
     target.mkdir(parents=True)
     record_examples(Path(__file__).parents[2])
     with tempfile.TemporaryDirectory() as scratch:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from normlab import __version__
 from normlab.datasets.format import open_dataset
 from normlab.scores.formulas import class_totals
 from normlab.spec import steps_per_epoch
@@ -113,7 +114,7 @@ def test_a_run_reports_everything_in_order(command, digits):
     results, confusion = run.outcome.results, run.outcome.confusion_matrix
 
     assert run.events[0] == protocol.Started(
-        device="cpu", backend="cpu", versions={"normlab": version("normlab"), "torch": version("torch")}
+        device="cpu", backend="cpu", versions={"normlab": __version__, "torch": version("torch")}
     )
     assert run.of(protocol.Progress)[0].step == 1
     assert run.steps("train/loss") == list(range(1, 6 * epoch + 1))

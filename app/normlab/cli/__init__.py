@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from normlab import __version__
 from normlab.cli import (
     comparing,
     datasets,
@@ -50,9 +51,7 @@ for module in (
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"normlab {version('normlab')}")
+        print(f"normlab {__version__}")
         raise typer.Exit
 
 

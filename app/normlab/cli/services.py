@@ -92,6 +92,11 @@ def load_settings(data_dir: Path | None) -> "Settings":
         raise CannotStart(
             "The service needs Linux. On Windows, run it in WSL (`wsl --install`) or with Docker Compose."
         )
+    if find_spec("celery") is None:
+        raise CannotStart(
+            "normlab-skinny has no service. Run `pip uninstall normlab-skinny`, and then `pip install .` "
+            "in normlab's folder. To use a service that runs elsewhere, set NORMLAB_URL."
+        )
     try:
         return Settings() if data_dir is None else Settings(data_dir=data_dir)
     except ValidationError as error:

@@ -2,12 +2,12 @@
 
 import traceback
 from datetime import UTC, datetime
-from importlib.metadata import version
 from typing import Any
 
 import torch
 from pydantic import ValidationError
 
+from normlab import __version__
 from normlab.client.redaction import Redactor
 from normlab.errors import Invalid
 from normlab.records import ErrorCode, RunError
@@ -31,9 +31,7 @@ def make_request(redactor: Redactor, *, parameters: Any, seed: int | None, **fie
 
 
 def describe_start(device: torch.device) -> Started:
-    return Started(
-        device=str(device), versions={"normlab": version("normlab"), "torch": str(torch.__version__)}
-    )
+    return Started(device=str(device), versions={"normlab": __version__, "torch": str(torch.__version__)})
 
 
 def describe_ending(error: BaseException | None, at: datetime, redactor: Redactor) -> Ended:

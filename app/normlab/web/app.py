@@ -2,12 +2,12 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI
 from fastapi_offline import FastAPIOffline
 from starlette.types import Scope
 
+from normlab import __version__
 from normlab.errors import Forbidden, Invalid, Unauthorized, Unavailable
 from normlab.service.context import Service
 from normlab.service.data_folder import token_of
@@ -57,7 +57,7 @@ def create_app(service: Service, is_owner: Callable[[Scope], bool] = is_from_thi
     app = FastAPIOffline(
         title="normlab",
         summary="Compare normalization layers on your data, and diagnose their running statistics.",
-        version=version("normlab"),
+        version=__version__,
         lifespan=lifespan,
         docs_url=None,  # The pages serve it, under their content security policy.
         redoc_url=None,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib.metadata import version
 
+from normlab import __version__
 from normlab.comparison.tuning.trials import TrialResult
 from normlab.text import counted
 from normlab_workers.models.export import require_onnx
@@ -21,7 +22,7 @@ from normlab_workers.training.state import State
 from normlab_workers.training.trainer import Trainer
 from normlab_workers.training.turns import Turns, run_alone
 
-VERSIONS = {package: version(package) for package in ("normlab", "torch")}
+VERSIONS = {"normlab": __version__, "torch": version("torch")}
 
 
 def train(command: Train, channel: Channel, *, publish: bool = True) -> Outcome:
