@@ -13,8 +13,6 @@ from normlab.limits import Limits
 from normlab.records import ConfusionMatrix
 from normlab.service.store.metrics import POINT
 from normlab.spec import Spec, read_document
-from normlab.spec.base import models_in, tag_of
-from normlab.spec.norms import AnyNorm
 from normlab.spec.writing import to_yaml, without_defaults
 from normlab.web.pages.differences import differences
 from normlab.web.pages.evaluation import MOST_CLASSES, most_confused
@@ -38,9 +36,8 @@ def sweep_of(paths, accuracy=lambda point: 0.5, offsets=(0.0,)):
     return Sweep(summarize(runs), "batch_norm")
 
 
-def test_every_norm_has_a_colour_of_its_own():
-    assert set(NORMS) == {tag_of(model) for model in models_in(AnyNorm)}
-    assert len({norm_style(norm).colour for norm in NORMS}) == len(NORMS)
+def test_every_norm_has_a_look_of_its_own():
+    assert len({norm_style(norm) for norm in NORMS}) == len(NORMS)
 
 
 def test_accuracy_is_drawn_against_numbers_in_their_order_with_a_line_for_each_norm():

@@ -78,7 +78,7 @@ def test_a_residual_block_projects_only_where_shapes_differ():
 
     planned = network(network=layers(CONV, same, smaller))
 
-    assert planned.layers[1].shortcut == ()
+    assert planned.layers[1].parts["shortcut"] == []
     assert rows(planned)[4:9] == [
         ("down", "residual", (8, 4, 4), 0),
         ("down.body.0", "conv", (8, 4, 4), 584),
@@ -92,7 +92,7 @@ def test_a_residual_block_projects_only_where_shapes_differ():
 def test_a_residual_block_of_vectors_projects_with_a_linear_layer():
     block = {"type": "residual", "layers": [{"type": "linear", "features": 5}]}
 
-    (projection,) = network(dataset="table", network=layers(block)).layers[0].shortcut
+    (projection,) = network(dataset="table", network=layers(block)).layers[0].parts["shortcut"]
 
     assert (projection.layer.type, projection.parameter_count) == ("linear", 6 * 5 + 5)
 

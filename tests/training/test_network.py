@@ -1,7 +1,6 @@
 import copy
 import io
 from collections import OrderedDict
-from typing import get_args
 
 import numpy as np
 import onnxruntime
@@ -11,9 +10,8 @@ from torch import nn
 
 from normlab.datasets.format import open_dataset, read_manifest
 from normlab.spec import Network, plan_network
-from normlab.spec.base import tag_of
-from normlab.spec.norms import AnyNorm
-from normlab.spec.residual import AnyLayer
+from normlab.spec.layers import LAYERS
+from normlab.spec.norms import NORMS
 from normlab_workers.models.export import Exporter
 from normlab_workers.models.network import build_network
 from normlab_workers.models.network.builder import build_layers
@@ -23,7 +21,6 @@ REQUIRED = {
     "residual": {"layers": [{"type": "conv", "channels": 5}, "norm"]},
 }
 STEM = {"type": "conv", "channels": 8}
-NORMS = [tag_of(model) for model in get_args(AnyNorm)]
 
 
 def build(dataset, **network):
@@ -45,7 +42,7 @@ def around(tag):
     return [STEM, *on_image, "flatten", {"type": "linear", "features": 12}, *on_vector, "linear"]
 
 
-@pytest.mark.parametrize("tag", [tag_of(model) for model in get_args(AnyLayer)])
+@pytest.mark.parametrize("tag", [*NORMS, *LAYERS])
 def test_every_layer_has_its_planned_shape_and_parameters_and_exports(digits, tag):
     plan, network = build(digits, layers=around(tag))
     shapes = {}
@@ -146,5 +143,6 @@ def test_a_table_is_imputed_encoded_and_scaled_inside_the_model(table):
     _, network = build(table, preset="mlp")
     (size, _, mass), (size_std, _, mass_std) = manifest.scaling.mean, manifest.scaling.std
     rows = torch.tensor([[size + size_std, 2, mass - 2 * mass_std], [torch.nan] * 3, [size, 7, mass]])
-    expected = torch.tensor([[1.0, 0, 0, 1, -2], [0, 0, 0, 0, 0], [0, 0, 0, 0, 0]])
+    # Each number has a flag for a missing value beside it.
+    expected = torch.tensor([[1.0, 0, 0, 0, 1, -2, 0], [0, 1, 0, 0, 0, 0, 1], [0, 0, 0, 0, 0, 0, 0]])
     torch.testing.assert_close(network[0](rows), expected)

@@ -9,8 +9,7 @@ from pydantic import BaseModel, Field, JsonValue
 
 from normlab.errors import Invalid
 from normlab.spec import label_point, label_value
-from normlab.spec.base import models_in, tag_of
-from normlab.spec.norms import AnyNorm
+from normlab.spec.norms import NORMS
 from normlab.spec.short_names import shorten
 
 Point = Mapping[str, JsonValue]
@@ -20,7 +19,6 @@ ROLES: tuple[Role, ...] = get_args(Role)
 # Their values are scored on different samples.
 ALWAYS_SEPARATE = ("dataset", "training.folds")
 
-_NORM_TYPES = {tag_of(model) for model in models_in(AnyNorm)}
 # A tracked run names its own parameters, so these have the usual spellings beside the spec's.
 _LEARNING_RATE_NAMES = {"lr", "learning_rate"}
 _BEST_NAMES = {*_LEARNING_RATE_NAMES, "optimizer", "weight_decay", "warmup_steps"}
@@ -78,7 +76,7 @@ def paths_with(roles: Mapping[str, Role], role: Role) -> list[str]:
 
 def norm_type(value: JsonValue) -> str | None:
     name = value.get("type") if isinstance(value, dict) else value
-    return name if isinstance(name, str) and name in _NORM_TYPES else None
+    return name if isinstance(name, str) and name in NORMS else None
 
 
 def name_of(point: Point) -> str:

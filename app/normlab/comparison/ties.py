@@ -7,19 +7,9 @@ from pydantic import JsonValue
 
 from normlab.comparison.points import SummaryItem
 from normlab.comparison.roles import norm_type
+from normlab.spec.norms import NORMS, BaseNorm
 
 Reason = Literal["health", "simplicity", "memory", "score"]
-
-# Nothing; what is the same in training and in eval mode; running statistics; then layers that PyTorch lacks.
-_COMPLEXITY = {
-    "none": 0,
-    "layer_norm": 1,
-    "rms_norm": 1,
-    "group_norm": 1,
-    "instance_norm": 1,
-    "batch_norm": 2,
-}
-_MOST_COMPLEX = 3
 
 
 def break_tie(tied: Mapping[int, SummaryItem]) -> tuple[int, list[Reason]]:
@@ -45,7 +35,7 @@ def _complexity(item: SummaryItem) -> float:
 def _norm_complexity(value: JsonValue) -> int:
     """A value that is no known norm counts as the most complex, so other parameters add the same to all."""
     is_frozen = isinstance(value, dict) and value.get("frozen")
-    return 1 if is_frozen else _COMPLEXITY.get(norm_type(value) or "", _MOST_COMPLEX)
+    return 1 if is_frozen else NORMS.get(norm_type(value) or "", BaseNorm).complexity
 
 
 # Speed is left out: it depends on what else the machine was doing.

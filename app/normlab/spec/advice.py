@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 
 from normlab.errors import Fault
 from normlab.scores.metrics import ACCURACY, is_imbalanced
+from normlab.spec.facts import DataFacts
 from normlab.spec.layers import Conv, Linear
 from normlab.spec.model import Spec
-from normlab.spec.network_plan import NORM_PLACE, DataFacts, NetworkPlan
+from normlab.spec.network_plan import NORM_PLACE, NetworkPlan
 from normlab.spec.norms import BaseNorm, BatchNorm, OnlineBatchNorm, complement
 from normlab.spec.short_names import shorten
 from normlab.spec.sources import Source, source_warnings

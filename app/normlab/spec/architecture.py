@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from normlab.records import Record
 from normlab.spec.base import Count, CountOrZero, Fraction, Number, Pixels, Positive, Shape
-from normlab.spec.layers import BaseLayer
+from normlab.spec.layers import LAYERS, BaseLayer
 
 TIMM_NAME = r"^[a-z0-9_]{1,100}(\.[A-Za-z0-9_-]{1,100})?$"
 TimmName = Annotated[str, Field(pattern=TIMM_NAME)]
@@ -21,6 +21,9 @@ class BuiltInLayer(BaseLayer):
     """A layer of a pretrained network that the spec has no say in."""
 
     is_norm: bool = False
+
+    def kept_values(self, shape: Shape, output: Shape) -> int:
+        return LAYERS.get(self.type, BaseLayer).kept_outputs * math.prod(output)
 
 
 class TracedLayer(Record):

@@ -8,8 +8,9 @@ from normlab.errors import Fault
 from normlab.scores.metrics import MOST_RANKED_CLASSES, RANKING_METRICS, TASK_METRICS
 from normlab.spec.base import INT32_MAX, fold, nearest
 from normlab.spec.defaults import deciding_metric
+from normlab.spec.facts import DataFacts
 from normlab.spec.model import Spec
-from normlab.spec.network_plan import DataFacts, NetworkPlan, PlannedLayer
+from normlab.spec.network_plan import NetworkPlan, PlannedLayer
 from normlab.spec.norms import BatchNorm
 from normlab.spec.short_names import shorten
 from normlab.spec.training import total_steps

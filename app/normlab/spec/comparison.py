@@ -9,7 +9,8 @@ from normlab.spec.architecture import PERIOD
 from normlab.spec.checks import obstacle_to_folds
 from normlab.spec.defaults import default_steps
 from normlab.spec.document import Document
-from normlab.spec.network_plan import DataFacts
+from normlab.spec.facts import DataFacts
+from normlab.spec.norms import NORMS
 from normlab.spec.sources import ModelFacts
 
 _BATCH_SIZE = 32
@@ -59,10 +60,7 @@ def candidate_norms(facts: DataFacts, model: ModelFacts | None) -> list[JsonValu
         # The other norms would drop the shifts that the model has learned.
         frozen: list[JsonValue] = [{"type": "batch_norm", "frozen": True}]
         return ["batch_norm", *frozen * model.has_trained_statistics, "online_batch_norm", "group_norm"]
-    # On a vector, instance norm is layer norm.
-    instance: list[JsonValue] = ["instance_norm"] if len(facts.features) > 1 else []
-    per_sample: list[JsonValue] = ["group_norm", "layer_norm", *instance, "rms_norm"]
-    return ["batch_norm", "online_batch_norm", *per_sample, "l2_norm", "normalize_scale", "none"]
+    return [name for name, norm in NORMS.items() if norm.is_compared(facts.features)]
 
 
 def _needs_folds(facts: DataFacts, folds: int) -> bool:

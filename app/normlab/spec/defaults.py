@@ -12,8 +12,8 @@ from normlab.scores.metrics import (
     Metric,
     is_imbalanced,
 )
+from normlab.spec.facts import DataFacts
 from normlab.spec.model import Spec
-from normlab.spec.network_plan import DataFacts
 from normlab.spec.training import AdamW, Training
 
 _EPOCHS, _FEWEST_STEPS = 10, 300

@@ -18,11 +18,12 @@ from normlab.spec.advice import run_warnings, uneven_steps_warning
 from normlab.spec.checks import find_faults, training_faults
 from normlab.spec.defaults import deciding_metric, suited_to, with_shared_choices
 from normlab.spec.document import Document, clean_document
+from normlab.spec.facts import DataFacts
 from normlab.spec.faults import Malformed, parse_spec
 from normlab.spec.hidden_faults import with_hidden_faults
 from normlab.spec.memory import Memory, estimate_memory, memory_fault
 from normlab.spec.model import Spec
-from normlab.spec.network_plan import NORM_PLACE, DataFacts, NetworkPlan, TooManyLayers, plan_network
+from normlab.spec.network_plan import NORM_PLACE, NetworkPlan, TooManyLayers, plan_network
 from normlab.spec.patch import apply_patch, overrides
 from normlab.spec.short_names import label_value, shorten
 from normlab.spec.size import check_stored_size, limits_per_network, too_many_layers
@@ -146,7 +147,7 @@ def settled_in(run: Spec, tuned: Iterable[str]) -> Point:
     network, settled = run.network, Point()
     if network.start_from:
         settled["network.start_from.ref"] = network.start_from.ref
-    is_biased = network.preset is not None and network.preset.bias is True
+    is_biased = getattr(network.preset, "bias", None) is True
     if is_biased and not any(overrides(path, "network.preset.bias") for path in tuned):
         settled["network.preset.bias"] = True
     return settled

@@ -1,12 +1,18 @@
-"""The ordinary layers. Each knows its output's shape and what it costs, so that planning needs no torch."""
+"""The ordinary layers. Each class gives its fields, its shapes and costs, and its module."""
 
 import keyword
 import math
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from normlab.spec.base import Count, Pixels, PixelsOrZero, ProperFraction, Shape, SpecModel, show_shape
+from normlab.spec.lazy import Module, modules, nn
+from normlab.spec.registry import Registry
+
+if TYPE_CHECKING:
+    from normlab.spec.model import Layer
 
 # A submodule cannot share its name with an attribute of torch.nn.Sequential or of an exported module.
 _TAKEN_BY_TORCH = frozenset(
@@ -31,11 +37,17 @@ class Misfit(Exception):
 
 
 class BaseLayer(SpecModel):
+    """In every method, `shape` is that of one input sample. Only `build` may use torch."""
+
+    kept_outputs: ClassVar[int] = 1
+    """How many tensors of its output's size it keeps for the backward pass."""
+
     type: str
     name: Annotated[str, Field(max_length=100), AfterValidator(_check_module_name)] | None = None
     """The layer's key in a checkpoint. Without one, that is its index, as in `torch.nn.Sequential`."""
 
     def output_shape(self, shape: Shape) -> Shape:
+        """Raises `Misfit` if the layer cannot take this input."""
         return shape
 
     def parameter_count(self, shape: Shape) -> int:
@@ -43,6 +55,17 @@ class BaseLayer(SpecModel):
 
     def multiply_adds(self, shape: Shape) -> int:
         return 0
+
+    def kept_values(self, shape: Shape, output: Shape) -> int:
+        """The values of one sample that it keeps for the backward pass."""
+        return self.kept_outputs * math.prod(output)
+
+    def build(self, shape: Shape) -> Module:
+        raise NotImplementedError(f"the layer {self.type} has no module")
+
+    def options(self) -> dict[str, Any]:
+        """For a module whose arguments are named as the layer's fields."""
+        return self.model_dump(exclude={"type", "name"})
 
     def _image(self, shape: Shape) -> Shape:
         if len(shape) == 1:
@@ -63,6 +86,29 @@ class BaseLayer(SpecModel):
         return tuple((side + 2 * padding - kernel) // stride + 1 for side in sides)
 
 
+class Block(BaseLayer):
+    """A layer that holds other layers, which may be `norm` slots. Its own costs leave theirs out."""
+
+    def parts(self, shape: Shape) -> Mapping[str, tuple[Sequence[BaseLayer], Shape]]:
+        """Each part's layers and input shape, by the attribute under which the module holds it."""
+        raise NotImplementedError
+
+    def assemble(self, shape: Shape, parts: Mapping[str, "nn.Sequential"]) -> Module:
+        """In place of `build`."""
+        raise NotImplementedError
+
+
+LAYERS = Registry[BaseLayer]()
+
+
+@LAYERS.register
+class NormSlot(BaseLayer):
+    """A slot that becomes `network.norm`."""
+
+    type: Literal["norm"] = "norm"
+
+
+@LAYERS.register
 class Linear(BaseLayer):
     """A fully connected layer over a feature vector."""
 
@@ -87,7 +133,11 @@ class Linear(BaseLayer):
     def multiply_adds(self, shape: Shape) -> int:
         return shape[0] * self.output_shape(shape)[0]
 
+    def build(self, shape: Shape) -> Module:
+        return nn.Linear(shape[0], self.output_shape(shape)[0], bias=self.bias)
 
+
+@LAYERS.register
 class Conv(BaseLayer):
     """A 2-D convolution with a square kernel."""
 
@@ -112,6 +162,9 @@ class Conv(BaseLayer):
     def multiply_adds(self, shape: Shape) -> int:
         return shape[0] * self.kernel**2 * math.prod(self.output_shape(shape))
 
+    def build(self, shape: Shape) -> Module:
+        return nn.Conv2d(shape[0], self.channels, self.kernel, self.stride, self.padding, bias=self.bias)
+
 
 class _Pool(BaseLayer):
     kernel: Pixels = 2
@@ -131,18 +184,29 @@ class _Pool(BaseLayer):
         return (shape[0], *self._slide(shape, self.kernel, self.stride, self.padding))
 
 
+@LAYERS.register
 class MaxPool(_Pool):
     """The largest value of each window."""
 
+    kept_outputs = 3  # The indices are int64.
+
     type: Literal["max_pool"] = "max_pool"
 
+    def build(self, shape: Shape) -> Module:
+        return nn.MaxPool2d(self.kernel, self.stride, self.padding)
 
+
+@LAYERS.register
 class AvgPool(_Pool):
     """The mean of each window."""
 
     type: Literal["avg_pool"] = "avg_pool"
 
+    def build(self, shape: Shape) -> Module:
+        return nn.AvgPool2d(self.kernel, self.stride, self.padding)
 
+
+@LAYERS.register
 class GlobalAvgPool(BaseLayer):
     """The mean of each channel, which turns an image into a feature vector."""
 
@@ -151,43 +215,93 @@ class GlobalAvgPool(BaseLayer):
     def output_shape(self, shape: Shape) -> Shape:
         return self._image(shape)[:1]
 
+    def build(self, shape: Shape) -> Module:
+        return modules.GlobalAvgPool()
 
+
+@LAYERS.register
 class Flatten(BaseLayer):
     """All of a sample's values as one feature vector."""
+
+    kept_outputs = 0
 
     type: Literal["flatten"] = "flatten"
 
     def output_shape(self, shape: Shape) -> Shape:
         return (math.prod(shape),)
 
+    def build(self, shape: Shape) -> Module:
+        return nn.Flatten()
 
+
+@LAYERS.register
 class Dropout(BaseLayer):
     """Zeroes values at random in training."""
+
+    kept_outputs = 2
 
     type: Literal["dropout"] = "dropout"
     p: ProperFraction = 0.5
     """The probability that a value is zeroed."""
 
+    def build(self, shape: Shape) -> Module:
+        return nn.Dropout(self.p)
 
+
+@LAYERS.register
 class ReLU(BaseLayer):
     """max(x, 0). It is fused into a batch norm that comes right before it."""
 
     type: Literal["relu"] = "relu"
 
+    def build(self, shape: Shape) -> Module:
+        return nn.ReLU()
 
+
+@LAYERS.register
 class GELU(BaseLayer):
     """x·Φ(x)."""
 
     type: Literal["gelu"] = "gelu"
 
+    def build(self, shape: Shape) -> Module:
+        return nn.GELU()
 
+
+@LAYERS.register
 class Sigmoid(BaseLayer):
     """1 / (1 + exp(−x))."""
 
     type: Literal["sigmoid"] = "sigmoid"
 
+    def build(self, shape: Shape) -> Module:
+        return nn.Sigmoid()
 
+
+@LAYERS.register
 class Tanh(BaseLayer):
     """The hyperbolic tangent."""
 
     type: Literal["tanh"] = "tanh"
+
+    def build(self, shape: Shape) -> Module:
+        return nn.Tanh()
+
+
+@LAYERS.register
+class Residual(Block):
+    """layers(x) + x, with no activation of its own.
+
+    Where the shapes differ, x goes through a 1×1 convolution (a linear layer for vectors) and a copy of the
+    block's last norm. Keys in a checkpoint are under `body` and `shortcut`.
+    """
+
+    # The planner works out its parts, since the shortcut follows from the planned body.
+    type: Literal["residual"] = "residual"
+    layers: list["Layer"] = Field(min_length=1)
+    """The block's body."""
+    shortcut_bias: bool | None = None
+    """Whether a projected shortcut has a bias. By default it has, unless its norm learns a shift."""
+
+    def assemble(self, shape: Shape, parts: Mapping[str, "nn.Sequential"]) -> Module:
+        return modules.ResidualBlock(parts["body"], parts["shortcut"])

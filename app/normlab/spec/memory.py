@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from normlab.errors import Fault
 from normlab.limits import Limits, setting_name
 from normlab.scores.metrics import MOST_RANKED_CLASSES
+from normlab.spec.facts import DataFacts
 from normlab.spec.model import Spec
-from normlab.spec.network_plan import DataFacts, NetworkPlan
+from normlab.spec.network_plan import NetworkPlan
 from normlab.spec.training import AdamW
 from normlab.text import show_bytes
 
@@ -24,9 +25,6 @@ WEIGHT_COPIES = 12
 LARGEST_ACTIVATION_COPIES = 3
 # The diagnosis takes this many samples at once, however small the batch is, and their moments in float64.
 SMALLEST_PROBE, PROBED_ACTIVATION_COPIES = 32, 10
-
-# The outputs that a layer of each type leaves behind. Pooling's indices are int64.
-_KEPT_OUTPUTS = {"flatten": 0, "none": 0, "max_pool": 3, "dropout": 2}
 
 
 @dataclass(frozen=True)
@@ -55,10 +53,10 @@ class Memory:
 
 def estimate_memory(spec: Spec, network: NetworkPlan, facts: DataFacts) -> Memory:
     ranks, optimizer = spec.resources.ranks, spec.training.optimizer
-    outputs = [(planned.layer.type, math.prod(planned.output_shape)) for planned in network.walk()]
-    inputs = math.prod(network.layers[0].input_shape)
-    kept = inputs + sum(_KEPT_OUTPUTS.get(kind, 1) * values for kind, values in outputs)
-    largest = max(inputs, *(values for _, values in outputs))
+    kept = math.prod(network.layers[0].input_shape) + sum(
+        each.layer.kept_values(each.input_shape, each.output_shape) for each in network.walk()
+    )
+    largest = network.largest_activation
     # The ranks share a batch in training, but each validates a whole one.
     training = (kept + LARGEST_ACTIVATION_COPIES * largest * ranks) * spec.training.batch_size
     activations = max(training, PROBED_ACTIVATION_COPIES * largest * SMALLEST_PROBE)

@@ -1,7 +1,7 @@
 """The spec as a whole."""
 
 from collections import Counter
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
@@ -17,13 +17,23 @@ from normlab.spec.base import (
     SpecModel,
     typed,
 )
-from normlab.spec.norms import AnyNorm, BatchNorm
-from normlab.spec.presets import MLP, ConvNet, ResNet
-from normlab.spec.residual import Layer
+from normlab.spec.layers import LAYERS, BaseLayer, Residual
+from normlab.spec.norms import NORMS, BaseNorm, BatchNorm
+from normlab.spec.presets import PRESETS, Preset
 from normlab.spec.training import Training
 from normlab.spec.tuning import DEFAULT_TRIALS, Dimension
 
 BACKBONE = "backbone"
+
+if TYPE_CHECKING:
+    AnyNorm = BaseNorm
+    AnyLayer = BaseLayer
+    AnyPreset = Preset
+else:
+    AnyNorm, AnyLayer, AnyPreset = NORMS.union(), NORMS.union() | LAYERS.union(), PRESETS.union()
+
+Layer = Annotated[AnyLayer, Field(discriminator="type"), typed()]
+Residual.model_rebuild()
 
 _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
@@ -48,7 +58,7 @@ class Network(SpecModel):
     Unless it is given, a pretrained model's are [frozen](fine-tuning.md#should-i-freeze-batch-norm)."""
     layers: Annotated[list[Layer], Field(min_length=1)] | None = None
     """The layers, in order."""
-    preset: Annotated[MLP | ConvNet | ResNet, Field(discriminator="type"), typed()] | None = None
+    preset: Annotated[AnyPreset, Field(discriminator="type"), typed()] | None = None
     """A ready-made network, with `norm` slots."""
     pretrained: Annotated[str, Field(min_length=1, max_length=200)] | None = None
     """The name of a [stored model](fine-tuning.md). Its head is replaced to fit the dataset."""

@@ -1,9 +1,8 @@
 """Expands presets and `norm` slots, and follows one sample's shape through the layers."""
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 from pydantic import BaseModel, ConfigDict
 
@@ -11,10 +10,10 @@ from normlab.errors import Invalid
 from normlab.limits import Limits, setting_name
 from normlab.spec.architecture import Architecture, BuiltInLayer, TracedLayer, is_under
 from normlab.spec.base import INT32_MAX, Shape, show_shape
-from normlab.spec.layers import Conv, Linear, Misfit
+from normlab.spec.facts import DataFacts
+from normlab.spec.layers import BaseLayer, Block, Conv, Linear, Misfit, NormSlot, Residual
 from normlab.spec.model import BACKBONE, Network
-from normlab.spec.norms import AnyNorm, BaseNorm, BatchNorm, NoNorm, NormSlot
-from normlab.spec.residual import AnyLayer, Residual
+from normlab.spec.norms import BaseNorm, BatchNorm, NoNorm
 
 _PRESET = "network.preset"
 _PRETRAINED = "network.pretrained"
@@ -25,48 +24,6 @@ class TooManyLayers(Invalid):
     pass
 
 
-@dataclass(frozen=True)
-class DataFacts:
-    shape: Shape
-    """One sample, as the exported model takes it."""
-    features: Shape
-    """What the first layer sees: images once they are shrunk, or a table after one-hot encoding."""
-    classes: int
-    """0 for regression."""
-    train_rows: int
-    task: Literal["classification", "regression"] = "classification"
-    class_names: tuple[str, ...] = ()
-    class_counts: tuple[int, ...] = ()
-    """The rows of each class, over all splits."""
-    feature_names: tuple[str, ...] = ()
-    """Of a table, after one-hot encoding."""
-    held_out_rows: int = 0
-    """Of the validation and test splits together."""
-    val_rows: int = 0
-    split_by: str = "random"
-    groups: int | None = None
-    """How many the train and validation splits have together, where samples must stay together."""
-    folds: int = 1
-
-    def in_folds(self, count: int | None) -> "DataFacts":
-        """With the sizes of an average fold, so that the runs on all folds are planned alike."""
-        if count is None:
-            return self
-        moved = (self.train_rows + self.val_rows) // count - self.val_rows
-        return replace(
-            self,
-            folds=count,
-            train_rows=self.train_rows - moved,
-            val_rows=self.val_rows + moved,
-            held_out_rows=self.held_out_rows + moved,
-        )
-
-    @property
-    def outputs(self) -> int:
-        """The width of a network's output: a logit for each class, or the one quantity."""
-        return 1 if self.task == "regression" else self.classes
-
-
 @dataclass(frozen=True, slots=True)
 class PlannedLayer:
     name: str
@@ -75,16 +32,23 @@ class PlannedLayer:
     """Where the spec asks for it."""
     options_place: str
     """Where the spec sets its options: `network.norm` for a slot."""
-    layer: AnyLayer | BuiltInLayer
+    layer: BaseLayer
     """Never a slot, and a linear layer has its `features`."""
     input_shape: Shape
     output_shape: Shape
     parameter_count: int
-    """A residual block's includes its body and shortcut, as its multiply-adds do."""
+    """A block's includes its parts, as its multiply-adds do."""
     multiply_adds: int
-    body: tuple["PlannedLayer", ...] = ()
-    shortcut: tuple["PlannedLayer", ...] = ()
-    """Empty where a residual block adds its input as it is."""
+    parts: Mapping[str, list["PlannedLayer"]] = field(default_factory=dict)
+    """A block's. A residual block has a `body`, and a `shortcut` that is empty if it adds its input as is."""
+
+    @property
+    def children(self) -> list["PlannedLayer"]:
+        return [child for part in self.parts.values() for child in part]
+
+    @property
+    def own_parameter_count(self) -> int:
+        return self.parameter_count - _totals(self.children)[0]
 
     @property
     def key(self) -> str:
@@ -99,7 +63,7 @@ class PlannedLayer:
 
     def walk(self) -> Iterator["PlannedLayer"]:
         yield self
-        for child in (*self.body, *self.shortcut):
+        for child in self.children:
             yield from child.walk()
 
 
@@ -129,6 +93,13 @@ class NetworkPlan:
     image_size: int | None = None
     """These two are a pretrained network's."""
 
+    @property
+    def largest_activation(self) -> int:
+        """The most values that one sample has before or after any layer."""
+        return max(
+            math.prod(shape) for each in self.walk() for shape in (each.input_shape, each.output_shape)
+        )
+
     def freezes(self, freeze: list[str], key: str) -> bool:
         """Whether the spec's `freeze` covers the parameter with this key."""
         return is_under(key, freeze) or (BACKBONE in freeze and not is_under(key, self.head))
@@ -145,7 +116,7 @@ class NetworkPlan:
                 type=planned.layer.type,
                 depth=0 if self.architecture else planned.name.count(".") // 2,
                 output_shape=list(planned.output_shape),
-                parameter_count=0 if planned.body else planned.parameter_count,
+                parameter_count=planned.own_parameter_count,
             )
             for planned in self.walk()
         ]
@@ -176,11 +147,11 @@ def _plan_layers(network: Network, facts: DataFacts, limits: Limits | None) -> N
     planner = _Planner(network, facts.outputs, limits)
     if network.preset is None:
         layers = planner.sequence(network.layers or [], facts.features, "", "network.layers")
-    elif network.preset.type != "mlp" and len(facts.features) == 1:
-        raise Invalid.at(_PRESET, f"{network.preset.type} needs images, and the data is a table; use mlp")
     else:
-        expanded = network.preset.expand(facts.features, network.preset.has_bias_before(network.norm))
-        layers = planner.sequence(expanded, facts.features, "", _PRESET)
+        try:
+            layers = planner.sequence(network.preset.expand(facts, network.norm), facts.features, "", _PRESET)
+        except Misfit as misfit:
+            raise Invalid.at(_PRESET, str(misfit)) from None
     return NetworkPlan(layers, *_totals(layers), _head(layers))
 
 
@@ -224,7 +195,7 @@ def _traced(
     return PlannedLayer(traced.name, _PRETRAINED, _PRETRAINED, layer, shape, output, *costs)
 
 
-def _with_own_eps(norm: AnyNorm, traced: TracedLayer, architecture: Architecture) -> AnyNorm:
+def _with_own_eps(norm: BaseNorm, traced: TracedLayer, architecture: Architecture) -> BaseNorm:
     """The spec holds the eps of the model's first batch norm, unless its author has changed that."""
     is_unchanged = isinstance(norm, BatchNorm) and norm.eps == architecture.batch_norms[0].eps
     return norm.model_copy(update={"eps": traced.eps}) if is_unchanged else norm
@@ -262,17 +233,19 @@ class _Planner:
         self._count = 0
 
     def sequence(
-        self, layers: Iterable[AnyLayer], shape: Shape, prefix: str, within: str
+        self, layers: Iterable[BaseLayer], shape: Shape, prefix: str, within: str
     ) -> list[PlannedLayer]:
         planned: dict[str, PlannedLayer] = {}
         for index, layer in enumerate(layers):
             name = prefix + (layer.name or str(index))
-            place = within if within == _PRESET else f"{within}.{index}"
+            place = f"{within}.{index}" if within.endswith(".layers") else within
             if name in planned:
                 raise Invalid.at(place, f"{planned[name].place} is named '{layer.name}' too; rename one")
             self._count_layer(place, depth=prefix.count(".") // 2)
             if isinstance(layer, Residual):
                 planned[name] = self._residual(layer, shape, name, place)
+            elif isinstance(layer, Block):
+                planned[name] = self._block(layer, shape, name, place)
             else:
                 planned[name] = self._single(layer, shape, name, place)
             shape = planned[name].output_shape
@@ -287,23 +260,32 @@ class _Planner:
             limit = f"{self._limits.max_nesting} deep ({setting_name('max_nesting')})"
             raise Invalid.at(place, f"residual blocks may nest {limit}; put them in a row instead")
 
-    def _single(self, layer: AnyLayer, shape: Shape, name: str, place: str) -> PlannedLayer:
+    def _single(self, layer: BaseLayer, shape: Shape, name: str, place: str) -> PlannedLayer:
         if isinstance(layer, NormSlot):
             return _fit(self._norm, shape, name, NORM_PLACE if place == _PRESET else place, NORM_PLACE)
         if isinstance(layer, Linear) and layer.features is None:
             layer = layer.model_copy(update={"features": self._outputs})
         return _fit(layer, shape, name, place, place)
 
+    def _block(self, block: Block, shape: Shape, name: str, place: str) -> PlannedLayer:
+        own = _fit(block, shape, name, place, place)
+        parts = {
+            key: self.sequence(layers, taken, f"{name}.{key}.", place)
+            for key, (layers, taken) in block.parts(shape).items()
+        }
+        parameter_count, multiply_adds = _totals([own, *replace(own, parts=parts).children])
+        return replace(own, parts=parts, parameter_count=parameter_count, multiply_adds=multiply_adds)
+
     def _residual(self, block: Residual, shape: Shape, name: str, place: str) -> PlannedLayer:
         within = place if place == _PRESET else f"{place}.layers"
         body = self.sequence(block.layers, shape, f"{name}.body.", within)
         output = body[-1].output_shape
         shortcut = [] if output == shape else _shortcut(block, body, f"{name}.shortcut", place)
-        totals = _totals(body + shortcut)
-        return PlannedLayer(name, place, place, block, shape, output, *totals, tuple(body), tuple(shortcut))
+        parts = {"body": body, "shortcut": shortcut}
+        return PlannedLayer(name, place, place, block, shape, output, *_totals(body + shortcut), parts)
 
 
-def _fit(layer: AnyLayer, shape: Shape, name: str, place: str, options_place: str) -> PlannedLayer:
+def _fit(layer: BaseLayer, shape: Shape, name: str, place: str, options_place: str) -> PlannedLayer:
     try:
         output = layer.output_shape(shape)
     except Misfit as misfit:

@@ -1,8 +1,8 @@
-"""The normalization layers: four on the project's kernels, and baselines on PyTorch's operators."""
+"""The normalization layers. A registered class is all that the spec, `compare` and training need of one."""
 
 import math
 from decimal import Decimal
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, field_serializer, model_validator
 
@@ -20,6 +20,8 @@ from normlab.spec.base import (
     show_shape,
 )
 from normlab.spec.layers import BaseLayer, Misfit
+from normlab.spec.lazy import Module, kernels, modules, nn
+from normlab.spec.registry import Registry
 
 
 def complement(weight: float) -> float:
@@ -28,15 +30,26 @@ def complement(weight: float) -> float:
 
 
 class BaseNorm(BaseLayer):
+    """Its channels are the first axis of `shape`, and its module keeps that shape."""
+
+    complexity: ClassVar[int] = 3
+    """Of tied norms, the lowest is recommended: 0 for none, 1 if it is the same in train and eval mode, 2 if
+    it keeps running statistics, and 3 if PyTorch lacks it."""
+    suffers_from_bias: ClassVar[bool] = False
+    """Whether a bias in the layer before it can drown the input."""
+
+    @classmethod
+    def is_compared(cls, features: Shape) -> bool:
+        """Whether `normlab compare` tries it on samples of this shape."""
+        return True
+
     @property
     def has_bias(self) -> bool:
         """Whether it learns a shift, which makes a bias in the layer before it redundant."""
         return False
 
-    @property
-    def suffers_from_bias(self) -> bool:
-        """Whether a bias in the layer before it can drown the input, since it subtracts no mean."""
-        return False
+
+NORMS = Registry[BaseNorm]()
 
 
 class RunningNorm(BaseNorm):
@@ -58,8 +71,11 @@ class RunningNorm(BaseNorm):
         return self
 
 
+@NORMS.register
 class BatchNorm(RunningNorm):
     """Normalizes each channel with the batch's statistics in training, and with running ones in eval."""
+
+    complexity = 2
 
     type: Literal["batch_norm"] = "batch_norm"
     momentum: Fraction | None = 0.1
@@ -96,7 +112,12 @@ class BatchNorm(RunningNorm):
     def parameter_count(self, shape: Shape) -> int:
         return shape[0] * (self.affine + self.has_bias)
 
+    def build(self, shape: Shape) -> Module:
+        module = kernels.BatchNorm2d if len(shape) == 3 else kernels.BatchNorm1d
+        return module(shape[0], **self.options())
 
+
+@NORMS.register
 class OnlineBatchNorm(RunningNorm):
     """Normalizes one sample at a time with the running statistics, so it trains at batch size 1."""
 
@@ -115,19 +136,27 @@ class OnlineBatchNorm(RunningNorm):
     def parameter_count(self, shape: Shape) -> int:
         return 2 * shape[0]
 
+    def build(self, shape: Shape) -> Module:
+        return kernels.OnlineBatchNorm(shape[0], **self.options())
 
+
+@NORMS.register
 class L2Norm(BaseNorm):
     """Divides each sample by the L2 norm of all its values."""
 
+    suffers_from_bias = True
+
     type: Literal["l2_norm"] = "l2_norm"
 
-    @property
-    def suffers_from_bias(self) -> bool:
-        return True
+    def build(self, shape: Shape) -> Module:
+        return kernels.L2Norm()
 
 
+@NORMS.register
 class NormalizeScale(BaseNorm):
     """Divides the channels at each position by their p-norm, and multiplies by a learned weight."""
+
+    suffers_from_bias = True
 
     type: Literal["normalize_scale"] = "normalize_scale"
     p: Annotated[float, Field(gt=0), NoBoolean] = 2.0
@@ -146,10 +175,6 @@ class NormalizeScale(BaseNorm):
     """Adds l2·w to the weight's gradient."""
     grad_scale: NonNegative = 1.0
     """Multiplies the weight's gradient."""
-
-    @property
-    def suffers_from_bias(self) -> bool:
-        return True
 
     @field_serializer("p", when_used="json")
     def _spell_infinity(self, p: float) -> float | Literal["Infinity"]:
@@ -175,6 +200,9 @@ class NormalizeScale(BaseNorm):
     def parameter_count(self, shape: Shape) -> int:
         return shape[0] if self.size is None else math.prod(self.size)
 
+    def build(self, shape: Shape) -> Module:
+        return kernels.NormalizeScale(shape[0], **self.options())
+
 
 def _broadcasts(size: list[int], shape: Shape) -> bool:
     pairs = zip(reversed(size), reversed(shape), strict=False)
@@ -183,6 +211,8 @@ def _broadcasts(size: list[int], shape: Shape) -> bool:
 
 class _SampleNorm(BaseNorm):
     """A baseline: it takes its statistics from each sample alone."""
+
+    complexity = 1
 
     eps: Positive = 1e-5
     """Added under the root."""
@@ -201,6 +231,7 @@ class _SampleNorm(BaseNorm):
             raise Misfit(f"{self.type} would normalize one value on its own, which always gives 0; {remedy}")
 
 
+@NORMS.register
 class GroupNorm(_SampleNorm):
     """Normalizes each group of channels in each sample."""
 
@@ -217,7 +248,11 @@ class GroupNorm(_SampleNorm):
         self._check_spread(math.prod(shape) // self.groups, "use fewer groups")
         return shape
 
+    def build(self, shape: Shape) -> Module:
+        return nn.GroupNorm(self.groups, shape[0], self.eps, self.affine)
 
+
+@NORMS.register
 class LayerNorm(_SampleNorm):
     """Normalizes each sample over all its values."""
 
@@ -227,7 +262,14 @@ class LayerNorm(_SampleNorm):
         self._check_spread(math.prod(shape), "widen the layer before it")
         return shape
 
+    def build(self, shape: Shape) -> Module:
+        # On an image, nn.LayerNorm would learn a weight for each position.
+        if len(shape) == 1:
+            return nn.LayerNorm(shape[0], self.eps, self.affine)
+        return nn.GroupNorm(1, shape[0], self.eps, self.affine)
 
+
+@NORMS.register
 class RMSNorm(_SampleNorm):
     """Divides each sample by the root mean square of all its values."""
 
@@ -239,37 +281,39 @@ class RMSNorm(_SampleNorm):
     def has_bias(self) -> bool:
         return False
 
+    def build(self, shape: Shape) -> Module:
+        return modules.RMSNorm(shape[0], self.eps, self.affine)
 
+
+@NORMS.register
 class InstanceNorm(_SampleNorm):
     """Normalizes each channel of each image. A feature vector is normalized as a whole."""
 
     type: Literal["instance_norm"] = "instance_norm"
 
+    @classmethod
+    def is_compared(cls, features: Shape) -> bool:
+        return len(features) > 1  # On a vector, it is layer norm.
+
     def output_shape(self, shape: Shape) -> Shape:
         self._check_spread(math.prod(shape[1:] or shape), "pool less before it, or use layer_norm")
         return shape
 
+    def build(self, shape: Shape) -> Module:
+        # The same function and keys as nn.InstanceNorm2d, which would leave the channels-last layout.
+        if len(shape) == 1:
+            return nn.LayerNorm(shape[0], self.eps, self.affine)
+        return nn.GroupNorm(shape[0], shape[0], self.eps, self.affine)
 
+
+@NORMS.register
 class NoNorm(BaseNorm):
     """No normalization. It keeps its index, so the other layers have the same keys under every norm."""
 
+    complexity = 0
+    kept_outputs = 0
+
     type: Literal["none"] = "none"
 
-
-class NormSlot(BaseLayer):
-    """A slot that becomes `network.norm`."""
-
-    type: Literal["norm"] = "norm"
-
-
-AnyNorm = (
-    BatchNorm
-    | OnlineBatchNorm
-    | L2Norm
-    | NormalizeScale
-    | GroupNorm
-    | LayerNorm
-    | RMSNorm
-    | InstanceNorm
-    | NoNorm
-)
+    def build(self, shape: Shape) -> Module:
+        return nn.Identity()

@@ -7,9 +7,10 @@ from typing import NoReturn
 from normlab.errors import Conflict, Fault, Invalid, NotFound
 from normlab.spec.architecture import Architecture, is_under
 from normlab.spec.base import nearest, show_shape
+from normlab.spec.facts import DataFacts
 from normlab.spec.layers import Conv, Linear
 from normlab.spec.model import BACKBONE, Network, StartFrom
-from normlab.spec.network_plan import DataFacts, NetworkPlan, PlannedLayer, plan_network
+from normlab.spec.network_plan import NetworkPlan, PlannedLayer, plan_network
 from normlab.spec.norms import BatchNorm, NormalizeScale, OnlineBatchNorm
 from normlab.spec.short_names import shorten
 
@@ -167,7 +168,7 @@ def _weight_shape(planned: PlannedLayer) -> str | None:
 def _freeze_faults(network: Network, plan: NetworkPlan) -> Iterator[Fault]:
     if not network.freeze:
         return
-    owners = [planned.name for planned in plan.walk() if planned.parameter_count and not planned.body]
+    owners = [planned.name for planned in plan.walk() if planned.own_parameter_count]
     keys = [*owners, *(f"{name}.{kind}" for name in owners for kind in ("weight", "bias"))]
     for index, prefix in enumerate(network.freeze):
         if prefix != BACKBONE and not any(is_under(key, [prefix]) for key in keys):

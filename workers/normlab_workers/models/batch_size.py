@@ -1,7 +1,5 @@
 """The batches in which a network is scored, and in which it predicts."""
 
-import math
-
 from normlab.spec import NetworkPlan, Training
 
 # A batch's largest activation then stays in the cache, and a stop never waits long for it.
@@ -18,7 +16,4 @@ def evaluation_batch_size(training: Training, plan: NetworkPlan) -> int:
     """A layer without running statistics scores differently at another batch size, so it gets its own."""
     if uses_batch_statistics(plan):
         return training.batch_size
-    largest = max(
-        math.prod(shape) for planned in plan.walk() for shape in (planned.input_shape, planned.output_shape)
-    )
-    return max(training.batch_size, min(VALUES_IN_A_BATCH // largest, LARGEST_BATCH))
+    return max(training.batch_size, min(VALUES_IN_A_BATCH // plan.largest_activation, LARGEST_BATCH))

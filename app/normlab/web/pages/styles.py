@@ -4,18 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from normlab.spec import norms
+
 # The most compared come first, where the colours differ most.
-NORMS = (
-    "batch_norm",
-    "group_norm",
-    "layer_norm",
-    "online_batch_norm",
-    "l2_norm",
-    "normalize_scale",
-    "rms_norm",
-    "instance_norm",
-    "none",
-)
+NORMS = tuple(dict.fromkeys(["batch_norm", "group_norm", "layer_norm", *norms.NORMS]))
 COLOURS = 8
 MARKERS = ("circle", "square", "diamond", "triangle-up", "triangle-down")
 DASHES = ("solid", "dash", "dot", "dashdot")
@@ -51,7 +43,8 @@ def run_styles(run_ids: Sequence[int]) -> list[Style]:
 
 
 def norm_style(norm_type: str) -> Style:
-    return numbered_style(NORMS.index(norm_type)) if norm_type in NORMS[:COLOURS] else NEUTRAL
+    coloured = [name for name in NORMS if name != "none"]
+    return numbered_style(coloured.index(norm_type)) if norm_type in coloured else NEUTRAL
 
 
 def told_apart(styles: Iterable[Style]) -> list[Style]:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-import normlab_kernels as kernels
 from normlab.datasets.format import Manifest
 from normlab.pretrained.extra import missing_timm
 from normlab.spec import NetworkPlan, PlannedLayer
-from normlab_workers.models.network.fusion import FusingNorm, fuse
+from normlab.spec.layers import Block
+from normlab_workers.models.network.fusion import fuse
 from normlab_workers.models.network.inputs import (
     ImageInput,
     PretrainedInput,
@@ -20,8 +20,6 @@ from normlab_workers.models.network.inputs import (
     TargetOutput,
     resizing_for,
 )
-from normlab_workers.models.network.layers import build_layer
-from normlab_workers.models.network.modules import ResidualBlock
 from normlab_workers.runtime.devices import CPU
 from normlab_workers.runtime.failures import CannotTrain
 
@@ -96,8 +94,7 @@ def norm_parameters(network: nn.Module, plan: NetworkPlan) -> set[nn.Parameter]:
 
 
 def uses_own_kernels(network: nn.Module) -> bool:
-    own = FusingNorm | kernels.L2Norm | kernels.NormalizeScale
-    return any(isinstance(module, own) for module in network.modules())
+    return any(type(module).__module__.startswith("normlab_kernels.") for module in network.modules())
 
 
 def _layout(network: nn.Module, device: torch.device) -> torch.memory_format:
@@ -114,7 +111,7 @@ def _layout(network: nn.Module, device: torch.device) -> torch.memory_format:
 
 
 def _build(planned: PlannedLayer) -> nn.Module:
-    if planned.body:
-        body, shortcut = build_layers(planned.body), build_layers(planned.shortcut)
-        return ResidualBlock(nn.Sequential(body), nn.Sequential(shortcut))
-    return build_layer(planned.layer, planned.input_shape)
+    if isinstance(planned.layer, Block):
+        parts = {key: nn.Sequential(build_layers(part)) for key, part in planned.parts.items()}
+        return planned.layer.assemble(planned.input_shape, parts)
+    return planned.layer.build(planned.input_shape)

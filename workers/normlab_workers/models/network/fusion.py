@@ -2,8 +2,8 @@
 
 from torch import nn
 
+from normlab.spec.modules import ResidualBlock
 from normlab_kernels import BatchNorm1d, BatchNorm2d, OnlineBatchNorm
-from normlab_workers.models.network.modules import ResidualBlock
 
 FusingNorm = BatchNorm1d | BatchNorm2d | OnlineBatchNorm
 

@@ -11,7 +11,6 @@ from normlab.pretrained import modules
 from normlab.spec import NetworkPlan
 from normlab.spec.architecture import BuiltInLayer, is_under
 from normlab_workers.models.network.fusion import FusingNorm
-from normlab_workers.models.network.layers import build_layer
 from normlab_workers.runtime.failures import CannotTrain
 
 
@@ -29,7 +28,7 @@ def build_pretrained(plan: NetworkPlan, weights: Mapping[str, Tensor] | None) ->
         modules.resize(network, architecture.image_size, plan.image_size)
     for planned in plan.layers:
         if not isinstance(planned.layer, BuiltInLayer):
-            norm = build_layer(planned.layer, planned.input_shape)
+            norm = planned.layer.build(planned.input_shape)
             network.set_submodule(planned.name, _in_place_of(network.get_submodule(planned.name), norm))
     return kernels.convert(network, fuse=True, verbose=False)
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch import Tensor, nn
 
+from normlab.spec.modules import GlobalAvgPool, ResidualBlock
 from normlab_kernels.geometry import summing_as_stack
 from normlab_workers.models.network import INPUT_KEY
 from normlab_workers.models.network.fusion import FusingNorm
-from normlab_workers.models.network.modules import GlobalAvgPool, ResidualBlock
 from normlab_workers.runtime.precision import training_precision
 from normlab_workers.runtime.randomness import RandomStream
 from normlab_workers.training.data.batches import Batch

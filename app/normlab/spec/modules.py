@@ -1,4 +1,4 @@
-"""The layers that torch.nn has no class for."""
+"""The modules that torch.nn has no class for. The only file here that imports torch: reach it by `lazy`."""
 
 import torch
 from torch import Tensor, nn

@@ -1,0 +1,32 @@
+"""PyTorch and the kernels, imported at first use.
+
+A layer's class gives both its shapes and its module. The API needs only the shapes, and never imports torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["Module", "Tensor", "functional", "kernels", "modules", "nn", "torch"]
+
+
+class LazyModule:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_"):  # `copy`, `inspect` and pytest probe for such names.
+            raise AttributeError(attribute)
+        return getattr(importlib.import_module(self._name), attribute)
+
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+    from torch.nn import Module, functional
+
+    import normlab_kernels as kernels
+    from normlab.spec import modules
+else:
+    torch, nn, functional = LazyModule("torch"), LazyModule("torch.nn"), LazyModule("torch.nn.functional")
+    kernels, modules = LazyModule("normlab_kernels"), LazyModule("normlab.spec.modules")
+    Module = Tensor = Any
