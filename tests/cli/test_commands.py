@@ -82,7 +82,7 @@ def test_validate_shows_the_layers_and_queues_nothing(normlab, idle):
     lines = normlab("validate", saved(tiny_spec(100))).out.splitlines()
 
     assert lines[3].split() == ["norm", "batch_norm", "16", "32"]
-    assert lines[-2] == "Valid: 1 run with 1,242 parameters and 100 steps."
+    assert lines[-2] == "Valid: 1 run with 1,242 parameters and 100 steps at batch size 64."
     assert re.fullmatch(r"A run needs up to about 5\d\d MB of memory\.", lines[-1])
     assert len(idle.experiments()) == before
 

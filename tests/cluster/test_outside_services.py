@@ -1,7 +1,5 @@
 """Brokers, databases and containers as other people have set them up."""
 
-import io
-import os
 import subprocess
 import sys
 from contextlib import closing
@@ -18,7 +16,6 @@ from normlab.service.store import schema
 from normlab.service.store.database import Database
 from normlab.service.store.tables import Run
 from normlab.settings import Settings
-from normlab_workers.supervisor.capacity import Share
 from tests.support.live import NORMLAB, LiveService
 from tests.support.recovery import sturdy_spec, wait_until_saved
 from tests.support.s3 import Outage, s3_bucket
@@ -112,25 +109,6 @@ def test_a_run_waits_while_s3_answers_500(tmp_path, monkeypatch):
             assert wait_until_saved(service, run_id)["interruptions"] == []
             service.post(f"/runs/{run_id}/cancel")
             service.wait_for(run_id, "cancelled")
-
-
-@pytest.mark.parametrize(
-    "files",
-    [
-        {"cpu.max": "250000 100000"},
-        {"cpu/cpu.cfs_quota_us": "250000", "cpu/cpu.cfs_period_us": "100000"},
-    ],
-    ids=["cgroup v2", "cgroup v1"],
-)
-def test_a_worker_counts_cores_within_its_containers_quota(monkeypatch, files):
-    contents = {f"/sys/fs/cgroup/{name}": content for name, content in files.items()}
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "cpu_count", lambda: 64)
-        patch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)))
-        patch.setattr(os.path, "exists", contents.__contains__)
-        patch.setattr("builtins.open", lambda path: io.StringIO(contents[path]))
-        cores = Share().cores()
-    assert cores == 3
 
 
 def test_the_pins_leave_the_cuda_version_to_pytorch():

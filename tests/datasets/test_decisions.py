@@ -245,3 +245,37 @@ def test_a_code_is_missing_in_inputs_and_label_until_kept(upload, refusal):
     assert (kept.manifest.target.min, kept.train.x[:, 1].min()) == (-200, -200)
     losses = frame(label=np.where(WHO < 20, -50, PRICE)).to_csv(index=False)
     assert "If it is real, add 'label' to `keep`" in refusal(losses)
+
+
+def test_numbered_schools_are_groups_and_years_of_school_are_an_input(upload):
+    schools, years = frame(school=1000 + 37 * WHO), frame(school=MIXED % 21)
+
+    assert are_apart(by_split(upload(schools), schools, "school"))
+    assert names(upload(years)) == ["x", "school"]
+
+
+def test_a_column_of_train_and_test_gives_the_splits_unless_an_option_does(upload):
+    rows = frame(case=np.where(MIXED < 10, "Test", "Train"))
+
+    followed, overruled = upload(rows), upload(rows, split="random")
+
+    assert by_split(followed, rows, "case") == [{"Train"}, {"Train"}, {"Test"}]
+    assert (len(followed.test.y), len(overruled.test.y)) == (60, 36)
+    assert names(followed) == names(overruled) == ["x"]
+
+
+def test_bands_of_the_target_are_left_out_and_a_strong_cause_is_kept(upload):
+    rows = frame()
+    banded = rows.assign(band=pd.cut(rows["label"], [-9, -0.5, 0.5, 9], labels=["low", "normal", "high"]))
+    caused = rows.assign(treated=WHO % 2, label=rows["label"] + 20 * (WHO % 2))
+
+    assert names(upload(banded)) == ["x"]
+    assert names(upload(banded, keep=["band"])) == ["x", "band"]
+    assert names(upload(caused)) == ["x", "treated"]
+
+
+def test_numbered_answers_are_categories_without_a_warning(upload):
+    dataset = upload(frame(status=np.where(MIXED % 2, "1. Never Married", "2. Married")))
+
+    assert dataset.manifest.columns[1].categories == ["1. Never Married", "2. Married"]
+    assert dataset.manifest.warnings == []

@@ -34,7 +34,9 @@ def test_from_a_file_to_a_continued_run(normlab, client, service, tmp_path):
     added = normlab(
         "models", "add", "own weights.safetensors", "--architecture", "test_resnet", "--std", 1, 1, 1
     )
-    (first,) = finished(client, client.submit(fine_tuning_spec("own-weights")))
+    spec = fine_tuning_spec("own-weights")
+    spec["network"]["norm"] = "batch_norm"  # Live statistics count their steps.
+    (first,) = finished(client, client.submit(spec))
     printed = normlab("continue", first.id, "--steps", 2, "--wait", "--json").out
 
     assert "std [1.0, 1.0, 1.0]" in added.out

@@ -48,7 +48,7 @@ def split_samples(
     _hold_out_at_random(split, labels, together, seed)
     if copies is not None and not decisions:
         repeats = counted(len(copies) - len(np.unique(copies)), "sample")
-        decisions.append(f"Copies stay in the split of their original. That concerns {repeats}.")
+        decisions.append(f"Samples that repeat another stay in its split. The data has {repeats} like that.")
     for index, name in enumerate(SPLITS):
         if index not in split:
             what = "groups" if by == "group" else "times" if by == "time" else "rows"

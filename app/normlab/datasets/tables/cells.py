@@ -77,7 +77,8 @@ def parse_number(cell: Cell) -> Number | None:
         return Number(0.0, 0.0, zero[1] or zero[2], is_accounting=True) if zero else None
     opening, before, sign, digits, exponent, closing, after, end = match.groups("")
     signs = opening + sign + closing + end
-    if signs not in ("", "+", "-", "()"):
+    is_list_item = digits.endswith(".") and not is_symbol(after)  # As in "2. Married".
+    if is_list_item or signs not in ("", "+", "-", "()"):
         return None
 
     def read(pattern: re.Pattern[str], thousands: str) -> float | None:

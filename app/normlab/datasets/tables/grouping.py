@@ -23,6 +23,8 @@ INDIVIDUALS = word_set(
     "account animal athlete client customer device donor driver employee household individual machine member "
     "participant patient person player respondent speaker student subj subject user vehicle volunteer"
 )
+# Numbers in a column of such a name may also be counts, such as years of school.
+SITES = word_set("center centre classroom clinic family farm firm herd hospital litter school site")
 # An id of one of these is a category.
 KINDS = word_set(
     "brand category channel city class color colour country currency department disposition district genre "
@@ -96,11 +98,13 @@ def unnamed_group(candidates: Sequence[Values], labels: Labels) -> Values | None
         for values in compared
         if values not in times
         and FEWEST_GROUPS_UNNAMED <= values.distinct <= values.filled / 2
-        and (values.is_text or (values.is_numbering and _is_in_blocks(values)))
+        and (values.is_text or (values.is_numbering and _is_in_blocks(values)) or _is_site(values))
     ]
     for values in sorted(possible, key=lambda values: -values.distinct):
         if any(_is_panel(values, time) for time in times) or _tells_the_label(values, labels):
             return values
+    if site := next(filter(_is_site, possible), None):
+        return site
     for values in possible:
         measured = [each for each in compared if each is not values and not each.is_text]
         measured = [each for each in measured if 2 * each.distinct >= values.distinct >= MANY_GROUPS]
@@ -134,6 +138,12 @@ def _names_individuals(values: Values) -> bool:
         case ["id", word]:
             return word in INDIVIDUALS
     return False
+
+
+def _is_site(values: Values) -> bool:
+    """One of many schools or clinics, from which the rows were collected in turn."""
+    is_named = len(values.words) == 1 and values.words[0] in SITES
+    return is_named and values.are_whole and values.distinct >= MANY_GROUPS and _is_in_blocks(values)
 
 
 def _is_in_blocks(values: Values) -> bool:

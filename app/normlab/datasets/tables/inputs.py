@@ -1,18 +1,20 @@
 """Decides which columns of a table a model takes and how its rows are split, and says so in words."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from normlab.datasets.copies import equal_rows
-from normlab.datasets.format import Column
+from normlab.datasets.format import SPLITS, Column
 from normlab.datasets.labels import TRAIN
-from normlab.datasets.names import some_of, word_set
+from normlab.datasets.names import SPLIT_SPELLINGS, loosely, some_of, word_set
 from normlab.datasets.options import DatasetOptions
 from normlab.datasets.splits import Splits, split_samples
 from normlab.datasets.tables import grouping, leaks
 from normlab.datasets.tables.categories import OTHER, fewest_rows, fit_categories
+from normlab.datasets.tables.cells import text_of
 from normlab.datasets.tables.columns import category_column
 from normlab.datasets.tables.label_column import Labelled
 from normlab.datasets.tables.selection import find_column, find_columns
@@ -39,6 +41,7 @@ def choose_inputs(
     options: DatasetOptions,
 ) -> Inputs:
     chooser = _Chooser(labelled, label, features, ignored, options)
+    chooser.follow_split_column()
     group, time = chooser.find_group_or_time()
     chooser.leave_out_leaks(time)
     splits = chooser.split(group, time)
@@ -65,6 +68,28 @@ class _Chooser:
         self._all = [*self._inputs, *(read_values(self._table, column, self._reading) for column in ignored)]
         self.decisions: list[str] = []
         self.warnings: list[str] = []
+
+    def follow_split_column(self) -> None:
+        """A column that says train or test gives the splits, unless the options or the files do."""
+        options = self._options
+        for values in self._inputs:
+            if values.name in self._kept or (given := self._splits_in(values)) is None:
+                continue
+            if options.split or options.group or options.time or (self._labels.split != TRAIN).any():
+                self._leave_out([values], f"the values name splits. {BRING_BACK}")
+                return
+            self._labels = replace(self._labels, split=given)
+            self._leave_out([values], "it gives each row's split. `split` can also be random, group or time.")
+            return
+
+    def _splits_in(self, values: Values) -> NDArray[np.int8] | None:
+        if not values.is_text or values.distinct > len(SPLITS):
+            return None
+        cells = list(self._table.cells(values.name))
+        names = {cell: SPLIT_SPELLINGS.get(loosely(text_of(cell))) for cell in set(cells)}
+        if None in names.values() or "train" not in names.values() or values.distinct < 2:
+            return None
+        return np.array([SPLITS.index(names[cell]) for cell in cells], np.int8)
 
     def find_group_or_time(self) -> tuple[Values | None, Values | None]:
         options = self._options
@@ -122,6 +147,10 @@ class _Chooser:
         self._leave_out(
             [each for each in self._inputs if leaks.copies_label(each, self._labels)],
             f"the values copy {self._label!r}, {reads_the_answer}",
+        )
+        self._leave_out(
+            [each for each in self._inputs if leaks.bins_label(each, self._labels)],
+            f"the values are bands of {self._label!r}, {reads_the_answer}",
         )
         self._leave_out(
             leaks.parts_of_label(self._inputs, self._labels),

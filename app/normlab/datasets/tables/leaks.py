@@ -16,6 +16,8 @@ ID_WORDS = word_set("id ids uid uuid guid")
 NUMBERING_WORDS = word_set("number no nr nbr num key")
 # What pandas, R and SQL call the numbers of rows.
 INDEX_NAMES = (["index", "level"], ["unnamed"], ["rownames"], ["row", "names"], ["rowid"], ["row", "id"])
+MOST_BANDS = 10
+FEWEST_BANDED_TARGETS = 10
 MOST_SUMMED_COLUMNS = 200
 ROWS_SUMMED = 2000
 
@@ -62,6 +64,20 @@ def is_cut_into_label(values: Values, labels: Labels) -> bool:
     x = values.load()
     below, above = sorted((x[labels.y == 0], x[labels.y == 1]), key=np.mean)
     return min(len(below), len(above)) >= 20 and bool(0 < above.min() - below.max() < 20 * x.std() / len(x))
+
+
+def bins_label(values: Values, labels: Labels) -> bool:
+    """Whether it says which band the target is in, as "underweight" does of a weight."""
+    if labels.classes or not 2 <= values.distinct <= MOST_BANDS or values.filled < len(labels.y):
+        return False
+    targets, in_order = np.unique(labels.y), values.load()[np.argsort(labels.y)]
+    edges = np.flatnonzero(np.diff(in_order))
+    if len(targets) < FEWEST_BANDED_TARGETS * values.distinct or len(edges) != values.distinct - 1:
+        return False
+    # A cause with a strong effect leaves a gap between its bands, and a cut leaves none.
+    gaps = np.diff(np.sort(labels.y))[edges]
+    are_filled = min(edges[0] + 1, len(in_order) - 1 - edges[-1]) >= FEWEST_ROWS_TO_JUDGE
+    return bool(are_filled and gaps.min() > 0 and gaps.max() <= 10 * np.median(np.diff(targets)))
 
 
 def parts_of_label(candidates: Sequence[Values], labels: Labels) -> list[Values]:
