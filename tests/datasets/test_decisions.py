@@ -269,7 +269,7 @@ def test_bands_of_the_target_are_left_out_and_a_strong_cause_is_kept(upload):
     banded = rows.assign(band=pd.cut(rows["label"], [-9, -0.5, 0.5, 9], labels=["low", "normal", "high"]))
     caused = rows.assign(treated=WHO % 2, label=rows["label"] + 20 * (WHO % 2))
 
-    assert names(upload(banded)) == ["x"]
+    assert names(upload(banded)) == names(upload(banded.round({"label": 2}))) == ["x"]
     assert names(upload(banded, keep=["band"])) == ["x", "band"]
     assert names(upload(caused)) == ["x", "treated"]
 

@@ -1,5 +1,6 @@
 """Finds the columns that would give a model a score that it cannot keep: identifiers, and the label again."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -70,14 +71,13 @@ def bins_label(values: Values, labels: Labels) -> bool:
     """Whether it says which band the target is in, as "underweight" does of a weight."""
     if labels.classes or not 2 <= values.distinct <= MOST_BANDS or values.filled < len(labels.y):
         return False
-    targets, in_order = np.unique(labels.y), values.load()[np.argsort(labels.y)]
-    edges = np.flatnonzero(np.diff(in_order))
-    if len(targets) < FEWEST_BANDED_TARGETS * values.distinct or len(edges) != values.distinct - 1:
+    x, targets = values.load(), np.unique(labels.y)
+    bands = sorted((labels.y[x == value] for value in np.unique(x)), key=np.mean)
+    if len(targets) < FEWEST_BANDED_TARGETS * len(bands) or min(map(len, bands)) < FEWEST_ROWS_TO_JUDGE:
         return False
     # A cause with a strong effect leaves a gap between its bands, and a cut leaves none.
-    gaps = np.diff(np.sort(labels.y))[edges]
-    are_filled = min(edges[0] + 1, len(in_order) - 1 - edges[-1]) >= FEWEST_ROWS_TO_JUDGE
-    return bool(are_filled and gaps.min() > 0 and gaps.max() <= 10 * np.median(np.diff(targets)))
+    widest = 10 * np.median(np.diff(targets))
+    return all(0 <= above.min() - below.max() <= widest for below, above in itertools.pairwise(bands))
 
 
 def parts_of_label(candidates: Sequence[Values], labels: Labels) -> list[Values]:
