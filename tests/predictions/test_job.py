@@ -15,6 +15,8 @@ from normlab.limits import Limits
 from normlab.predictions.scorer import Scorer
 from normlab.predictions.stream import in_batches
 from normlab.scores.metrics import MOST_RANKED_CLASSES
+from normlab.spec import Training
+from normlab.spec.tasks import Classification
 from normlab_workers.jobs import predict as job
 from normlab_workers.models.weights import restore_network
 from normlab_workers.protocol import Predict, Predicted, Stop, Stopped
@@ -125,7 +127,7 @@ def test_very_many_classes_are_scored_as_a_run_scores_them(defaults, tmp_path):
         update={"classes": names, "class_counts": dict.fromkeys(names, 1) | {"2": 9}}
     )
     with (tmp_path / "spool").open("w+b") as spool:
-        scorer = Scorer(manifest, spool, None)
+        scorer = Scorer(Classification(manifest.facts(), Training()), spool)
         scorer.add(np.eye(4, len(names)), np.array([0, 1, 2, 7]))
         scores, baseline = scorer.scores()
     assert (scores["accuracy"], baseline["accuracy"], "auc" in scores) == (0.75, 0.25, False)

@@ -11,8 +11,7 @@ from sklearn import metrics as sklearn
 from normlab.datasets.format import open_dataset
 from normlab.scores.formulas import ClassPredictions, class_scores, regression_scores, tuned_thresholds
 from normlab.scores.metrics import ACCURACY, AUC, R2, RANKING_METRICS, RMSE, positive_class
-from normlab.spec import Training
-from normlab_workers.training.tasks import Classification, ManyClasses
+from normlab.spec import Training, tasks
 
 
 def random_case(seed, classes, rows=300):
@@ -132,13 +131,15 @@ def test_a_score_is_shown_in_its_own_way(metric, value, shown):
     assert metric.show(value) == shown
 
 
-def test_condensed_outputs_score_as_the_logits_do(digits):
-    dataset, cpu = open_dataset(digits), torch.device("cpu")
+def test_condensed_outputs_score_as_the_logits_do(digits, monkeypatch):
+    dataset = open_dataset(digits)
     targets = torch.tensor(dataset.test.y)
     logits = (
         torch.randn(len(targets), 10, generator=torch.Generator().manual_seed(0)) + torch.eye(10)[targets]
     )
-    whole, many = (task(dataset, Training(), cpu) for task in (Classification, ManyClasses))
+    whole = tasks.Classification(dataset.manifest.facts(), Training())
+    monkeypatch.setattr(tasks, "MOST_RANKED_CLASSES", 9)
+    many = tasks.Classification(dataset.manifest.facts(), Training())
     condensed = many.condense(logits, targets)
 
     def without_ranks(scores):

@@ -16,7 +16,6 @@ from normlab_workers.training import load_checkpoint
 from normlab_workers.training.optimizers import Optimizer
 from normlab_workers.training.ranks.group import Ranks
 from normlab_workers.training.setup import Setup
-from normlab_workers.training.tasks import task_for
 from normlab_workers.training.trainer import Trainer
 from tests.datasets.prepared import from_arrays, from_content
 from tests.support.tables import imbalanced_table
@@ -168,7 +167,7 @@ def test_over_the_whole_train_split_the_weighted_loss_is_pytorchs(frauds, weight
     labels = torch.tensor(data.train.y)
     logits = torch.randn(len(labels), 2, generator=torch.Generator().manual_seed(0))
     weight = 1 / labels.bincount() if weights == "balanced" else torch.tensor([7.0, 1])
-    task = task_for(data, command.spec.training, CPU)
+    task = Setup(command, CPU).task
 
     halves = [task.training_loss(*half) for half in zip(logits.chunk(2), labels.chunk(2), strict=True)]
 

@@ -47,8 +47,8 @@ def add(
         str | None, typer.Option(help="The column to predict: its name, or its position from 1 (-1 is last).")
     ] = None,
     task: Annotated[
-        Literal["classification", "regression"] | None,
-        typer.Option(help="Whether the label is a class or a quantity. Default: as its values suggest."),
+        str | None,
+        typer.Option(help="classification or regression. Default: as the label's values suggest."),
     ] = None,
     sheet: reading.Sheet = None,
     ignore: Annotated[list[str] | None, typer.Option(help="A column to leave out. Repeatable.")] = None,

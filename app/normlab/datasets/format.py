@@ -12,10 +12,10 @@ from pydantic import BaseModel, ConfigDict
 
 from normlab.spec import DataFacts
 from normlab.spec.memory import MAX_RESIDENT_BYTES
+from normlab.spec.training import TaskName
 
 SplitName = Literal["train", "val", "test"]
 SPLITS: tuple[SplitName, ...] = ("train", "val", "test")
-TaskName = Literal["classification", "regression"]
 Delimiter = Literal["comma", "semicolon", "tab", "pipe", "space"]
 DecimalMark = Literal["point", "comma"]
 DateOrder = Literal["day-first", "month-first"]
@@ -205,6 +205,8 @@ class Manifest(Contents):
             task=self.task,
             class_names=tuple(self.classes),
             class_counts=tuple(self.class_counts[name] for name in self.classes),
+            target_mean=self.target.mean if self.target else 0.0,
+            target_std=self.target.std if self.target else 1.0,
             feature_names=tuple(name for column in self.columns for name in column.feature_names),
         )
 

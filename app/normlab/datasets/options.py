@@ -6,8 +6,9 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from normlab.datasets.format import DateOrder, DecimalMark, Delimiter, Fit, TaskName
+from normlab.datasets.format import DateOrder, DecimalMark, Delimiter, Fit
 from normlab.errors import Invalid
+from normlab.spec.training import TaskName
 
 
 class ReadingOptions(BaseModel):

@@ -17,6 +17,7 @@ from normlab.datasets.uploads import ACCEPTED, SingleFile, open_upload, table_fi
 from normlab.datasets.writer import Samples, write_dataset
 from normlab.errors import Invalid
 from normlab.limits import Limits
+from normlab.spec.tasks import TASKS
 
 NO_DATASET = {
     "npy": "a single array, without labels",
@@ -31,12 +32,14 @@ def prepare_file(
 ) -> Manifest:
     """Creates `folder`, unless the file is refused."""
     options = options or DatasetOptions()
+    task = options.task
+    options = options.model_copy(update={"task": task and TASKS[task].reads_labels_as})
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as name:
         scratch = Scratch(Path(name), limits or Limits())
         with open_upload(source, scratch) as upload:
             samples = _read(upload, options, scratch)
-            manifest = write_dataset(samples, scratch.folder / "prepared", scratch.limits, options.seed)
+            manifest = write_dataset(samples, scratch.folder / "prepared", scratch.limits, options.seed, task)
         shutil.copytree(scratch.folder / "prepared", folder, copy_function=shutil.move, dirs_exist_ok=True)
     return manifest
 

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from normlab.datasets.format import TaskName
 from normlab.datasets.labels import FEW_CLASSES, are_too_many_classes
 from normlab.datasets.names import word_set, words_of
 from normlab.errors import Invalid
+from normlab.spec.training import TaskName
 
 CLASS_WORDS = word_set(
     "category character class classes cls cluster code diagnosis digit genre id kind letter postcode "

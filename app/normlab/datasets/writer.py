@@ -65,7 +65,9 @@ def rows_in_a_chunk(sample_shape: Sequence[int]) -> int:
     return max(1, VALUES_IN_A_CHUNK // math.prod(sample_shape))
 
 
-def write_dataset(samples: Samples, folder: Path, limits: Limits, seed: int = 0) -> Manifest:
+def write_dataset(
+    samples: Samples, folder: Path, limits: Limits, seed: int = 0, task: str | None = None
+) -> Manifest:
     labels = samples.labels
     check_unpacked_size(len(labels.y) * math.prod(samples.shape) * samples.dtype.itemsize, limits)
     folder.mkdir(parents=True, exist_ok=True)
@@ -91,7 +93,7 @@ def write_dataset(samples: Samples, folder: Path, limits: Limits, seed: int = 0)
     manifest = Manifest(
         kind="table" if samples.image is None else "image",
         shape=samples.shape,
-        task="classification" if labels.classes else "regression",
+        task=task or ("classification" if labels.classes else "regression"),
         classes=labels.classes,
         class_counts=_count_classes(labels.classes, labels.y[split != LEFT_OUT]) if labels.classes else {},
         target=None if labels.classes else _describe_target(labels.y[split == TRAIN].astype(np.float64)),

@@ -1,7 +1,6 @@
 """Sends encoded data through a model one batch at a time, so that memory does not grow with the rows."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -11,9 +10,8 @@ from normlab.datasets.preview import cells_of
 from normlab.predictions.results import Columns
 from normlab.predictions.scorer import Scorer
 from normlab.records import PredictedRow, PredictionSummary
-from normlab.scores.formulas import Array, predicted_classes
+from normlab.scores.formulas import Array
 
-PREDICTION = "prediction"
 NOTE = "prediction_note"
 NOT_FINITE = Note("the output of the model is not finite", refuses=True)
 
@@ -37,7 +35,7 @@ class PredictionStream:
         self.rows, self.rows_done = encoded.rows, 0
         self._classes, self._encoded, self._scorer = manifest.classes, encoded, scorer
         self._forward, self._batch_size = forward, batch_size
-        self._predicted = [PREDICTION, *(f"probability_{name}" for name in manifest.classes)]
+        self._predicted = list(scorer.task.prediction_columns(scorer.task.baseline_output.numpy()[None]))
         self.columns = [*_apart_from([*self._predicted, NOTE], encoded.carried), *self._predicted, NOTE]
         self._inputs = manifest.columns if encoded.rows == 1 else []
         self._preview: list[PredictedRow] = []
@@ -52,7 +50,7 @@ class PredictionStream:
                 notes[row] = NOT_FINITE
             refused = np.array([note is not None and note.refuses for note in notes])
             self._refused += int(refused.sum())
-            predicted = self._class_columns(outputs) if self._classes else _quantity_column(outputs)
+            predicted = list(self._scorer.task.prediction_columns(outputs).values())
             for row in np.flatnonzero(refused).tolist():
                 for cells in predicted:
                     cells[row] = None
@@ -87,20 +85,12 @@ class PredictionStream:
             warnings=[_printable(warning) for warning in warnings],
         )
 
-    def _class_columns(self, logits: Array) -> list[list[Any]]:
-        # In float64, confident rows keep their order instead of all rounding to 1.
-        with np.errstate(invalid="ignore"):
-            weights = np.exp(logits.astype(np.float64) - logits.max(axis=1, keepdims=True))
-        probabilities = weights / weights.sum(axis=1, keepdims=True)
-        chosen = predicted_classes(logits, self._scorer.thresholds).tolist()
-        return [[self._classes[each] for each in chosen], *probabilities.T.tolist()]
-
     def _preview_of(self, part: Columns, row: int, x: Array) -> PredictedRow:
         cells = cells_of(x, self._inputs) if self._inputs else []
         inputs = {_printable(column.name): cell for column, cell in zip(self._inputs, cells, strict=True)}
         carried = self.columns[: len(self._encoded.carried)][:PREVIEW_COLUMNS]
         prediction, *probabilities = (part[name][row] for name in self._predicted)
-        by_class = [] if prediction is None else list(zip(self._classes, probabilities, strict=True))
+        by_class = [] if prediction is None else list(zip(self._classes, probabilities, strict=False))
         return PredictedRow(
             carried={_printable(name): _printable(part[name][row][:PREVIEW_CHARACTERS]) for name in carried},
             prediction=prediction,
@@ -110,11 +100,6 @@ class PredictionStream:
                 sorted(by_class, key=lambda pair: (pair[0] != prediction, -pair[1]))[:PREVIEW_CLASSES]
             ),
         )
-
-
-def _quantity_column(outputs: Array) -> list[list[Any]]:
-    """By way of text, 39.1 in float32 stays 39.1."""
-    return [outputs[:, 0].astype(str).astype(np.float64).tolist()]
 
 
 def _apart_from(taken: list[str], names: list[str]) -> list[str]:

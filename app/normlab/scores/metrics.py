@@ -1,4 +1,4 @@
-"""What a score is called, which way is better, how it is shown, and which scores each task has."""
+"""What a score is called, which way is better, and how it is shown."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -77,12 +77,11 @@ RMSE = Metric(name="rmse", label="RMSE", higher_is_better=False, lowest=0)
 MAE = Metric(name="mae", label="MAE", higher_is_better=False, lowest=0)
 R2 = Metric(name="r2", label="R²", highest=1)
 
-TASK_METRICS = {
-    "classification": (ACCURACY, BALANCED_ACCURACY, F1, AUC, AVERAGE_PRECISION, LOSS),
-    "regression": (RMSE, MAE, R2, LOSS),
+METRICS = {
+    metric.name: metric
+    for metric in (LOSS, ACCURACY, BALANCED_ACCURACY, F1, AUC, AVERAGE_PRECISION, RMSE, MAE, R2)
 }
-"""The first of each is the task's default, and the one that is followed over the training batches."""
-METRICS = {metric.name: metric for metrics in TASK_METRICS.values() for metric in metrics}
+"""A task adds those of its own."""
 # The AUC and the average precision take every sample's probability of every class.
 RANKING_METRICS = ("auc", "average_precision")
 MOST_RANKED_CLASSES = 1000

@@ -1,18 +1,15 @@
 """Refusals that take the network, the training options and the data together."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 
 from normlab.errors import Fault
-from normlab.scores.metrics import MOST_RANKED_CLASSES, RANKING_METRICS, TASK_METRICS
-from normlab.spec.base import INT32_MAX, fold, nearest
-from normlab.spec.defaults import deciding_metric
+from normlab.spec.base import INT32_MAX
 from normlab.spec.facts import DataFacts
 from normlab.spec.model import Spec
 from normlab.spec.network_plan import NetworkPlan, PlannedLayer
 from normlab.spec.norms import BatchNorm
-from normlab.spec.short_names import shorten
+from normlab.spec.tasks import task_of
 from normlab.spec.training import total_steps
 
 
@@ -28,7 +25,7 @@ def training_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
     """Those that any network would have."""
     yield from list(_batch_faults(spec, facts)) or _length_faults(spec, facts)
     yield from _augmentation_faults(spec, facts)
-    yield from _task_faults(spec, facts)
+    yield from task_of(facts).faults(spec.training, facts)
     if spec.training.folds and (obstacle := obstacle_to_folds(facts)):
         yield Fault(place="training.folds", message=obstacle)
 
@@ -86,54 +83,6 @@ def _augmentation_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
             place="training.random_crop.padding",
             message=f"a crop could miss an image of {side} pixels altogether; use less than {side}",
         )
-
-
-def _task_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
-    training, metrics = spec.training, TASK_METRICS[facts.task]
-    metric = deciding_metric(training, facts)
-    if metric not in metrics:
-        yield Fault(
-            place="training.metric",
-            message=f"{metric.name} does not apply, since the dataset's task is {facts.task}; "
-            f"use one of {', '.join(each.name for each in metrics)}",
-        )
-    if metric.name in RANKING_METRICS and facts.classes > MOST_RANKED_CLASSES:
-        yield Fault(
-            place="training.metric",
-            message=f"{metric.name} is measured for up to {MOST_RANKED_CLASSES:,} classes, and the data has "
-            f"{facts.classes:,}; use balanced_accuracy or f1",
-        )
-    if training.tune_thresholds and facts.classes > MOST_RANKED_CLASSES:
-        yield Fault(
-            place="training.tune_thresholds",
-            message=f"works for up to {MOST_RANKED_CLASSES:,} classes, and the data has {facts.classes:,}; "
-            "use class_weights: balanced",
-        )
-    if facts.task == "regression":
-        for name in ("class_weights", "label_smoothing", "tune_thresholds"):
-            if getattr(training, name):
-                message = "needs classes, and the dataset's task is regression; remove it"
-                yield Fault(place=f"training.{name}", message=message)
-    elif isinstance(training.class_weights, dict):
-        yield from _class_weight_faults(training.class_weights, facts)
-
-
-def _class_weight_faults(weights: dict[str, float], facts: DataFacts) -> Iterator[Fault]:
-    """A spec's keys have no letter case."""
-    known = Counter(str(fold(name)) for name in facts.class_names)
-    for name in weights:
-        place = f"training.class_weights.{shorten(name)}"
-        if not known[name]:
-            guess, names = nearest(name, known), shorten(", ".join(facts.class_names), 200)
-            remedy = f"did you mean '{shorten(guess)}'?" if guess else f"its classes are {names}"
-            yield Fault(place=place, message=f"the dataset has no such class; {remedy}")
-        elif known[name] > 1:
-            message = (
-                "names classes that differ only in letter case; rename them in the data, or use balanced"
-            )
-            yield Fault(place=place, message=message)
-    if not any(weights.get(name, 1) for name in known):
-        yield Fault(place="training.class_weights", message="are all 0, which leaves nothing to learn")
 
 
 def _batch_norm_faults(spec: Spec, planned: PlannedLayer, norm: BatchNorm) -> Iterator[Fault]:

@@ -2,43 +2,14 @@
 
 from collections.abc import Sequence
 
-from normlab.scores.metrics import (
-    ACCURACY,
-    AVERAGE_PRECISION,
-    BALANCED_ACCURACY,
-    METRICS,
-    MOST_RANKED_CLASSES,
-    TASK_METRICS,
-    Metric,
-    is_imbalanced,
-)
 from normlab.spec.facts import DataFacts
 from normlab.spec.model import Spec
-from normlab.spec.training import AdamW, Training
+from normlab.spec.training import AdamW
 
 _EPOCHS, _FEWEST_STEPS = 10, 300
 _FINE_TUNING_EPOCHS, _FEWEST_FINE_TUNING_STEPS = 5, 100
 _FINE_TUNING_OPTIMIZER = AdamW(lr=1e-3, backbone_lr_factor=0.1)
 _MOST_STEPS = 20_000
-# A rarer class may well be missing from the validation split, which leaves its average precision undefined.
-_FEWEST_RANKED_ROWS = 10
-
-
-def deciding_metric(training: Training, facts: DataFacts) -> Metric:
-    """Accuracy would reward a model that never predicts a rare class."""
-    if training.metric:
-        return METRICS[training.metric]
-    if not is_imbalanced(facts.class_counts):
-        return TASK_METRICS[facts.task][0]
-    can_rank = facts.classes == 2 and min(facts.class_counts) >= _FEWEST_RANKED_ROWS
-    return AVERAGE_PRECISION if can_rank else BALANCED_ACCURACY
-
-
-def tunes_thresholds(training: Training, facts: DataFacts) -> bool:
-    if training.tune_thresholds is not None:
-        return training.tune_thresholds
-    is_needed = is_imbalanced(facts.class_counts) and deciding_metric(training, facts) != ACCURACY
-    return is_needed and facts.classes <= MOST_RANKED_CLASSES
 
 
 def suited_to(spec: Spec, facts: DataFacts) -> Spec:

@@ -16,7 +16,7 @@ from normlab.limits import Limits, setting_name
 from normlab.scores.metrics import Metric
 from normlab.spec.advice import run_warnings, uneven_steps_warning
 from normlab.spec.checks import find_faults, training_faults
-from normlab.spec.defaults import deciding_metric, suited_to, with_shared_choices
+from normlab.spec.defaults import suited_to, with_shared_choices
 from normlab.spec.document import Document, clean_document
 from normlab.spec.facts import DataFacts
 from normlab.spec.faults import Malformed, parse_spec
@@ -29,6 +29,7 @@ from normlab.spec.short_names import label_value, shorten
 from normlab.spec.size import check_stored_size, limits_per_network, too_many_layers
 from normlab.spec.sources import NO_WEIGHTS, Source, Weights, find_source, source_faults
 from normlab.spec.sweep_faults import Findings, Point
+from normlab.spec.tasks import task_of
 from normlab.spec.training import total_steps
 from normlab.spec.tuning import DEFAULT_TRIALS, Range, trial_budget
 
@@ -281,7 +282,8 @@ class _PointPlanner:
         if fault := memory_fault(spec, memory, self._limits):
             raise Invalid([fault])
         parameters = {path: _as_understood(path, point, spec) for path in point}
-        steps, metric = total_steps(spec.training, facts.train_rows), deciding_metric(spec.training, facts)
+        steps = total_steps(spec.training, facts.train_rows)
+        metric = task_of(facts).deciding_metric(spec.training, facts)
         run = RunPlan(spec, spec.seeds[0], parameters, steps, network, metric, memory)
         return run, list(run_warnings(spec, source, network, facts))
 

@@ -1,7 +1,6 @@
 """What planning knows of a dataset."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from normlab.spec.base import Shape
 
@@ -15,10 +14,13 @@ class DataFacts:
     classes: int
     """0 for regression."""
     train_rows: int
-    task: Literal["classification", "regression"] = "classification"
+    task: str = "classification"
     class_names: tuple[str, ...] = ()
     class_counts: tuple[int, ...] = ()
     """The rows of each class, over all splits."""
+    target_mean: float = 0.0
+    target_std: float = 1.0
+    """Of a quantity, in the train split."""
     feature_names: tuple[str, ...] = ()
     """Of a table, after one-hot encoding."""
     held_out_rows: int = 0
@@ -41,8 +43,3 @@ class DataFacts:
             val_rows=self.val_rows + moved,
             held_out_rows=self.held_out_rows + moved,
         )
-
-    @property
-    def outputs(self) -> int:
-        """The width of a network's output: a logit for each class, or the one quantity."""
-        return 1 if self.task == "regression" else self.classes

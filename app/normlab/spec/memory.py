@@ -9,6 +9,7 @@ from normlab.scores.metrics import MOST_RANKED_CLASSES
 from normlab.spec.facts import DataFacts
 from normlab.spec.model import Spec
 from normlab.spec.network_plan import NetworkPlan
+from normlab.spec.tasks import task_of
 from normlab.spec.training import AdamW
 from normlab.text import show_bytes
 
@@ -73,7 +74,7 @@ def estimate_memory(spec: Spec, network: NetworkPlan, facts: DataFacts) -> Memor
 def _data_bytes(facts: DataFacts) -> int:
     """The splits that are small enough to stay mapped, each row's label and place, and a split's outputs."""
     rows, row_bytes = facts.train_rows + facts.held_out_rows, VALUE_BYTES * math.prod(facts.shape)
-    outputs = facts.outputs if facts.classes <= MOST_RANKED_CLASSES else 3
+    outputs = task_of(facts).outputs(facts) if facts.classes <= MOST_RANKED_CLASSES else 3
     return (
         min(rows * row_bytes, 3 * MAX_RESIDENT_BYTES)
         + 64 * rows

@@ -14,6 +14,7 @@ from normlab.spec.facts import DataFacts
 from normlab.spec.layers import BaseLayer, Block, Conv, Linear, Misfit, NormSlot, Residual
 from normlab.spec.model import BACKBONE, Network
 from normlab.spec.norms import BaseNorm, BatchNorm, NoNorm
+from normlab.spec.tasks import task_of
 
 _PRESET = "network.preset"
 _PRETRAINED = "network.pretrained"
@@ -144,7 +145,7 @@ def _plan_layers(network: Network, facts: DataFacts, limits: Limits | None) -> N
         if len(facts.features) == 1:
             raise Invalid.at("network.image_size", "needs images, and the data is a table; remove it")
         facts = replace(facts, features=(facts.features[0], side, side))
-    planner = _Planner(network, facts.outputs, limits)
+    planner = _Planner(network, task_of(facts).outputs(facts), limits)
     if network.preset is None:
         layers = planner.sequence(network.layers or [], facts.features, "", "network.layers")
     else:
@@ -173,7 +174,8 @@ def _plan_pretrained(network: Network, facts: DataFacts, architecture: Architect
             "network.image_size",
             f"{architecture.name} cannot take images of {size} pixels; the nearest that fits is {closest}",
         )
-    layers = [_traced(layer, architecture, shapes, network, facts.outputs) for layer in architecture.layers]
+    outputs = task_of(facts).outputs(facts)
+    layers = [_traced(layer, architecture, shapes, network, outputs) for layer in architecture.layers]
     return NetworkPlan(layers, *_totals(layers), architecture.heads, architecture, size)
 
 
@@ -206,10 +208,16 @@ def _totals(layers: list[PlannedLayer]) -> tuple[int, int]:
 
 
 def _check_whole(plan: NetworkPlan, facts: DataFacts, limits: Limits | None) -> None:
-    last = plan.layers[-1]
-    if last.output_shape != (facts.outputs,):
+    last, outputs = plan.layers[-1], task_of(facts).outputs(facts)
+    if last.output_shape != (outputs,):
         ending = "{type: linear}" if len(last.output_shape) == 1 else "flatten and {type: linear}"
-        wanted = "one target" if facts.task == "regression" else f"{facts.classes} classes"
+        wanted = (
+            f"{facts.classes} classes"
+            if facts.classes
+            else "one target"
+            if outputs == 1
+            else f"{outputs} values to predict"
+        )
         raise Invalid.at(
             last.place,
             f"the network's output has shape {show_shape(last.output_shape)}, and the data has {wanted}; "

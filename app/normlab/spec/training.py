@@ -1,11 +1,10 @@
 """How a network is trained and judged, and how many steps that takes."""
 
-from collections.abc import Sequence
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
 
-from normlab.records import MetricName
+from normlab.scores.metrics import METRICS
 from normlab.spec.base import (
     AnyCase,
     Count,
@@ -16,9 +15,15 @@ from normlab.spec.base import (
     Positive,
     ProperFraction,
     SpecModel,
-    fold,
     typed,
 )
+from normlab.spec.tasks import TASKS
+
+if TYPE_CHECKING:
+    TaskName = str
+    MetricName = str
+else:
+    TaskName, MetricName = Literal[*TASKS.close()], Literal[*METRICS]
 
 
 class _Optimizer(SpecModel):
@@ -176,19 +181,6 @@ class Training(SpecModel):
     def peak_lr(self) -> float:
         base = self.optimizer.base_batch_size
         return self.optimizer.lr * (self.batch_size / base if base else 1)
-
-
-def class_weights(training: Training, names: Sequence[str], counts: Sequence[int]) -> list[float] | None:
-    """Scaled so that the mean row has weight 1, which leaves the learning rate its meaning."""
-    if training.class_weights is None:
-        return None
-    if training.class_weights == "balanced":
-        weights = [1 / max(count, 1) for count in counts]
-    else:
-        given = {fold(name): weight for name, weight in training.class_weights.items()}
-        weights = [given.get(fold(name), 1.0) for name in names]
-    mean = sum(weight * count for weight, count in zip(weights, counts, strict=True)) / sum(counts)
-    return [weight / (mean or 1) for weight in weights]
 
 
 def steps_per_epoch(training: Training, train_rows: int) -> int:

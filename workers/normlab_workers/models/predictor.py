@@ -21,6 +21,7 @@ from normlab.predictions.scorer import Scorer
 from normlab.predictions.stream import PredictionStream
 from normlab.records import WEIGHTS_FILE, PredictionSummary
 from normlab.scores.formulas import Array
+from normlab.spec.tasks import task_of
 from normlab_workers.models.batch_size import evaluation_batch_size, uses_batch_statistics
 from normlab_workers.models.weights import RestoredNetwork, restore_network
 from normlab_workers.runtime.precision import true_float32
@@ -49,6 +50,9 @@ class Predictor:
         """The network itself, in eval mode. It takes encoded batches."""
         self._manifest: Manifest = network.manifest
         self._thresholds = network.thresholds
+        data = network.manifest.facts()
+        training = network.spec.training.model_copy(update={"tune_thresholds": bool(network.thresholds)})
+        self._task = task_of(data)(data, training).with_thresholds(network.thresholds)
         self._device = device
         self._batch_size = evaluation_batch_size(network.spec.training, network.plan)
         self._uses_batch_statistics = uses_batch_statistics(network.plan)
@@ -121,7 +125,7 @@ class Predictor:
                     "This model keeps no running statistics, so each prediction depends on the other rows in "
                     f"its batch of {self._batch_size:,}. A few rows alone are predicted badly."
                 )
-            scorer = Scorer(self._manifest, spool, self._thresholds)
+            scorer = Scorer(self._task, spool)
             yield PredictionStream(self._manifest, encoded, self._forward, self._batch_size, scorer)
 
     def __repr__(self) -> str:

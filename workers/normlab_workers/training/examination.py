@@ -30,9 +30,9 @@ from normlab.scores.metrics import (
 from normlab.spec import NetworkPlan, Training, steps_per_epoch
 from normlab.spec.layers import Dropout
 from normlab.spec.norms import BaseNorm
+from normlab.spec.tasks import Task
 from normlab_workers.training.data.samples import DeviceSplit
 from normlab_workers.training.setup import Setup
-from normlab_workers.training.tasks import Task
 
 _MOST_SAMPLES = 10_000
 _FEWEST_SAMPLES = 128

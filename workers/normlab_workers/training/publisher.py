@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from normlab.datasets.format import Manifest
 from normlab.records import CheckpointRef
+from normlab.spec.tasks import TASKS
 from normlab_workers.models.export import Exporter, exporter_for
 from normlab_workers.models.files import new_folder
 from normlab_workers.models.weights import Checkpoint, write_description, write_weights
@@ -65,7 +66,7 @@ class Publisher:
                 exporter.load(checkpoint.weights)
                 (folder / "model.pt2").write_bytes(exporter.archive())
                 if spec.checkpoints.onnx:
-                    output = "prediction" if self._manifest.task == "regression" else "logits"
+                    output = TASKS[self._manifest.task].output_name
                     (folder / "model.onnx").write_bytes(exporter.onnx(output))
         written = CheckpointWritten(refs=refs, step=checkpoint.step, scores=checkpoint.scores, folder=folder)
         self._channel.send(written)

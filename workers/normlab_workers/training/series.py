@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from normlab.records import Series
+from normlab.spec.tasks import Task
 from normlab_workers.protocol import Progress
 from normlab_workers.runtime.channel import Channel
 from normlab_workers.runtime.failures import Diverged
 from normlab_workers.training.ranks.group import Ranks
-from normlab_workers.training.tasks import Task
 
 TRAIN_LOSS = "train/loss"
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from normlab.datasets.folds import fold_of
 from normlab.datasets.format import PreparedDataset, open_dataset
 from normlab.spec import Spec, plan_network, total_steps
+from normlab.spec.tasks import Task, task_of
 from normlab_workers.models.batch_size import evaluation_batch_size
 from normlab_workers.models.network.inputs import resizing_for
 from normlab_workers.protocol import Train
@@ -17,7 +18,6 @@ from normlab_workers.runtime.failures import CannotTrain
 from normlab_workers.training.data.batches import Batches
 from normlab_workers.training.data.samples import DeviceSplit
 from normlab_workers.training.ranks.group import Ranks
-from normlab_workers.training.tasks import Task, task_for
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Setup:
         self.dataset = _own_fold(stored, self.spec)
         self.plan = plan_network(self.spec.network, facts, architecture=command.architecture)
         # From the stored splits, since the runs of a stack share one loss whatever their folds.
-        self.task = task_for(stored, self.spec.training, device)
+        self.task = task_of(facts)(facts, self.spec.training, stored.train.y, device)
         self.total_steps = total_steps(self.spec.training, facts.train_rows)
         self.resizing = resizing_for(self.plan, self.dataset.manifest)
         self.batches = Batches(DeviceSplit(self.dataset.train, device, self.resizing), self.spec)

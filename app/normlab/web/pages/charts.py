@@ -3,7 +3,8 @@
 from pydantic import Field
 
 from normlab.records import Record
-from normlab.scores.metrics import LOSS, METRICS, TASK_METRICS, Metric
+from normlab.scores.metrics import LOSS, METRICS, Metric
+from normlab.spec.tasks import TASKS
 from normlab.web.pages.styles import Style
 
 METRIC_TITLES: dict[str, str] = {
@@ -15,7 +16,7 @@ METRIC_TITLES: dict[str, str] = {
 
 def trained_series(metric: Metric, task: str) -> list[str]:
     """The scores that a worker logs for a run with this deciding metric, the most telling first."""
-    default = TASK_METRICS[task][0]
+    default = TASKS[task].metrics[0]
     validated = dict.fromkeys(f"val/{each.name}" for each in (metric, default, LOSS))
     return [*validated, f"train/{default.name}", "train/loss"]
 

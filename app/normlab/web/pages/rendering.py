@@ -9,6 +9,7 @@ from jinja2.runtime import Context
 
 from normlab.scores.metrics import metrics_in
 from normlab.spec import label_point, label_value
+from normlab.spec.tasks import TASKS
 from normlab.spec.writing import to_yaml
 from normlab.text import counted, show_bytes
 from normlab.web.access import login_of
@@ -89,6 +90,7 @@ _templates.filters |= {
     "label_point": label_point,
     "label_value": label_value,
     "metrics_in": metrics_in,
+    "task_names": list(TASKS),
     "norm_style": styles.norm_style,
     "run_style": styles.run_style,
     "yaml": to_yaml,

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from normlab.diagnosis import Diagnosis
 from normlab.schema import answers
-from normlab.scores.metrics import LOSS, TASK_METRICS
+from normlab.scores.metrics import LOSS
 from normlab.service.describe import describe_run, diagnosis_of
 from normlab.service.experiments import data_facts
 from normlab.service.scores import recommended_first
@@ -20,6 +20,7 @@ from normlab.service.store.columns import LARGEST_INTEGER
 from normlab.service.store.tables import Checkpoint, LogLine, Run
 from normlab.service.store.workers import list_workers
 from normlab.spec import Document, NetworkPlan, Shape, Spec, apply_patch
+from normlab.spec.tasks import TASKS
 from normlab.web.dependencies import FoundRun, Reading
 from normlab.web.pages.activations import ActivationChart, activation_charts
 from normlab.web.pages.charts import METRIC_TITLES, Line, LineChart
@@ -134,7 +135,7 @@ def _curves(run: Run, task: str, *, log_loss: bool) -> list[LineChart]:
         ]
 
     loss_title = "Loss, log scale" if log_loss else "Loss"
-    default = TASK_METRICS[task][0]
+    default = TASKS[task].metrics[0]
     metric = default if run.metric is None or run.metric == LOSS else run.metric
     lines = both_splits(metric.name) if metric == default else [Line(name=f"val/{metric.name}", style=style)]
     title = metric.title if metric == default else METRIC_TITLES[f"val/{metric.name}"]

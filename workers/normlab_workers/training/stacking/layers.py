@@ -60,7 +60,10 @@ class Apart(nn.Module):
         for name, wide in _rows(layers, stacked).items():
             for run, layer in enumerate(self._layers):
                 _install(layer, name, view_of(wide, itemgetter(run)))
-        self._streams, self._draws = streams, isinstance(layers[0], nn.Dropout)
+        self._streams, self._draws = (
+            streams,
+            any(isinstance(each, nn.Dropout) for each in layers[0].modules()),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         outputs = []
@@ -72,10 +75,13 @@ class Apart(nn.Module):
 
 
 def _rows(layers: Sequence[nn.Module], stacked: StackedTensors) -> dict[str, Tensor]:
-    return {name: stacked.rows([getattr(layer, name) for layer in layers]) for name in layers[0].state_dict()}
+    states = [layer.state_dict(keep_vars=True) for layer in layers]
+    return {key: stacked.rows([state[key] for state in states]) for key in states[0]}
 
 
-def _install(layer: nn.Module, name: str, view: Tensor) -> None:
+def _install(root: nn.Module, key: str, view: Tensor) -> None:
+    path, _, name = key.rpartition(".")
+    layer = root.get_submodule(path)
     is_frozen = isinstance(getattr(layer, name), nn.Parameter) and not view.requires_grad
     setattr(layer, name, nn.Parameter(view, requires_grad=False) if is_frozen else view)
 
