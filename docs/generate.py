@@ -126,7 +126,10 @@ def cli_reference() -> Iterator[str]:
 
 def client_reference() -> Iterator[str]:
     methods = {
-        name: each for name, each in vars(Client).items() if inspect.isfunction(each) and name[0] != "_"
+        name: each
+        for part in Client.__mro__
+        for name, each in vars(part).items()
+        if inspect.isfunction(each) and name[0] != "_"
     }
     yield "## Methods"
     yield table(

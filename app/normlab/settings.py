@@ -2,6 +2,7 @@
 
 import os
 import re
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import Literal
 
@@ -35,7 +36,15 @@ class Settings(BaseSettings, Limits):
     storage_url: str | None = None
     """Where datasets and checkpoints go: a folder, or `s3://bucket/prefix`. Unset: the data folder."""
     token: SecretStr | None = None
-    """A secret of 12 characters or more that every request must carry. Required to listen beyond loopback."""
+    """The administrator's token, of 12 characters or more. Required to listen beyond loopback."""
+    proxy_user_header: str | None = None
+    """The header in which [your company's login](team.md#your-companys-login) names the user."""
+    proxy_addresses: str | None = None
+    """The addresses or networks from which that header is believed, with commas between them."""
+    proxy_secret: SecretStr | None = None
+    """What that proxy must send in `X-Proxy-Secret`. Required if one of its addresses is loopback."""
+    proxy_role: Literal["none", "viewer", "member"] = "viewer"
+    """The role of a newcomer whom that proxy names. With `none`, only those with an account get in."""
     lease_seconds: float = Field(default=30, ge=1, le=86_400)
     """How long a worker may stay silent before its runs go to another."""
     worker_cores: PositiveInt | None = None
@@ -66,7 +75,7 @@ class Settings(BaseSettings, Limits):
             raise ValueError("percent-encode any @ / ? or # in the password, as %40 %2F %3F and %23")
         return url
 
-    @field_validator("token")
+    @field_validator("token", "proxy_secret")
     @classmethod
     def _require_a_long_token(cls, token: SecretStr | None) -> SecretStr | None:
         if token is None:
@@ -75,6 +84,16 @@ class Settings(BaseSettings, Limits):
         if len(stripped) < SHORTEST_TOKEN:
             raise ValueError(f"use {SHORTEST_TOKEN} characters or more; `openssl rand -hex 24` makes a token")
         return SecretStr(stripped)
+
+    @field_validator("proxy_addresses")
+    @classmethod
+    def _require_networks(cls, addresses: str | None) -> str | None:
+        _networks(addresses)
+        return addresses
+
+    @property
+    def proxy_networks(self) -> list[IPv4Network | IPv6Network]:
+        return _networks(self.proxy_addresses)
 
     @property
     def scratch_dir(self) -> Path:
@@ -89,6 +108,10 @@ class Settings(BaseSettings, Limits):
             for name, value in self
             if value is not None
         }
+
+
+def _networks(addresses: str | None) -> list[IPv4Network | IPv6Network]:
+    return [ip_network(each.strip()) for each in addresses.split(",")] if addresses else []
 
 
 def environment_without_secrets() -> dict[str, str]:

@@ -39,7 +39,7 @@ def test_a_key_queues_a_spec_once(idle):
 
 
 def test_a_listing_follows_its_pages(idle, monkeypatch):
-    monkeypatch.setattr("normlab.client.client._PAGE_SIZE", 2)
+    monkeypatch.setattr("normlab.client.base._PAGE_SIZE", 2)
     experiment = idle.submit(tiny_spec(seeds=list(range(5))))
 
     assert [run.seed for run in idle.runs(experiment=experiment.id)] == [4, 3, 2, 1, 0]

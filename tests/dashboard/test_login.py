@@ -1,7 +1,7 @@
 import pytest
 from pydantic import SecretStr
 
-from normlab.service.store import logins
+from normlab.service import accounts
 from tests.support.in_process import api_client
 
 TOKEN = "the token of this test"
@@ -52,7 +52,7 @@ def test_a_logout_ends_that_login_on_the_server_and_no_other(guarded):
 
 
 def test_a_login_expires_on_the_server(guarded, monkeypatch):
-    monkeypatch.setattr(logins, "LOGIN_SECONDS", -1)
+    monkeypatch.setattr(accounts, "LOGIN_SECONDS", -1)
     assert guarded.get("/api/v1/runs", headers=log_in(guarded)).status_code == 401
 
 

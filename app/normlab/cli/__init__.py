@@ -19,6 +19,7 @@ from normlab.cli import (
     submitting,
     syncing,
     tagging,
+    team,
 )
 from normlab.cli.failures import explain
 from normlab.cli.help import Commands
@@ -45,6 +46,7 @@ for module in (
     steering,
     datasets,
     models,
+    team,
 ):
     app.add_typer(module.app)
 

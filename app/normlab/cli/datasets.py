@@ -10,8 +10,8 @@ import typer
 
 from normlab.cli import reading_options as reading
 from normlab.cli.naming import name_after, require_free
-from normlab.cli.remote import AsJson, Url, Yes, connect
-from normlab.cli.terminal import print_json, print_table, say, transfer_bar, warn
+from normlab.cli.remote import AsJson, Before, Owner, Since, Url, Yes, connect
+from normlab.cli.terminal import print_json, print_listing, print_table, say, transfer_bar, warn
 
 if TYPE_CHECKING:
     from normlab.client import Client
@@ -151,9 +151,11 @@ def fetch(
 
 
 @app.command("list")
-def list_datasets(as_json: AsJson = False, url: Url = None) -> None:
+def list_datasets(
+    owner: Owner = None, since: Since = None, before: Before = None, as_json: AsJson = False, url: Url = None
+) -> None:
     """List the datasets."""
-    datasets = connect(url).datasets()
+    datasets = connect(url).datasets(owner=owner, since=since, before=before)
     if as_json:
         print_json(datasets)
         return
@@ -167,7 +169,7 @@ def list_datasets(as_json: AsJson = False, url: Url = None) -> None:
         )
         for each in datasets
     ]
-    print_table(("name", "kind", "shape", "classes", "train", "val", "test"), rows)
+    print_listing(("name", "kind", "shape", "classes", "train", "val", "test"), rows, datasets)
 
 
 @app.command()

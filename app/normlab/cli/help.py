@@ -13,6 +13,7 @@ SECTIONS = {
     "Read the results": ["experiments", "runs", "summary", "scores", "diagnose", "curves", "logs"],
     "Use a trained model": ["predict", "download"],
     "Manage runs": ["pause", "resume", "cancel", "edit", "delete"],
+    "Share it with a team": ["users", "tokens", "whoami", "audit"],
 }
 # Such as <list[str]>. A choice, such as <cpu|cuda>, is worth showing.
 _TYPE = re.compile(r" <[^|>]*>")

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from normlab.cli.naming import name_after, require_free
-from normlab.cli.remote import AsJson, Url, Yes, connect
-from normlab.cli.terminal import print_json, print_table, say, transfer_bar, warn
+from normlab.cli.remote import AsJson, Before, Owner, Since, Url, Yes, connect
+from normlab.cli.terminal import print_json, print_listing, say, transfer_bar, warn
 
 if TYPE_CHECKING:
     from normlab.pretrained.description import Model
@@ -71,9 +71,11 @@ def add(
 
 
 @app.command("list")
-def list_models(as_json: AsJson = False, url: Url = None) -> None:
+def list_models(
+    owner: Owner = None, since: Since = None, before: Before = None, as_json: AsJson = False, url: Url = None
+) -> None:
     """List the pretrained models."""
-    models = connect(url).models()
+    models = connect(url).models(owner=owner, since=since, before=before)
     if as_json:
         print_json(models)
         return
@@ -81,7 +83,7 @@ def list_models(as_json: AsJson = False, url: Url = None) -> None:
         (each.name, each.architecture, each.image_size, f"{each.parameter_count:,}", each.batch_norms)
         for each in models
     ]
-    print_table(("name", "architecture", "image size", "parameters", "batch norms"), rows)
+    print_listing(("name", "architecture", "image size", "parameters", "batch norms"), rows, models)
 
 
 @app.command()

@@ -5,10 +5,11 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from normlab.cli.remote import AsJson, RunId, Url, connect
+from normlab.cli.remote import AsJson, Before, Owner, RunId, Since, Url, connect
 from normlab.cli.terminal import (
     print_csv,
     print_json,
+    print_listing,
     print_table,
     say,
     transfer_bar,
@@ -34,6 +35,9 @@ def experiments(
     search: Annotated[str | None, typer.Option(help="A part of the name.")] = None,
     status: Statuses = None,
     tag: Tags = None,
+    owner: Owner = None,
+    since: Since = None,
+    before: Before = None,
     limit: Limit = 50,
     as_json: AsJson = False,
     url: Url = None,
@@ -42,7 +46,16 @@ def experiments(
     from normlab.cli.reports import show_score
 
     found = _first(
-        limit, connect(url).experiments(search=search, status=status or (), tag=tag or (), limit=limit + 1)
+        limit,
+        connect(url).experiments(
+            search=search,
+            status=status or (),
+            tag=tag or (),
+            limit=limit + 1,
+            owner=owner,
+            since=since,
+            before=before,
+        ),
     )
     if as_json:
         print_json(found)
@@ -59,7 +72,7 @@ def experiments(
         )
         for each in found
     ]
-    print_table(("experiment", "name", "status", "runs", "best val", "health", "tags"), rows)
+    print_listing(("experiment", "name", "status", "runs", "best val", "health", "tags"), rows, found)
 
 
 @app.command()
@@ -68,6 +81,9 @@ def runs(
     status: Statuses = None,
     dataset: Annotated[str | None, typer.Option(help="Only those on this dataset.")] = None,
     tag: Tags = None,
+    owner: Owner = None,
+    since: Since = None,
+    before: Before = None,
     order_by: Annotated[
         str,
         typer.Option(
@@ -99,6 +115,9 @@ def runs(
         tag=tag or (),
         order_by=order_by,
         limit=limit + 1,
+        owner=owner,
+        since=since,
+        before=before,
     )
     if as_csv:
         print_csv(Listing(_first(limit, found)).to_csv())

@@ -1,5 +1,6 @@
 """What the commands that talk to a service share."""
 
+from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -22,6 +23,24 @@ Assignments = Annotated[
     typer.Option(
         "--set", metavar="PATH=VALUE", help="Change the spec, as in training.epochs=10. Repeatable."
     ),
+]
+
+
+Owner = Annotated[str | None, typer.Option(help="Only this person's.")]
+
+
+def _local_time(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text).astimezone()
+    except (ValueError, OverflowError):
+        raise typer.BadParameter("write a date as 2026-03-31, or a time as 2026-03-31T14:00") from None
+
+
+Since = Annotated[
+    datetime | None, typer.Option(parser=_local_time, metavar="DATE", help="Only those made from then on.")
+]
+Before = Annotated[
+    datetime | None, typer.Option(parser=_local_time, metavar="DATE", help="Only those made before then.")
 ]
 
 

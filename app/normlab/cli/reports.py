@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from normlab.cli.terminal import NOTHING, percent, print_table, say, warn
+from normlab.cli.terminal import NOTHING, percent, print_listing, print_table, say, warn
 from normlab.diagnosis import Diagnosis
 from normlab.records import Evaluation, Results
 from normlab.schema.answers import Run, Validation
@@ -49,11 +49,11 @@ def print_validation(validation: Validation) -> None:
 def print_runs(runs: Sequence[Run]) -> None:
     header = ("run", "experiment", "status", "step", "val", "test", "health", "seed", "parameters")
     if any(run.name or run.tags for run in runs):
-        print_table(
-            (*header, "name", "tags"), ((*_run_row(run), run.name, ", ".join(run.tags)) for run in runs)
+        print_listing(
+            (*header, "name", "tags"), ((*_run_row(run), run.name, ", ".join(run.tags)) for run in runs), runs
         )
     else:
-        print_table(header, map(_run_row, runs))
+        print_listing(header, map(_run_row, runs), runs)
 
 
 def _run_row(run: Run) -> tuple[object, ...]:

@@ -92,13 +92,13 @@ def _runs_of(client: "Client", experiment_id: int | None, *statuses: str) -> lis
 
 def for_each(run_ids: list[int], act: Callable[[int], str]) -> None:
     """A run that refuses does not hold up the others."""
-    from normlab.errors import Conflict, NotFound
+    from normlab.errors import Conflict, Forbidden, NotFound
 
     refused = False
     for run_id in run_ids:
         try:
             say(act(run_id))
-        except (Conflict, NotFound) as error:
+        except (Conflict, Forbidden, NotFound) as error:
             complain(f"Error: {error}")
             refused = True
     if refused:

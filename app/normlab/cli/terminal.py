@@ -6,7 +6,8 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
 
 from normlab.text import printable
 
@@ -59,7 +60,20 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         print("  ".join(gap + cell if right else cell + gap for cell, gap, right in cells).rstrip())
 
 
+def print_listing(header: Sequence[str], rows: Iterable[Sequence[object]], items: Sequence[Any]) -> None:
+    """A table with each item's date, and with its owner unless the administrator owns them all."""
+    from normlab.schema.tags import ADMIN
+
+    count = 1 if all(item.owner == ADMIN for item in items) else 2
+    print_table(
+        (*header, *("created", "owner")[:count]),
+        ((*row, *(item.created_at, item.owner)[:count]) for row, item in zip(rows, items, strict=True)),
+    )
+
+
 def _cell(value: object) -> str:
+    if isinstance(value, datetime):
+        return f"{value.astimezone():%Y-%m-%d %H:%M}"
     return NOTHING if value is None else re.sub("[\t\n]", " ", printable(str(value)))
 
 

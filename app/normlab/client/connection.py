@@ -99,7 +99,7 @@ class Connection:
             return errors.Invalid(problem.errors)
         if problem.status == errors.Unauthorized.status:
             return errors.Unauthorized(
-                f"{self.url} needs its token: set NORMLAB_TOKEN to the service's. "
+                f"{self.url} needs its token, or one of yours that is not revoked: set NORMLAB_TOKEN. "
                 "One that was started without a token keeps one in its data folder, in normlab.token."
             )
         return _ERRORS.get(problem.status, errors.NormlabError)(problem.detail)

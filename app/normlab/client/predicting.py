@@ -1,14 +1,113 @@
-"""The client's steps from new data to a prediction's result."""
+"""From new data to a prediction's result."""
 
+import math
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+from normlab.client.base import BaseClient, FilePath
+from normlab.client.transfers import OnProgress, open_upload, save_verified
+from normlab.client.waiting import until_finished
+from normlab.datasets.options import ReadingOptions, checked_options
 from normlab.errors import Conflict, Invalid, NormlabError, TooLarge
-from normlab.records import PredictionSummary, StoredFile
-from normlab.schema.answers import Prediction
+from normlab.predictions.results import Predictions, format_of, read_json_lines, warn_about
+from normlab.records import PredictionSummary, ResultFormat, StoredFile
+from normlab.schema.answers import (
+    Page,
+    Prediction,
+)
+from normlab.schema.listings import Listing
+
+
+class Predicting(BaseClient):
+    def predict(
+        self, run_id: int, data: object, *, ref: str | int | None = None, **options: Any
+    ) -> Predictions:
+        """One prediction for each row or image, by a worker. It takes what `normlab.load(…).predict` does.
+
+        `ref` is the checkpoint, by default the recommended one.
+        """
+        started = self.start_prediction(run_id, data, ref=ref, format="jsonl", **options)
+        summary, _ = outcome_of(self.wait_for_prediction(started.id))
+        with tempfile.TemporaryDirectory() as scratch:
+            result = self.download_prediction(started.id, Path(scratch, "result"))
+            predictions = Predictions(read_json_lines(result), summary)
+        warn_about(summary)
+        return predictions
+
+    def predict_to_file(
+        self, run_id: int, data: object, output: FilePath, *, ref: str | int | None = None, **options: Any
+    ) -> PredictionSummary:
+        """As `predict`, for any number of rows. `output` is a .csv or a .jsonl."""
+        started = self.start_prediction(run_id, data, ref=ref, format=format_of(Path(output)), **options)
+        summary, _ = outcome_of(self.wait_for_prediction(started.id))
+        self.download_prediction(started.id, output)
+        warn_about(summary)
+        return summary
+
+    def start_prediction(
+        self,
+        run_id: int,
+        data: object,
+        *,
+        ref: str | int | None = None,
+        format: ResultFormat = "csv",
+        idempotency_key: str | None = None,
+        on_progress: OnProgress | None = None,
+        **options: Any,
+    ) -> Prediction:
+        """Upload the data and queue it. Sent again with the same key, it is queued only once."""
+        query = checked_options(options, ReadingOptions).model_dump() | {"ref": ref, "format": format}
+        headers = {"Idempotency-Key": idempotency_key} if idempotency_key else None
+        path = f"/runs/{run_id}/predictions"
+        with as_path(data) as source, open_upload(source, on_progress) as upload:
+            query["name"] = source.absolute().name.encode(errors="replace").decode() or None
+            # No timeout: storing a large file takes minutes.
+            return self._connection.ask(
+                Prediction, "POST", path, params=query, files={"file": upload}, headers=headers, timeout=None
+            )
+
+    def wait_for_prediction(
+        self,
+        prediction_id: int,
+        *,
+        timeout: float = math.inf,
+        on_update: Callable[[Prediction], None] | None = None,
+    ) -> Prediction:
+        """The prediction, once it has succeeded, failed or been cancelled. It waits as `wait` does."""
+
+        def ask() -> Prediction:
+            return self._get(Prediction, f"/predictions/{prediction_id}", wait=min(timeout, 0.5))
+
+        return until_finished(ask, f"Prediction {prediction_id}", timeout, on_update, asking_waits=True)
+
+    def download_prediction(
+        self, prediction_id: int, output: FilePath, *, on_progress: OnProgress | None = None
+    ) -> Path:
+        """Save its result in the format that it was started with, checked against its SHA-256."""
+        _, result = outcome_of(self.prediction(prediction_id))
+        with self._connection.stream("GET", f"/predictions/{prediction_id}/result") as response:
+            save_verified(response.iter_bytes(), Path(output), result.size, result.sha256, on_progress)
+        return Path(output)
+
+    def prediction(self, prediction_id: int) -> Prediction:
+        """Its progress and, once it has succeeded, its first rows, scores and warnings."""
+        return self._get(Prediction, f"/predictions/{prediction_id}")
+
+    def predictions(self, run_id: int, *, limit: int | None = None) -> Listing[Prediction]:
+        """Those of a run that have not expired, the newest first."""
+        return self._list(Page[Prediction], f"/runs/{run_id}/predictions", limit)
+
+    def cancel_prediction(self, prediction_id: int) -> Prediction:
+        """Stop one that has not finished."""
+        return self._connection.ask(Prediction, "POST", f"/predictions/{prediction_id}/cancel")
+
+    def delete_prediction(self, prediction_id: int) -> None:
+        """Delete it with its data and its result, without waiting for it to expire."""
+        self._connection.send("DELETE", f"/predictions/{prediction_id}")
 
 
 @contextmanager

@@ -27,7 +27,7 @@ _VOCABULARY_NAME = re.compile(
 )
 _SECRET_FORM = re.compile(
     r"(?<![A-Za-z0-9])(?:"
-    r"(?:hf|api_org|gh[oprsu]|npm|gsk|r8)_[A-Za-z0-9]{20,}|(?:github_pat|wandb_v1)_\w{20,}"
+    r"(?:hf|api_org|gh[oprsu]|npm|gsk|r8|nlt)_[A-Za-z0-9]{20,}|(?:github_pat|wandb_v1)_\w{20,}"
     r"|sk-(?=[\w-]*[A-Za-z0-9]{16})[\w-]{20,}|(?:glpat|pypi|xox[a-z])-[\w-]{20,}|[rs]k_(?:live|test)_\w{16,}"
     r"|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}|ya29\.[\w-]{20,}|dapi[0-9a-f]{32}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"
     r")"

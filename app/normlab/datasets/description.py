@@ -15,6 +15,7 @@ class Dataset(Contents):
     """Those that the upload gave, such as `missing` and `seed`."""
     keeps_upload: bool = False
     """Whether its file is stored too, so that it can be read again with other options. A table's is."""
+    owner: str = "admin"
     created_at: datetime
     damaged: bool = False
     """Its stored files failed their latest check. Uploading the same data under this name repairs them."""

@@ -55,6 +55,7 @@ class Model(Record):
     """Of its file, in bytes."""
     content_hash: str
     """SHA-256 of its file."""
+    owner: str = "admin"
     created_at: datetime
     damaged: bool = False
     """Its stored file failed its latest check. Uploading the same weights under this name repairs it."""

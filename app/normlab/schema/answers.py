@@ -29,6 +29,8 @@ from normlab.records import (
     StopRequest,
     StoredFile,
 )
+from normlab.schema.events import Provenance
+from normlab.schema.tags import ADMIN
 from normlab.scores.metrics import Metric
 from normlab.spec import LayerSummary
 
@@ -78,6 +80,7 @@ class Run(FromRow):
     kind: RunKind = "trained"
     """Whether a worker trains it, or its user does. A tracked run's `spec` and `dataset` are empty."""
     name: str | None = None
+    owner: str = ADMIN
     tags: list[str] = Field(default_factory=list)
     notes: str = ""
     status: Status
@@ -127,6 +130,8 @@ class Run(FromRow):
     """What really ran the project's layers. Null where the network has none."""
     versions: dict[str, str] | None
     """Of normlab and PyTorch, on the worker that trained it last."""
+    provenance: Provenance | None = None
+    """Of a tracked run: its host, command line and git commit."""
     results: Results | None
     metric: Metric | None = None
     """What `score` measures."""
@@ -164,7 +169,7 @@ class Run(FromRow):
             **_fields(self, "step", "total_steps", "experiment_id", "kind", "dataset", "device", "backend"),
             "error": self.error.message if self.error else None,
             "missing": " ".join(self.missing),
-            **_fields(self, "created_at", "started_at", "finished_at", "notes"),
+            **_fields(self, "created_at", "started_at", "finished_at", "notes", "owner"),
         }
 
     def __repr_args__(self) -> Iterator[tuple[str, Any]]:
@@ -178,6 +183,7 @@ class Run(FromRow):
 class ExperimentOverview(Record):
     id: int
     name: str
+    owner: str = ADMIN
     kind: RunKind = "trained"
     tags: list[str] = Field(default_factory=list)
     notes: str = ""
@@ -336,6 +342,7 @@ class Prediction(FromRow):
 
     id: int
     run_id: int
+    owner: str = ADMIN
     ref: CheckpointRef
     step: int | None
     """Of the checkpoint's weights, once a worker has taken them."""

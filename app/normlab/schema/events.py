@@ -13,6 +13,7 @@ from normlab.schema.tags import Name, Notes, Request, Tags
 
 LARGEST_STEP = 2**53 - 1  # A browser counts exactly up to here.
 MAX_PARAMETERS_BYTES = 64_000
+LONGEST_COMMAND = 4000
 MOST_REASONS, LONGEST_REASON = 10, 1000
 
 Step = Annotated[int, Field(ge=0, le=LARGEST_STEP)]
@@ -58,11 +59,23 @@ class TrackingRequest(Request):
         return self
 
 
+class Provenance(Record, frozen=True):
+    """Where a tracked run came from. Secrets are left out."""
+
+    host: Name
+    command: str = Field(max_length=LONGEST_COMMAND)
+    git_commit: Name | None = None
+    """Null if its script is in no git repository."""
+    git_dirty: bool | None = None
+    """Whether files that git tracks differed from that commit."""
+
+
 class Started(Record, frozen=True):
     kind: Literal["started"] = "started"
     device: Name
     backend: Backend | None = None
     versions: dict[Name, Name] = Field(default_factory=dict, max_length=50)
+    provenance: Provenance | None = None
 
 
 class Progress(Record, frozen=True):

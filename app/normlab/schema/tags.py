@@ -9,6 +9,8 @@ from normlab.records import Record
 
 MAX_NAME_LENGTH = 200
 MAX_TAGS = 50
+ADMIN = "admin"
+"""Whoever has the service's own token, or started it without one."""
 
 _CONTROL_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -17,6 +19,12 @@ def one_line(text: str) -> str:
     if _CONTROL_CHARACTER.search(text):
         raise ValueError("must be one line of text, without control characters")
     return text
+
+
+def user_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.@+-]{0,99}", name, re.ASCII):
+        raise ValueError("must be up to 100 ASCII letters, digits and _ . @ + -, and start with a letter")
+    return name.lower()
 
 
 def _without_commas(tag: str) -> str:

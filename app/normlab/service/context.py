@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from sqlalchemy.exc import DBAPIError
 
 from normlab.errors import CannotStart
+from normlab.service.caller import Caller
 from normlab.service.data_folder import make_private
 from normlab.service.queue.reconciler import Reconciler
 from normlab.service.store.database import Database, describe_outage
@@ -21,6 +22,8 @@ class Service:
     database: Database
     storage: Storage
     reconciler: Reconciler
+    caller: Caller = field(default_factory=Caller)
+    """On whose behalf it acts. Each request gets a copy with its own."""
 
     @classmethod
     def open(cls, settings: Settings) -> Self:

@@ -16,12 +16,14 @@ from normlab.datasets.format import PreparedDataset, open_dataset, read_manifest
 from normlab.datasets.options import DatasetOptions
 from normlab.errors import Conflict
 from normlab.service import named
+from normlab.service.caller import Caller
 from normlab.service.context import Service
 from normlab.service.integrity import BUILT_IN, report, whole_folder
 from normlab.service.scratch import scratch_folder
 from normlab.service.store import tables
 from normlab.service.store.database import Database
 from normlab.service.store.files import Storage
+from normlab.service.store.paging import ANY_ORIGIN, Origin
 
 UPLOAD_FILE = "upload"
 
@@ -36,13 +38,16 @@ def describe(row: tables.Dataset) -> Dataset:
         name=row.name,
         options=row.options,
         keeps_upload=_keeps_upload(row.manifest),
+        owner=row.owner,
         created_at=row.created_at,
         damaged=row.damaged,
     )
 
 
-def list_datasets(session: Session, limit: int, after: str | None) -> tuple[list[Dataset], str | None]:
-    rows, next_name = named.read_page(session, tables.Dataset, limit, after)
+def list_datasets(
+    session: Session, limit: int, after: str | None, origin: Origin = ANY_ORIGIN
+) -> tuple[list[Dataset], str | None]:
+    rows, next_name = named.read_page(session, tables.Dataset, limit, after, origin)
     return [describe(row) for row in rows], next_name
 
 
@@ -78,7 +83,7 @@ def add(service: Service, name: str, upload: Iterable[bytes], options: DatasetOp
         prepare_in_child(job)
         if _keeps_upload(read_manifest(job.folder).model_dump()):
             source.rename(job.folder / UPLOAD_FILE)
-        return _store(service.database, service.storage, name, job.folder, options)
+        return _store(service.database, service.storage, service.caller, name, job.folder, options)
 
 
 def _keeps_upload(manifest: dict[str, Any]) -> bool:
@@ -90,7 +95,7 @@ def install_builtin(database: Database, storage: Storage) -> None:
     if not named.is_taken(database, tables.Dataset, BUILT_IN):
         with tempfile.TemporaryDirectory() as scratch, suppress(Conflict):
             prepare_digits(folder := Path(scratch, BUILT_IN))
-            _store(database, storage, BUILT_IN, folder, DatasetOptions())
+            _store(database, storage, Caller(), BUILT_IN, folder, DatasetOptions())
 
 
 def delete(service: Service, name: str) -> None:
@@ -100,7 +105,7 @@ def delete(service: Service, name: str) -> None:
 
 
 def _store(
-    database: Database, storage: Storage, name: str, prepared: Path, options: DatasetOptions
+    database: Database, storage: Storage, caller: Caller, name: str, prepared: Path, options: DatasetOptions
 ) -> Dataset:
     manifest = read_manifest(prepared)
     row = tables.Dataset(
@@ -109,4 +114,4 @@ def _store(
         manifest=manifest.model_dump(mode="json"),
         options=options.model_dump(mode="json", exclude_defaults=True),
     )
-    return describe(named.store(database, storage, row, prepared))
+    return describe(named.store(database, storage, caller, row, prepared))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from pydantic import ValidationError
 from sqlalchemy import select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session, defer
@@ -13,6 +14,7 @@ from sqlalchemy.orm import Session, defer
 from normlab.datasets.format import Manifest
 from normlab.errors import Conflict, Fault, Invalid, NotFound
 from normlab.records import FINISHED
+from normlab.schema.tags import LabelChanges
 from normlab.service import datasets, sources
 from normlab.service.context import Service
 from normlab.service.deleting import delete_with_files
@@ -37,6 +39,7 @@ def plan(service: Service, document: dict[str, Any]) -> ExperimentPlan:
             return data_facts(session, name)
 
     planned = plan_experiment(document, find_dataset, service.settings, sources.stored_weights(service))
+    _labels_in(planned.spec)
     runs = [replace(run, spec=sources.with_named_start(service, run.spec)) for run in planned.runs]
     return replace(planned, runs=runs)
 
@@ -54,19 +57,24 @@ def submit(
     sources.keep_starting_points(service, (run.spec for run in planned.runs))
     experiment = Experiment(
         name=planned.spec.name or planned.spec.dataset,
+        tags=sorted(set(_labels_in(planned.spec).tags or ())),
+        notes=planned.spec.notes,
         spec=_as_document(planned.spec),
         warnings=[warning.model_dump() for warning in (*warnings, *planned.warnings)],
         document=clean_document(document, service.settings)
         if planned.spec.tune or planned.spec.sweep
         else None,
         origin_run_id=origin_run_id,
-        idempotency_key=idempotency_key,
+        idempotency_key=service.caller.own_key(idempotency_key),
+        owner=service.caller.name,
     )
     try:
         with service.database.writing() as session:
             names = {run.spec.dataset for run in planned.runs}
             hashes = {name: datasets.find(session, name).content_hash for name in names}
             experiment.runs = [_new_run(session, run, hashes[run.spec.dataset]) for run in planned.runs]
+            for run in experiment.runs:
+                run.owner = experiment.owner
             session.add(experiment)
     except IntegrityError:
         return _submitted_earlier(service, experiment)
@@ -95,10 +103,13 @@ def continue_run(
 def cancel(service: Service, experiment_id: int) -> None:
     """Cancel whichever of its runs are not finished."""
     with service.database.writing() as session:
-        unfinished = [run for run in _lock_runs(session, experiment_id) if run.status not in FINISHED]
+        unfinished = [
+            run for run in lock_own_runs(service, session, experiment_id) if run.status not in FINISHED
+        ]
         if not unfinished:
             raise Conflict(f"Experiment {experiment_id} cannot be cancelled: all of its runs are finished.")
         transitions.cancel_all(session, unfinished)
+        service.caller.audit(session, "cancelled", *audited(unfinished[0].experiment))
     tidy_up_after(service.database, service.storage, unfinished)
 
 
@@ -106,7 +117,8 @@ def delete(service: Service, experiment_id: int) -> None:
     """A run that is training stops by itself, as its lease goes with its row."""
 
     def delete_rows(session: Session) -> list[str]:
-        runs = _lock_runs(session, experiment_id)
+        runs = lock_own_runs(service, session, experiment_id)
+        service.caller.audit(session, "deleted", *audited(runs[0].experiment))
         folders = _folders_of(session, runs)
         session.delete(runs[0].experiment)
         return folders
@@ -121,7 +133,9 @@ def delete_run(service: Service, run_id: int) -> None:
 
     def delete_rows(session: Session) -> list[str]:
         run = find_run(session, run_id)
-        runs = _lock_runs(session, run.experiment_id)
+        service.caller.require_own(run, f"Run {run_id}")
+        runs = lock_own_runs(service, session, run.experiment_id)
+        service.caller.audit(session, "deleted", *audited(run))
         is_last = [each for each in runs if each.trial is None] == [run]
         folders = _folders_of(session, runs if is_last else [run])
         session.delete(run.experiment if is_last else run)
@@ -142,12 +156,23 @@ def _folders_of(session: Session, runs: list[Run]) -> list[str]:
     ]
 
 
-def _lock_runs(session: Session, experiment_id: int) -> list[Run]:
+def audited(row: Run | Experiment) -> tuple[str, str]:
+    """As the audit log names it, with enough to know it by once it is gone."""
+    kind, name = (
+        ("run", row.name or row.experiment.name) if isinstance(row, Run) else ("experiment", row.name)
+    )
+    return f"{kind} {row.id}", f"{name}, of {row.owner}" + (
+        f", tagged {', '.join(row.tags)}" if row.tags else ""
+    )
+
+
+def lock_own_runs(service: Service, session: Session, experiment_id: int) -> list[Run]:
     """Runs in order of id, and before their experiment: any other order deadlocks with a worker's writes."""
     query = select(Run).filter_by(experiment_id=experiment_id).order_by(Run.id).with_for_update()
     query = query.options(defer(Run.spec))
     if not (runs := list(session.scalars(query))):
         raise NotFound(f"There is no experiment {experiment_id}.")
+    service.caller.require_own(runs[0], f"Experiment {experiment_id}")
     # Whoever held the locks before may have added trials, which only a new query sees.
     return list(session.scalars(query)) if any(run.trials_awaited for run in runs) else runs
 
@@ -179,6 +204,13 @@ def follow_plan(run: Run, planned: RunPlan) -> None:
     run.threads = threads_for(spec.resources.threads, planned.network.multiply_adds * samples_per_rank)
     run.cpu_memory_bytes, run.gpu_host_memory_bytes = planned.memory.on_cpu, planned.memory.beside_gpus
     run.stack_key = stack_key(planned)
+
+
+def _labels_in(spec: Spec) -> LabelChanges:
+    try:
+        return LabelChanges(tags=spec.tags, notes=spec.notes)
+    except ValidationError as error:
+        raise Invalid.from_validation(error.errors()) from None
 
 
 def _as_document(spec: Spec) -> dict[str, Any]:

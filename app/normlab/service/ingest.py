@@ -28,6 +28,7 @@ def record(
     match event:
         case Started():
             run.device, run.backend, run.versions = event.device, event.backend, event.versions
+            run.provenance = event.provenance
         case Progress():
             for name, series in event.series.items():
                 if metrics.append(session, run.id, name, series):

@@ -18,6 +18,7 @@ from normlab.service.context import Service
 from normlab.service.scratch import scratch_folder
 from normlab.service.store import tables
 from normlab.service.store.files import describe_files
+from normlab.service.store.paging import ANY_ORIGIN, Origin
 from normlab.spec.architecture import Architecture
 
 
@@ -38,13 +39,16 @@ def describe(row: tables.Model) -> Model:
         has_trained_statistics=row.has_trained_statistics,
         size=row.size,
         content_hash=row.content_hash,
+        owner=row.owner,
         created_at=row.created_at,
         damaged=row.damaged,
     )
 
 
-def list_models(session: Session, limit: int, after: str | None) -> tuple[list[Model], str | None]:
-    rows, next_name = named.read_page(session, tables.Model, limit, after)
+def list_models(
+    session: Session, limit: int, after: str | None, origin: Origin = ANY_ORIGIN
+) -> tuple[list[Model], str | None]:
+    rows, next_name = named.read_page(session, tables.Model, limit, after, origin)
     return [describe(row) for row in rows], next_name
 
 
@@ -76,7 +80,7 @@ def add(service: Service, name: str, upload: BinaryIO, described: ModelOptions |
             has_trained_statistics=weights.has_trained_statistics(path),
             architecture=described,
         )
-        return describe(named.store(service.database, service.storage, row, path.parent))
+        return describe(named.store(service.database, service.storage, service.caller, row, path.parent))
 
 
 def experiments_using(session: Session, name: str, limit: int) -> list[tuple[int, str]]:

@@ -10,12 +10,14 @@ from sqlalchemy import ColumnElement, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
-from normlab.errors import Conflict, Invalid, NotFound
+from normlab.errors import Conflict, Forbidden, Invalid, NotFound
+from normlab.service.caller import Caller
 from normlab.service.context import Service
 from normlab.service.deleting import delete_with_files
 from normlab.service.store import discards
 from normlab.service.store.database import Database
 from normlab.service.store.files import Storage
+from normlab.service.store.paging import Origin
 from normlab.service.store.tables import Dataset, Model, Run
 
 NAME = re.compile(r"\w([\w .-]{0,98}\w)?")
@@ -35,10 +37,10 @@ def find(session: Session, table: type[Row], name: str) -> Row:
 
 
 def read_page(
-    session: Session, table: type[Row], limit: int, after: str | None
+    session: Session, table: type[Row], limit: int, after: str | None, origin: Origin
 ) -> tuple[list[Row], str | None]:
     """A page in order of name, and the name to pass as `after` for the next."""
-    query = select(table).order_by(table.name).limit(limit + 1)
+    query = origin.narrow(select(table), table).order_by(table.name).limit(limit + 1)
     rows = list(session.scalars(query.where(table.name > after) if after else query))
     return rows[:limit], rows[limit - 1].name if len(rows) > limit else None
 
@@ -58,25 +60,26 @@ def require_free(database: Database, table: type[Row], name: str) -> None:
         raise _taken(table, name)
 
 
-def store(database: Database, storage: Storage, row: Row, files: Path) -> Row:
+def store(database: Database, storage: Storage, caller: Caller, row: Row, files: Path) -> Row:
     """Moves the files into storage, and returns the row as it was stored."""
-    table, name = type(row), row.name
+    table, name, row.owner = type(row), row.name, caller.name
     row.folder = folder = f"{table.__tablename__}/{uuid.uuid4().hex}"
     discards.put_provisionally(database, storage, files, folder)
     try:
         with database.writing() as session:
             if earlier := session.get(table, name, with_for_update=True):
                 _require_repair(earlier, row)
+                caller.require_own(earlier, repr(name))
                 discards.add(session, [earlier.folder])
-                row.damaged = False
+                row.damaged, row.owner = False, earlier.owner
                 row = session.merge(row)
             session.add(row)
             discards.keep(session, folder)
             session.flush()
             session.refresh(row)
-    except (IntegrityError, Conflict) as error:
+    except (IntegrityError, Conflict, Forbidden) as error:
         discards.remove_early(storage, [folder])
-        raise error if isinstance(error, Conflict) else _taken(table, name) from None
+        raise _taken(table, name) if isinstance(error, IntegrityError) else error from None
     return row
 
 
@@ -95,6 +98,8 @@ def delete(service: Service, table: type[Row], name: str, uses_it: ColumnElement
 
     def delete_row(session: Session) -> list[str]:
         row = find(session, table, name)
+        service.caller.require_own(row, repr(name))
+        service.caller.audit(session, "deleted", f"{_noun(table)} {name}", f"of {row.owner}")
         session.delete(row)
         return [row.folder]
 

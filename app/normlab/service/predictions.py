@@ -77,7 +77,8 @@ def submit(
     prediction = Prediction(
         run_id=run_id,
         ref=admit(service, run_id, request.ref),
-        idempotency_key=idempotency_key,
+        idempotency_key=service.caller.own_key(idempotency_key),
+        owner=service.caller.name,
         keep_seconds=service.settings.prediction_hours * SECONDS_IN_AN_HOUR,
         folder=stored.new_folder(),
         input_name=request.name,
@@ -101,7 +102,7 @@ def submit(
 
 def cancel(service: Service, prediction_id: int) -> None:
     with service.database.writing() as session:
-        prediction = stored.find_prediction(session, prediction_id, lock=True)
+        prediction = _take(service, session, prediction_id, "cancelled")
         prediction_transitions.cancel(prediction)
     stored.remove_all_but_result(service.storage, prediction)
 
@@ -110,7 +111,7 @@ def delete(service: Service, prediction_id: int) -> None:
     """One that is running stops by itself, as its lease goes with its row."""
 
     def delete_row(session: Session) -> list[str]:
-        session.delete(prediction := stored.find_prediction(session, prediction_id, lock=True))
+        session.delete(prediction := _take(service, session, prediction_id, "deleted"))
         return [prediction.folder]
 
     delete_with_files(service, delete_row)
@@ -123,6 +124,13 @@ def describe(session: Session, rows: Sequence[Prediction]) -> list[answers.Predi
         answer.waiting_for = NO_WORKER if lacks_worker and row.status == "queued" else None
         answer.expires_at = row.finished_at + timedelta(seconds=row.keep_seconds) if row.finished_at else None
     return described
+
+
+def _take(service: Service, session: Session, prediction_id: int, action: str) -> Prediction:
+    prediction = stored.find_prediction(session, prediction_id, lock=True)
+    service.caller.require_own(prediction, f"Prediction {prediction_id}")
+    service.caller.audit(session, action, f"prediction {prediction_id}", f"of {prediction.owner}")
+    return prediction
 
 
 def _submitted_earlier(service: Service, refused: Prediction, ref: str | None) -> int:

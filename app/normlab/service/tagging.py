@@ -12,6 +12,7 @@ from normlab.service.store.tables import Experiment, Run
 def label_run(service: Service, run_id: int, changes: LabelChanges) -> None:
     with service.database.writing() as session:
         run = find_run(session, run_id, lock=True)
+        service.caller.require_own(run, f"Run {run_id}")
         if changes.name is not None:
             run.name = changes.name or None
         _annotate(run, changes)
@@ -26,6 +27,7 @@ def label_experiment(service: Service, experiment_id: int, changes: LabelChanges
             experiment = session.get(Experiment, experiment_id, with_for_update=True)
             if experiment is None:
                 raise NotFound(f"There is no experiment {experiment_id}.")
+            service.caller.require_own(experiment, f"Experiment {experiment_id}")
             experiment.name = changes.name or experiment.name
             _annotate(experiment, changes)
     except IntegrityError:

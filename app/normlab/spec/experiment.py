@@ -35,6 +35,8 @@ from normlab.spec.tuning import DEFAULT_TRIALS, Range, trial_budget
 
 _EXPANSIONS = ("seeds", "sweep", "tune", "trials")
 """The keys that say which runs there are, and so are no part of any one of them."""
+_LABELS = ("tags", "notes")
+"""These are the experiment's alone too."""
 _MOST_GUESSED_POINTS = 50
 """Looking for the faults behind a misspelling plans a point several times over."""
 
@@ -160,7 +162,7 @@ def whole_number_paths(paths: Iterable[str], point: Point, spec: Spec) -> set[st
 
 
 def _without_expansions(document: Document) -> Document:
-    return {key: value for key, value in document.items() if key not in _EXPANSIONS}
+    return {key: value for key, value in document.items() if key not in _EXPANSIONS + _LABELS}
 
 
 def _seeded(run: RunPlan, seed: int) -> RunPlan:
@@ -183,6 +185,8 @@ def _points(spec: Spec, limits: Limits) -> list[Point]:
             raise Invalid.at(place, "cannot be swept; list the seeds under the top-level key seeds")
         if path.partition(".")[0] in _EXPANSIONS:
             raise Invalid.at(place, "cannot be swept, since every point is tuned alike")
+        if path.partition(".")[0] in _LABELS:
+            raise Invalid.at(place, "cannot be swept, since it belongs to the whole experiment")
         _refuse_repeats(place, values)
     return [dict(zip(spec.sweep, values, strict=True)) for values in itertools.product(*spec.sweep.values())]
 

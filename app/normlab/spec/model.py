@@ -113,6 +113,10 @@ class Spec(SpecModel):
 
     name: Annotated[str, Field(min_length=1, max_length=200)] | None = None
     """A title for the experiment."""
+    tags: list[str] = Field(default=[])
+    """The experiment's tags, by which it and its runs can be found. A rerun does not inherit them."""
+    notes: str = ""
+    """The experiment's notes, such as why it is run."""
     dataset: str = Field(min_length=1, max_length=200, examples=["digits"])
     """`digits`, or the name of an uploaded dataset."""
     network: Network
@@ -124,7 +128,7 @@ class Spec(SpecModel):
     checkpoints: Checkpoints = Checkpoints()
     """What to save."""
     priority: Annotated[int, Field(ge=-INT32_MAX, le=INT32_MAX), NoBoolean] = 0
-    """Runs with a higher priority start first."""
+    """Your runs with a higher priority start first. Only an administrator's counts across people."""
     seeds: list[CountOrZero] = Field(default=[0], min_length=1)
     """One run is trained for each seed, at each point of the sweep."""
     sweep: dict[str, Annotated[list[JsonValue], Field(min_length=1)]] = Field(default={})

@@ -8,6 +8,7 @@ import torch
 from pydantic import ValidationError
 
 from normlab import __version__
+from normlab.client.provenance import describe_provenance
 from normlab.client.redaction import Redactor
 from normlab.errors import Invalid
 from normlab.records import ErrorCode, RunError
@@ -30,8 +31,9 @@ def make_request(redactor: Redactor, *, parameters: Any, seed: int | None, **fie
     return redactor.request(request)
 
 
-def describe_start(device: torch.device) -> Started:
-    return Started(device=str(device), versions={"normlab": __version__, "torch": str(torch.__version__)})
+def describe_start(device: torch.device, redactor: Redactor) -> Started:
+    versions = {"normlab": __version__, "torch": str(torch.__version__)}
+    return Started(device=str(device), versions=versions, provenance=describe_provenance(redactor))
 
 
 def describe_ending(error: BaseException | None, at: datetime, redactor: Redactor) -> Ended:

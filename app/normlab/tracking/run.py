@@ -131,7 +131,9 @@ class TrackedRun:
             return
 
         self._outbox = self._open_outbox()
-        self._outbox.add_event(partial(describe_start, next(model.parameters(), torch.empty(0)).device))
+        self._outbox.add_event(
+            partial(describe_start, next(model.parameters(), torch.empty(0)).device, redactor)
+        )
         norms = find_norms(model)
         self._history = History(norms, self._copies, self._outbox, request.total_steps, self._notice)
         self._readings = Readings(model, norms, self._copies, self._outbox, self._notice)

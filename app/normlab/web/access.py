@@ -1,9 +1,10 @@
-"""Who may ask: the holder of the token and, unless NORMLAB_TOKEN is set, the user who started the service."""
+"""Who is asking: an account, by its token, its login or a trusted proxy's word; or the administrator."""
 
 import hmac
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from ipaddress import ip_address
 from urllib.parse import quote, urlencode, urlsplit
 
 from fastapi import Request, Response
@@ -11,21 +12,31 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from normlab.errors import Forbidden, Unauthorized
+from normlab.errors import CannotStart, Forbidden, Unauthorized
 from normlab.loopback import is_loopback
-from normlab.service.store import logins
-from normlab.service.store.database import OUTAGES, Database
+from normlab.schema.tags import user_name
+from normlab.service import accounts
+from normlab.service.caller import Caller
+from normlab.service.context import Service
+from normlab.service.store.database import OUTAGES
+from normlab.settings import Settings
 from normlab.web.problems import outage_response, problem_response
 from normlab.web.proxy import is_relayed, path_prefix, route_path
 
 OPEN_PATHS = frozenset({"/healthz", "/login", "/login.css", "/logout"})
 READING_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
+LOOPBACK = (ip_address("127.0.0.1"), ip_address("::1"))
 
-SEND_THE_TOKEN = "Send the service's NORMLAB_TOKEN in the header `Authorization: Bearer <token>`."
+SEND_THE_TOKEN = "Send your token, or the service's NORMLAB_TOKEN, as `Authorization: Bearer <token>`."
 ONLY_THE_OWNER = (
     "Only the user who started this service gets in without a token. "
-    "Send the one from normlab.token in its data folder as `Authorization: Bearer <token>`."
+    "Send your own, or the one from normlab.token in its data folder, as `Authorization: Bearer <token>`."
 )
+
+
+def caller_of(request: Request) -> Caller | None:
+    """None on an open path, where nobody is asked who they are."""
+    return getattr(request.state, "caller", None)
 
 
 def login_cookie(request: Request) -> str:
@@ -37,12 +48,7 @@ def login_cookie(request: Request) -> str:
 def claimed_login(request: Request) -> str | None:
     """The digest of the request's cookie, whether or not that login still holds."""
     secret = request.cookies.get(login_cookie(request))
-    return None if secret is None else logins.digest_of(secret, request.app.state.token)
-
-
-def login_of(request: Request) -> str | None:
-    """The digest of the login that let this request in, unless it came with the token or needed none."""
-    return getattr(request.state, "login", None)
+    return None if secret is None else accounts.login_digest(secret, request.app.state.token)
 
 
 def needs_no_login(request: Request) -> bool:
@@ -50,7 +56,21 @@ def needs_no_login(request: Request) -> bool:
 
 
 def is_the_token(request: Request, given: str) -> bool:
-    return hmac.compare_digest(given.strip().encode(errors="replace"), request.app.state.token.encode())
+    """The service's own, which is the administrator's."""
+    return _is_same(given, request.app.state.token)
+
+
+def check_proxy(settings: Settings) -> None:
+    if settings.proxy_user_header is None:
+        return
+    if settings.token is None or not (networks := settings.proxy_networks):
+        raise CannotStart("NORMLAB_PROXY_USER_HEADER needs NORMLAB_PROXY_ADDRESSES and NORMLAB_TOKEN.")
+    is_local = any(each.is_loopback or any(host in each for host in LOOPBACK) for each in networks)
+    if is_local and settings.proxy_secret is None:
+        raise CannotStart(
+            "Every user of this machine can connect from loopback, as the proxy does. "
+            "Set NORMLAB_PROXY_SECRET, and have the proxy send it in X-Proxy-Secret."
+        )
 
 
 class AccessControl:
@@ -61,24 +81,26 @@ class AccessControl:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             refusal = await self._refuse(Request(scope)) if scope["type"] == "http" else None
+        except Forbidden as error:
+            refusal = problem_response(error)
         except OUTAGES as error:
             refusal = outage_response(error)
         await (refusal or self._app)(scope, receive, send)
 
     async def _refuse(self, request: Request) -> Response | None:
         if request.method not in READING_METHODS and _comes_from_another_site(request):
-            return problem_response(Forbidden("A page from another origin may not change anything here."))
+            raise Forbidden("A page from another origin may not change anything here.")
         token_is_set = request.app.state.service.settings.token is not None
         if not token_is_set:
             # A foreign name that resolves to this machine is how a web page reaches a local service.
             if not is_loopback(_host_and_port(request)[0]):
-                return problem_response(
-                    Forbidden("Use localhost, or set NORMLAB_TOKEN to serve under other names.")
-                )
+                raise Forbidden("Use localhost, or set NORMLAB_TOKEN to serve under other names.")
             # A proxy's connection may be the owner's, but what it carries is anybody's.
             request.state.is_owner = not is_relayed(request.scope) and self._is_owner(request.scope)
-        path = route_path(request.scope)
-        if needs_no_login(request) or path in OPEN_PATHS or await _has_credentials(request):
+        if (path := route_path(request.scope)) in OPEN_PATHS:
+            return None
+        request.state.caller = await _identify(request)
+        if request.state.caller is not None:
             return None
         if request.method == "GET" and "text/html" in request.headers.get("accept", ""):
             query = request.scope["query_string"].decode("latin-1")
@@ -88,21 +110,39 @@ class AccessControl:
         return problem_response(Unauthorized(message), {"WWW-Authenticate": "Bearer"})
 
 
-async def _has_credentials(request: Request) -> bool:
+async def _identify(request: Request) -> Caller | None:
+    service: Service = request.app.state.service
     scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer":
-        return is_the_token(request, credentials)
-    login = claimed_login(request)
-    if login is None:
-        return False
-    holds = await run_in_threadpool(_is_logged_in, request.app.state.service.database, login)
-    request.state.login = login if holds else None
-    return holds
+    token = credentials.strip() if scheme.lower() == "bearer" else None
+    if token and is_the_token(request, token):
+        return Caller()
+    if token and token.startswith(accounts.TOKEN_PREFIX):  # A revoked one must not count as anybody else.
+        return await run_in_threadpool(accounts.caller_with_token, service, token)
+    if name := _named_by_proxy(request, service.settings):
+        return await run_in_threadpool(accounts.caller_from_proxy, service, name)
+    login = claimed_login(request) if token is None else None
+    if login and (caller := await run_in_threadpool(accounts.caller_with_login, service, login)):
+        return caller
+    return Caller() if needs_no_login(request) else None
 
 
-def _is_logged_in(database: Database, digest: str) -> bool:
-    with database.reading() as session:
-        return digest in logins.valid_among(session, [digest])
+def _named_by_proxy(request: Request, settings: Settings) -> str | None:
+    header, secret = settings.proxy_user_header, settings.proxy_secret
+    if header is None or request.client is None or not request.headers.get(header):
+        return None
+    if not any(ip_address(request.client.host) in network for network in settings.proxy_networks):
+        return None
+    if secret and not _is_same(request.headers.get("x-proxy-secret", ""), secret.get_secret_value()):
+        return None
+    try:
+        # If the proxy has added its header to the sender's own, the two make no name.
+        return user_name(",".join(request.headers.getlist(header)))
+    except ValueError as error:
+        raise Forbidden(f"The name in {header} {error}.") from None
+
+
+def _is_same(given: str, secret: str) -> bool:
+    return hmac.compare_digest(given.strip().encode(errors="replace"), secret.encode())
 
 
 def _host_and_port(request: Request) -> tuple[str, int | None]:

@@ -11,7 +11,7 @@ from normlab import __version__
 from normlab.errors import Forbidden, Invalid, Unauthorized, Unavailable
 from normlab.service.context import Service
 from normlab.service.data_folder import token_of
-from normlab.web.access import AccessControl
+from normlab.web.access import AccessControl, check_proxy
 from normlab.web.api import (
     checkpoints,
     comparisons,
@@ -24,6 +24,7 @@ from normlab.web.api import (
     results,
     runs,
     summary,
+    team,
     tracking,
     workers,
 )
@@ -31,6 +32,7 @@ from normlab.web.api.openapi import complete_openapi
 from normlab.web.body_limit import BodyLimit
 from normlab.web.concurrency import create_limits
 from normlab.web.dependencies import ONLY_KNOWN_PARAMETERS
+from normlab.web.grants import ONLY_AS_GRANTED
 from normlab.web.pages import mount_pages
 from normlab.web.peers import is_from_this_user
 from normlab.web.problems import answer_errors_as_problems, problems
@@ -48,6 +50,7 @@ BODY_LIMITS = {
 
 def create_app(service: Service, is_owner: Callable[[Scope], bool] = is_from_this_user) -> FastAPI:
     """`is_owner` says whether a connection is that of the user who started the service."""
+    check_proxy(service.settings)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -59,6 +62,7 @@ def create_app(service: Service, is_owner: Callable[[Scope], bool] = is_from_thi
         summary="Compare normalization layers on your data, and diagnose their running statistics.",
         version=__version__,
         lifespan=lifespan,
+        dependencies=[ONLY_AS_GRANTED],
         docs_url=None,  # The pages serve it, under their content security policy.
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
@@ -88,6 +92,7 @@ def create_app(service: Service, is_owner: Callable[[Scope], bool] = is_from_thi
         datasets,
         models,
         workers,
+        team,
     ):
         api.include_router(module.router)
     api.include_router(results.curves_router)

@@ -1,6 +1,8 @@
 """What routes ask for."""
 
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
+from datetime import datetime
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Header, Path, Query, Request, params
@@ -11,15 +13,20 @@ from sqlalchemy.orm import Session
 
 from normlab.errors import MOST_FAULTS, Fault, Invalid
 from normlab.schema.tags import LabelChanges
+from normlab.service.caller import Caller
 from normlab.service.context import Service
 from normlab.service.store.columns import LARGEST_INTEGER
+from normlab.service.store.paging import Origin
 from normlab.service.store.runs import find_run
 from normlab.service.store.tables import Run
 from normlab.spec import read_document
 from normlab.spec.short_names import shorten
+from normlab.web.access import caller_of
 from normlab.web.concurrency import limited, slot
 
 Body = TypeVar("Body", bound=BaseModel)
+
+NOBODY = Caller("", "viewer")
 
 RowId = Annotated[int, Path(ge=0, le=LARGEST_INTEGER)]
 Limit = Annotated[int, Query(ge=1, le=1000, description="The most items in one page.")]
@@ -36,9 +43,20 @@ IdempotencyKey = Annotated[
 ]
 
 
+async def _origin(
+    owner: Annotated[str | None, Query(description="Only this person's.")] = None,
+    since: Annotated[datetime | None, Query(description="Only those made from this date or time on.")] = None,
+    before: Annotated[datetime | None, Query(description="Only those made before this date or time.")] = None,
+) -> Origin:
+    return Origin(owner, since, before)
+
+
+OriginFilter = Annotated[Origin, Depends(_origin)]
+
+
 async def _service(request: Request) -> Service:
     service: Service = request.app.state.service
-    return service
+    return replace(service, caller=caller_of(request) or NOBODY)
 
 
 CurrentService = Annotated[Service, Depends(_service)]

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 from fastapi import Request
 
+from normlab.service.accounts import still_admitted
+from normlab.service.caller import Caller
 from normlab.service.news import Topic, read_states
-from normlab.service.store import logins
 from normlab.service.store.database import OUTAGES, Database
-from normlab.web.access import login_of
+from normlab.web.access import caller_of
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ _UNKNOWN = object()
 @dataclass(eq=False)
 class _Listener:
     topic: Topic
-    login: str | None
+    caller: Caller | None
     state: object = _UNKNOWN
     is_dismissed: bool = False
     woken: asyncio.Event = field(default_factory=asyncio.Event)
@@ -45,12 +46,12 @@ class Watcher:
         self._polling: asyncio.Task[None] | None = None
         self._is_closed = False
 
-    async def follow(self, topic: Topic, login: str | None) -> AsyncGenerator[object]:
+    async def follow(self, topic: Topic, caller: Caller | None) -> AsyncGenerator[object]:
         """The topic's state at the next poll, and after each change. A slow reader gets the latest.
 
-        It ends when `login` does, when the server stops, and when the database cannot be read.
+        It ends when the caller is no longer let in, the server stops, or the database cannot be read.
         """
-        listener = _Listener(topic, login, is_dismissed=self._is_closed)
+        listener = _Listener(topic, caller, is_dismissed=self._is_closed)
         self._listeners.add(listener)
         if self._polling is None or self._polling.done():
             self._polling = asyncio.create_task(self._poll())
@@ -78,16 +79,16 @@ class Watcher:
                 self._dismiss_all()  # Each connects again, from the last event that it really got.
                 continue
             for listener in listeners:
-                if listener.login is None or listener.login in valid:
+                if listener.caller is None or listener.caller in valid:
                     listener.tell(states[listener.topic])
                 else:
                     listener.dismiss()
             await asyncio.sleep(POLL_SECONDS if len(listeners) < CROWD else CROWDED_POLL_SECONDS)
 
-    def _read(self, listeners: list[_Listener]) -> tuple[dict[Topic, object], set[str]]:
-        digests = {listener.login for listener in listeners if listener.login is not None}
+    def _read(self, listeners: list[_Listener]) -> tuple[dict[Topic, object], set[Caller]]:
+        callers = {listener.caller for listener in listeners if listener.caller is not None}
         with self._database.reading() as session:
-            valid = logins.valid_among(session, digests) if digests else set()
+            valid = still_admitted(session, callers)
             return read_states(session, {listener.topic for listener in listeners}), valid
 
     def _dismiss_all(self) -> None:
@@ -97,4 +98,4 @@ class Watcher:
 
 def following(topic: Topic, request: Request) -> aclosing[AsyncGenerator[object]]:
     watcher: Watcher = request.app.state.watcher
-    return aclosing(watcher.follow(topic, login_of(request)))
+    return aclosing(watcher.follow(topic, caller_of(request)))

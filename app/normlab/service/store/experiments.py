@@ -13,7 +13,7 @@ from normlab.diagnosis.findings import HEALTH_PRECEDENCE, Health, worst_health
 from normlab.errors import NotFound
 from normlab.records import FINISHED, Status
 from normlab.schema.answers import ExperimentOverview
-from normlab.service.store.paging import PageRequest, SortKey, read_page
+from normlab.service.store.paging import ANY_ORIGIN, Origin, PageRequest, SortKey, read_page
 from normlab.service.store.runs import COMPARABLE
 from normlab.service.store.tables import Experiment, ExperimentTag, Run, RunTag
 from normlab.service.tracked.ranking import shared_ranking
@@ -36,6 +36,7 @@ def overview_of(experiment: Experiment) -> ExperimentOverview:
     return ExperimentOverview(
         id=experiment.id,
         name=experiment.name,
+        owner=experiment.owner,
         kind=experiment.kind,
         tags=experiment.tags,
         notes=experiment.notes,
@@ -130,6 +131,7 @@ class ExperimentFilter(TypedDict, total=False):
     dataset: str | None
     health: Health | None
     tags: Collection[str]
+    origin: Origin
 
 
 def list_experiments(
@@ -138,6 +140,7 @@ def list_experiments(
     query = _matching(wanted).options(
         load_only(
             Experiment.name,
+            Experiment.owner,
             Experiment.kind,
             Experiment.notes,
             Experiment.origin_run_id,
@@ -170,7 +173,7 @@ def count_experiments(session: Session, **wanted: Unpack[ExperimentFilter]) -> i
 
 
 def _matching(wanted: ExperimentFilter) -> Select[Any]:
-    query = select(Experiment)
+    query = wanted.get("origin", ANY_ORIGIN).narrow(select(Experiment), Experiment)
     for tag in wanted.get("tags", ()):
         its_own = Experiment.id.in_(select(ExperimentTag.experiment_id).filter_by(tag=tag))
         of_a_run = Experiment.id.in_(select(Run.experiment_id).join(RunTag).where(RunTag.tag == tag))

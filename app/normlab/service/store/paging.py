@@ -1,8 +1,10 @@
 """Keyset paging: a token names the last row of a page, so a later page costs no more than the first."""
 
 import base64
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Annotated, Any
 
 from pydantic import Field, StrictFloat, StrictInt, StrictStr, TypeAdapter
@@ -14,6 +16,7 @@ from sqlalchemy.sql.functions import FunctionElement
 
 from normlab.errors import Invalid
 from normlab.service.store.columns import LARGEST_INTEGER
+from normlab.service.store.tables import Dataset, Experiment, Job, Model
 
 _Integer = Annotated[StrictInt, Field(ge=-LARGEST_INTEGER, le=LARGEST_INTEGER)]
 _Value = _Integer | StrictFloat | StrictStr | None
@@ -27,6 +30,26 @@ class PageRequest:
     order_by: str = "-id"
     limit: int = 100
     token: str | None = None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Whose rows a list is to have, and from when. A time without a zone is in UTC."""
+
+    owner: str | None = None
+    since: datetime | None = None
+    before: datetime | None = None
+
+    def narrow(self, query: Select[Any], table: type[Dataset | Model | Experiment | Job]) -> Select[Any]:
+        if self.owner:
+            query = query.where(table.owner == self.owner.lower())
+        for moment, compare in ((self.since, operator.ge), (self.before, operator.lt)):
+            if moment is not None:
+                query = query.where(compare(table.created_at, moment.replace(tzinfo=moment.tzinfo or UTC)))
+        return query
+
+
+ANY_ORIGIN = Origin()
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from normlab.service.store import discards
 from normlab.service.store.columns import now
 from normlab.service.store.database import Database
 from normlab.service.store.files import Storage
-from normlab.service.store.paging import PageRequest, SortKey, read_page
+from normlab.service.store.paging import ANY_ORIGIN, Origin, PageRequest, SortKey, read_page
 from normlab.service.store.tables import Prediction
 
 PREDICTIONS_FOLDER = "predictions"
@@ -41,8 +41,10 @@ def find_prediction(session: Session, prediction_id: int, *, lock: bool = False)
     return prediction
 
 
-def list_predictions(session: Session, run_id: int, page: PageRequest) -> tuple[list[Prediction], str | None]:
-    query = select(Prediction).filter_by(run_id=run_id)
+def list_predictions(
+    session: Session, run_id: int, page: PageRequest, origin: Origin = ANY_ORIGIN
+) -> tuple[list[Prediction], str | None]:
+    query = origin.narrow(select(Prediction).filter_by(run_id=run_id), Prediction)
     rows, next_token = read_page(session, query, {"id": SortKey(Prediction.id, int)}, page)
     return [row.Prediction for row in rows], next_token
 

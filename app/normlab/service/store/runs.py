@@ -10,7 +10,7 @@ from normlab.diagnosis import Health
 from normlab.errors import NotFound
 from normlab.records import Status
 from normlab.scores.metrics import METRICS
-from normlab.service.store.paging import PageRequest, SortKey, json_text, read_page
+from normlab.service.store.paging import ANY_ORIGIN, Origin, PageRequest, SortKey, json_text, read_page
 from normlab.service.store.tables import Experiment, ExperimentTag, Run, RunTag
 
 # Scores compare only on one dataset and by one metric. A tracked run's experiment stands for its data.
@@ -49,6 +49,7 @@ class RunFilter(TypedDict, total=False):
     dataset: str | None
     health: Health | None
     tags: Collection[str]
+    origin: Origin
 
 
 def list_runs(
@@ -78,7 +79,7 @@ def _matching(wanted: RunFilter) -> Select[Any]:
         query = query.where(or_(its_own, its_experiments))
     if statuses := wanted.get("statuses"):
         query = query.where(Run.status.in_(statuses))
-    return query
+    return wanted.get("origin", ANY_ORIGIN).narrow(query, Run)
 
 
 def list_tags(session: Session) -> list[str]:

@@ -39,10 +39,11 @@ def start(service: Service, key: str, request: TrackingRequest) -> int:
     def find_or_make() -> int:
         with service.database.writing() as session:
             if session.get(TrackingKey, key):
-                return find(session, key)[0].id
+                return find(service, session, key)[0].id
             session.add(TrackingKey(key=key))
             run = _new_run(key, request, service.settings.lease_seconds)
-            run.experiment_id = _experiment_named(session, request.name).id
+            run.owner = service.caller.name
+            run.experiment_id = _experiment_named(session, request.name, run.owner).id
             session.add(run)
             session.flush()
             logs.write(session, run.id, "Tracking began.")
@@ -61,7 +62,7 @@ def report(
     guards.check_events(events, service.settings)
     skipped: dict[str, str] = {}
     with service.database.writing() as session:
-        run, tracking = find(session, key, lock=True)
+        run, tracking = find(service, session, key, lock=True)
         if not tracking.has_ended:
             transitions.hear_from(session, run, service.settings.lease_seconds)
         stored = []
@@ -89,13 +90,13 @@ def keep_weights(service: Service, key: str, ref: CheckpointRef, step: int, uplo
         raise Invalid.at("body", f"Weights must be in the safetensors format ({error}).") from None
 
     with service.database.reading() as session:
-        of_run = run_folder(find(session, key)[0].id)
+        of_run = run_folder(find(service, session, key)[0].id)
     folder = f"{of_run}/{ref}-{uuid.uuid4().hex}"
     files = describe_files(upload)
     discards.put_provisionally(service.database, service.storage, upload, folder)
     try:
         with service.database.writing() as session:
-            run, _ = find(session, key, lock=True)
+            run, _ = find(service, session, key, lock=True)
             replaced = session.scalars(select(Checkpoint.folder).filter_by(run_id=run.id, ref=ref)).all()
             discards.add(session, replaced)
             discards.keep(session, folder)
@@ -110,20 +111,22 @@ def keep_weights(service: Service, key: str, ref: CheckpointRef, step: int, uplo
     return kept
 
 
-def find(session: Session, key: str, *, lock: bool = False) -> tuple[Run, Tracking]:
+def find(service: Service, session: Session, key: str, *, lock: bool = False) -> tuple[Run, Tracking]:
     query = select(Run).where(Run.id == select(Tracking.run_id).filter_by(key=key).scalar_subquery())
     run = session.scalar(query.with_for_update() if lock else query)
     if run is None or run.tracking is None:
         if session.get(TrackingKey, key):
             raise Deleted(f"The run with the key {key} was deleted.")
         raise NotFound(f"No run has the key {key}. It was started on another service, or not at all.")
+    service.caller.require_own(run, f"Run {run.id}")
     return run, run.tracking
 
 
-def _experiment_named(session: Session, name: str) -> Experiment:
-    experiment = session.scalar(select(Experiment).filter_by(kind="tracked", name=name))
+def _experiment_named(session: Session, name: str, owner: str) -> Experiment:
+    """Each person has their own, so that nobody's runs change a colleague's summary."""
+    experiment = session.scalar(select(Experiment).filter_by(kind="tracked", name=name, owner=owner))
     if experiment is None:
-        experiment = Experiment(kind="tracked", name=name, spec={}, warnings=[])
+        experiment = Experiment(kind="tracked", name=name, owner=owner, spec={}, warnings=[])
         session.add(experiment)
         session.flush()
     return experiment

@@ -18,7 +18,7 @@ from normlab.service import datasets
 from normlab.service.store.files import CHUNK_BYTES
 from normlab.web.api.files import BINARY
 from normlab.web.concurrency import limited
-from normlab.web.dependencies import CurrentService, Limit, PageToken, Reading
+from normlab.web.dependencies import CurrentService, Limit, OriginFilter, PageToken, Reading
 from normlab.web.problems import problems
 
 router = APIRouter(prefix="/datasets", tags=["Datasets"])
@@ -59,8 +59,10 @@ def add_dataset(
 
 
 @router.get("")
-def list_datasets(session: Reading, limit: Limit = 100, page_token: PageToken = None) -> Page[Dataset]:
-    items, next_token = datasets.list_datasets(session, limit, after=page_token)
+def list_datasets(
+    session: Reading, origin: OriginFilter, limit: Limit = 100, page_token: PageToken = None
+) -> Page[Dataset]:
+    items, next_token = datasets.list_datasets(session, limit, page_token, origin)
     return Page(items=items, next_page_token=next_token)
 
 

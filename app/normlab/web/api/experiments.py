@@ -21,6 +21,7 @@ from normlab.web.dependencies import (
     IdempotencyKey,
     Limit,
     NewLabels,
+    OriginFilter,
     PageToken,
     Reading,
     RowId,
@@ -68,6 +69,7 @@ def validate_experiment(document: Document, service: CurrentService) -> Validati
 @router.get("")
 def list_experiments(
     session: Reading,
+    origin: OriginFilter,
     search: Annotated[str | None, Query(description="A part of the name, in any letter case.")] = None,
     status: Annotated[list[Status] | None, Query()] = None,
     dataset: str | None = None,
@@ -79,7 +81,14 @@ def list_experiments(
 ) -> Page[ExperimentOverview]:
     page = PageRequest(order_by, limit, page_token)
     items, next_token = stored.list_experiments(
-        session, page, search=search, statuses=status or (), dataset=dataset, health=health, tags=tag or ()
+        session,
+        page,
+        search=search,
+        statuses=status or (),
+        dataset=dataset,
+        health=health,
+        tags=tag or (),
+        origin=origin,
     )
     return Page(items=items, next_page_token=next_token)
 

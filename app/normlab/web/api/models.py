@@ -12,7 +12,7 @@ from normlab.schema.answers import Page
 from normlab.service import models
 from normlab.spec.architecture import Architecture
 from normlab.web.concurrency import limited
-from normlab.web.dependencies import CurrentService, Limit, PageToken, Reading
+from normlab.web.dependencies import CurrentService, Limit, OriginFilter, PageToken, Reading
 from normlab.web.problems import problems
 
 router = APIRouter(prefix="/models", tags=["Models"])
@@ -41,8 +41,10 @@ def add_model(
 
 
 @router.get("")
-def list_models(session: Reading, limit: Limit = 100, page_token: PageToken = None) -> Page[Model]:
-    items, next_token = models.list_models(session, limit, after=page_token)
+def list_models(
+    session: Reading, origin: OriginFilter, limit: Limit = 100, page_token: PageToken = None
+) -> Page[Model]:
+    items, next_token = models.list_models(session, limit, page_token, origin)
     return Page(items=items, next_page_token=next_token)
 
 

@@ -72,25 +72,24 @@ RERUN_BODY = _body(
 )
 
 
-def _json_body(shape: type[BaseModel], example: dict[str, Any]) -> dict[str, Any]:
+_JSON_SHAPES: list[type[BaseModel]] = []
+
+
+def json_request(shape: type[BaseModel], /, **example: Any) -> dict[str, Any]:
+    """For a route that takes a `json_body`."""
+    _JSON_SHAPES.append(shape)
     content = {"schema": {"$ref": SCHEMAS.format(model=shape.__name__)}, "example": example}
     return {"requestBody": {"required": True, "content": {"application/json": content}}}
 
 
-LABELS_BODY = _json_body(LabelChanges, {"name": "baseline", "add_tags": ["paper"]})
-TRACKING_BODY = _json_body(TrackingRequest, {"name": "unet", "parameters": {"lr": 0.003}, "seed": 1})
-EVENTS_BODY = _json_body(
+LABELS_BODY = json_request(LabelChanges, name="baseline", add_tags=["paper"])
+TRACKING_BODY = json_request(TrackingRequest, name="unet", parameters={"lr": 0.003}, seed=1)
+EVENTS_BODY = json_request(
     Events,
-    {
-        "events": [
-            {
-                "kind": "progress",
-                "step": 2,
-                "series": {"train/loss": {"steps": [1, 2], "values": [2.3, 1.9]}},
-            },
-            {"kind": "end", "status": "succeeded"},
-        ]
-    },
+    events=[
+        {"kind": "progress", "step": 2, "series": {"train/loss": {"steps": [1, 2], "values": [2.3, 1.9]}}},
+        {"kind": "end", "status": "succeeded"},
+    ],
 )
 WEIGHTS_BODY = {
     "requestBody": {
@@ -112,7 +111,7 @@ def complete_openapi(app: FastAPI, *, needs_token: bool) -> None:
         )
         components = document["components"]
         _, bodies = models_json_schema(
-            [(shape, "validation") for shape in (Events, LabelChanges, TrackingRequest)], ref_template=SCHEMAS
+            [(shape, "validation") for shape in _JSON_SHAPES], ref_template=SCHEMAS
         )
         schemas = bodies["$defs"] | components["schemas"] | definitions["$defs"]
         components["schemas"] = dict(sorted(schemas.items()))

@@ -30,6 +30,7 @@ from normlab.web.dependencies import (
     FoundRun,
     IdempotencyKey,
     Limit,
+    OriginFilter,
     PageToken,
     Reading,
     RowId,
@@ -108,10 +109,12 @@ async def start_prediction(
 
 @router.get("/runs/{run_id}/predictions")
 def list_predictions(
-    run: FoundRun, session: Reading, limit: Limit = 100, page_token: PageToken = None
+    run: FoundRun, session: Reading, origin: OriginFilter, limit: Limit = 100, page_token: PageToken = None
 ) -> Page[Prediction]:
     """Those that have not expired, the newest first."""
-    rows, next_token = stored.list_predictions(session, run.id, PageRequest(limit=limit, token=page_token))
+    rows, next_token = stored.list_predictions(
+        session, run.id, PageRequest(limit=limit, token=page_token), origin
+    )
     return Page(items=predictions.describe(session, rows), next_page_token=next_token)
 
 

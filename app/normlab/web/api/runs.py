@@ -30,6 +30,7 @@ from normlab.web.dependencies import (
     IdempotencyKey,
     Limit,
     NewLabels,
+    OriginFilter,
     PageToken,
     Reading,
     RowId,
@@ -50,6 +51,7 @@ else:
 @router.get("", response_model=Page[Run], responses={200: {"content": {"text/csv": {}}}})
 def list_runs(
     session: Reading,
+    origin: OriginFilter,
     experiment: Annotated[
         int | None, Query(ge=0, le=LARGEST_INTEGER, description="An experiment's id.")
     ] = None,
@@ -76,6 +78,7 @@ def list_runs(
             dataset=dataset,
             health=health,
             tags=tag or (),
+            origin=origin,
         )
         return Page(items=describe_runs(session, rows), next_page_token=next_token)
 
@@ -109,19 +112,19 @@ def delete_run(run_id: RowId, service: CurrentService) -> None:
 @router.post("/{run_id}/cancel", responses=problems(Conflict))
 def cancel_run(run_id: RowId, service: CurrentService) -> Run:
     """End it for good. A running run stops within two seconds, and keeps what it logged."""
-    return _steer(service, run_id, transitions.cancel)
+    return _steer(service, run_id, "cancelled", transitions.cancel)
 
 
 @router.post("/{run_id}/pause", responses=problems(Conflict))
 def pause_run(run_id: RowId, service: CurrentService) -> Run:
     """Save its state after the current step, and free its worker."""
-    return _steer(service, run_id, transitions.pause)
+    return _steer(service, run_id, "paused", transitions.pause)
 
 
 @router.post("/{run_id}/resume", responses=problems(Conflict))
 def resume_run(run_id: RowId, service: CurrentService) -> Run:
     """Queue a paused run, to go on from where it stopped."""
-    return _steer(service, run_id, transitions.resume)
+    return _steer(service, run_id, "resumed", transitions.resume)
 
 
 @router.post(
@@ -174,10 +177,14 @@ def _patch_in(body: dict[str, Any]) -> dict[str, Any]:
     return patch
 
 
-def _steer(service: Service, run_id: int, transition: Callable[[Session, tables.Run], None]) -> Run:
+def _steer(
+    service: Service, run_id: int, action: str, transition: Callable[[Session, tables.Run], None]
+) -> Run:
     with service.database.writing() as session:
         row = stored.find_run(session, run_id, lock=True)
+        service.caller.require_own(row, f"Run {run_id}")
         transition(session, row)
+        service.caller.audit(session, action, *experiments.audited(row))
         followers = trials.follow(session, row)
         session.flush()
         run = describe_run(session, row)

@@ -3,6 +3,7 @@
 from fastapi import APIRouter, FastAPI
 
 from normlab.web.pages import (
+    account,
     api_docs,
     assets,
     compare,
@@ -32,6 +33,7 @@ def mount_pages(app: FastAPI) -> None:
         models,
         workers,
         login,
+        account,
         api_docs,
         assets,
     ):

@@ -1,6 +1,7 @@
 """The lists of experiments and of runs. Their filters, order and position are all in the address."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Annotated, get_args
 
 from fastapi import APIRouter, Query, Request, Response
@@ -12,9 +13,9 @@ from normlab.diagnosis import Health
 from normlab.records import Status
 from normlab.schema.answers import ExperimentOverview
 from normlab.service.store.experiments import ExperimentFilter, count_experiments, list_experiments
-from normlab.service.store.paging import PageRequest
+from normlab.service.store.paging import Origin, PageRequest
 from normlab.service.store.runs import RunFilter, count_by_status, count_runs, list_runs, list_tags
-from normlab.service.store.tables import Dataset, Run
+from normlab.service.store.tables import Dataset, Run, User
 from normlab.web.api.experiments import Order as ExperimentOrder
 from normlab.web.api.runs import Order as RunOrder
 from normlab.web.dependencies import ONLY_KNOWN_PARAMETERS, Reading
@@ -30,6 +31,9 @@ class Filters(BaseModel):
     health: Health | None = None
     dataset: str | None = None
     tag: str | None = None
+    owner: str | None = None
+    since: datetime | None = None
+    before: datetime | None = None
     page_token: str | None = None
     """The tokens of all pages up to this one, with dots between them, since a token only leads forward."""
 
@@ -39,6 +43,10 @@ class Filters(BaseModel):
 
     def page(self, order_by: str) -> PageRequest:
         return PageRequest(order_by, PAGE_SIZE, self.trail[-1] if self.trail else None)
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.owner, self.since, self.before)
 
     @property
     def statuses(self) -> list[Status]:
@@ -83,6 +91,7 @@ def show_experiments(
         dataset=filters.dataset,
         health=filters.health,
         tags=filters.tags,
+        origin=filters.origin,
     )
     rows, next_token = list_experiments(session, filters.page(filters.order_by), **wanted)
     page = _list_page(session, filters, rows, next_token, count_experiments(session, **wanted))
@@ -101,6 +110,7 @@ def run_list(session: Session, filters: RunFilters, experiment_id: int | None = 
         dataset=filters.dataset,
         health=filters.health,
         tags=filters.tags,
+        origin=filters.origin,
     )
     rows, next_token = list_runs(session, filters.page(filters.order_by), **wanted)
     return _list_page(session, filters, rows, next_token, count_runs(session, **wanted))
@@ -126,9 +136,11 @@ def _list_page(
 
 
 def _choices(session: Session) -> dict[str, list[str]]:
+    people = list(session.scalars(select(User.name).order_by(User.name)))
     return {
         "status": list(get_args(Status)),
         "health": list(get_args(Health)),
         "dataset": list(session.scalars(select(Dataset.name).order_by(Dataset.name))),
         "tag": list_tags(session),
+        "owner": people if len(people) > 1 else [],
     }

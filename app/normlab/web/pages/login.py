@@ -1,4 +1,4 @@
-"""Logging in with the service's token, and out again."""
+"""Logging in with a token, and out again."""
 
 import re
 import secrets
@@ -8,8 +8,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Form, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
+from normlab.service import accounts
+from normlab.service.caller import Caller
 from normlab.service.context import Service
-from normlab.service.store import logins
 from normlab.web.access import claimed_login, is_the_token, login_cookie, needs_no_login
 from normlab.web.dependencies import CurrentService
 from normlab.web.pages.rendering import render
@@ -34,9 +35,12 @@ def show_login(
     request: Request, service: CurrentService, token: str | None = None, destination: Destination = "/"
 ) -> Response:
     """With `token`, it is the link that `normlab serve` prints."""
-    if token is not None or needs_no_login(request):
-        return log_in(request, service, token or "", destination)
-    return _form(request, service, refused=False)
+    if needs_no_login(request):
+        return _go_to(destination)
+    # Not with an account's token, or a colleague's link could log the reader in as that colleague.
+    if token is not None and is_the_token(request, token):
+        return log_in(request, service, token, destination)
+    return _form(request, service, refused=token is not None)
 
 
 @router.post("/login")
@@ -46,22 +50,20 @@ def log_in(
     token: Annotated[str, Form()] = "",
     destination: Destination = "/",
 ) -> Response:
-    response = _go_to(destination)
-    if needs_no_login(request):
-        return response
-    if not is_the_token(request, token):
+    caller = Caller() if is_the_token(request, token) else accounts.caller_with_token(service, token.strip())
+    if caller is None:
         return _form(request, service, refused=True)
-    secret = secrets.token_urlsafe(32)
-    digest = logins.digest_of(secret, request.app.state.token)
-    service.database.write_even_if_full(lambda session: logins.begin(session, digest))
-    response.set_cookie(login_cookie(request), secret, logins.LOGIN_SECONDS, **_cookie_flags(request))
+    response, secret = _go_to(destination), secrets.token_urlsafe(32)
+    digest = accounts.login_digest(secret, request.app.state.token)
+    service.database.write_even_if_full(lambda session: accounts.begin_login(session, digest, caller))
+    response.set_cookie(login_cookie(request), secret, accounts.LOGIN_SECONDS, **_cookie_flags(request))
     return response
 
 
 @router.post("/logout")
 def log_out(request: Request, service: CurrentService) -> Response:
     if login := claimed_login(request):
-        service.database.write_even_if_full(lambda session: logins.end(session, login))
+        service.database.write_even_if_full(lambda session: accounts.end_login(session, login))
     response = _go_to("/login")
     response.delete_cookie(login_cookie(request), **_cookie_flags(request))
     return response

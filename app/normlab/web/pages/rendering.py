@@ -7,12 +7,14 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
 from jinja2.runtime import Context
 
+from normlab.schema.tags import ADMIN
 from normlab.scores.metrics import metrics_in
 from normlab.spec import label_point, label_value
 from normlab.spec.tasks import TASKS
 from normlab.spec.writing import to_yaml
 from normlab.text import counted, show_bytes
-from normlab.web.access import login_of
+from normlab.web.access import caller_of
+from normlab.web.dependencies import NOBODY
 from normlab.web.pages import formats, styles
 from normlab.web.pages.assets import STYLE_SHEETS
 from normlab.web.proxy import path_prefix
@@ -45,7 +47,7 @@ def render(request: Request, template: str, page: object = None, status: int = 2
         page=page,
         request=request,
         theme=request.cookies.get(THEME_COOKIE),
-        has_login=login_of(request) is not None,
+        me=caller_of(request) or NOBODY,
     )
     return HTMLResponse(html, status, HEADERS)
 
@@ -67,6 +69,7 @@ _templates = Environment(
     lstrip_blocks=True,
 )
 _templates.globals |= {
+    "admin": ADMIN,
     "address_with": _address_with,
     "most_compared": MOST_COMPARED,
     "root": _Root(),

@@ -18,6 +18,11 @@ function confirmed(button) {
   return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
 }
 
+function showSecret(token) {
+  document.querySelector("#secret pre").textContent = token;
+  document.querySelector("#secret").scrollIntoView({ block: "center" });
+}
+
 async function perform({ request: line, body, then }) {
   const [method, ...addresses] = line.split(" ");
   const release = then ? await holdRefreshes() : null;
@@ -25,7 +30,9 @@ async function perform({ request: line, body, then }) {
     let answer;
     for (const address of addresses) answer = await requestOnce(method, address, body);
     if (then) return location.assign(asLastSeen(then));
-    if (answer.status === 201) return location.assign(pageOf(await answer.json()));
+    const made = answer.status === 201 ? await answer.json() : {};
+    if (made.runs) return location.assign(pageOf(made));
+    if (made.token) showSecret(made.token);
   } catch (error) {
     release?.();
     showFailure(error);
@@ -44,7 +51,10 @@ document.addEventListener("click", async ({ target, detail: clicks }) => {
   pending.delete(button);
 });
 
-document.addEventListener("submit", ({ target: form }) => {
+document.addEventListener("submit", (event) => {
+  const form = event.target;
   if (!form.matches("[data-request]")) return;
+  if (form.method !== "dialog") event.preventDefault();
+  clearFailure();
   perform({ ...form.dataset, body: JSON.stringify(Object.fromEntries(new FormData(form))) });
 });

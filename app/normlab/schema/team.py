@@ -1,0 +1,66 @@
+"""Accounts, tokens and the audit log, as the API takes and returns them."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from normlab.schema.answers import FromRow, Page
+from normlab.schema.tags import Name, Request, user_name
+
+Role = Literal["viewer", "member", "admin"]
+"""Each may do all that those before it may."""
+
+
+class NewUser(Request):
+    name: Annotated[str, AfterValidator(user_name)] = Field(examples=["alice"])
+    """Letter case does not count."""
+    role: Role = "member"
+
+
+class UserChanges(Request):
+    """What is left out stays as it is."""
+
+    role: Role | None = None
+
+
+class User(FromRow):
+    name: str
+    role: Role
+    created_at: datetime
+
+
+class AddedUser(User):
+    token: str
+    """Shown only here: the service keeps its hash."""
+
+
+class NewToken(Request):
+    name: Name = "token"
+    """What it is for, such as a machine's name."""
+    user: str | None = None
+    """Whose it is. Only an administrator may name somebody else."""
+
+
+class Token(FromRow):
+    id: int
+    user: str = Field(validation_alias="owner")
+    name: str
+    created_at: datetime
+
+
+class AddedToken(Token):
+    token: str
+    """Shown only here: the service keeps its hash."""
+
+
+class AuditEntry(FromRow):
+    id: int
+    at: datetime
+    user: str
+    action: str = Field(examples=["deleted", "cancelled", "published", "granted"])
+    subject: str = Field(examples=["run 12"])
+    detail: str
+
+
+AuditLog = Page[AuditEntry]

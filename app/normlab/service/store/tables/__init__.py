@@ -1,0 +1,57 @@
+"""The schema. A change here needs a migration; a test holds the two together."""
+
+from normlab.service.store.tables.base import Job, Owned, Table
+from normlab.service.store.tables.inputs import Dataset, Model, RunSource, StartingPoint
+from normlab.service.store.tables.outputs import (
+    ActivationReading,
+    Checkpoint,
+    LayerSnapshot,
+    LogLine,
+    MetricBlock,
+    Prediction,
+    ResumeState,
+)
+from normlab.service.store.tables.runs import (
+    Experiment,
+    ExperimentTag,
+    Interruption,
+    Run,
+    RunTag,
+    Tracking,
+    TrackingKey,
+)
+from normlab.service.store.tables.team import AuditEntry, Login, Token, User
+from normlab.service.store.tables.upkeep import Discard, Worker
+
+__all__ = [
+    "JOB_TABLES",
+    "ActivationReading",
+    "AuditEntry",
+    "Checkpoint",
+    "Dataset",
+    "Discard",
+    "Experiment",
+    "ExperimentTag",
+    "Interruption",
+    "Job",
+    "LayerSnapshot",
+    "LogLine",
+    "Login",
+    "MetricBlock",
+    "Model",
+    "Owned",
+    "Prediction",
+    "ResumeState",
+    "Run",
+    "RunSource",
+    "RunTag",
+    "StartingPoint",
+    "Table",
+    "Token",
+    "Tracking",
+    "TrackingKey",
+    "User",
+    "Worker",
+]
+
+JOB_TABLES: tuple[type[Job], ...] = (Run, Prediction)
