@@ -50,7 +50,7 @@ def test_toys_from_outside_are_checked_trained_shown_exported_and_used_to_predic
     scores = run["results"]["scores"]["test"]
     assert scores["r2"] > 0.85
     assert scores["coverage"] == pytest.approx(0.8, abs=0.08)
-    assert "take turns" not in extended.run_log(run["id"])
+    assert "one by one" not in extended.run_log(run["id"])
     assert "Coverage" in extended.api.get(f"{extended.url}/runs/{run['id']}").raise_for_status().text
 
     exported = torch.export.load(io.BytesIO(extended.download(run["id"], "model.pt2"))).module()

@@ -11,8 +11,7 @@ from normlab.datasets.format import read_manifest
 from normlab.limits import Limits
 from normlab.spec import apply_patch, plan_experiment
 from normlab_workers import protocol
-from normlab_workers.jobs.train import train
-from normlab_workers.jobs.train_stack import train_stack
+from normlab_workers.jobs.train import train, train_stack
 from normlab_workers.runtime.channel import Channel
 
 CONVNET = [

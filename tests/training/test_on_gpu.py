@@ -228,6 +228,6 @@ def test_a_stack_trains_as_its_runs_do_alone(command):
         runs = run_stacked([command(patch).model_copy(update={"gpus": [0]}) for patch in patches])
     for patch, run in zip(patches, runs, strict=True):
         assert_succeeded(run)
-        assert "take turns" not in run.log
+        assert "one by one" not in run.log
         alone = run_here(command(patch), publish=False)
         assert run.values("train/loss") == pytest.approx(alone.values("train/loss"), rel=1e-3)

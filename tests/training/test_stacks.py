@@ -29,9 +29,9 @@ def widths(monkeypatch):
     """The number of runs in each stacked step."""
     seen, step = [], stack.Stack.step
 
-    def counting(self, offers):
-        seen.append(len(offers))
-        return step(self, offers)
+    def counting(self):
+        seen.append(len(self.members))
+        return step(self)
 
     monkeypatch.setattr(stack.Stack, "step", counting)
     return seen
@@ -129,10 +129,10 @@ def test_a_layer_that_rounds_differently_when_wide_is_left_narrow(command, width
     assert_as_alone(command, patches, runs)
 
 
-def test_networks_that_cannot_be_stacked_take_turns_and_say_so(command, widths):
+def test_networks_that_cannot_be_stacked_step_one_by_one_and_say_so(command, widths):
     averaging = {"layers": MLP, "norm": {"type": "batch_norm", "momentum": None}}
     patches = [variant(averaging, seed) for seed in range(2)]
     runs = run_stacked([command(patch) for patch in patches])
     assert widths == []
-    assert all("take turns" in run.log for run in runs)
+    assert all("one by one" in run.log for run in runs)
     assert_as_alone(command, patches, runs)

@@ -1,159 +1,35 @@
-"""One attempt at a run, from its command to its outcome."""
+"""One attempt at a run, or at each run of a stack, from the command to the outcome."""
 
-import traceback
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from importlib.metadata import version
+from contextlib import contextmanager
 
-from normlab import __version__
-from normlab.comparison.tuning.trials import TrialResult
-from normlab.text import counted
-from normlab_workers.models.export import require_onnx
-from normlab_workers.models.network import uses_own_kernels
-from normlab_workers.protocol import Failed, Outcome, Started, Stopped, Succeeded, Train, TrialEnded
-from normlab_workers.runtime.channel import Channel, Interrupted
+from normlab_workers.protocol import Outcome, StackEnded, Train, TrainStack
+from normlab_workers.runtime.channel import Channel
 from normlab_workers.runtime.devices import check_device, job_environment, rank_devices
-from normlab_workers.runtime.failures import CannotTrain, Diverged, describe_failure
-from normlab_workers.training.conclusion import conclude, explain_divergence
-from normlab_workers.training.publisher import Checkpoints, Publisher
-from normlab_workers.training.ranks.group import Ranks, SeveralRanks
-from normlab_workers.training.ranks.leader import leading
-from normlab_workers.training.state import State
-from normlab_workers.training.trainer import Trainer
-from normlab_workers.training.turns import Turns, run_alone
-
-VERSIONS = {"normlab": __version__, "torch": version("torch")}
+from normlab_workers.training.attempt import Attempt, explained
+from normlab_workers.training.stacking.stack import train_together
 
 
 def train(command: Train, channel: Channel, *, publish: bool = True) -> Outcome:
     """Sends every event but the outcome. Without `publish`, no file is written."""
     try:
-        with environment_of(command) as reference:
-            return run_alone(attempt(command, channel, reference, publish))
+        with _environment(command) as reference:
+            return Attempt(command, channel, reference, publish=publish).run()
     except Exception as error:
         return explained(error, channel)
 
 
+def train_stack(command: TrainStack, channel: Channel) -> StackEnded:
+    """A fault in the shared pass belongs to no one run. It ends the process, and each then goes on alone."""
+    with _environment(command.runs[0]) as reference:
+        train_together(command.runs, channel.members, reference)
+    return StackEnded()
+
+
 @contextmanager
-def environment_of(command: Train) -> Iterator[bool]:
+def _environment(command: Train) -> Iterator[bool]:
     """Yields whether it has to be the reference back end."""
     devices = rank_devices(command)
     reference = any(check_device(device).backend == "reference" for device in devices)
     with job_environment(command.threads, devices[0], reference):
         yield reference
-
-
-def attempt(command: Train, channel: Channel, reference: bool, publish: bool = True) -> Turns[Outcome]:
-    if command.spec.checkpoints.onnx:
-        require_onnx()
-    return _Attempt(command, channel, reference, publish).run()
-
-
-def explained(error: Exception, channel: Channel) -> Failed:
-    if not isinstance(error, CannotTrain):
-        channel.log(traceback.format_exc().rstrip())
-    return describe_failure(error)
-
-
-class _Attempt:
-    def __init__(self, command: Train, channel: Channel, reference: bool, publish: bool) -> None:
-        size = command.spec.resources.ranks
-        self._command, self._channel, self._reference = command, channel, reference
-        self._ranks = Ranks() if size == 1 else SeveralRanks(0, size)
-        self._trainer = Trainer(command, channel, self._ranks)
-        manifest = self._trainer.setup.dataset.manifest
-        self._publisher = Publisher(command, manifest, channel) if publish else None
-
-    def run(self) -> Turns[Outcome]:
-        self._announce()
-        try:
-            with self._other_ranks():
-                yield from self._trainer.run(
-                    lambda snapshot: self._save(snapshot.checkpoints, snapshot.state)
-                )
-            return self._succeed()
-        except Interrupted:
-            return self._stop()
-        except Diverged as divergence:
-            return self._diverge(divergence)
-        except Exception:
-            with suppress(Exception):  # The first error is the one to report.
-                self._trainer.report()
-                self._save(self._trainer.checkpoints())
-            raise
-
-    def _other_ranks(self) -> AbstractContextManager[None]:
-        if isinstance(self._ranks, SeveralRanks):
-            return leading(self._ranks, self._command, self._channel, self._reference)
-        return nullcontext()
-
-    def _announce(self) -> None:
-        trainer, setup, command = self._trainer, self._trainer.setup, self._command
-        device = ",".join(dict.fromkeys(map(str, rank_devices(command))))
-        backend = "reference" if self._reference else check_device(setup.device).backend
-        own_layers = uses_own_kernels(trainer.model)
-        self._channel.send(Started(device=device, backend=backend if own_layers else None, versions=VERSIONS))
-        trained = sum(each.numel() for each in trainer.model.parameters() if each.requires_grad)
-        self._channel.log(
-            f"Training {trained:,} parameters on {len(setup.dataset.train):,} samples "
-            f"of {command.spec.dataset}, for {counted(setup.total_steps, 'step')} "
-            f"at batch size {command.spec.training.batch_size}."
-        )
-        self._channel.log(
-            f"Device {device}, ranks {self._ranks.size}, threads {command.threads}, "
-            f"{command.spec.training.precision}, back end {backend if own_layers else 'not needed'}."
-        )
-        for report in map(check_device, dict.fromkeys(rank_devices(command))):
-            if report.problem and own_layers:
-                self._channel.log(
-                    f"WARNING: the kernels failed their check on {report.device}: {report.problem}"
-                )
-        if folds := command.spec.training.folds:
-            self._channel.log(
-                f"Validating on fold {command.spec.seeds[0] % folds} of the folds 0 to {folds - 1}, "
-                f"which has {counted(len(setup.val), 'row')}."
-            )
-        if trainer.step:
-            self._channel.log(f"Going on from step {trainer.step:,}.")
-        elif start := command.spec.network.start_from:
-            self._channel.log(f"Starting from the {start.ref} checkpoint of run {start.run}.")
-        elif model := command.spec.network.pretrained:
-            self._channel.log(f"Starting from {model}, on images of {setup.plan.image_size} pixels.")
-
-    def _succeed(self) -> Succeeded | TrialEnded:
-        trainer = self._trainer
-        if self._command.trial:
-            return TrialEnded(result=trainer.trial_result())
-        assert trainer.final is not None
-        outcome, checkpoints = conclude(trainer.setup, trainer.model, trainer.final, self._channel)
-        if self._publisher is not None:
-            self._publisher.export(checkpoints)
-        return outcome
-
-    def _stop(self) -> Stopped:
-        final, stop = self._trainer.final, self._channel.stop
-        assert final is not None
-        assert stop is not None
-        checkpoints = final.checkpoints
-        if not stop.resumable and "last" in checkpoints:
-            checkpoints = {
-                "best": checkpoints["last"],
-                **checkpoints,
-            }  # Before any validation, nothing is better.
-        self._save(checkpoints, final.state if stop.resumable else None)
-        self._channel.log(f"Stopped at step {self._trainer.step:,}.")
-        return Stopped()
-
-    def _diverge(self, divergence: Diverged) -> Failed | TrialEnded:
-        if self._command.trial:
-            self._channel.log(f"{divergence}.")
-            return TrialEnded(result=TrialResult(outcome="diverged"))
-        assert self._trainer.final is not None
-        self._save(self._trainer.final.checkpoints)
-        failure = explain_divergence(self._trainer.setup, self._trainer.model, divergence)
-        self._channel.log(failure.message)
-        return failure
-
-    def _save(self, checkpoints: Checkpoints, state: State | None = None) -> None:
-        if self._publisher is not None:
-            self._publisher.save({} if self._command.trial else checkpoints, state)

@@ -3,8 +3,7 @@
 import argparse
 
 from normlab_workers.jobs.predict import predict
-from normlab_workers.jobs.train import train
-from normlab_workers.jobs.train_stack import train_stack
+from normlab_workers.jobs.train import train, train_stack
 from normlab_workers.process.serving import serve
 from normlab_workers.process.warm_up import WARM_UPS
 from normlab_workers.runtime.devices import find_devices

@@ -73,6 +73,10 @@ def rank_devices(command: Train) -> list[torch.device]:
     return [torch.device("cuda", index) for index in command.gpus] or [CPU] * command.spec.resources.ranks
 
 
+def default_generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
 @contextmanager
 def job_environment(threads: int, device: torch.device, reference: bool) -> Iterator[None]:
     """The process-wide settings that one job needs, and that must not outlive it."""

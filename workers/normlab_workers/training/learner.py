@@ -1,6 +1,6 @@
 """The network and its optimizer: the arithmetic of one step, and the state that it changes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
 import numpy as np
@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from normlab.spec import Training
 from normlab_workers.models.files import Tensors
 from normlab_workers.models.starting import initial_network
+from normlab_workers.runtime.devices import default_generator
 from normlab_workers.runtime.precision import training_precision
-from normlab_workers.runtime.randomness import default_generator
 from normlab_workers.training.data.batches import Batch
 from normlab_workers.training.optimizers import Optimizer
 from normlab_workers.training.ranks.group import Ranks
@@ -34,25 +34,10 @@ class Learner:
         half = spec.training.precision == "bfloat16"
         self._autocast = torch.autocast(device.type, torch.bfloat16) if half else nullcontext()
         self._halted = None if reads_each_loss(device) else torch.zeros((), device=device)
-        self._give_back: Callable[[], None] | None = None
 
     @property
     def model(self) -> nn.Module:
-        self.take_back()
         return self._model
-
-    @property
-    def is_lent(self) -> bool:
-        return self._give_back is not None
-
-    def lend(self, give_back: Callable[[], None]) -> None:
-        """A stack has the weights and the optimizer's state from now on, until someone asks for the model."""
-        self._give_back = give_back
-
-    def take_back(self) -> None:
-        if self._give_back is not None:
-            self._give_back()
-            self._give_back = None
 
     def differentiate(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
         """This rank's outputs, and the loss over all ranks: a tensor where reading it would stall a GPU."""

@@ -37,7 +37,7 @@ class Setup:
         facts = stored.manifest.facts().in_folds(self.spec.training.folds)
         self.dataset = _own_fold(stored, self.spec)
         self.plan = plan_network(self.spec.network, facts, architecture=command.architecture)
-        # From the stored splits, since the runs of a stack share one loss whatever their folds.
+        # From the stored splits, so that the runs on all folds have the same loss.
         self.task = task_of(facts)(facts, self.spec.training, stored.train.y, device)
         self.total_steps = total_steps(self.spec.training, facts.train_rows)
         self.resizing = resizing_for(self.plan, self.dataset.manifest)
@@ -83,7 +83,7 @@ class Setup:
 
 
 def _own_fold(dataset: PreparedDataset, spec: Spec) -> PreparedDataset:
-    """With the stored manifest, since the runs of a stack share one scaling whatever their folds."""
+    """With the stored manifest, so that the runs on all folds have the same scaling."""
     if (count := spec.training.folds) is None:
         return dataset
     try:

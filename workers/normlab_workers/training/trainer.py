@@ -4,6 +4,7 @@ import enum
 import math
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -24,7 +25,6 @@ from normlab_workers.training.ranks.group import Ranks
 from normlab_workers.training.series import TRAIN_LOSS, SeriesLog, TrainScore
 from normlab_workers.training.setup import Setup
 from normlab_workers.training.state import Position, Snapshot, State, read_state
-from normlab_workers.training.turns import Offer, Stepped, Turns
 from normlab_workers.training.validation import Validation
 
 # Storing a report takes a core from training for a moment, and a chart should lag by under a second.
@@ -42,16 +42,42 @@ class Action(enum.IntEnum):
     STOP = 3
 
 
+class Step(NamedTuple):
+    number: int
+    """From 1."""
+    batch: Batch
+    lr: float
+
+
+class Stopwatch:
+    """Adds up the time within its blocks."""
+
+    seconds = 0.0
+
+    def __enter__(self) -> None:
+        self._started = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds += time.monotonic() - self._started
+
+
 class Trainer:
-    def __init__(self, command: Train, channel: Channel, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        command: Train,
+        channel: Channel,
+        ranks: Ranks,
+        save: Callable[[dict[CheckpointRef, Checkpoint], State], None] = lambda *_: None,
+        learner_type: type[Learner] = Learner,
+    ) -> None:
         self.setup = setup = Setup(command, rank_devices(command)[ranks.rank])
-        self._learner, self._validation = Learner(setup, ranks), Validation(setup, channel, command.trial)
+        self.learner, self._validation = learner_type(setup, ranks), Validation(setup, channel, command.trial)
         self.step = 0
         self.final: Snapshot | None = None
         """How the run stood when it finished, diverged or was stopped."""
+        self.training_time = Stopwatch()
 
-        self._channel, self._ranks = channel, ranks
-        self._training_seconds = 0.0
+        self._channel, self._ranks, self._save = channel, ranks, save
         self._series, self._train_score = SeriesLog(channel), TrainScore(setup.task, ranks)
         # Nobody reads a trial's layer statistics.
         norms = [] if command.trial else planned_norms(self.model, setup.plan)
@@ -65,79 +91,90 @@ class Trainer:
 
     @property
     def model(self) -> nn.Module:
-        return self._learner.model
+        return self.learner.model
 
-    def run(self, save: Callable[[Snapshot], None]) -> Turns[None]:
+    def run(self) -> None:
         """Trains to the end, or raises `Interrupted` or `Diverged`, on all ranks alike."""
         try:
-            yield from self._loop(save)
-        except Interrupted:
-            self.final = self._snapshot()
+            self.start()
+            while not self.is_finished:
+                step = self.next_step()
+                outputs, loss = self.learn(step)
+                self.after_step(step, outputs, loss)
+        except (Interrupted, Diverged) as cause:
+            self.close(cause)
             raise
-        except Diverged as divergence:
-            if divergence.step <= self.setup.total_steps:
-                self._record_statistics(divergence.step)
-            self.step = min(self.step, divergence.step - 1)
-            self.final = self._snapshot()
-            raise
-        self.final = self._snapshot()
+        self.close()
 
-    def _loop(self, save: Callable[[Snapshot], None]) -> Turns[None]:
+    def start(self) -> None:
         if self.step == 0:
             self._record_statistics(0)
         self._validate()  # A stop may have cut it short.
         self._save_at = time.monotonic() + self.setup.spec.checkpoints.every_seconds
-        while self.step < self.setup.total_steps and not self._validation.has_given_up:
-            started = time.monotonic()
-            yield from self._train_step()
+
+    @property
+    def is_finished(self) -> bool:
+        return self.step >= self.setup.total_steps or self._validation.has_given_up
+
+    def next_step(self) -> Step:
+        with self.training_time:
+            number, setup = self.step + 1, self.setup
+            lr = learning_rate(setup.spec.training, number, setup.total_steps)
+            return Step(number, setup.batches.at(number, self._ranks), lr)
+
+    def is_watched(self, step: Step) -> bool:
+        """Whether `learn` looks inside the model during this step."""
+        return step.number == 1 or self._recorder.is_due(step.number)
+
+    def learn(self, step: Step) -> tuple[Tensor, Tensor | float]:
+        """The outputs and the loss. The weights are updated, unless the loss is not finite."""
+        number, batch, lr = step
+        with self.training_time:
+            with self._recorder.watching(number), self._activations.watching(number):
+                outputs, loss = self.learner.differentiate(batch) if number > 1 else self._measured(batch)
+            if not _has_diverged(loss):
+                self.learner.update(lr)
+        return outputs, loss
+
+    def after_step(self, step: Step, outputs: Tensor, loss: Tensor | float) -> None:
+        """Records the step, and then reports, stops, validates or saves, as each is due."""
+        with self.training_time:
+            self._record(step, outputs, loss)
             action = self._ranks.agree(self._due_action())
             if action or self._validation.is_due(self.step) or self._validation.is_check_due(self.step):
                 self.report()
-            self._training_seconds += time.monotonic() - started
-            if action == Action.STOP:
-                raise Interrupted
-            self._validate()
-            if action == Action.SAVE and self.step < self.setup.total_steps:
-                save(self._snapshot())
-                self._save_at = time.monotonic() + self.setup.spec.checkpoints.every_seconds
+        if action == Action.STOP:
+            raise Interrupted
+        self._validate()
+        if action == Action.SAVE and self.step < self.setup.total_steps:
+            snapshot = self._snapshot()
+            self._save(snapshot.checkpoints, snapshot.state)
+            self._save_at = time.monotonic() + self.setup.spec.checkpoints.every_seconds
 
-    def _train_step(self) -> Turns[None]:
-        step = self.step + 1
-        batch = self.setup.batches.at(step, self._ranks)
-        lr = learning_rate(self.setup.spec.training, step, self.setup.total_steps)
-        stepped = yield from self._offer(Offer(self._learner, step, batch, lr))
-        outputs, loss = (stepped.outputs, stepped.loss) if stepped else self._step_alone(step, batch, lr)
-        self._series.add(TRAIN_LOSS, step, loss)
+    def close(self, cause: Interrupted | Diverged | None = None) -> None:
+        """Sets `final`, while the other ranks are still there to take part."""
+        if isinstance(cause, Diverged):
+            if cause.step <= self.setup.total_steps:
+                self._record_statistics(cause.step)
+            self.step = min(self.step, cause.step - 1)
+        self.final = self._snapshot()
+
+    def _record(self, step: Step, outputs: Tensor, loss: Tensor | float) -> None:
+        number, batch, lr = step
+        self._series.add(TRAIN_LOSS, number, loss)
         if _has_diverged(loss):
             self._series.flush()  # raises Diverged
-        self.step = step
+        self.step = number
         self._train_score.add(outputs, batch.targets, batch.samples)
-        if step % self._summary_steps == 0 or step == 1 or self._validation.is_due(step):
-            self._series.add(self._train_score.name, step, self._train_score.read())
-            self._series.add("lr", step, lr)
-        if self._recorder.is_due(step):
-            self._record_statistics(step)
-
-    def _offer(self, offer: Offer) -> Turns[Stepped | None]:
-        is_watched = offer.step == 1 or self._recorder.is_due(offer.step)
-        if is_watched or offer.batch.samples < self.setup.spec.training.batch_size:
-            return None
-        offered = time.monotonic()
-        stepped = yield offer
-        # The time in between was mostly that of other runs.
-        self._training_seconds += (stepped.seconds if stepped else 0) - (time.monotonic() - offered)
-        return stepped
-
-    def _step_alone(self, step: int, batch: Batch, lr: float) -> tuple[Tensor, Tensor | float]:
-        with self._recorder.watching(step), self._activations.watching(step):
-            outputs, loss = self._learner.differentiate(batch) if step > 1 else self._measured(batch)
-        if not _has_diverged(loss):
-            self._learner.update(lr)
-        return outputs, loss
+        if number % self._summary_steps == 0 or number == 1 or self._validation.is_due(number):
+            self._series.add(self._train_score.name, number, self._train_score.read())
+            self._series.add("lr", number, lr)
+        if self._recorder.is_due(number):
+            self._record_statistics(number)
 
     def _measured(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
         with saved_activations(self.model) as sizes:
-            outputs_and_loss = self._learner.differentiate(batch)
+            outputs_and_loss = self.learner.differentiate(batch)
         self._activation_bytes = sum(sizes.values())
         return outputs_and_loss
 
@@ -190,12 +227,12 @@ class Trainer:
     def _snapshot(self) -> Snapshot:
         position = Position(
             step=self.step,
-            training_seconds=self._training_seconds,
+            training_seconds=self.training_time.seconds,
             validation=self._validation.history,
             activation_bytes=self._activation_bytes,
         )
         sections = {
-            **self._learner.state(),
+            **self.learner.state(),
             "best": self._validation.best_weights,
             "train_score": self._train_score.state(),
         }
@@ -203,9 +240,9 @@ class Trainer:
             return Snapshot(State(position, sections), self.checkpoints())
 
     def _restore(self, state: State) -> None:
-        self.step, self._training_seconds = state.position.step, state.position.training_seconds
+        self.step, self.training_time.seconds = state.position.step, state.position.training_seconds
         self._activation_bytes = state.position.activation_bytes
-        self._learner.load_state(state.sections)
+        self.learner.load_state(state.sections)
         self._validation.history = state.position.validation
         self._validation.best_weights = state.sections.get("best", {})
         self._train_score.load_state(state.sections["train_score"])

@@ -17,7 +17,6 @@ from normlab_workers.runtime.failures import Diverged, is_out_of_memory
 from normlab_workers.runtime.memory import keep_freed_pages
 from normlab_workers.training.ranks.group import SeveralRanks
 from normlab_workers.training.trainer import Trainer
-from normlab_workers.training.turns import run_alone
 
 OUT_OF_MEMORY_STATUS = 3
 
@@ -59,7 +58,7 @@ class Follower:
             trainer = Trainer(command, Channel(lambda event: None), self._ranks)
             self._ranks.connect(self._assignment.rendezvous, device)
             with suppress(Interrupted, Diverged):
-                run_alone(trainer.run(save=lambda snapshot: None))
+                trainer.run()
 
     def _listen(self) -> None:
         if sys.stdin.buffer.readline():

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normlab_workers.runtime.randomness import RandomStream
+from normlab_workers.training.stacking.randomness import RandomStream
 from normlab_workers.training.stacking.tensors import StackedTensors, view_of
 
 

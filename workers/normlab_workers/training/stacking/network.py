@@ -10,9 +10,9 @@ from normlab_kernels.geometry import summing_as_stack
 from normlab_workers.models.network import INPUT_KEY
 from normlab_workers.models.network.fusion import FusingNorm
 from normlab_workers.runtime.precision import training_precision
-from normlab_workers.runtime.randomness import RandomStream
 from normlab_workers.training.data.batches import Batch
 from normlab_workers.training.stacking.layers import Apart, WideLayer, WideLinear, by_run, split
+from normlab_workers.training.stacking.randomness import RandomStream
 from normlab_workers.training.stacking.tensors import StackedTensors
 
 Loss = Callable[[Tensor, Tensor], Tensor]

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from normlab_workers.models.network import INPUT_KEY, OUTPUT_KEY
 from normlab_workers.runtime.precision import training_precision
-from normlab_workers.runtime.randomness import RandomStream
 from normlab_workers.training.data.batches import Batch
 from normlab_workers.training.stacking.network import Loss, StackedNetwork, widenable_parts
+from normlab_workers.training.stacking.randomness import RandomStream
 from normlab_workers.training.stacking.tensors import view_of
 
 # Two orders of one sum often agree by chance, but not in this many passes.

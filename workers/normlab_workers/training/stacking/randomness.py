@@ -1,10 +1,8 @@
-"""PyTorch's layers draw from one generator for each device, which runs in one process must share."""
+"""PyTorch's layers draw from one generator for each device, which the runs of a stack must share."""
 
 import torch
 
-
-def default_generator(device: torch.device) -> torch.Generator:
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+from normlab_workers.runtime.devices import default_generator
 
 
 class RandomStream:
