@@ -97,7 +97,7 @@ def rank(index, size, folder):
     manifest, ranks = read_manifest(folder), SeveralRanks(index, size)
     ranks.connect(folder / "rendezvous", torch.device("cpu"))
     model = built(manifest, "mlp")[1]
-    wrapped = DistributedDataParallel(copy.deepcopy(model), broadcast_buffers=False)
+    wrapped = DistributedDataParallel(copy.deepcopy(model), forward_sync_buffers=False)
     x = torch.rand(64, *manifest.shape, generator=torch.Generator().manual_seed(index))
 
     def gradients(step, module):
@@ -113,9 +113,7 @@ def rank(index, size, folder):
     times = milliseconds(ours, theirs, calls=30)
     if not index:
         print(f"A step of {size} ranks: ours {times[0]:.3f} ms, DistributedDataParallel {times[1]:.3f} ms")
-        print(
-            f"Gradients whose bits differ between a first step and its repeat: {changed[0]:.0%}, {changed[1]:.0%}"
-        )
+        print(f"Gradients that differ when the first step is repeated: {changed[0]:.0%}, {changed[1]:.0%}")
     ranks.disconnect()
 
 

@@ -138,6 +138,13 @@ def test_layers_after_a_convolution_see_channels_last(digits):
     assert network[:-2](images(4)).is_contiguous(memory_format=torch.channels_last)
 
 
+def test_a_narrow_projected_shortcut_trains_in_the_layout_that_pytorch_survives(digits):
+    _, network = build(digits, preset={"type": "resnet", "depth": 8, "width": 4})
+    assert network[:-2](images(64)).is_contiguous()
+    for _ in range(10):
+        network(images(64)).sum().backward()
+
+
 def test_a_table_is_imputed_encoded_and_scaled_inside_the_model(table):
     manifest = open_dataset(table).manifest
     _, network = build(table, preset="mlp")

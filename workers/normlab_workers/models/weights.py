@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
 
 import torch
@@ -74,15 +73,6 @@ def write_description(path: Path, manifest: Manifest, thresholds: list[float] | 
     }
     # ASCII, so that it reads correctly under any default encoding.
     path.write_text(json.dumps(description, indent=2) + "\n")
-
-
-def load_checkpoint(path: str | PathLike[str]) -> nn.Module:
-    """Rebuilds the network in a model.safetensors, on the CPU and in train mode.
-
-    It takes a batch in the data's own units and returns logits or, for regression, a column of predictions.
-    Raises ValueError if normlab did not write the file, or a newer version did.
-    """
-    return restore_network(Path(path)).module
 
 
 def restore_network(path: Path) -> RestoredNetwork:

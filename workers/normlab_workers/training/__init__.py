@@ -1,5 +1,17 @@
-"""The training loop and its parts. `load_checkpoint` is public under this name."""
+"""The training loop and its parts."""
 
-from normlab_workers.models.weights import load_checkpoint
+from os import PathLike
+from pathlib import Path
 
-__all__ = ["load_checkpoint"]
+from torch import nn
+
+from normlab_workers.models.weights import restore_network
+
+
+def load_checkpoint(path: str | PathLike[str]) -> nn.Module:
+    """Rebuilds the network in a model.safetensors, on the CPU and in train mode.
+
+    It takes a batch in the data's own units and returns logits or, for regression, a column of predictions.
+    Raises ValueError if normlab did not write the file, or a newer version did.
+    """
+    return restore_network(Path(path)).module

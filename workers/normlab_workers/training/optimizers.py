@@ -1,7 +1,7 @@
 """SGD, AdamW and the learning rate.
 
 The updates are `torch.optim`'s fused ones, in their functional form. Its classes import the compiler, which
-would delay the first step of every new process.
+costs a new process 1.4 s, and take 130 µs for an MLP's update against 76 µs (`benchmarks.stock_parts`).
 """
 
 import math

@@ -103,11 +103,20 @@ def _layout(network: nn.Module, device: torch.device) -> torch.memory_format:
     On CUDA, most versions of GroupNorm do not (pytorch/pytorch#111824). Each would copy its input, and the
     next convolution would copy it back, which would count against group, layer and instance norm.
     """
+    if device.type == "cpu" and any(map(_corrupts_the_heap, network.modules())):
+        return torch.contiguous_format
     if any(isinstance(module, nn.GroupNorm) for module in network.modules()):
         image = torch.zeros(2, 4, 2, 2, device=device).to(memory_format=torch.channels_last)
         if not functional.group_norm(image, 2).is_contiguous(memory_format=torch.channels_last):
             return torch.contiguous_format
     return torch.channels_last
+
+
+def _corrupts_the_heap(layer: nn.Module) -> bool:
+    """In channels-last on the CPU, the backward pass of such a convolution aborts PyTorch 2.14 with AVX2."""
+    if not isinstance(layer, nn.Conv2d):
+        return False
+    return layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels < 8
 
 
 def _build(planned: PlannedLayer) -> nn.Module:

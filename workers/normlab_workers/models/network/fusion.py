@@ -1,4 +1,8 @@
-"""Folds the add, the ReLU and the max pool after a batch norm into its kernel."""
+"""Folds the add, the ReLU and the max pool after a batch norm into its kernel.
+
+`convert(fuse=True)` is for models that others wrote. It leaves every layer in place, and so folds no pool and
+nothing across a block's end: a step of `convnet` takes 16% longer with it (`benchmarks.stock_parts`).
+"""
 
 from torch import nn
 

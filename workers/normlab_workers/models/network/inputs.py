@@ -141,9 +141,9 @@ class TableInput(nn.Module):
         if self._is_plain:
             return scaled
         cells = rows.index_select(1, self.column)
-        one_hot = torch.where(self.category == MISSING, cells.isnan(), cells == self.category).to(
-            scaled.dtype
-        )
+        # Of floats, since ONNX Runtime has no Where for booleans.
+        flags, matches = cells.isnan().to(scaled.dtype), (cells == self.category).to(scaled.dtype)
+        one_hot = torch.where(self.category == MISSING, flags, matches)
         return torch.where(self.category.isnan(), scaled.index_select(1, self.column), one_hot)
 
 

@@ -83,15 +83,16 @@ class SeveralRanks(Ranks):
 
     def backward(self, loss: Tensor, share: float, parameters: Sequence[Tensor]) -> Tensor:
         # One buffer in a fixed order. DistributedDataParallel regroups its buckets after a process's first
-        # step, which changes the order of the sums, so a resumed run would not end with the same bits.
+        # step. With 3 ranks that changed the bits of 24% of the gradients (`benchmarks.stock_parts`), so a
+        # resumed run would not end as an undisturbed one does.
         weighted = loss * (share * self.size)
         weighted.backward()
         loss = weighted.detach() if share else torch.zeros_like(loss)  # the mean of no samples is NaN
         # The same on every rank: a pretrained network may have a part that it never runs.
         reached = (parameter for parameter in parameters if parameter.grad is not None)
         parts = [*map(_flat_gradient, reached), loss.view(1)]
-        means = self.total(torch.cat(parts)).div_(self.size)
-        torch.split_with_sizes_copy(means, [len(part) for part in parts], out=parts)
+        dist.all_reduce(sums := torch.cat(parts))
+        torch.split_with_sizes_copy(sums.div_(self.size), [len(part) for part in parts], out=parts)
         return loss
 
     def agree(self, decision: int) -> int:

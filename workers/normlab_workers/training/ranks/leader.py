@@ -1,4 +1,8 @@
-"""The first rank starts the others, watches them, and ends them."""
+"""The first rank starts the others, watches them, and ends them.
+
+`torchrun` and `multiprocessing.spawn` would start the first rank anew too, and it has to be this process,
+which is warm and holds the line to the supervisor.
+"""
 
 import os
 import subprocess
