@@ -55,7 +55,8 @@ def test_a_diverged_runs_dot_chart_counts_its_infinite_channels(page, service):
 
     def spoil(route):
         statistics = route.fetch().json()
-        statistics["series"]["running_var"][-1][:3] = ["Infinity", "Infinity", "NaN"]
+        for values in (statistics["series"]["running_var"][-1], statistics["diagnosed_var"]):
+            values[:3] = ["Infinity", "Infinity", "NaN"]
         route.fulfill(json=statistics)
 
     page.route("**/statistics/*", spoil)
