@@ -148,6 +148,6 @@ def test_an_upload_points_at_each_thing_in_its_way_and_keeps_the_rest(page, tmp_
 
     page.request.post("/login", form={"token": TOKEN})
     send.click()
-    page.get_by_role("link", name="upload its file again").click()
+    page.get_by_role("link", name="make a revised copy").click()
     for label, value in {"Name": "fixed-2", "Label column": "kind", "Seed of the splits": "3"}.items():
         expect(page.get_by_label(label, exact=True)).to_have_value(value)

@@ -279,3 +279,11 @@ def test_numbered_answers_are_categories_without_a_warning(upload):
 
     assert dataset.manifest.columns[1].categories == ["1. Never Married", "2. Married"]
     assert dataset.manifest.warnings == []
+
+
+def test_notes_above_a_table_of_full_names_do_not_make_the_space_its_delimiter(read):
+    rows = frame(who=[f"Name {n} Surname" for n in range(ROWS)])[:50]
+
+    dataset = read("# Exported: 2015-09-25\n# Source: shop\n" + rows.to_csv(index=False), label="label")
+
+    assert names(dataset) == ["x"]

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
+from normlab.datasets.names import loosely
 from normlab.datasets.options import ReadingOptions
 from normlab.datasets.tables.cells import PADDED_DASH, parse_number, text_of
 from normlab.datasets.tables.layout import SAMPLE_ROWS, Expected, lay_out, usual_width
@@ -119,4 +120,7 @@ def _fitness(lines: list[str], delimiter: str, quote: str, expected: Expected) -
     width = 1 if named == 1 and len(rows[header].cells) == 1 else usual_width(rows)
     regular = [row for row in rows if len(row.cells) == width]
     cells = [text_of(cell) for row in regular for cell in row.cells]
-    return named, len(regular) + "".join(cells).count("\n"), sum(parse_number(c) is not None for c in cells)
+    label = expected.label  # A number is a column's position.
+    has_label = label is not None and not parse_number(label) and loosely(label) in map(loosely, cells)
+    lines_read = len(regular) + "".join(cells).count("\n")
+    return named, has_label, lines_read, sum(parse_number(cell) is not None for cell in cells)
