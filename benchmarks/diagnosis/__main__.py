@@ -5,6 +5,8 @@ only new patches are trained; after a change to the probes or to training, empty
 
 With --loops, the models are trained in plain PyTorch loops, and given to `normlab.diagnose`. So are
 those of --blocks, which have no running statistics and are trained anew each time.
+
+Once a held-out result has led to a change of the rules, measure again with a new --seed.
 """
 
 import argparse
@@ -26,6 +28,7 @@ def main() -> None:
     parser.add_argument(
         "--fashion-mnist", type=Path, default=DEBIAN_FOLDER, help="the folder of its IDX files"
     )
+    parser.add_argument("--seed", type=int, default=1, help="another one draws other models and faults")
     parser.add_argument("--loops", action="store_true", help="plain loops in place of the service's runs")
     parser.add_argument("--blocks", action="store_true", help="models without running statistics")
     parser.add_argument("--no-reruns", action="store_true", help="do not train the patched specs")
@@ -41,7 +44,7 @@ def main() -> None:
 
         if arguments.part == "overhead":
             parser.error("--blocks has the parts tuning and held-out")
-        lines = judging.report(arguments.part, arguments.fashion_mnist)
+        lines = judging.report(arguments.part, arguments.seed, arguments.fashion_mnist)
     elif arguments.loops and arguments.part == "overhead":
         from benchmarks.diagnosis.loops.overhead import forward_passes
 
@@ -49,13 +52,14 @@ def main() -> None:
     elif arguments.loops:
         from benchmarks.diagnosis.loops.judging import Bench
 
-        lines = Bench(arguments.scratch, arguments.fashion_mnist).report(arguments.part)
+        lines = Bench(arguments.scratch, arguments.fashion_mnist).report(arguments.part, arguments.seed)
     elif arguments.part == "overhead":
         from benchmarks.diagnosis.overhead import overhead
 
         lines = overhead(lab, arguments.seconds)
     else:
-        verdicts = [judge(lab, case, rerun) for case in track(list(cases(arguments.part)), "Training")]
+        planted = list(cases(arguments.part, arguments.seed))
+        verdicts = [judge(lab, case, rerun) for case in track(planted, "Training")]
         lines = report(verdicts, rerun)
     for line in lines:
         print(line, flush=True)

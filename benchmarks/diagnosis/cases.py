@@ -153,10 +153,10 @@ FAULTS: dict[str, tuple[Callable[[Draw], Planting | None], tuple[Code, ...]]] = 
 _WITH_OWN_NORM = {_online_momentum, _untracked_variance, _decay_as_momentum}
 
 
-def cases(part: Part) -> Iterator[Case]:
+def cases(part: Part, seed: int) -> Iterator[Case]:
     for data, net in SETUPS[part]:
         for name, (plant, causes) in FAULTS.items():
-            random = Random(f"{part} {data} {net} {name}")
+            random = Random(f"{part} {seed} {data} {net} {name}")
             healthy = healthy_spec(part, data, net, random, any_norm=plant in _WITH_OWN_NORM)
             if planting := plant(Draw(healthy, random, part)):
                 twin = apply_patch(healthy, planting.setting)

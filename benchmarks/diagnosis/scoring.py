@@ -8,6 +8,7 @@ from statistics import median
 from benchmarks.diagnosis.cases import Case
 from benchmarks.diagnosis.runs import Lab
 from normlab.diagnosis import Finding, diagnose
+from normlab.diagnosis.rules.running import gains_by_recalibrating
 from normlab.spec import Document, apply_patch
 
 # A planted fault makes a run sick if it diverges, or scores this much below its twin.
@@ -20,6 +21,8 @@ class Run:
     """Of the final weights in eval mode. A diverged run has none to offer: 0."""
     alarms: list[Finding]
     """The findings above `info`."""
+    lags: bool
+    """Whether fresh statistics score notably better, be that a warning or not."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,8 @@ def _run(lab: Lab, document: Document) -> Run:
     measured = lab.measurements(spec)
     diagnosis = diagnose(spec, measured)
     alarms = [finding for finding in diagnosis.findings if finding.severity != "info"]
-    return Run(measured.scores["running"].accuracy if "running" in measured.scores else 0, alarms)
+    accuracy = measured.scores["running"].accuracy if "running" in measured.scores else 0
+    return Run(accuracy, alarms, gains_by_recalibrating(measured))
 
 
 def report(verdicts: list[Verdict], rerun: bool) -> Iterator[str]:
@@ -82,6 +86,8 @@ def report(verdicts: list[Verdict], rerun: bool) -> Iterator[str]:
         yield f"| {fault} | {len(group)} | {' | '.join(_columns(group, rerun))} |"
     yield ""
     yield f"Healthy runs with a warning: {share(bool(each.healthy.alarms) for each in verdicts)}"
+    told = (each.healthy.lags and not each.healthy.alarms for each in verdicts)
+    yield f"Healthy runs whose statistics lag, with only an info finding: {share(told)}"
     mild = [each for each in verdicts if not each.is_sick]
     yield f"Planted but not sick, with a warning: {share(bool(each.planted.alarms) for each in mild)}"
     typical_loss = median(each.lost for each in verdicts if each.is_sick)

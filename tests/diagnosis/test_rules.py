@@ -3,6 +3,7 @@
 import json
 import math
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,7 +12,11 @@ from scipy import stats
 from normlab.diagnosis import Measurements, diagnose, signals
 from normlab.diagnosis.costs import Cost
 from normlab.diagnosis.measurements import Averaging, Divergence, LayerMeasurements, Order, Score
-from normlab.scores.metrics import RMSE
+from normlab.diagnosis.rules.causes import health_of
+from normlab.records import Scores
+from normlab.scores.metrics import ACCURACY, RMSE
+from normlab.service.scores import recommended_first
+from normlab.service.store.tables import Checkpoint, Run
 from normlab.spec import apply_patch
 from tests.diagnosis.specs import document
 
@@ -239,3 +244,83 @@ def test_any_measurements_give_a_diagnosis_whose_patches_validate(lab, layers, r
     for finding in diagnosis.findings:
         if finding.fix:
             lab.spec(apply_patch(spec.model_dump(mode="json"), finding.fix))
+
+
+@pytest.mark.parametrize(
+    ("momentum", "running", "severity", "advice"),
+    [
+        (0.1, 0.87, "info", "catch up"),
+        (0.1, 0.83, "warning", "catch up"),
+        (0.03, 0.87, "warning", "raise the"),
+        (0.9, 0.87, "warning", "Lower the"),
+    ],
+)
+def test_a_slight_lag_is_no_warning_unless_a_setting_is_at_fault(
+    findings, momentum, running, severity, advice
+):
+    lagging = measured(layer({"momentum": momentum}, running_mean=[0.5] * 4), running=running)
+    for score in lagging.scores.values():
+        score.replicates = [score.value] * 20
+    (finding,) = findings(lagging)
+    assert finding.severity == severity
+    assert advice in finding.message
+
+
+@pytest.mark.parametrize(("running", "recommended"), [(0.87, "recalibrated"), (0.895, "best")])
+def test_a_healthy_run_whose_statistics_lag_hands_out_fresh_ones(running, recommended):
+    lagging = measured(layer(running_mean=[0.5] * 4), running=running)
+    for score in lagging.scores.values():
+        score.replicates = [score.value] * 20
+    run = Run(kind="trained", metric=ACCURACY, health=health_of(lagging), measurements=lagging)
+    checkpoints = [
+        Checkpoint(ref=ref, scores=Scores(val={"accuracy": accuracy}))
+        for ref, accuracy in {"last": running, "best": running, "recalibrated": 0.9, "adapted": 1}.items()
+    ]
+    assert (run.health, recommended_first(run, checkpoints)[0].ref) == ("healthy", recommended)
+
+
+@pytest.mark.parametrize(
+    ("right", "samples", "loss_ratio", "severities"),
+    [
+        (53, 90, 0.93, ["warning"]),  # noise, with some luck
+        (15, 27, 0.0001, ["warning"]),  # noise, learnt by heart
+        (53, 90, 1.0, ["error"]),
+        (510, 1000, 0.5, ["error"]),
+        (590, 1000, 0.93, []),
+        (6, 6, 0.01, []),  # too few to prove anything, but all right
+    ],
+)
+def test_a_lead_over_a_constant_that_chance_explains_is_no_learning(
+    findings, right, samples, loss_ratio, severities
+):
+    def score(hits):
+        others = [np.delete(hits, part).mean() for part in np.array_split(range(samples), min(samples, 20))]
+        return Score(value=hits.mean(), replicates=others)
+
+    random = np.random.default_rng(0)
+    scores = {
+        trial: score(random.permutation(samples) < count)
+        for trial, count in (("running", right), ("baseline", samples // 2))
+    }
+    found = findings(Measurements(scores=scores, steps=300, val_samples=samples, loss_ratio=loss_ratio))
+    assert [(each.code, each.severity) for each in found] == [("did_not_learn", each) for each in severities]
+
+
+@pytest.mark.parametrize(("adapted", "also"), [(0.9, []), (0.5, ["did_not_learn"])])
+def test_a_shift_explains_a_useless_model_only_if_adapting_makes_it_useful(findings, adapted, also):
+    shifted = measured(layer(val_mean=[2] * 4), running=0.3, precise=0.3, batch=0.3, adapted_accuracy=adapted)
+    shifted.scores["baseline"] = Score(value=0.5)
+    assert [each.code for each in findings(shifted)] == ["validation_shift", *also]
+
+
+def test_a_low_momentum_is_not_to_be_lowered(findings):
+    (finding,) = findings(measured(layer({"momentum": 0.05}, running_mean=[0.01] * 4), running=0.7))
+    assert (finding.code, finding.fix) == ("noisy_statistics", None)
+    assert "Lower" not in finding.message
+
+
+def test_small_batches_of_large_images_are_no_warning_where_eval_mode_loses_nothing(findings):
+    u_net = [layer(batch_size=2, positions=256, mean_spread=spread) for spread in (0.2, 0.3, 0.7)]
+    (finding,) = findings(measured(*u_net, batch=0.85, steps=0))
+    assert (finding.code, finding.severity) == ("batch_too_small", "info")
+    assert "Only training with larger batches shows" in finding.message

@@ -247,3 +247,16 @@ def test_a_spike_that_a_finished_run_recovered_from_only_informs(after, severity
     assert [(each.code, each.severity) for each in review(range(155), losses, {})] == [
         ("loss_spike", severity)
     ]
+
+
+@pytest.mark.parametrize(("lr", "codes"), [(0.3, ["did_not_learn"]), (0.01, [])])
+def test_a_post_norm_transformer_that_collapsed_is_not_healthy(lr, codes):
+    torch.manual_seed(0)
+    blocks = (nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, dropout=0, batch_first=True) for _ in range(4))
+    model = nn.Sequential(nn.Embedding(TOKENS, WIDTH), *blocks, nn.Linear(WIDTH, TOKENS))
+    with track(model) as run:
+        train(model, run, 40, lr)
+        report = run.diagnose([text() for _ in range(8)])
+
+    assert [each.code for each in report.findings if each.severity == "error"] == codes
+    assert (report.health == "healthy") == (not codes)

@@ -149,8 +149,10 @@ class _Reader:
         output, scorer = self.first_output(drawn), None
         with suppress(Exception):
             scorer = self._scorer(drawn, output)
-        if scorer and val.scorer and scorer.accuracy and val.scorer.accuracy:
-            scorer = val.scorer  # Only one of the two may have come out as imbalanced.
+        if scorer and val.scorer and (scorer.ranking or val.scorer.ranking):
+            # Which classes are rare is the validation data's to say, and its scorer reads one form of label.
+            own, other = (calling.labels_of(each) for each in (drawn.batches[0], val.take(val.parts[0])))
+            scorer = val.scorer if own.dim() == other.dim() else None
         is_alike = scorer and val.scorer and scorer.metric == val.scorer.metric
         return self.split(drawn, output, scorer if is_alike else None)
 

@@ -58,9 +58,9 @@ class Outcome:
     repaired: float | None
 
 
-def healthy_recipes(part: Part) -> dict[str, list[Recipe]]:
+def healthy_recipes(part: Part, seed: int) -> dict[str, list[Recipe]]:
     """By task. Only the held-out part has gated blocks and group norm."""
-    random, is_held_out = Random(part), part == "held-out"
+    random, is_held_out = Random(f"{part} {seed}"), part == "held-out"
     mixers = ["convolution", "attention", "mlp", *["gated"] * is_held_out]
     norms = ["layer", "rms", "own rms", *["group"] * is_held_out]
     return {
@@ -80,9 +80,9 @@ def healthy_recipes(part: Part) -> dict[str, list[Recipe]]:
     }
 
 
-def cases(part: Part) -> Iterator[tuple[Recipe, Recipe]]:
+def cases(part: Part, seed: int) -> Iterator[tuple[Recipe, Recipe]]:
     """Each twin, and the same with a fault."""
-    healthy, random = healthy_recipes(part), Random(f"{part} faults")
+    healthy, random = healthy_recipes(part, seed), Random(f"{part} {seed} faults")
     for name, fault in FAULTS.items():
         twins = [each for task in fault.tasks for each in healthy[task] if fault.mixer in (None, each.mixer)]
         for twin in random.sample(twins, 1 if part == "tuning" else 4):
@@ -106,16 +106,16 @@ def outcome(recipe: Recipe, fashion_mnist: Path) -> Outcome:
     )
 
 
-def report(part: Part, fashion_mnist: Path) -> Iterator[str]:
+def report(part: Part, seed: int, fashion_mnist: Path) -> Iterator[str]:
     torch.set_num_threads(1)
     healthy = {
-        each: outcome(each, fashion_mnist) for group in healthy_recipes(part).values() for each in group
+        each: outcome(each, fashion_mnist) for group in healthy_recipes(part, seed).values() for each in group
     }
     yield f"Healthy models with a warning: {share(bool(each.alarms) for each in healthy.values())}"
     yield from (f"False alarm: {recipe}: {each}" for recipe, each in healthy.items() if each.alarms)
 
     named, recovered, mild = defaultdict(list), defaultdict(list), 0
-    for twin, recipe in cases(part):
+    for twin, recipe in cases(part, seed):
         fault, planted = FAULTS[recipe.fault], outcome(recipe, fashion_mnist)
         lost = healthy[twin].score - planted.score
         if lost < SICK_LOSS and not fault.always_counts:

@@ -82,28 +82,30 @@ def _in_training(twin: Recipe, pick: Callable[..., float]) -> Iterator[Case]:
         yield case("no running statistics", "batch_dependent", tracks_statistics=False)
 
 
-def healthy_recipe(part: Part, model: str, number: int) -> Recipe:
-    random = Random(f"{part} {model} {number}")
-    seed = random.randrange(10**6)
+def healthy_recipe(part: Part, seed: int, model: str, number: int) -> Recipe:
+    random = Random(f"{part} {seed} {model} {number}")
+    own_seed = random.randrange(10**6)
     if model in PRETRAINED:
-        return Recipe(model, seed, 70, 32, 3e-4 if number else 1e-3, frozen=number > 0)
+        return Recipe(model, own_seed, 70, 32, 3e-4 if number else 1e-3, frozen=number > 0)
     steps, batch_size = (
         random.choice([200, 250, 300]),
         random.choice([16, 32, 40] if model == "segmenter" else [32, 40, 64]),
     )
-    return Recipe(model, seed, steps, batch_size, random.choice([3e-3, 1e-2]), flips=random.random() < 0.3)
+    return Recipe(
+        model, own_seed, steps, batch_size, random.choice([3e-3, 1e-2]), flips=random.random() < 0.3
+    )
 
 
-def healthy_recipes(part: Part) -> Iterator[Recipe]:
+def healthy_recipes(part: Part, seed: int) -> Iterator[Recipe]:
     for model in (*SCRATCH, *PRETRAINED):
         count = 2 if model in PRETRAINED else 6 if part == "tuning" else 14
-        yield from (healthy_recipe(part, model, number) for number in range(count))
+        yield from (healthy_recipe(part, seed, model, number) for number in range(count))
 
 
-def cases(part: Part) -> Iterator[Case]:
+def cases(part: Part, seed: int) -> Iterator[Case]:
     for model in (*SCRATCH, *PRETRAINED):
         for number in range(1 if model in PRETRAINED or part == "tuning" else 2):
-            twin = healthy_recipe(part, model, number)
+            twin = healthy_recipe(part, seed, model, number)
             random = Random(twin.seed)
 
             def pick(tuning: list[float], held_out: list[float], random: Random = random) -> float:

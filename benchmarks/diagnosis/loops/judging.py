@@ -59,9 +59,10 @@ class Bench:
     fashion_mnist: Path
     _twin_scores: dict[Recipe, float] = field(default_factory=dict)
 
-    def report(self, part: Part) -> Iterator[str]:
-        healthy = {each: self._alarms(each) for each in track(list(healthy_recipes(part)), "Healthy models")}
-        verdicts = [self._judge(case) for case in track(list(cases(part)), "Planted faults")]
+    def report(self, part: Part, seed: int) -> Iterator[str]:
+        recipes = list(healthy_recipes(part, seed))
+        healthy = {each: self._alarms(each) for each in track(recipes, "Healthy models")}
+        verdicts = [self._judge(case) for case in track(list(cases(part, seed)), "Planted faults")]
         yield from _table([each for each in verdicts if each.lost >= SICK_LOSS])
         yield f"\nHealthy models with a warning: {share(map(bool, healthy.values()))}"
         yield f"Planted faults that cost under 2 points: {sum(each.lost < SICK_LOSS for each in verdicts)}"

@@ -1,6 +1,7 @@
 """Models without running statistics: each cause beside its healthy twin, and the score that suits them."""
 
 import copy
+import weakref
 from functools import partial
 
 import pytest
@@ -260,7 +261,7 @@ def test_a_samples_output_changes_with_its_padding(norm, expected):
     assert found(diagnose(model, batches)) == [("padding_in_statistics", layer) for layer in expected]
 
 
-def test_a_healthy_language_model_takes_few_passes():
+def test_a_healthy_language_model_takes_few_passes_and_one_copy_of_its_weights():
     from transformers import GPT2Config, GPT2LMHeadModel
 
     torch.manual_seed(0)
@@ -274,9 +275,18 @@ def test_a_healthy_language_model_takes_few_passes():
         optimizer.zero_grad()
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
-    model.lm_head.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+    heads, weights = weakref.WeakSet(), []
+
+    def count(head, inputs):
+        heads.add(head)
+        seen.append(len(inputs[0]))
+        weights.append(len({each.weight.data_ptr() for each in heads}))
+
+    heads.add(model.lm_head)
+    model.lm_head.register_forward_pre_hook(count)
     report = diagnose(model, [{"input_ids": each, "labels": each} for each in tokens.split(8)])
 
     assert report.findings == []
     assert "no norm lets it see the future" in report.diagnosis.summary
     assert sum(seen) <= 5 * len(tokens)
+    assert max(weights) == 2

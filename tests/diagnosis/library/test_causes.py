@@ -37,7 +37,7 @@ def test_a_healthy_model_is_cleared_and_its_repair_is_a_plain_copy():
     assert (report.health, report.findings, report.repair) == ("healthy", [], None)
     assert report.scores.running == pytest.approx(accuracy(repaired))
     assert "statistics fit" in str(report)
-    assert "597 validation samples" in str(report)
+    assert "597 validation samples" in report.diagnosis.summary
     assert (repaired.training, model.training) == (False, True)
     torch.testing.assert_close(repaired.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert repaired[0].weight.data_ptr() != model[0].weight.data_ptr()

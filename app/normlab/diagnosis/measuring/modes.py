@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -35,7 +36,7 @@ def compare_modes(trials: Trials) -> None:
     found, measured = trials.survey, trials.measured
     measured.randomness, measured.batch_dependence = found.randomness, found.batch_dependence
     measured.checked.append("that a sample always gets the same output")
-    if trials.val.for_probing.can_regroup:
+    if len(trials.val.for_probing.few()) > 1:
         measured.checked[-1] += ", in any batch"
     if trials.scorer.against_train_mode:
         trials.reference = _reference(trials)
@@ -51,6 +52,8 @@ def compare_modes(trials: Trials) -> None:
         _rank_if_decisions_say_little(trials)
         _find_gap(trials, train_mode)
     _rank_if_decisions_say_little(trials)
+    if trials.scorer.against_train_mode and measured.mode_gap is None:
+        _take_a_steady_reference(trials)
 
 
 def _score_eval_mode(trials: Trials) -> None:
@@ -90,10 +93,23 @@ def _rank_if_decisions_say_little(trials: Trials) -> None:
 
 def _reference(trials: Trials) -> Tensor | None:
     """Train mode's outputs, with as little noise as can be had."""
-    with trials.checking("train mode"):
+    with suppress(Exception):  # The comparison of the modes fails likewise, and reports it.
         train_mode = _TrainMode.of(trials)
         return train_mode.rows(train_mode.without_dropout, draw=1)
     return None
+
+
+def _take_a_steady_reference(trials: Trials) -> None:
+    """All that train mode added was noise, which would blur the trials to come."""
+    trials.reference = trials.rows.get("batch", trials.rows["running"])
+    if "batch" not in trials.rows:
+        trials.measured.metric = trials.measured.metric.model_copy(
+            update={"label": "agreement with eval mode"}
+        )
+    trials.rows.pop("train_mode", None)
+    trials.measured.scores.pop("train_mode", None)
+    for trial, rows in trials.rows.items():
+        trials.record(trial, rows)
 
 
 @dataclass(frozen=True)
@@ -110,7 +126,8 @@ class _TrainMode:
 
     @classmethod
     def of(cls, trials: Trials) -> "_TrainMode":
-        model, val = copy_of(trials.passes.model), trials.val
+        # The service's networks never write to their weights, and a run's memory has no room for a copy.
+        model, val = (light_copy if trials.measured.was_watched else copy_of)(trials.passes.model), trials.val
         (training := light_copy(model)).train()
         norms = {norm.module for norm in find_norms(training) if norm.can_keep_statistics}
         modules = {
@@ -177,11 +194,11 @@ def _find_gap(trials: Trials, train_mode: _TrainMode) -> None:
                 return False
             return Cost(measured, base, "switched").gain >= _MOST_OF_THE_GAP * whole
 
-        culprits = _fewest_modules(train_mode, modules, closes_gap)
-        train_mode.score("switched", culprits, draw=2)  # Other random numbers, in case it was luck.
-        if shows("switched"):
-            measured.mode_gap = _describe_gap(trials, train_mode, culprits)
-            return
+        for culprits in (_fewest_modules(train_mode, modules, closes_gap), modules):
+            train_mode.score("switched", culprits, draw=2)  # Other random numbers, in case it was luck.
+            if shows("switched"):
+                measured.mode_gap = _describe_gap(trials, train_mode, culprits)
+                return
     measured.scores.pop("switched", None)
     trials.rows.pop("switched", None)
 

@@ -50,9 +50,11 @@ def try_without_padding(trials: Trials) -> None:
         return
     batch, real = padded
     row = int(real.sum(1).where(real.any(1), real.shape[1]).argmin())
+    if real.shape[1] - int(real[row].sum()) < max(_SHARE_OF_NOTE * real.shape[1], 2):
+        return
     with trials.checking("that no norm counts a sample's padding"):
         found = _first_to_change(trials, norms, batch, real, row)
-        if found and found.share >= _SHARE_OF_NOTE:
+        if found:
             trials.measured.sample_padding = found
             # Outputs that are no plain tensor with a row for each sample have no such score.
             with suppress(ValueError):

@@ -66,11 +66,10 @@ def _compare(trials: Trials, name: HalfPrecision, *, is_own: bool) -> None:
     not_finite = search.score("half")
     precision = Precision(dtype=name, is_own=is_own, after=cure, not_finite=not_finite)
     is_costly = not_finite > 0 or Cost(measured, "half", "float32").exceeds(NOTABLE)
-    if is_costly:
+    # An overflow that the model clamps, as T5 does, may cost nothing on these samples and much on others.
+    if is_costly or (name == "float16" and search.overflows()):
         precision.limit = search.keep_layers()
         precision.kept = list(search.kept)
-    elif name == "float16":
-        precision.limit = search.harmless_overflow()
     measured.precision = precision
     if trials.deploy or search.kept:
         trials.conversion = search.edit
@@ -135,11 +134,11 @@ class _Search:
         is_number = self.trials.rows["float32"].isfinite().all()
         return 1 - float(self._is_finite.float().mean()) if is_number else 0
 
-    def harmless_overflow(self) -> Limit | None:
+    def overflows(self) -> bool:
         run = self._on_worst_samples("half")
         exact = trace(self.exact.model, partial(run, self.exact.forward))
         fault = self._first_fault(exact, run, _TOLERANCES[0])
-        return fault.limit if fault and fault.limit.kind != "rounding" else None
+        return fault is not None and fault.limit.kind != "rounding"
 
     def keep_layers(self) -> Limit | None:
         """Gives what went wrong first."""

@@ -33,7 +33,7 @@ def precision_loss(measured: Measurements) -> Cause | None:
         f"{origin}{broken * (precision.not_finite > 0 and is_running)} "
         f"{outcome}{_with_kept_layers(measured, precision)}",
         {"not_finite": precision.not_finite, **({"value": limit.value} if limit else {}), **cost.evidence},
-        [Advice(_advice(limit, precision.dtype))] if limit and matters else [],
+        [Advice(_advice(limit, precision))] if limit and matters else [],
         cure=precision.after,
         echoes=_ECHOES - {"did_not_learn"} if is_broken_as_it_came else frozenset(),
     )
@@ -89,18 +89,21 @@ def _with_kept_layers(measured: Measurements, precision: Precision) -> str:
     return f" With {which} kept in float32, it scores {measured.show('mixed')}."
 
 
-def _advice(limit: Limit, dtype: str) -> str:
+def _advice(limit: Limit, precision: Precision) -> str:
+    which = "those layers" if precision.kept[1:] else "that layer"
     match limit.kind:
         case "squares" | "sum_of_squares" | "underflow":
-            return "Compute that layer in float32, as in x.float(), and cast its result back."
+            return f"Compute {which} in float32, as in x.float(), and cast the result back."
         case "eps":
             return "Compute that layer in float32, or give it an eps of at least 1e-5."
         case "running_variance":
             return "Keep the norms in float32, or scale the inputs."
         case "rounding" | "error":
-            return "Keep that layer in float32."
+            return f"Keep {which} in float32."
         case _:
-            return "Keep that layer in float32" + (", or use bfloat16." if dtype == "float16" else ".")
+            return f"Keep {which} in float32" + (
+                ", or use bfloat16." if precision.dtype == "float16" else "."
+            )
 
 
 def _number(value: float) -> str:

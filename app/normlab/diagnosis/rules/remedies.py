@@ -96,6 +96,10 @@ def has_high_momentum(layer: LayerMeasurements) -> bool:
     return layer.averaging.momentum > _usual_momentum(layer)
 
 
+def has_low_momentum(layer: LayerMeasurements) -> bool:
+    return layer.averaging.momentum < _usual_momentum(layer)
+
+
 def looks_like_keras(layer: LayerMeasurements) -> bool:
     return _KERAS_LIKE <= layer.averaging.momentum < 1
 

@@ -7,7 +7,14 @@ from normlab.diagnosis import signals
 from normlab.diagnosis.costs import NOTABLE, Cost, cost_of
 from normlab.diagnosis.findings import Code
 from normlab.diagnosis.measurements import LayerMeasurements, Measurements
-from normlab.diagnosis.rules.remedies import HIGHEST_MOMENTUM, Cause, Remedy, has_high_momentum, is_hasty
+from normlab.diagnosis.rules.remedies import (
+    HIGHEST_MOMENTUM,
+    Cause,
+    Remedy,
+    has_high_momentum,
+    has_low_momentum,
+    is_hasty,
+)
 from normlab.text import counted
 
 _INITIAL_SHARE_ALARM = 0.5
@@ -22,12 +29,21 @@ _SLIGHT_GAP = 0.05
 _INFLATED, _DOUBLED = 1.2, 1.8
 _FEW_SAMPLES = 40
 _SHORT_BATCH = 8
+# Weights that still move leave the statistics a few points behind, even at the usual momentum.
+_ORDINARY_LAG = 0.05
 
 
 class _Reason(NamedTuple):
     code: Code
     explanation: str
     remedy: Remedy | None
+    is_ordinary: bool = False
+    """Whether it came about at the usual momentum, so that no setting is at fault."""
+
+
+def gains_by_recalibrating(measured: Measurements) -> bool:
+    cost = cost_of(measured, "running", "precise")
+    return cost is not None and cost.exceeds(NOTABLE)
 
 
 def wrong_running_statistics(measured: Measurements) -> Cause | None:
@@ -46,6 +62,9 @@ def wrong_running_statistics(measured: Measurements) -> Cause | None:
     if not (alarmed or matters):
         return None
     reason = _reason(measured, [layer, *(other for other in learning if other is not layer)])
+    # The service recommends the recalibrated checkpoint of such a run, so its user has nothing to do.
+    if measured.was_watched and reason.is_ordinary and cost.chance is not None:
+        matters = cost.exceeds(_ORDINARY_LAG)
     return Cause(
         reason.code,
         cost.severity if matters else "info",
@@ -165,6 +184,7 @@ def _short_memory(layers: list[LayerMeasurements]) -> _Reason:
         f"{signals.samples_remembered(layers[0]):,.0f} samples, and take on what was unusual about those.",
         # Below the usual momentum, statistics would lag behind the weights instead.
         Remedy("lower_momentum", layers) if has_high_momentum(layers[0]) else None,
+        is_ordinary=not has_high_momentum(layers[0]),
     )
 
 
@@ -194,7 +214,8 @@ def _lagging(measured: Measurements, layers: list[LayerMeasurements]) -> _Reason
         else "They describe other weights or other data: those before a brief fine-tuning, those of the "
         "network that this one was averaged or copied from, or weights that were still moving fast."
     )
-    return _Reason("stale_statistics", explanation, Remedy("catch_up", layers))
+    is_ordinary = not has_low_momentum(layers[0])
+    return _Reason("stale_statistics", explanation, Remedy("catch_up", layers), is_ordinary)
 
 
 RULES = [wrong_running_statistics]

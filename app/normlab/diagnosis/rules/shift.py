@@ -6,6 +6,7 @@ from normlab.diagnosis import signals
 from normlab.diagnosis.costs import NOTABLE, Cost, cost_of
 from normlab.diagnosis.measurements import LayerMeasurements, Measurements
 from normlab.diagnosis.rules.remedies import Cause, Remedy
+from normlab.diagnosis.rules.training import lead_over_a_constant
 
 _MEAN_ALARM = 0.25
 _VARIANCE_ALARM = 0.4
@@ -40,7 +41,7 @@ def validation_shift(measured: Measurements) -> Cause | None:
         shows = matters or (at_input and level > 1)
     if not shows:
         return None
-    gap = signals.validation_gap(layer)
+    gap, lead = signals.validation_gap(layer), lead_over_a_constant(measured, "adapted")
     return Cause(
         "validation_shift",
         cost.severity if matters else "info",
@@ -55,7 +56,7 @@ def validation_shift(measured: Measurements) -> Cause | None:
             **cost.evidence,
         },
         [Remedy("match_splits")],
-        echoes={"did_not_learn"},
+        echoes={"did_not_learn"} if lead and lead.is_beyond_chance else set(),
     )
 
 

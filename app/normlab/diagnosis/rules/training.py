@@ -3,10 +3,11 @@
 import math
 
 from normlab.diagnosis import signals
-from normlab.diagnosis.costs import GRAVE, Cost, cost_of
+from normlab.diagnosis.costs import GRAVE, NOTABLE, Cost, cost_of
 from normlab.diagnosis.measurements import CURES, Divergence, Measurements, Trial
 from normlab.diagnosis.rules.channels import variance_collapse
 from normlab.diagnosis.rules.remedies import STATISTICS, Cause, Remedy
+from normlab.text import counted
 
 _NO_FIT, _SOME_FIT = 0.99, 0.8
 _SLIGHT_LEAD, _CLEAR_LEAD = 0.005, 0.25
@@ -66,27 +67,42 @@ def statistics_not_finite(measured: Measurements) -> Cause | None:
     )
 
 
+def lead_over_a_constant(measured: Measurements, trial: Trial = "running") -> Cost | None:
+    baseline: Trial = "baseline" if "baseline" in measured.scores else "mismatched"
+    lead = cost_of(measured, baseline, trial)
+    return None if lead is None or math.isnan(measured.scores[baseline].value) else lead
+
+
 def is_no_better_than_a_constant(measured: Measurements) -> bool:
     """In eval mode, and with every fault undone that a trial could undo."""
-    baseline: Trial = "baseline" if "baseline" in measured.scores else "mismatched"
-    if "running" not in measured.scores or baseline not in measured.scores:
-        return False
-    if math.isnan(measured.scores[baseline].value):
+    if (lead := lead_over_a_constant(measured)) is None:
         return False
     undone: list[Trial] = ["train_mode", "switched", "shuffled", "without_dropout", "float32", *CURES]
-    if any(Cost(measured, baseline, trial).exceeds(GRAVE) for trial in undone if trial in measured.scores):
-        return False
-    lead = Cost(measured, baseline, "running")
-    if measured.loss_ratio is None:  # Few samples cannot tell a good model from a useless one.
-        return not lead.exceeds(_SLIGHT_LEAD) and not lead.may_reach(GRAVE if lead.gain > 0 else _CLEAR_LEAD)
-    # Random weights can score above the baseline by luck, but they do not lower the loss.
-    return lead.gain <= 0 or (measured.loss_ratio > _NO_FIT and not lead.exceeds(_CLEAR_LEAD))
+    for trial in (trial for trial in undone if trial in measured.scores):
+        if Cost(measured, lead.with_fault, trial).exceeds(GRAVE) and (
+            Cost(measured, "running", trial).exceeds(NOTABLE)
+        ):
+            return False
+    if not lead.is_beyond_chance:
+        return not _halves_the_error(lead)
+    if measured.loss_ratio is None:
+        return not lead.exceeds(_SLIGHT_LEAD)
+    # Random weights can score above the baseline, but they do not lower the loss.
+    return measured.loss_ratio > _NO_FIT and not lead.exceeds(_CLEAR_LEAD)
+
+
+def _halves_the_error(lead: Cost) -> bool:
+    """On a handful of samples even a perfect score is within chance, and that is no sign of a fault."""
+    metric, baseline = lead.measured.metric, lead.measured.scores[lead.with_fault].value
+    best = metric.highest if metric.higher_is_better else metric.lowest
+    return lead.gain >= abs(baseline - (best or 0)) / 2
 
 
 def did_not_learn(measured: Measurements) -> Cause | None:
-    if not is_no_better_than_a_constant(measured):
+    lead = lead_over_a_constant(measured)
+    if lead is None or not is_no_better_than_a_constant(measured):
         return None
-    trial: Trial = "baseline" if "baseline" in measured.scores else "mismatched"
+    trial = lead.with_fault
     instead = (
         "always giving the same answer" if trial == "baseline" else "giving each sample another's output"
     )
@@ -101,12 +117,17 @@ def did_not_learn(measured: Measurements) -> Cause | None:
             if measured.loss_ratio < _SOME_FIT
             else "On its training data too, its loss is hardly below that of such an answer."
         )
+    is_luck = lead.gain > 0 and not lead.is_beyond_chance
+    luck = f" On {counted(measured.val_samples, 'sample')}, chance can explain that lead." * is_luck
+    may_have_learnt = not lead.is_beyond_chance and (measured.loss_ratio or 0) <= _NO_FIT
+    is_uncertain = may_have_learnt and lead.may_reach(GRAVE if is_luck else _CLEAR_LEAD)
     return Cause(
         "did_not_learn",
-        "error",
+        "warning" if is_uncertain else "error",
         None,
         f"The model's {measured.metric.label} is {measured.show('running')}, and {instead} scores "
-        f"{measured.show(trial)}. {reason}",
+        f"{measured.show(trial)}.{luck} "
+        f"{'More validation samples would tell whether it has learnt anything.' if is_uncertain else reason}",
         evidence,
         [Remedy("help_it_learn")],
     )
