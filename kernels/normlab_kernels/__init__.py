@@ -5,15 +5,19 @@ from normlab_kernels.conversion import convert, revert
 from normlab_kernels.dispatch import backend_name, threading_layer, use_backend
 from normlab_kernels.fusion import fusion_report
 from normlab_kernels.online_batch_norm import OnlineBatchNorm
+from normlab_kernels.row_norm import DynamicTanh, LayerNorm, RMSNorm
 from normlab_kernels.vector_norm import L2Norm, NormalizeScale
 
 __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "DynamicTanh",
     "L2Norm",
+    "LayerNorm",
     "NormalizeScale",
     "OnlineBatchNorm",
+    "RMSNorm",
     "backend_name",
     "convert",
     "fusion_report",

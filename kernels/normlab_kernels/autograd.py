@@ -1,6 +1,7 @@
 """One autograd node for each layer. Each keeps its input for the backward pass, and little else."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from normlab_kernels.backend import (
     Control,
     Gradients,
     OnlineOptions,
+    RowNormOptions,
     Running,
     VectorNormOptions,
 )
@@ -99,6 +101,48 @@ class VectorNormFunction(Function):
         return *ctx.backend.vector_norm_backward(laid_out_like(grad, x), x, weight, ctx.options), None, None
 
 
+class RowNormFunction(Function):
+    """Returns y, and after a residual the stream too. Only eager mode comes here."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        dimensions: int,
+        options: RowNormOptions,
+        backend: Backend,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        y, stream, statistics = backend.row_norm_forward(x, residual, weight, bias, options)
+        ctx.save_for_backward(stream, weight, bias, statistics)
+        ctx.strides, ctx.call = stream.stride(), (dimensions, options, backend)
+        if residual is None:
+            return y
+        ctx.set_materialize_grads(False)
+        return y, stream
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, stream_grad: Tensor | None = None) -> tuple[Any, ...]:
+        needs = ctx.needs_input_grad
+        if grad is None:
+            return stream_grad, stream_grad if needs[1] else None, None, None, None, None, None
+        (x, weight, bias, statistics), (dimensions, options, backend) = ctx.saved_tensors, ctx.call
+        if needs_stock_operators(ctx, grad) or not (stream_grad is None or torch._C._has_storage(stream_grad)):
+            layer = partial(stock.row_norm, shape=x.shape[x.dim() - dimensions :], options=options)
+            dx, dweight, dbias = _gradients_through(layer, grad, x, weight, bias)
+            if dx is not None and stream_grad is not None:
+                dx = dx + stream_grad
+        else:
+            x = _with_strides(x, ctx.strides)
+            stream_grad = None if stream_grad is None else laid_out_like(stream_grad, x)
+            dx, dweight, dbias = backend.row_norm_backward(
+                laid_out_like(grad, x), stream_grad, x, weight, bias, statistics, options
+            )
+        return dx, dx if needs[1] else None, dweight, dbias, None, None, None
+
+
 class Regularized(Function):
     """The weight itself, with BigDL's regularizers and gradient scale applied to its gradient."""
 
@@ -143,6 +187,7 @@ vector_norm: Apply = VectorNormFunction.apply
 eager_batch_norm: Apply = super(Function, BatchNormFunction).apply
 eager_online_batch_norm: Apply = super(Function, OnlineFunction).apply
 eager_vector_norm: Apply = super(Function, VectorNormFunction).apply
+eager_row_norm: Callable[..., Any] = super(Function, RowNormFunction).apply
 
 
 def regularized(weight: Tensor, l1: float, l2: float, grad_scale: float) -> Tensor:
@@ -170,10 +215,14 @@ def save(ctx: Any, x: Tensor, y: Tensor | None, *vectors: Tensor | None) -> None
 def saved(ctx: Any) -> tuple[Any, ...]:
     """What `save` was given, for a backward pass that is about to run."""
     x, y, *vectors = ctx.saved_tensors
-    # Hooks that offload saved tensors may hand them back in another layout.
-    if ctx.strides is not None and x.stride() != ctx.strides:
-        x = x.new_empty_strided(x.shape, ctx.strides).copy_(x)
+    if ctx.strides is not None:
+        x = _with_strides(x, ctx.strides)
     return x, None if y is None else laid_out_like(y, x), *vectors
+
+
+def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    # Hooks that offload saved tensors may hand them back in another layout.
+    return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
 
 
 def can_repeat(node: Any) -> bool:

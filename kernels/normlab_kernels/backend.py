@@ -59,6 +59,13 @@ class VectorNormOptions(NamedTuple):
     whole_sample: bool  # a vector is a whole sample, rather than the channels at one position
 
 
+class RowNormOptions(NamedTuple):
+    length: int  # of a row, which is at least 2 values that are neighbours in memory
+    eps: float
+    centred: bool  # layer norm takes off the mean, and RMS norm does not
+    rounds_before_weight: bool  # h is rounded to the dtype of x on its way to y, as in Llama
+
+
 class Gradients(NamedTuple):
     x: Tensor
     residual: Tensor | None  # g itself, in a new tensor; only where the call was given `y`
@@ -187,4 +194,36 @@ class Backend(Protocol):
         With q = weight·grad: dx = (q − sign(x)·|u|^(p−1)·Σqu)/norm. The second term is 0 where x = 0; for
         p = ∞ it is sign(x)·Σqu at the first largest |x|, and 0 elsewhere. An all-zero vector gets dx = 0.
         The norm is recomputed in the pass that sums q·x, so the forward pass saves nothing.
+        """
+
+    def row_norm_forward(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        options: RowNormOptions,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return y = weight·h + bias, the stream that h normalizes, and the statistics.
+
+        Here an activation has any shape, and its memory is rows, one after another. The stream is
+        x + residual, rounded to their dtype, or else x itself. `weight` and `bias` are contiguous float32 of
+        any shape, with a value for each column. The statistics are contiguous float32 (3, rows), with
+        h = ((x − row 0) − row 2)·row 1. Unless `centred`, the mean counts as 0.
+        """
+
+    def row_norm_backward(
+        self,
+        grad: Tensor,
+        stream_grad: Tensor | None,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        statistics: Tensor,
+        options: RowNormOptions,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Return dx, and the gradient of each parameter that is given. `x` is the stream.
+
+        With q = weight·grad and ⟨·⟩ the mean over a row: dx = r·(q − ⟨q⟩ − h·⟨qh⟩) + stream_grad. Unless
+        `centred`, ⟨q⟩ is left out.
         """

@@ -74,6 +74,22 @@ def are_ready(x: Tensor, vectors: tuple[Tensor | None, ...], batches: Tensor | N
     return counts and x.dtype in _KERNEL_DTYPES
 
 
+def check_rows(x: Tensor, shape: tuple[int, ...]) -> None:
+    if x.dtype not in _DTYPES:
+        raise ValueError(f"expected a float32, bfloat16, float16 or float64 input, got {x.dtype}")
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ValueError(f"expected an input whose last dimensions are {shape}, got {tuple(x.shape)}")
+
+
+def checked_columns(name: str, parameter: Tensor, shape: tuple[int, ...], x: Tensor) -> Tensor:
+    """A value for each column of the rows, as the back ends take it."""
+    if parameter.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(parameter.shape)}, and normalized_shape is {shape}")
+    if not (parameter.is_cpu and x.is_cpu):
+        check_device(name, parameter, x)
+    return as_vector(parameter, x)
+
+
 def checked_parameter(name: str, parameter: Tensor, x: Tensor) -> Tensor:
     """A value for each channel, as the back ends take it."""
     _check_channels(name, parameter, x)

@@ -5,11 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from normlab_kernels import autograd, compiled, ranks, reference, stock
-from normlab_kernels.backend import BatchNormOptions, Control, OnlineOptions, Running, VectorNormOptions
+from normlab_kernels import autograd, checks, compiled, ranks, reference, stock
+from normlab_kernels.backend import BatchNormOptions, Control, OnlineOptions, RowNormOptions, Running, VectorNormOptions
+from normlab_kernels.buffers import is_half
 from normlab_kernels.dispatch import backend_for
-from normlab_kernels.geometry import dense
-from normlab_kernels.modes import is_exporting, is_recomputing, is_transforming
+from normlab_kernels.geometry import dense, dense_rows, laid_out_like
+from normlab_kernels.modes import is_eager, is_exporting, is_recomputing, is_transforming
 
 
 def batch_norm(
@@ -90,6 +91,33 @@ def vector_norm(x: Tensor, weight: Tensor | None, options: VectorNormOptions) ->
     return apply(x, weight, options, backend)
 
 
+def row_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    shape: tuple[int, ...],
+    options: RowNormOptions,
+) -> tuple[Tensor, Tensor]:
+    """The norm of x + residual over its last dimensions, which are `shape`, and that sum. Checks them all."""
+    if not is_eager(x) or options.length < 2 or (x.is_cuda and _autocast_widens(x)):
+        stream = x if residual is None else x + residual
+        return stock.row_norm(stream, weight, bias, shape, options), stream
+    if residual is not None:
+        x, residual = checks.promoted(x, residual)
+    checks.check_rows(x, shape := tuple(shape))
+    weight = None if weight is None else checks.checked_columns("weight", weight, shape, x)
+    bias = None if bias is None else checks.checked_columns("bias", bias, shape, x)
+    if not x.is_contiguous():  # PyTorch's RMS norm keeps the strides, and its layer norm does not
+        x = x.contiguous() if options.centred or len(shape) > 1 else dense_rows(x)
+    if residual is not None:
+        residual = laid_out_like(residual, x)
+    if not torch.is_grad_enabled():
+        return backend_for(x).row_norm_forward(x, residual, weight, bias, options)[:2]
+    result = autograd.eager_row_norm(x, residual, weight, bias, len(shape), options, backend_for(x))
+    return (result, x) if residual is None else result
+
+
 def channel_moments(x: Tensor) -> Tensor:
     """Float64 (3, C), in one pass: each channel's count, mean and sum of squared deviations."""
     return backend_for(x).channel_moments(dense(x))
@@ -113,6 +141,11 @@ def _across_ranks(
         raise RuntimeError("torch.func and forward mode cannot be used with statistics across ranks")
     running = None if is_recomputing() else running
     return ranks.shared_batch_norm(dense(x), residual, weight, bias, running, options, backend_for(x), group)
+
+
+def _autocast_widens(x: Tensor) -> bool:
+    """On CUDA, autocast makes PyTorch's norms answer half precision in float32, and so must ours."""
+    return is_half(x) and torch.is_autocast_enabled("cuda")
 
 
 def _backend(x: Tensor) -> object:

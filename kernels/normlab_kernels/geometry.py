@@ -68,6 +68,16 @@ def dense(x: Tensor) -> Tensor:
     return x.contiguous()
 
 
+def dense_rows(x: Tensor) -> Tensor:
+    """`x` with its rows one after another in memory, in the order that they have there now."""
+    if x.stride(-1) != 1:
+        return x.contiguous()
+    like = torch.empty_like(x, device="meta")
+    if like.stride() == x.stride():
+        return x
+    return x.clone() if like.stride(-1) == 1 else x.contiguous()
+
+
 def in_stock_layout(x: Tensor) -> Tensor:
     """`x` with the strides that PyTorch's batch norm gives its output, on which a later `view` relies."""
     if x.is_contiguous():

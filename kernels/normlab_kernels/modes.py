@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.utils.checkpoint
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.autograd import forward_ad
 
 
@@ -18,6 +18,22 @@ def is_exporting() -> bool:
 def is_transforming() -> bool:
     """Whether `torch.func` or forward mode is on. Their tensors carry more than a kernel can read."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_eager(x: Tensor) -> bool:
+    """Whether x is an ordinary tensor, and nothing is recording or transforming what is done with it."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(x) not in _ORDINARY
+        or x.is_nested
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state() is not None
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+_ORDINARY = (Tensor, nn.Parameter)
 
 
 def is_recomputing() -> bool:

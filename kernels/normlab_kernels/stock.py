@@ -4,10 +4,12 @@ That is export, TorchScript, `torch.func`, forward mode and second derivatives. 
 compute in float32 and write to nothing but the running values. TorchScript compiles the batch norm here.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from normlab_kernels.backend import BatchNormOptions, Running, VectorNormOptions
+from normlab_kernels.backend import BatchNormOptions, RowNormOptions, Running, VectorNormOptions
 from normlab_kernels.reference.vector_norm import unit_vectors
 
 
@@ -52,6 +54,20 @@ def vector_norm(x: Tensor, weight: Tensor | None, options: VectorNormOptions) ->
     # A zero vector gives 0 already. This makes its gradient 0 too.
     u = u.masked_fill((values == 0).all(1, keepdim=True), 0).reshape_as(x)
     return (u if weight is None else u * per_channel(weight, x)).to(x.dtype)
+
+
+def row_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int], options: RowNormOptions
+) -> Tensor:
+    """PyTorch's own operators, which exporters and compilers know."""
+    if any(each is not None and each.dtype != x.dtype for each in (weight, bias)):
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        weight, bias = (None if each is None else each.to(dtype) for each in (weight, bias))
+        return row_norm(x.to(dtype), weight, bias, shape, options).to(x.dtype)
+    if options.centred:
+        return torch.layer_norm(x, shape, weight, bias, options.eps)
+    y = torch.rms_norm(x, shape, weight, options.eps)
+    return y if bias is None else y + bias
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:

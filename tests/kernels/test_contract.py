@@ -3,7 +3,7 @@
 import pytest
 
 from normlab_kernels import cpu, reference
-from normlab_kernels.cpu import plan, tuning
+from normlab_kernels.cpu import plan, row_norm, tuning
 from tests.kernels import contract
 
 # Small tensors are then cut up, walked and shared between threads as the largest ones are.
@@ -21,8 +21,10 @@ def target(request, monkeypatch):
     for name, value in constants.items():
         monkeypatch.setattr(tuning, name, value)
     plan._plan.cache_clear()
+    row_norm._plan.cache_clear()
     yield target
     plan._plan.cache_clear()
+    row_norm._plan.cache_clear()
 
 
 class TestBatchNorm(contract.BatchNormContract):
@@ -38,4 +40,8 @@ class TestVectorNorm(contract.VectorNormContract):
 
 
 class TestRankMerge(contract.RankMergeContract):
+    pass
+
+
+class TestRowNorm(contract.RowNormContract):
     pass

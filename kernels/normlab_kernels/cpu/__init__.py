@@ -2,8 +2,9 @@
 
 | Files | Role |
 | --- | --- |
-| batch_norm, online_batch_norm, vector_norm | The back end's interface: allocate, fill in a job, run passes |
+| batch_norm, online_batch_norm, row_norm, vector_norm | The interface: allocate, fill in a job, run passes |
 | plan, strips; forward, backward, scans, pooling | Reductions over channels: the walk, and the passes |
+| rows | Reductions over rows: layer norm and RMS norm |
 | bundles; norms | Reductions over vectors: the walk, and the passes |
 | simd, memory, halves, powers | The vector operations that passes are written in |
 | compiler, threads, tuning | Lazy cached compilation, the launch, and the constants |
@@ -16,6 +17,7 @@ from normlab_kernels.cpu.batch_norm import (
     gradient_sums,
 )
 from normlab_kernels.cpu.online_batch_norm import online_backward, online_forward
+from normlab_kernels.cpu.row_norm import row_norm_backward, row_norm_forward
 from normlab_kernels.cpu.vector_norm import vector_norm_backward, vector_norm_forward
 
 name = "cpu"
@@ -28,6 +30,8 @@ __all__ = [
     "name",
     "online_backward",
     "online_forward",
+    "row_norm_backward",
+    "row_norm_forward",
     "vector_norm_backward",
     "vector_norm_forward",
 ]

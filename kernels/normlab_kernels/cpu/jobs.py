@@ -1,8 +1,10 @@
 """A job is a named tuple that Python packs into bytes, and whose fields a pass reads from there.
 
-That makes one cheap argument, however many fields it has.
+That makes one cheap argument, however many fields it has. Those that follow from the shape and the options are
+packed once, and each call adds its addresses.
 """
 
+import functools
 import struct
 from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias, get_type_hints
@@ -20,9 +22,24 @@ Floats: TypeAlias = Annotated[Address, "float32"]
 Doubles: TypeAlias = Annotated[Address, "float64"]
 
 
-def packer(job_class: type) -> Callable[..., bytes]:
-    hints = get_type_hints(job_class).values()
-    return struct.Struct("".join("d" if hint is float else "q" for hint in hints)).pack
+Packer: TypeAlias = Callable[..., bytes]
+
+
+def packer(job_class: type, varying: str, **settled: float) -> Packer:
+    """A function that packs a job from the `varying` fields, which follow all settled ones. Others are 0."""
+    hints = _hints(job_class)
+    given = varying.split()
+    assert given == [name for name in hints if name in given], "out of order"
+    head = list(hints)[: list(hints).index(given[0])]
+    assert settled.keys() <= set(head), "a settled field follows a varying one"
+    packed = struct.pack("".join(hints[name] for name in head), *(settled.get(name, 0) for name in head))
+    tail = "".join(code if name in given else "8x" for name, code in hints.items() if name not in head)
+    return functools.partial(struct.Struct(f"{len(packed)}s{tail}").pack, packed)
+
+
+@functools.cache
+def _hints(job_class: type) -> dict[str, str]:
+    return {name: "d" if hint is float else "q" for name, hint in get_type_hints(job_class).items()}
 
 
 class JobType(types.Type):

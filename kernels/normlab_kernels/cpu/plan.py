@@ -14,7 +14,7 @@ from normlab_kernels.cpu.simd import LANES
 from normlab_kernels.cpu.strips import Job
 from normlab_kernels.geometry import STACKED_NETWORKS, Geometry
 
-_pack = packer(Job)
+_pack = packer(Job, " ".join(Job._fields))
 _this_thread = threading.local()
 
 
@@ -30,20 +30,14 @@ class Plan(NamedTuple):
 
     def run(self, job: Job, reduce: Pass | None, combine: Pass | None, apply: Pass | None) -> None:
         """`reduce` and `apply` work on any parts. `combine` needs all of a channel's, and is cheap."""
-        packed, count = _pack(*job), threads.available(self.size)
-        passes = _addresses(reduce, combine, apply, self.dtype)
-        channels, parts = self.channels, self.parts
         # Planar channels are independent streams, and take one launch. Rows are better read whole.
-        planar = self.grain == 1 and channels >= max(count, tuning.FEW_CHANNELS)
-        if count == 1 or planar or parts < min(count, channels // self.grain):
-            threads.run(packed, passes, channels, self.block, parts, self.grain, count)
-        else:
-            threads.run(packed, passes, channels, channels, parts, 0, count)
+        whole_rows = int(self.grain > 1 or self.channels < tuning.FEW_CHANNELS)
+        cuts = (self.channels, self.block, self.grain, self.parts, self.parts, whole_rows, self.size)
+        threads.run(_pack(*job), threads.Launch(*_addresses(reduce, combine, apply, self.dtype), *cuts))
 
     def combine(self, job: Job, combine: Pass) -> None:
-        threads.run(
-            _pack(*job), _addresses(None, combine, None, self.dtype), self.channels, self.channels, 1, 0, 1
-        )
+        cuts = (self.channels, self.channels, 1, 1, 1, 0, 0)
+        threads.run(_pack(*job), threads.Launch(*_addresses(None, combine, None, self.dtype), *cuts))
 
 
 def plan_for(x: Tensor, groups: int, whole_groups: bool = False) -> Plan:
@@ -73,7 +67,7 @@ def _plan(
     own = channels // networks  # These alone decide the order of sums.
     if channels_last:
         units, pieces = values, 1
-        splits = _power_of_two_within(min(values // tuning.PART_ROWS, values * own // tuning.PART_VALUES))
+        splits = power_of_two_within(min(values // tuning.PART_ROWS, values * own // tuning.PART_VALUES))
         strip_values, least_rows = (
             tuning.CACHED_STRIP if size // networks <= tuning.CACHED_VALUES else tuning.STREAMED_STRIP
         )
@@ -100,10 +94,11 @@ def _addresses(
         # It reads no activations, so one compilation serves every dtype.
         address_of(combine, Job, torch.float32) if combine else 0,
         address_of(apply, Job, dtype) if apply else 0,
+        0,
     )
 
 
-def _power_of_two_within(count: int) -> int:
+def power_of_two_within(count: int) -> int:
     """The usual thread counts share that many parts evenly."""
     return 1 << max(count.bit_length() - 1, 0)
 

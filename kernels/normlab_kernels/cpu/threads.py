@@ -3,7 +3,7 @@
 import functools
 import threading
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numba
 import torch
@@ -14,33 +14,49 @@ from normlab_kernels.cpu import tuning
 from normlab_kernels.cpu.compiler import disk_cache, inlined, numba_settings
 from normlab_kernels.cpu.simd import Emitter, primitive
 
-# The addresses of up to three passes, which run in this order. 0 is no pass.
-Passes = tuple[int, int, int]
+# The addresses of the passes that reduce, combine, apply and finish, which run in this order. 0 is no pass.
+Passes = tuple[int, int, int, int]
 
 _this_thread = threading.local()
 _workqueue_lock = threading.Lock()
 
 
-def available(values: int) -> int:
-    """How many threads a job of this size gets."""
-    return torch.get_num_threads() if values >= tuning.PARALLEL_VALUES else 1
+class Launch(NamedTuple):
+    """How a job is cut into tiles, each of `block` channels and `span` parts.
 
-
-def run(job: bytes, passes: Passes, channels: int, block: int, parts: int, grain: int, threads: int) -> None:
-    """Take each `block` of channels through the passes.
-
-    Threads share the channels, in multiples of `grain`. If that is 0 they share the parts instead, and the
-    second pass, which needs all parts, runs on one thread between the other two.
+    A tile goes through the first three passes while it is in cache. The last pass runs once, on everything.
+    Threads share the tiles, cutting their channels at multiples of `grain`. Where that would leave some idle,
+    or with `whole_rows`, they share the parts instead, and one thread combines between the other two passes.
     """
+
+    reduce: int
+    combine: int
+    apply: int
+    finish: int
+    channels: int
+    block: int
+    grain: int
+    parts: int
+    span: int
+    whole_rows: int
+    values: int
+
+    @classmethod
+    def by_parts(cls, passes: Passes, parts: int, values: int) -> Self:
+        return cls(*passes, channels=1, block=1, grain=1, parts=parts, span=1, whole_rows=0, values=values)
+
+
+def run(job: bytes, launch: Launch) -> None:
+    threads = torch.get_num_threads() if launch.values >= tuning.PARALLEL_VALUES else 1
     if threads == 1:
-        _run_serially(job, *passes, channels, block, parts)
+        _run_serially(job, *launch)
         return
     with _launch_guard():
         # Numba keeps this count for each thread, and setting it takes longer than a small launch.
         if getattr(_this_thread, "count", None) != threads:
             numba.set_num_threads(min(threads, numba_settings.NUMBA_NUM_THREADS))
             _this_thread.count = threads
-        _run_in_parallel(job, *passes, channels, block, parts, grain, threads)
+        _run_in_parallel(job, threads, *launch)
 
 
 @functools.cache
@@ -78,37 +94,45 @@ def _call(e: Emitter) -> Any:
 
 
 @inlined
-def _sweep(
-    job: int, passes: Passes, first: int, end: int, block: int, first_part: int, end_part: int
-) -> None:
+def _sweep(job: int, passes: tuple[int, int, int], cuts: tuple[int, ...], first: int, end: int) -> None:
+    """Take these shares through the passes. A share is a grain of channels in a span of parts."""
+    channels, block, grain, parts, span = cuts
+    across, most = (channels + grain - 1) // grain, (block + grain - 1) // grain
     while first < end:
+        row, share = divmod(first, across)
+        count = min(across - share, end - first, most)
+        end_channel, end_part = min((share + count) * grain, channels), min((row + 1) * span, parts)
         for function in passes:
-            _call(function, job, first, min(first + block, end), first_part, end_part)
-        first += block
+            _call(function, job, share * grain, end_channel, row * span, end_part)
+        first += count
 
 
-def _serially(job: bytes, a: int, b: int, c: int, channels: int, block: int, parts: int) -> None:
-    _sweep(_address(job), (a, b, c), 0, channels, block, 0, parts)
+def _serially(job: bytes, *launch: int) -> None:
+    reduce, combine, apply, finish, channels, block, grain, parts, span, _, _ = launch
+    shares = (channels + grain - 1) // grain * ((parts + span - 1) // span)
+    _sweep(_address(job), (reduce, combine, apply), (channels, block, grain, parts, span), 0, shares)
+    _call(finish, _address(job), 0, channels, 0, parts)
 
 
-def _in_parallel(
-    job: bytes, a: int, b: int, c: int, channels: int, block: int, parts: int, grain: int, threads: int
-) -> None:
-    address = _address(job)
-    shares = (channels + grain - 1) // grain if grain else parts
-    for stage in range(1 if grain else 2):
+def _in_parallel(job: bytes, threads: int, *launch: int) -> None:
+    reduce, combine, apply, finish, channels, block, grain, parts, span, whole_rows, _ = launch
+    address, shares = _address(job), (channels + grain - 1) // grain * ((parts + span - 1) // span)
+    staged = (whole_rows != 0 or shares < threads) and parts >= min(threads, shares)
+    shares = parts if staged else shares
+    for stage in range(2 if staged else 1):
         if stage:
-            _call(b, address, 0, channels, 0, parts)
-        shared = c if stage else a
-        if not (grain or shared):
+            _call(combine, address, 0, channels, 0, parts)
+        shared = apply if stage else reduce
+        if staged and not shared:
             continue
         for index in numba.prange(threads):
             thread: Any = numba.int64(index)  # prange counts unsigned, which would mix into floats
             first, end = shares * thread // threads, shares * (thread + 1) // threads
-            if grain:
-                _sweep(address, (a, b, c), first * grain, min(end * grain, channels), block, 0, parts)
-            else:
+            if not staged:
+                _sweep(address, (reduce, combine, apply), (channels, block, grain, parts, span), first, end)
+            elif first < end:
                 _call(shared, address, 0, channels, first, end)
+    _call(finish, address, 0, channels, 0, parts)
 
 
 with disk_cache("launch") as _cache:

@@ -34,6 +34,13 @@ BUNDLE_VALUES = 2048
 # How many values ahead vector norms prefetch: along rows, and along each channel's plane.
 ROW_PREFETCH_VALUES = 512
 COLUMN_PREFETCH_VALUES = 32
-# * Float32 additions to one sum of a vector norm's weight gradient, and the fewest parts that it aims for.
+# * Float32 additions to one sum of a weight's gradient, and the fewest parts that a vector norm aims for.
 WEIGHT_SUM_DEPTH = 256
 MIN_VECTOR_PARTS = 16
+
+# Layer norm and RMS norm take rows through both steps in bundles of about this many values.
+ROW_BUNDLE_VALUES = 1024
+# * Their sums along a row move to float64 after this many values.
+ROW_PIECE_VALUES = 2048
+# * The fewest rows that are worth sums of their own for the parameters' gradients.
+WEIGHT_SUM_ROWS = 16

@@ -15,7 +15,7 @@ from normlab_kernels.cpu.plan import address
 from normlab_kernels.cpu.simd import LANES
 from normlab_kernels.geometry import Vectors
 
-_pack = packer(Job)
+_pack = packer(Job, " ".join(Job._fields))
 
 
 def vector_norm_forward(x: Tensor, weight: Tensor | None, options: VectorNormOptions) -> Tensor:
@@ -67,5 +67,5 @@ def _walk(vectors: Vectors) -> _Walk:
 
 
 def _run(function: Pass, job: Job, x: Tensor) -> None:
-    passes = (address_of(function, Job, x.dtype), 0, 0)
-    threads.run(_pack(*job), passes, 1, 1, job.parts, 0, threads.available(x.numel()))
+    passes = (address_of(function, Job, x.dtype), 0, 0, 0)
+    threads.run(_pack(*job), threads.Launch.by_parts(passes, job.parts, x.numel()))

@@ -6,11 +6,12 @@ import torch
 
 from normlab_kernels.backend import Backend
 from normlab_kernels.cuda.channel_norms import ChannelNorms
+from normlab_kernels.cuda.row_norms import RowNorms
 from normlab_kernels.cuda.tiling import Planner
 from normlab_kernels.cuda.vector_norms import VectorNorms
 
 
-class CudaBackend(ChannelNorms, VectorNorms):
+class CudaBackend(ChannelNorms, RowNorms, VectorNorms):
     name = "cuda"
 
 

@@ -22,7 +22,12 @@ TILED = {
     "sum_gradients": "batch_norm_backward.cu",
     "input_gradient": "batch_norm_backward.cu",
     "vector_weight_gradient": "vector_norm.cu",
+    "row_norm_forward": "row_norm.cu",
+    "row_norm_backward": "row_norm.cu",
+    "row_parameter_gradients": "row_norm.cu",
 }
+# Those that have one layout, and whether it is the interleaved one.
+ONLY_LAYOUT = {"row_norm_forward": False, "row_norm_backward": False, "row_parameter_gradients": True}
 # The same, and over the norm.
 NORMED = {"vector_norm_forward": "vector_norm.cu", "vector_norm_backward": "vector_norm.cu"}
 PER_CHANNEL = {
@@ -50,5 +55,6 @@ def all_kernels() -> Iterator[Kernel]:
     yield from PER_CHANNEL.values()
     templates = [*itertools.product(TILED, [None]), *itertools.product(NORMED, NORMS)]
     for (name, norm), dtype, interleaved in itertools.product(templates, ELEMENTS, (False, True)):
-        for width in (PACK_BYTES // dtype.itemsize, 1):
-            yield instantiation(name, dtype, width, interleaved, norm)
+        if ONLY_LAYOUT.get(name, interleaved) == interleaved:
+            for width in (PACK_BYTES // dtype.itemsize, 1):
+                yield instantiation(name, dtype, width, interleaved, norm)

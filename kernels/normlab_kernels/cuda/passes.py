@@ -32,6 +32,9 @@ class Passes:
     def on_chip(self, tensors: int) -> Tiling | None:
         return tiling.on_chip(self._planner, self.slices, self._pack, tensors)
 
+    def unsplit(self, tensors: int) -> Tiling:
+        return tiling.unsplit(self._planner, self.slices, self._pack, tensors)
+
     @property
     def streamed(self) -> Tiling:
         return tiling.streamed(self._planner, self.slices, self._pack)

@@ -101,6 +101,12 @@ def on_chip(planner: Planner, slices: Slices, pack: Pack, tensors: int) -> Tilin
 
 
 @functools.lru_cache(maxsize=1024)
+def unsplit(planner: Planner, slices: Slices, pack: Pack, tensors: int) -> Tiling:
+    """A block for each tile, however little of its part of `tensors` tensors it can stash."""
+    return _stashing(planner, _tiling(planner, slices, pack, MAX_THREADS, ROW_BYTES[0]), tensors * pack.bytes)
+
+
+@functools.lru_cache(maxsize=1024)
 def streamed(planner: Planner, slices: Slices, pack: Pack) -> Tiling:
     """Tiles split over enough blocks to fill the card, however few the slices."""
     return _split(planner, slices, pack, planner.packs_per_thread)

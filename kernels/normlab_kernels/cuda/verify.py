@@ -19,6 +19,7 @@ from normlab_kernels.backend import (
     BatchNormOptions,
     Control,
     OnlineOptions,
+    RowNormOptions,
     Running,
     VectorNormOptions,
 )
@@ -117,6 +118,8 @@ def _cases() -> Iterator[Case]:
     yield Case(_batch_norm, (3, 5, 3, 3), torch.float16)
     yield Case(_batch_norm, long)
     yield Case(_l2_norm, long)
+    yield Case(_layer_norm, (2, 3, 5, 768))
+    yield Case(_rms_norm, (2, 3, 5, 64), torch.bfloat16)
 
 
 def _first_mismatch(case: Case, backend: Backend, device: torch.device) -> str | None:
@@ -173,6 +176,20 @@ def _l2_norm(backend: Backend, x: Tensor, grad: Tensor, _: Tensor) -> dict[str, 
     options = VectorNormOptions(p=2.0, eps=0.0, whole_sample=True)
     dx = backend.vector_norm_backward(grad, x, None, options)[0]
     return {"y": backend.vector_norm_forward(x, None, options)} | _named({"x": dx})
+
+
+def _layer_norm(
+    backend: Backend, x: Tensor, grad: Tensor, weight: Tensor, centred: bool = True
+) -> dict[str, Tensor | None]:
+    options = RowNormOptions(x.shape[-1], 1e-5, centred, rounds_before_weight=False)
+    weight = x[0, 0, 0].float()
+    y, stream, statistics = backend.row_norm_forward(x, grad, weight, weight, options)
+    dx, weight_grad, bias_grad = backend.row_norm_backward(grad, x, stream, weight, weight, statistics, options)
+    return {"y": y, "the sum": stream} | _named({"x": dx, "weight": weight_grad, "bias": bias_grad})
+
+
+def _rms_norm(backend: Backend, x: Tensor, grad: Tensor, weight: Tensor) -> dict[str, Tensor | None]:
+    return _layer_norm(backend, x, grad, weight, centred=False)
 
 
 def _running(weight: Tensor) -> Running:

@@ -7,6 +7,7 @@ from normlab_kernels.reference.batch_norm import (
     gradient_sums,
 )
 from normlab_kernels.reference.online_batch_norm import online_backward, online_forward
+from normlab_kernels.reference.row_norm import row_norm_backward, row_norm_forward
 from normlab_kernels.reference.vector_norm import vector_norm_backward, vector_norm_forward
 
 name = "reference"
@@ -19,6 +20,8 @@ __all__ = [
     "name",
     "online_backward",
     "online_forward",
+    "row_norm_backward",
+    "row_norm_forward",
     "vector_norm_backward",
     "vector_norm_forward",
 ]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from normlab_kernels import reference
-from normlab_kernels.backend import BatchNormOptions, Control, OnlineOptions, Running, VectorNormOptions
+from normlab_kernels.backend import BatchNormOptions, Control, OnlineOptions, RowNormOptions, Running, VectorNormOptions
 
 # Half precision only rounds the outputs, by at most half a unit in the last place on either side.
 ROUNDING = {torch.float64: 0, torch.float32: 0, torch.bfloat16: 2**-7, torch.float16: 2**-10}
@@ -123,7 +123,25 @@ def l2_norm(backend, inputs):
     return {"y": backend.vector_norm_forward(inputs.x, None, options), "x": dx}
 
 
+def layer_norm(backend, inputs, centred=True):
+    """Over rows as long as a sample, in the order of memory."""
+    x, residual, grad = (each.as_strided((len(each), each[0].numel()), (each[0].numel(), 1)) for each in inputs[:3])
+    if x.shape[1] < 2:
+        return {}
+    weight, bias = residual[0].float().clone(), grad[0].float().clone() if centred else None
+    options = RowNormOptions(x.shape[1], 1e-5, centred, rounds_before_weight=False)
+    y, stream, statistics = backend.row_norm_forward(x, residual if centred else None, weight, bias, options)
+    gradients = backend.row_norm_backward(grad, residual, stream, weight, bias, statistics, options)
+    return {"y": y, "stream": stream, **dict(zip(("x", "weight", "bias"), gradients, strict=True))}
+
+
+def rms_norm(backend, inputs):
+    return layer_norm(backend, inputs, centred=False)
+
+
 OPERATIONS = [
+    layer_norm,
+    rms_norm,
     batch_norm,
     ghost_batch_norm,
     eval_batch_norm,

@@ -39,3 +39,7 @@ class TestVectorNorm(contract.VectorNormContract):
 
 class TestRankMerge(contract.RankMergeContract):
     pass
+
+
+class TestRowNorm(contract.RowNormContract):
+    pass

@@ -1,0 +1,113 @@
+"""Drop-in replacements for PyTorch's layer norm and RMS norm, which normalize the last dimensions."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from normlab_kernels import checks, functional
+from normlab_kernels.backend import RowNormOptions
+from normlab_kernels.modes import FxLeaf
+
+
+class LayerNorm(FxLeaf, nn.LayerNorm):
+    """`torch.nn.LayerNorm`, with its arguments and its state dict."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return torch.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        return self._normalize(input, None)[0]
+
+    def add_and_norm(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """norm(x + residual) and x + residual, from one kernel. Like any method, it runs no hooks."""
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            stream = x + residual
+            return self.forward(stream), stream
+        return self._normalize(x, residual)
+
+    def _normalize(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        try:  # a tenth of the time that Module.__getattr__ takes
+            weight, bias = self._parameters["weight"], self._parameters["bias"]
+        except KeyError:  # pruning or a parametrization has moved one
+            weight, bias = self.weight, self.bias
+        shape = self.normalized_shape
+        options = RowNormOptions(math.prod(shape), self.eps, True, False)
+        return functional.row_norm(x, residual, weight, bias, shape, options)
+
+
+class RMSNorm(FxLeaf, nn.RMSNorm):
+    """`torch.nn.RMSNorm`, with its arguments and its state dict."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return torch.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+        return self._normalize(x, None)[0]
+
+    def add_and_norm(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """norm(x + residual) and x + residual, from one kernel. Like any method, it runs no hooks."""
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            stream = x + residual
+            return self.forward(stream), stream
+        return self._normalize(x, residual)
+
+    def _normalize(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        try:
+            weight = self._parameters["weight"]
+        except KeyError:
+            weight = self.weight
+        shape, eps = self.normalized_shape, self.eps
+        if eps is None:  # as in PyTorch: that of the dtype which the arithmetic is in
+            eps = 2.0**-52 if x.dtype is torch.float64 else 2.0**-23
+        options = RowNormOptions(math.prod(shape), eps, False, False)
+        return functional.row_norm(x, residual, weight, None, shape, options)
+
+
+class DynamicTanh(FxLeaf):
+    """weight·tanh(alpha·x) + bias, which stands in for a norm and takes no statistics (Zhu et al., 2025).
+
+    alpha: where the one learned scale starts.
+    channels_first: the weight's dimensions follow the batch's, as in (N, C, H, W). Otherwise they are last.
+    """
+
+    __constants__ = ["normalized_shape", "channels_first"]  # noqa: RUF012 (for TorchScript)
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        alpha: float = 0.5,
+        *,
+        channels_first: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+        for extent in shape or (0,):
+            checks.check_count("each entry of normalized_shape", extent)
+        checks.check_number("alpha", alpha)
+        super().__init__()
+        self.normalized_shape = shape
+        self.initial_alpha = alpha
+        self.channels_first = channels_first
+        self.alpha = nn.Parameter(torch.empty(1, device=device, dtype=dtype))
+        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.bias = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.alpha, self.initial_alpha)
+        nn.init.ones_(self.weight)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape = list(self.normalized_shape)
+        first = 1 if self.channels_first else x.dim() - len(shape)
+        if first < 0 or list(x.shape[first : first + len(shape)]) != shape:
+            where = "after the first" if self.channels_first else "last"
+            raise ValueError(f"expected the dimensions {shape} {where}, got an input of {list(x.shape)}")
+        shape += [1] * (x.dim() - first - len(shape))
+        y = torch.addcmul(self.bias.view(shape), torch.tanh(x * self.alpha), self.weight.view(shape))
+        return y.to(x.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.normalized_shape}, alpha={self.initial_alpha}, channels_first={self.channels_first}"
