@@ -4,6 +4,7 @@ from normlab_kernels.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from normlab_kernels.conversion import convert, revert
 from normlab_kernels.dispatch import backend_name, threading_layer, use_backend
 from normlab_kernels.fusion import fusion_report
+from normlab_kernels.group_norm import GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from normlab_kernels.online_batch_norm import OnlineBatchNorm
 from normlab_kernels.row_norm import DynamicTanh, LayerNorm, RMSNorm
 from normlab_kernels.vector_norm import L2Norm, NormalizeScale
@@ -13,6 +14,10 @@ __all__ = [
     "BatchNorm2d",
     "BatchNorm3d",
     "DynamicTanh",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "L2Norm",
     "LayerNorm",
     "NormalizeScale",

@@ -36,21 +36,24 @@ class BatchNormFunction(Function):
         running: Running | None,
         options: BatchNormOptions,
         backend: Backend,
+        mask: Tensor | None,
     ) -> Tensor:
         residual = None if residual is None else laid_out_like(residual, x)
-        y, statistics = backend.batch_norm_forward(x, residual, weight, bias, running, options)
-        save(ctx, x, y if options.relu and residual is not None else None, weight, bias, statistics)
+        y, statistics = backend.batch_norm_forward(x, residual, weight, bias, running, options, None, mask)
+        save(ctx, x, y if options.relu and residual is not None else None, weight, bias, statistics, mask)
         ctx.options, ctx.backend, ctx.adds = options, backend, residual is not None
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, y, weight, bias, statistics = saved(ctx)
+        x, y, weight, bias, statistics, mask = saved(ctx)
         if needs_stock_operators(ctx, grad):
-            return *_stock_batch_norm_gradients(ctx, grad, x, y, weight, bias, statistics), None, None, None
-        grad = laid_out_like(grad, pooled_like(x) if ctx.options.max_pool else x)
-        gradients = ctx.backend.batch_norm_backward(grad, x, y, weight, bias, statistics, ctx.options)
-        return *wanted(ctx, gradients, grad), None, None, None
+            found = _stock_batch_norm_gradients(ctx, grad, x, y, weight, bias, statistics, mask)
+            return *found, None, None, None, None
+        options = ctx.options
+        grad = laid_out_like(grad, pooled_like(x) if options.max_pool else x)
+        gradients = ctx.backend.batch_norm_backward(grad, x, y, weight, bias, statistics, options, None, mask)
+        return *wanted(ctx, gradients, grad, mask), None, None, None, None
 
 
 class OnlineFunction(Function):
@@ -129,7 +132,9 @@ class RowNormFunction(Function):
         if grad is None:
             return stream_grad, stream_grad if needs[1] else None, None, None, None, None, None
         (x, weight, bias, statistics), (dimensions, options, backend) = ctx.saved_tensors, ctx.call
-        if needs_stock_operators(ctx, grad) or not (stream_grad is None or torch._C._has_storage(stream_grad)):
+        if needs_stock_operators(ctx, grad) or not (
+            stream_grad is None or torch._C._has_storage(stream_grad)
+        ):
             layer = partial(stock.row_norm, shape=x.shape[x.dim() - dimensions :], options=options)
             dx, dweight, dbias = _gradients_through(layer, grad, x, weight, bias)
             if dx is not None and stream_grad is not None:
@@ -195,16 +200,14 @@ def regularized(weight: Tensor, l1: float, l2: float, grad_scale: float) -> Tens
     return apply(weight, l1, l2, grad_scale)
 
 
-def wanted(ctx: Any, gradients: Gradients, grad: Tensor) -> tuple[Tensor | None, ...]:
+def wanted(
+    ctx: Any, gradients: Gradients, grad: Tensor, mask: Tensor | None = None
+) -> tuple[Tensor | None, ...]:
     """The gradients of x, residual, weight and bias, with None for any input that was absent."""
-    needs = ctx.needs_input_grad
-    residual = grad if gradients.residual is None else gradients.residual
-    return (
-        gradients.x,
-        residual if needs[1] else None,
-        gradients.weight if needs[2] else None,
-        gradients.bias if needs[3] else None,
-    )
+    needs, (dx, residual, weight, bias) = ctx.needs_input_grad, gradients
+    if needs[1] and residual is None:
+        residual = stock.unpadded(grad, mask)
+    return dx, residual if needs[1] else None, weight if needs[2] else None, bias if needs[3] else None
 
 
 def save(ctx: Any, x: Tensor, y: Tensor | None, *vectors: Tensor | None) -> None:
@@ -236,9 +239,9 @@ def can_repeat(node: Any) -> bool:
 
 
 def repeated_output(node: Any) -> Tensor:
-    x, _, weight, bias, _ = saved(node)
+    x, _, weight, bias, _, mask = saved(node)
     with torch.no_grad():
-        y: Tensor = node.backend.batch_norm_forward(x, None, weight, bias, None, node.options)[0]
+        y: Tensor = node.backend.batch_norm_forward(x, None, weight, bias, None, node.options, None, mask)[0]
     return y
 
 
@@ -257,17 +260,18 @@ def _stock_batch_norm_gradients(
     weight: Tensor | None,
     bias: Tensor | None,
     statistics: Tensor,
+    mask: Tensor | None,
 ) -> tuple[Tensor | None, ...]:
-    options = ctx.options
+    options, grad = ctx.options, stock.unpadded(grad, mask)
     if y is not None:  # the residual was not kept, but the output tells where the ReLU cut
         grad, options = grad * ~(y <= 0), options._replace(relu=False)
 
     def layer(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         if options.batch_statistics:
-            return stock.batch_norm(x, None, weight, bias, None, options)
+            return stock.batch_norm(x, None, weight, bias, None, options, mask)
         # The running values may have moved since the forward pass.
         mean, r, _ = (stock.per_channel(row, x) for row in statistics[0])
-        return stock.output((x - mean) * r, x, weight, None, bias, options)
+        return stock.output((stock.unpadded(x, mask) - mean) * r, x, weight, None, bias, options, mask)
 
     dx, dweight, dbias = _gradients_through(layer, grad, x, weight, bias)
     return dx, grad if ctx.needs_input_grad[1] else None, dweight, dbias

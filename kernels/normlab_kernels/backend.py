@@ -8,10 +8,12 @@ The layers validate and canonicalize once, so every back end but the reference c
   dtype and layout: `torch.empty_like(x)` makes a result.
 - A **vector** (weight, bias, running or control values, their gradients) is contiguous float32 with one
   value for each channel. An absent weight is 1 and an absent bias 0; their gradients are still returned.
+- A **mask** is contiguous float32 (N, *spatial): 1 at real positions, and 0 at padding. Whatever an activation
+  holds at padding counts for nothing, n counts only real values, and y and dx are 0 there.
 - All tensors are on one device, and autograd is off. Nothing but `Running` and `Control` is written to,
   and nothing is read back to the host.
 
-Notation: g is the gradient after the ReLU's mask, h = (x − mean)·r, and r = 1/√(variance + eps).
+Notation: g is the gradient behind the activation, h = (x − mean)·r, and r = 1/√(variance + eps).
 The ReLU passes NaN on. Its mask drops the gradient where the output is ≤ 0.
 """
 
@@ -44,6 +46,10 @@ class BatchNormOptions(NamedTuple):
     correction: int = 0  # normalizes with M2 / (n − correction)
     running_correction: int = 1  # stores M2 / (n − running_correction)
     max_pool: bool = False  # set for the CPU back end alone: y and its gradient are pooled 2×2
+    silu: bool = False  # in the ReLU's place, and never after a residual or before a pool
+    # Group norm and instance norm: each sample is a group, in which this many neighbouring channels share
+    # their statistics. They have no running values and no correction. 0 in batch norm.
+    group_channels: int = 0
 
 
 class OnlineOptions(NamedTuple):
@@ -89,14 +95,15 @@ class Backend(Protocol):
         running: Running | None,
         options: BatchNormOptions,
         moments: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return y = relu(weight·h + bias + residual), and the statistics for the backward pass.
 
         The statistics are contiguous float32 (G, 3, C): the mean rounded to float32, r, and what the
         rounding took from the mean. Large means need that remainder: h = ((x − row 0) − row 2)·r.
 
-        With batch statistics over n = N·S/G values: for n ≤ 1, r = 0 and `running` stays as it is.
-        Otherwise `batches` rises by one, and the running values move once towards the mean over groups.
+        With batch statistics over n = N·S/G values: for n ≤ 1, r = 0. If any group has more, `batches`
+        rises by one, and the running values move once towards the mean over those groups.
         A channel keeps both its values if either new one would not be finite in float32.
 
         `moments`, contiguous float64 (R, 3, C), holds `channel_moments` of R ranks, and then G = 1.
@@ -114,9 +121,11 @@ class Backend(Protocol):
         statistics: Tensor,
         options: BatchNormOptions,
         sums: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> Gradients:
         """dx = weight·r·(g − Σg/n − h·Σgh/(n − correction)) in each group; 0 for n ≤ 1.
 
+        Where channels share statistics, the weight goes inside the sums, which cover them all.
         Without batch statistics, dx = weight·r·g. `y` is given only after a residual with a ReLU, and
         then decides the mask. After a ReLU alone, the mask is recomputed from x.
 
@@ -124,7 +133,7 @@ class Backend(Protocol):
         and Σgh, and the caller then ignores the returned weight and bias gradients.
         """
 
-    def channel_moments(self, x: Tensor) -> Tensor:
+    def channel_moments(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Contiguous float64 (3, C): each channel's count, mean and M2 = Σ(x − mean)²."""
 
     def gradient_sums(
@@ -136,6 +145,7 @@ class Backend(Protocol):
         bias: Tensor | None,
         statistics: Tensor,
         options: BatchNormOptions,
+        mask: Tensor | None = None,
     ) -> Tensor:
         """Contiguous float64 (3, C): each channel's count, Σg and Σgh. G = 1."""
 

@@ -9,7 +9,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from normlab_kernels import checks, functional, stock
 from normlab_kernels.backend import BatchNormOptions, Running
-from normlab_kernels.buffers import WideBuffers, is_half, widen_buffers
+from normlab_kernels.buffers import WideBuffers, widen_buffers
 from normlab_kernels.geometry import in_stock_layout
 from normlab_kernels.modes import FxLeaf
 
@@ -25,6 +25,8 @@ ADDED_DEFAULTS = {
     "ghost_batch_size": None,
     "frozen": False,
     "max_pool": False,
+    "renorm": False,
+    "renorm_warmup": 1000,
 }
 
 
@@ -38,7 +40,11 @@ class BatchNormBase(FxLeaf, WideBuffers, _BatchNorm):
     ghost_batch_size: each run of this many samples is normalized on its own.
     frozen: normalize with the running values in training too, and leave them as they are.
     max_pool: follow with a 2×2 max pool of stride 2, in the same kernel where there is one.
+    renorm: batch renormalization, which corrects the batch's statistics towards the running ones.
+    renorm_warmup: over so many batches, the limits of that correction open from none to their widest.
     """
+
+    renorm, renorm_warmup = False, 1000  # for layers that were pickled before these existed
 
     __constants__ = [*_BatchNorm.__constants__, *ADDED_DEFAULTS]  # noqa: RUF012 (for TorchScript)
 
@@ -60,6 +66,8 @@ class BatchNormBase(FxLeaf, WideBuffers, _BatchNorm):
         ghost_batch_size: int | None = None,
         frozen: bool = False,
         max_pool: bool = False,
+        renorm: bool = False,
+        renorm_warmup: int = 1000,
     ) -> None:
         checks.check_count("num_features", num_features)
         checks.check_number("eps", eps)
@@ -75,6 +83,11 @@ class BatchNormBase(FxLeaf, WideBuffers, _BatchNorm):
                 raise ValueError("ghost_batch_size needs statistics_group_size=1: a ghost batch is local")
         if frozen and not track_running_stats:
             raise ValueError("frozen needs track_running_stats=True: it normalizes with the running values")
+        checks.check_count("renorm_warmup", renorm_warmup, minimum=0)
+        if renorm and not track_running_stats:
+            raise ValueError("renorm needs track_running_stats=True: it corrects towards the running values")
+        if renorm and (ghost_batch_size is not None or statistics_group_size != 1):
+            raise ValueError("renorm cannot be combined with ghost_batch_size or statistics_group_size")
         if max_pool and not isinstance(self, nn.BatchNorm2d):
             raise ValueError("max_pool needs images: use BatchNorm2d")
 
@@ -89,6 +102,8 @@ class BatchNormBase(FxLeaf, WideBuffers, _BatchNorm):
         self.ghost_batch_size = ghost_batch_size
         self.frozen = frozen
         self.max_pool = max_pool
+        self.renorm = renorm
+        self.renorm_warmup = renorm_warmup
         widen_buffers(self)
         self._start_running_stats()
 
@@ -105,19 +120,26 @@ class BatchNormBase(FxLeaf, WideBuffers, _BatchNorm):
         if self.bias is not None:
             torch.nn.init.zeros_(self.bias)
 
-    def forward(self, input: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
-        """`relu` does for one call what `activation="relu"` does for all."""
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, relu: bool = False, mask: Tensor | None = None
+    ) -> Tensor:
+        """`relu` does for one call what `activation="relu"` does for all.
+
+        `mask` has the input's shape without the channels, and is true where the input is real.
+        """
         self._check_input_dim(input)  # type: ignore[no-untyped-call]
+        if mask is not None and self.max_pool:
+            raise ValueError("max_pool takes no mask: pool after the layer, and shrink the mask to match")
         relu = relu or self.activation is not None
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
-            return self._scripted_forward(input, residual, relu)
-        return self._eager_forward(input, residual, relu)
+            return self._scripted_forward(input, residual, relu, mask)
+        return self._eager_forward(input, residual, relu, mask)
 
     def extra_repr(self) -> str:
         added = [f"{name}={value!r}" for name, value in added_options(self).items()]
         return ", ".join([super().extra_repr(), *added])  # type: ignore[no-untyped-call]
 
-    def _eager_forward(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+    def _eager_forward(self, x: Tensor, residual: Tensor | None, relu: bool, mask: Tensor | None) -> Tensor:
         if self.max_pool and (x.dim() != 4 or x.shape[2] < 2 or x.shape[3] < 2):
             raise ValueError(f"max_pool needs images of at least 2×2, got an input of {tuple(x.shape)}")
         if residual is not None:
@@ -141,17 +163,27 @@ class BatchNormBase(FxLeaf, WideBuffers, _BatchNorm):
             0.0 if self.momentum is None and batches is None else self.momentum,
             relu,
             learning or stateless,
-            self._ghost_batches(x) if learning else 1,
+            self._ghost_batches(x) if learning and self.ghost_batch_size is not None else 1,
             *_CORRECTIONS[self.bessel],
             self.max_pool,
         )
         x, group_size = in_stock_layout(x), self.statistics_group_size if learning else 1
         running = None if stateless else Running(mean, var, batches)  # type: ignore[arg-type]
+        if mask is not None:
+            mask = checks.checked_mask(mask, x)
+        if self.renorm and learning and running is not None and batches is not None:
+            weight, bias = functional.renormalized(
+                x, weight, bias, running, options, mask, self.renorm_warmup
+            )
         if (stateless or batches is not None) and checks.are_ready(x, (weight, bias, mean, var), batches):
-            return functional.batch_norm(x, residual, weight, bias, running, options, group_size)
-        return _with_converted_state(x, residual, weight, bias, running, options, group_size)
+            return functional.batch_norm(x, residual, weight, bias, running, options, group_size, mask)
+        return functional.batch_norm_of_any_state(
+            x, residual, weight, bias, running, options, group_size, mask
+        )
 
-    def _scripted_forward(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+    def _scripted_forward(
+        self, x: Tensor, residual: Tensor | None, relu: bool, mask: Tensor | None
+    ) -> Tensor:
         learning = self.training and not self.frozen
         if learning and self.statistics_group_size != 1:
             raise RuntimeError("a scripted layer cannot share statistics across ranks")
@@ -169,8 +201,16 @@ class BatchNormBase(FxLeaf, WideBuffers, _BatchNorm):
             int(self.bessel == "both"),
             int(self.bessel != "none"),
             self.max_pool,
+            False,
+            0,
         )
-        return stock.batch_norm(x, residual, self.weight, self.bias, running, options)
+        if self.renorm and learning and running is not None:
+            batch_mean, variance = stock.moments(x, options, mask)
+            scale, shift = stock.renormalized(
+                self.weight, self.bias, batch_mean, variance, running, options.eps, self.renorm_warmup
+            )
+            return stock.batch_norm(x, residual, scale, shift, running, options, mask)
+        return stock.batch_norm(x, residual, self.weight, self.bias, running, options, mask)
 
     def _start_running_stats(self) -> None:
         if self.track_running_stats:
@@ -228,29 +268,3 @@ def _refuse_lossy_sync(parent: nn.Module, name: str, new: nn.Module | None) -> N
 
 
 register_module_module_registration_hook(_refuse_lossy_sync)
-
-
-def _with_converted_state(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    stored: Running | None,
-    options: BatchNormOptions,
-    group_size: int,
-) -> Tensor:
-    """For state that PyTorch accepts and a kernel does not: half precision, strides, or no batch counter."""
-    checks.check_input(x)
-    weight = None if weight is None else checks.checked_parameter("weight", weight, x)
-    bias = None if bias is None else checks.checked_parameter("bias", bias, x)
-    if stored is None:
-        return functional.batch_norm(x, residual, weight, bias, None, options, group_size)
-    mean, var = ((each.float() if is_half(each) else each).contiguous() for each in stored[:2])
-    batches = x.new_zeros((), dtype=torch.int64) if stored.batches is None else stored.batches.long()
-    running = checks.checked_running(mean, var, batches, x)
-    y = functional.batch_norm(x, residual, weight, bias, running, options, group_size)
-    if options.batch_statistics:
-        for buffer, moved in zip(stored, running, strict=True):
-            if buffer is not None and buffer is not moved:
-                buffer.detach().copy_(moved)
-    return y

@@ -59,19 +59,34 @@ def check_device(name: str, tensor: Tensor, x: Tensor) -> None:
 
 def are_ready(x: Tensor, vectors: tuple[Tensor | None, ...], batches: Tensor | None) -> bool:
     """Whether a kernel can take these as they are. The usual case, which this tells in one quick call."""
-    shape, device = (x.shape[1],), x.device
+    channels, device = x.shape[1], None if x.is_cpu else x.device  # `device` builds an object at each use
     for vector in vectors:
         if vector is not None and not (
             vector.dtype is torch.float32
-            and vector.shape == shape
-            and vector.device == device
-            and vector.is_contiguous()
+            and vector.stride() == (1,)
+            and vector.numel() == channels
+            and (vector.is_cpu if device is None else vector.device == device)
         ):
             return False
     counts = batches is None or (
-        batches.dtype is torch.int64 and batches.numel() == 1 and batches.device == device
+        batches.dtype is torch.int64
+        and batches.numel() == 1
+        and (batches.is_cpu if device is None else batches.device == device)
     )
     return counts and x.dtype in _KERNEL_DTYPES
+
+
+def checked_mask(mask: Tensor, x: Tensor) -> Tensor:
+    """As the back ends take it."""
+    if not isinstance(mask, Tensor) or mask.is_floating_point() or mask.is_complex():
+        given = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+        raise ValueError(
+            f"mask must be a tensor of booleans or integers, true where the input is real, not {given}"
+        )
+    if mask.shape != (shape := (x.shape[0], *x.shape[2:])):
+        raise ValueError(f"an input of {tuple(x.shape)} needs a mask of {shape}, not {tuple(mask.shape)}")
+    check_device("the mask", mask, x)
+    return mask.bool().to(torch.float32).contiguous()
 
 
 def check_rows(x: Tensor, shape: tuple[int, ...]) -> None:

@@ -30,6 +30,8 @@ def batch_norm_forward(
     bias: Tensor | None,
     running: Running | None,
     options: BatchNormOptions,
+    moments: None = None,
+    mask: None = None,
 ) -> tuple[Tensor, Tensor]:
     y, statistics = _batch_norm_forward(x, residual, weight, bias, *(running or (None,) * 3), *options)
     return y, statistics
@@ -43,6 +45,8 @@ def batch_norm_backward(
     bias: Tensor | None,
     statistics: Tensor,
     options: BatchNormOptions,
+    sums: None = None,
+    mask: None = None,
 ) -> Gradients:
     return _unpacked(_batch_norm_backward(grad, x, y, weight, bias, statistics, *options), y)
 
@@ -84,7 +88,7 @@ def vector_norm_backward(
 # An operator takes flat arguments, and cannot return None.
 _BATCH_NORM = (
     "float eps, float? momentum, bool relu, bool batch_statistics, SymInt groups, int correction, "
-    "int running_correction, bool max_pool"
+    "int running_correction, bool max_pool, bool silu, int group_channels"
 )
 _ONLINE = "float eps, float momentum, bool relu, bool track_variance"
 _VECTOR_NORM = "Tensor x, Tensor? weight, float p, float eps, bool whole_sample"

@@ -107,7 +107,7 @@ def _make_stock(layer: nn.Module) -> None:
     shared = vars(layer)["statistics_group_size"] == 0
     _change_class(layer, nn.SyncBatchNorm if shared else STOCK[_class_of(layer)])
     for name in ADDED_DEFAULTS:
-        delattr(layer, name)
+        vars(layer).pop(name, None)
     if shared:
         vars(layer).setdefault("process_group", None)
     weight = next(layer.parameters(), None)

@@ -12,6 +12,7 @@ from torch import Tensor
 from normlab_kernels import reference
 from normlab_kernels.backend import Backend
 
+_CPU = torch.device("cpu")
 _chosen: Backend | None = None
 
 
@@ -45,8 +46,15 @@ def threading_layer() -> str:
     return threads.layer()
 
 
+def is_chosen() -> bool:
+    """Whether `use_backend` has named one."""
+    return _chosen is not None
+
+
 def backend_for(x: Tensor) -> Backend:
-    return reference if x.dtype is torch.float64 or not x.numel() else _chosen or _kernels(x.device)
+    if x.dtype is torch.float64 or not x.numel():
+        return reference
+    return _chosen or _kernels(_CPU if x.is_cpu else x.device)
 
 
 @functools.cache

@@ -6,11 +6,21 @@ import torch
 from torch import Tensor
 
 from normlab_kernels import autograd, checks, compiled, ranks, reference, stock
-from normlab_kernels.backend import BatchNormOptions, Control, OnlineOptions, RowNormOptions, Running, VectorNormOptions
+from normlab_kernels.backend import (
+    BatchNormOptions,
+    Control,
+    OnlineOptions,
+    RowNormOptions,
+    Running,
+    VectorNormOptions,
+)
 from normlab_kernels.buffers import is_half
-from normlab_kernels.dispatch import backend_for
-from normlab_kernels.geometry import dense, dense_rows, laid_out_like
+from normlab_kernels.dispatch import backend_for, is_chosen
+from normlab_kernels.geometry import STACKED_NETWORKS, dense, dense_rows, laid_out_like
 from normlab_kernels.modes import is_eager, is_exporting, is_recomputing, is_transforming
+
+# Below so many values, a call from Python costs more than our CPU kernels save over PyTorch's fused operators.
+SMALL_LAYER_NORM = SMALL_GROUP_NORM = 2**17
 
 
 def batch_norm(
@@ -21,27 +31,93 @@ def batch_norm(
     running: Running | None,
     options: BatchNormOptions,
     group_size: int = 1,
+    mask: Tensor | None = None,
 ) -> Tensor:
     if options.max_pool and (residual is not None or group_size != 1 or not _pools_in_kernel(x)):
         unpooled = options._replace(max_pool=False)
         return torch.max_pool2d(batch_norm(x, residual, weight, bias, running, unpooled, group_size), 2)
+    if group_size == 1 and is_eager(x):
+        if running is not None and options.batch_statistics and is_recomputing():
+            running = None
+        if torch.is_grad_enabled():
+            return autograd.eager_batch_norm(
+                dense(x), residual, weight, bias, running, options, backend_for(x), mask
+            )
+        x = dense(x)
+        residual = None if residual is None else laid_out_like(residual, x)
+        return backend_for(x).batch_norm_forward(x, residual, weight, bias, running, options, None, mask)[0]
     if is_exporting():
         if options.batch_statistics:
             # The reference counts values in a tensor, so the recording holds for any batch size.
-            return reference.batch_norm_forward(x, residual, weight, bias, running, options)[0]
-        return stock.batch_norm(x, residual, weight, bias, running, options)
+            return reference.batch_norm_forward(x, residual, weight, bias, running, options, None, mask)[0]
+        return stock.batch_norm(x, residual, weight, bias, running, options, mask)
     if group_size != 1:
         # Outside the graph: a compiler may order the collectives differently on ranks whose shapes differ.
         shared = torch.compiler.disable(_across_ranks) if torch.compiler.is_compiling() else _across_ranks
-        return shared(x, residual, weight, bias, running, options, group_size)
-    if is_transforming():
-        return stock.batch_norm(x, residual, weight, bias, running, options)
+        return shared(x, residual, weight, bias, running, options, group_size, mask)
     backend = _backend(x)
-    if backend is compiled:
-        return autograd.batch_norm(dense(x), residual, weight, bias, running, options, backend)
-    if options.batch_statistics and is_recomputing():
+    if backend is not compiled and options.batch_statistics and is_recomputing():
         running = None
-    return autograd.eager_batch_norm(dense(x), residual, weight, bias, running, options, backend)
+    if is_transforming() or mask is not None:
+        return stock.batch_norm(x, residual, weight, bias, running, options, mask)
+    return autograd.batch_norm(dense(x), residual, weight, bias, running, options, backend, None)
+
+
+def batch_norm_of_any_state(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    stored: Running | None,
+    options: BatchNormOptions,
+    group_size: int,
+    mask: Tensor | None,
+) -> Tensor:
+    """For state that PyTorch accepts and a kernel does not: half precision, strides, or no batch counter."""
+    checks.check_input(x)
+    weight = None if weight is None else checks.checked_parameter("weight", weight, x)
+    bias = None if bias is None else checks.checked_parameter("bias", bias, x)
+    if stored is None:
+        return batch_norm(x, residual, weight, bias, None, options, group_size, mask)
+    mean, var = ((each.float() if is_half(each) else each).contiguous() for each in stored[:2])
+    batches = x.new_zeros((), dtype=torch.int64) if stored.batches is None else stored.batches.long()
+    running = checks.checked_running(mean, var, batches, x)
+    y = batch_norm(x, residual, weight, bias, running, options, group_size, mask)
+    if options.batch_statistics:
+        for buffer, moved in zip(stored, running, strict=True):
+            if buffer is not None and buffer is not moved:
+                buffer.detach().copy_(moved)
+    return y
+
+
+def renormalized(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running: Running,
+    options: BatchNormOptions,
+    mask: Tensor | None,
+    warmup: int,
+) -> tuple[Tensor, Tensor]:
+    """The weight and bias that make batch norm into batch renormalization."""
+    checks.check_input(x, len(running.mean))
+    checks.check_device("running_mean", running.mean, x)
+    if not is_eager(x):
+        mean, variance = stock.moments(x, options, mask)
+    elif is_recomputing():
+        raise RuntimeError(
+            "renorm=True cannot train under activation checkpointing: "
+            "the recomputation would correct towards running values that have moved on"
+        )
+    else:
+        count, mean, m2 = backend_for(x).channel_moments(dense(x.detach()), mask)
+        variance = m2 / (count - options.correction).clamp(min=1)
+    return stock.renormalized(weight, bias, mean, variance, running, options.eps, warmup)
+
+
+def prefers_stock_group_norm(x: Tensor, activation: str | None) -> bool:
+    # In channels-last, PyTorch's sums of squares lose the variance of data with a large mean.
+    return activation is None and _is_small(x, SMALL_GROUP_NORM) and x.is_contiguous() and x.dim() > 1
 
 
 def online_batch_norm(
@@ -100,12 +176,15 @@ def row_norm(
     options: RowNormOptions,
 ) -> tuple[Tensor, Tensor]:
     """The norm of x + residual over its last dimensions, which are `shape`, and that sum. Checks them all."""
-    if not is_eager(x) or options.length < 2 or (x.is_cuda and _autocast_widens(x)):
+    if not is_eager(x) or options.length < 2 or (x.is_cuda and autocast_widens(x)):
         stream = x if residual is None else x + residual
         return stock.row_norm(stream, weight, bias, shape, options), stream
     if residual is not None:
         x, residual = checks.promoted(x, residual)
     checks.check_rows(x, shape := tuple(shape))
+    if options.centred and _is_small(x, SMALL_LAYER_NORM):
+        stream = x if residual is None else x + residual
+        return stock.row_norm(stream, weight, bias, shape, options), stream
     weight = None if weight is None else checks.checked_columns("weight", weight, shape, x)
     bias = None if bias is None else checks.checked_columns("bias", bias, shape, x)
     if not x.is_contiguous():  # PyTorch's RMS norm keeps the strides, and its layer norm does not
@@ -131,21 +210,29 @@ def _across_ranks(
     running: Running | None,
     options: BatchNormOptions,
     group_size: int,
+    mask: Tensor | None,
 ) -> Tensor:
     group = ranks.statistics_group(group_size)
     if group is None:
-        return batch_norm(x, residual, weight, bias, running, options)
+        return batch_norm(x, residual, weight, bias, running, options, 1, mask)
     if options.groups != 1:
         raise ValueError("ghost_batch_size needs statistics_group_size=1: a ghost batch is local")
     if is_transforming():
         raise RuntimeError("torch.func and forward mode cannot be used with statistics across ranks")
     running = None if is_recomputing() else running
-    return ranks.shared_batch_norm(dense(x), residual, weight, bias, running, options, backend_for(x), group)
+    return ranks.shared_batch_norm(
+        dense(x), residual, weight, bias, running, options, backend_for(x), group, mask
+    )
 
 
-def _autocast_widens(x: Tensor) -> bool:
+def autocast_widens(x: Tensor) -> bool:
     """On CUDA, autocast makes PyTorch's norms answer half precision in float32, and so must ours."""
     return is_half(x) and torch.is_autocast_enabled("cuda")
+
+
+def _is_small(x: Tensor, limit: int) -> bool:
+    small = x.numel() < limit * STACKED_NETWORKS.get()
+    return small and x.is_cpu and x.dtype is torch.float32 and not is_chosen()
 
 
 def _backend(x: Tensor) -> object:

@@ -53,13 +53,14 @@ class SharedBatchNormFunction(Function):
         options: BatchNormOptions,
         backend: Backend,
         group: "dist.ProcessGroup",
+        mask: Tensor | None,
     ) -> Tensor:
-        own = backend.channel_moments(x)
+        own = backend.channel_moments(x, mask)
         moments = own.new_empty((group.size(), *own.shape))
         _all_gather(moments.flatten(0, 1), own, group)
         residual = None if residual is None else laid_out_like(residual, x)
-        y, statistics = backend.batch_norm_forward(x, residual, weight, bias, running, options, moments)
-        save(ctx, x, y if options.relu and residual is not None else None, weight, bias, statistics)
+        y, statistics = backend.batch_norm_forward(x, residual, weight, bias, running, options, moments, mask)
+        save(ctx, x, y if options.relu and residual is not None else None, weight, bias, statistics, mask)
         ctx.options, ctx.backend, ctx.group = options, backend, group
         return y
 
@@ -67,14 +68,16 @@ class SharedBatchNormFunction(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if needs_stock_operators(ctx, grad):
             raise RuntimeError("create_graph=True and batched gradients need statistics_group_size=1")
-        x, y, weight, bias, statistics = saved(ctx)
+        x, y, weight, bias, statistics, mask = saved(ctx)
         grad = laid_out_like(grad, x)
-        sums = ctx.backend.gradient_sums(grad, x, y, weight, bias, statistics, ctx.options)
+        sums = ctx.backend.gradient_sums(grad, x, y, weight, bias, statistics, ctx.options, mask)
         # The parameters' gradients stay local: DistributedDataParallel averages them with all the others.
         grad_bias, grad_weight = (row.to(statistics.dtype, copy=True) for row in sums[1:])
         dist.all_reduce(sums, group=ctx.group)
-        gradients = ctx.backend.batch_norm_backward(grad, x, y, weight, bias, statistics, ctx.options, sums)
-        return *wanted(ctx, gradients._replace(weight=grad_weight, bias=grad_bias), grad), *[None] * 4
+        gradients = ctx.backend.batch_norm_backward(
+            grad, x, y, weight, bias, statistics, ctx.options, sums, mask
+        )
+        return *wanted(ctx, gradients._replace(weight=grad_weight, bias=grad_bias), grad, mask), *[None] * 5
 
 
 shared_batch_norm: Apply = SharedBatchNormFunction.apply

@@ -20,14 +20,40 @@ def batch_norm(
     bias: Tensor | None,
     running: Running | None,
     options: BatchNormOptions,
+    mask: Tensor | None = None,
 ) -> Tensor:
     if options.batch_statistics:
-        return output(_standardized(x, running, options), x, weight, residual, bias, options)
+        return output(_standardized(x, running, options, mask), x, weight, residual, bias, options, mask)
     assert running is not None
     # The stock batch_norm folds the mean into the bias, which loses the digits of data with a large mean.
     r = torch.rsqrt(_widened(running.var) + options.eps)
-    centred = _widened(x) - per_channel(running.mean, x)
-    return output(centred, x, r if weight is None else r * weight, residual, bias, options)
+    centred = unpadded(_widened(x), mask) - per_channel(running.mean, x)
+    return output(centred, x, r if weight is None else r * weight, residual, bias, options, mask)
+
+
+def renormalized(
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    running: Running,
+    eps: float,
+    warmup: int,
+) -> tuple[Tensor, Tensor]:
+    """The weight and bias with which batch norm gives weight·(h·r + d) + bias, where r and d are constants."""
+    opened = (running.batches / warmup).clamp(max=1) if warmup > 0 else torch.ones_like(mean)
+    inverse, limit = torch.rsqrt(_widened(running.var) + eps), 1 + 2 * opened
+    r = (torch.sqrt(variance + eps) * inverse).clamp(1 / limit, limit).to(inverse.dtype)
+    d = ((mean - running.mean) * inverse).clamp(-5 * opened, 5 * opened).to(inverse.dtype)
+    if weight is not None:
+        r, d = r * weight, d * weight
+    return r, d if bias is None else d + bias
+
+
+def moments(x: Tensor, options: BatchNormOptions, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each channel's mean, and the variance that normalizes it."""
+    _, count, mean, m2 = _centred(x.detach(), options, mask)
+    return mean.flatten(), (m2 / (count - options.correction).clamp(min=1)).flatten()
 
 
 def output(
@@ -37,15 +63,26 @@ def output(
     residual: Tensor | None,
     bias: Tensor | None,
     options: BatchNormOptions,
+    mask: Tensor | None = None,
 ) -> Tensor:
-    """pool(relu(scale·values + bias + residual)), in the dtype of x."""
+    """pool(activation(scale·values + bias + residual)), in the dtype of x."""
     y = values if scale is None else values * per_channel(scale, x)
     if bias is not None:
         y = y + per_channel(bias, x)
     if residual is not None:
         y = y + residual
-    y = (y.relu() if options.relu else y).to(x.dtype)
+    y = activated(unpadded(y, mask), options).to(x.dtype)
     return torch.max_pool2d(y, 2) if options.max_pool else y
+
+
+def activated(y: Tensor, options: BatchNormOptions) -> Tensor:
+    if options.silu:
+        return torch.nn.functional.silu(y)
+    return y.relu() if options.relu else y
+
+
+def unpadded(values: Tensor, mask: Tensor | None) -> Tensor:
+    return values if mask is None else torch.where(mask.unsqueeze(1) != 0, values, 0.0)
 
 
 def vector_norm(x: Tensor, weight: Tensor | None, options: VectorNormOptions) -> Tensor:
@@ -60,7 +97,7 @@ def row_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int], options: RowNormOptions
 ) -> Tensor:
     """PyTorch's own operators, which exporters and compilers know."""
-    if any(each is not None and each.dtype != x.dtype for each in (weight, bias)):
+    if (weight is not None and weight.dtype != x.dtype) or (bias is not None and bias.dtype != x.dtype):
         dtype = torch.promote_types(x.dtype, torch.float32)
         weight, bias = (None if each is None else each.to(dtype) for each in (weight, bias))
         return row_norm(x.to(dtype), weight, bias, shape, options).to(x.dtype)
@@ -75,31 +112,50 @@ def per_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.reshape([-1] + [1] * (x.dim() - 2)) if values.dim() == 1 else values
 
 
-def _standardized(x: Tensor, running: Running | None, options: BatchNormOptions) -> Tensor:
-    """x normalized by the statistics of each ghost batch, which also move the running values."""
-    values = _widened(x).unflatten(0, [options.groups, x.shape[0] // options.groups])
-    over = [1] + list(range(3, values.dim()))  # noqa: RUF005 (TorchScript cannot unpack into a list)
-    count = x.numel() // (options.groups * x.shape[1])
-    # In two steps, because rounding a large mean to float32 takes digits that the result needs.
-    rounded_mean: Tensor = values.detach().mean(over, keepdim=True)
-    shifted = values - rounded_mean
-    remainder = shifted.mean(over, keepdim=True)
-    centred: Tensor = shifted - remainder
-    if count <= 1:
-        return centred.flatten(0, 1)
-    m2 = centred.square().sum(over, keepdim=True)
+def _standardized(
+    x: Tensor, running: Running | None, options: BatchNormOptions, mask: Tensor | None
+) -> Tensor:
+    """x normalized by the statistics of each group, which also move the running values."""
+    centred, count, mean, m2 = _centred(x, options, mask)
+    counted = count > 1
     if running is not None:
-        mean, variance = rounded_mean + remainder, m2 / (count - options.running_correction)
-        _update(running, mean.detach().mean(0).flatten(), variance.detach().mean(0).flatten(), options)
-    return (centred * torch.rsqrt(m2 / (count - options.correction) + options.eps)).flatten(0, 1)
+        _update(running, counted, mean.detach(), m2.detach() / (count - options.running_correction), options)
+    variance = torch.where(counted, m2 / (count - options.correction).clamp(min=1), 1.0)
+    return (centred * torch.rsqrt(variance + options.eps)).flatten(0, 1)
 
 
-def _update(running: Running, mean: Tensor, variance: Tensor, options: BatchNormOptions) -> None:
-    batches, momentum = running.batches.add_(1), options.momentum
+def _centred(
+    x: Tensor, options: BatchNormOptions, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """x − mean as (G, N/G, C, ...), with 0 at padding; and the count, mean and M2, which broadcast against it."""
+    grouped = [options.groups, x.shape[0] // options.groups]
+    values = unpadded(_widened(x), mask).unflatten(0, grouped)
+    real = unpadded(torch.ones_like(_widened(x[:, :1])), mask).unflatten(0, grouped)
+    count = _total(real, 1) * max(options.group_channels, 1)
+    # In two steps, because rounding a large mean to float32 takes digits that the result needs.
+    rounded_mean = _total(values.detach(), options.group_channels) / count.clamp(min=1)
+    shifted = values - rounded_mean * real
+    remainder = _total(shifted, options.group_channels) / count.clamp(min=1)
+    centred = shifted - remainder * real
+    return centred, count, rounded_mean + remainder, _total(centred.square(), options.group_channels)
+
+
+def _total(values: Tensor, channels: int) -> Tensor:
+    over = [1] + list(range(3, values.dim()))  # noqa: RUF005 (TorchScript cannot unpack into a list)
+    total = values.sum(over, keepdim=True)
+    return total.unflatten(2, [-1, channels]).sum(3).repeat_interleave(channels, 2) if channels > 1 else total
+
+
+def _update(
+    running: Running, counted: Tensor, mean: Tensor, variance: Tensor, options: BatchNormOptions
+) -> None:
+    mean = (torch.where(counted, mean, 0.0).sum(0) / counted.sum()).flatten()
+    variance = (torch.where(counted, variance, 0.0).sum(0) / counted.sum()).flatten()
+    batches, momentum = running.batches.add_(counted.any()), options.momentum
     share = 1 / batches.to(mean.dtype) if momentum is None else torch.full_like(mean, momentum)
     new_mean = running.mean + share * (mean - running.mean)
     new_var = running.var + share * (variance - running.var)
-    accepted = new_mean.isfinite() & new_var.isfinite()
+    accepted = new_mean.isfinite() & new_var.isfinite()  # not where no group was counted
     running.mean.copy_(new_mean.where(accepted, running.mean))
     running.var.copy_(new_var.where(accepted, running.var))
 

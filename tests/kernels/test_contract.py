@@ -3,7 +3,7 @@
 import pytest
 
 from normlab_kernels import cpu, reference
-from normlab_kernels.cpu import plan, row_norm, tuning
+from normlab_kernels.cpu import batch_norm, plan, row_norm, tuning
 from tests.kernels import contract
 
 # Small tensors are then cut up, walked and shared between threads as the largest ones are.
@@ -15,16 +15,19 @@ TARGETS = {
 }
 
 
+def forget_plans():
+    for planner in (plan.plan_for, batch_norm._forward, batch_norm._backward, row_norm._plan):
+        planner.cache_clear()
+
+
 @pytest.fixture(params=TARGETS)
 def target(request, monkeypatch):
     target, constants = TARGETS[request.param]
     for name, value in constants.items():
         monkeypatch.setattr(tuning, name, value)
-    plan._plan.cache_clear()
-    row_norm._plan.cache_clear()
+    forget_plans()
     yield target
-    plan._plan.cache_clear()
-    row_norm._plan.cache_clear()
+    forget_plans()
 
 
 class TestBatchNorm(contract.BatchNormContract):
@@ -44,4 +47,8 @@ class TestRankMerge(contract.RankMergeContract):
 
 
 class TestRowNorm(contract.RowNormContract):
+    pass
+
+
+class TestGroupNorm(contract.GroupNormContract):
     pass

@@ -3,7 +3,8 @@
 | Files | Role |
 | --- | --- |
 | batch_norm, online_batch_norm, row_norm, vector_norm | The interface: allocate, fill in a job, run passes |
-| plan, strips; forward, backward, scans, pooling | Reductions over channels: the walk, and the passes |
+| plan, strips | Reductions over channels: the walk |
+| forward, backward, channel_groups, scans, pooling | Their passes |
 | rows | Reductions over rows: layer norm and RMS norm |
 | bundles; norms | Reductions over vectors: the walk, and the passes |
 | simd, memory, halves, powers | The vector operations that passes are written in |

@@ -2,17 +2,20 @@
 
 from normlab_kernels.cpu.compiler import inlined
 from normlab_kernels.cpu.memory import load, prefetch, present, store
+from normlab_kernels.cpu.powers import sigmoid
 from normlab_kernels.cpu.simd import LANES, Vector, doubles, first_lanes, floats, fma, narrow, widen
 from normlab_kernels.cpu.strips import (
     Job,
     Strip,
     Transform,
     accumulate,
+    group_values,
     next_step,
     over_strips,
     per_channel,
     through_relu,
     transform_of,
+    unpadded,
 )
 
 SUM_ROWS = 4  # Σg and Σgh; for the online layer also Σh and Σh²
@@ -21,6 +24,9 @@ SUM_ROWS = 4  # Σg and Σgh; for the online layer also Σh and Σh²
 @inlined
 def masked_gradient(job: Job, index: int, count: int, before_relu: Vector) -> Vector:
     prefetch(job.grad, index + job.ahead)
+    if job.silu:
+        gate = sigmoid(before_relu)
+        return load(job.grad, index, count) * fma(before_relu * gate, 1 - gate, gate)
     if present(job.y):
         prefetch(job.y, index + job.ahead)
         before_relu = load(job.y, index, count)
@@ -32,10 +38,11 @@ def _sum_gradients(job: Job, strip: Strip) -> None:
     transform = transform_of(job, strip)
     sum_g, sum_gh, sum_h, sum_hh = floats(0), floats(0), floats(0), floats(0)
     index, count = strip.start, strip.length
-    for _ in range(strip.steps):
+    for step in range(strip.steps):
         prefetch(job.x, index + job.ahead)
         deviation = load(job.x, index, count) - transform.mean
         g = masked_gradient(job, index, count, fma(deviation, transform.scale, transform.shift))
+        deviation, g = unpadded(job, strip, step, count, deviation), unpadded(job, strip, step, count, g)
         if job.masked_early:
             prefetch(job.grad_residual, index + job.ahead)
             store(job.grad_residual, index, count, g)
@@ -67,7 +74,7 @@ def group_sum(job: Job, group: int, row: int, channel: int, count: int) -> Vecto
 def merged_sums(job: Job, first_channel: int, end_channel: int, _first: int, _end: int) -> None:
     for channel in range(first_channel, end_channel, LANES):
         count = end_channel - channel
-        store(job.merged, channel, count, job.values)
+        store(job.merged, channel, count, group_values(job, 0))
         for row in range(2):
             store(
                 job.merged, (row + 1) * job.channels + channel, count, group_sum(job, 0, row, channel, count)
@@ -75,7 +82,7 @@ def merged_sums(job: Job, first_channel: int, end_channel: int, _first: int, _en
 
 
 def batch_coupling(job: Job, first_channel: int, end_channel: int, _first: int, _end: int) -> None:
-    """Also sums the parameters' gradients, which is all that it does without batch statistics."""
+    """Also sums the parameters' gradients, which is all that it does for group norm, or in eval mode."""
     for channel in range(first_channel, end_channel, LANES):
         count, grad_weight, grad_bias = end_channel - channel, doubles(0), doubles(0)
         weight = widen(load(job.weight, channel, count)) if present(job.weight) else doubles(1)
@@ -83,10 +90,11 @@ def batch_coupling(job: Job, first_channel: int, end_channel: int, _first: int, 
             sum_g, sum_gh = group_sum(job, group, 0, channel, count), group_sum(job, group, 1, channel, count)
             grad_weight += sum_gh
             grad_bias += sum_g
-            if present(job.coupling):
+            if present(job.coupling) and not job.group_channels:
+                values = group_values(job, group)
                 scale = weight * widen(load(job.statistics, (group * 3 + 1) * job.channels + channel, count))
-                slope = scale * sum_gh * (-1 / max(job.values - job.correction, 1))
-                store_coupling(job, group, channel, count, slope, scale * sum_g * (-1 / job.values))
+                slope = scale * sum_gh * (-1 / max(values - job.correction, 1))
+                store_coupling(job, group, channel, count, slope, scale * sum_g * (-1 / max(values, 1)))
         store(job.grad_weight, channel, count, narrow(grad_weight))
         store(job.grad_bias, channel, count, narrow(grad_bias))
 
@@ -119,7 +127,7 @@ def gradient_at(
 def _differentiate(job: Job, strip: Strip) -> None:
     transform, coupling = transform_of(job, strip), coupling_of(job, strip)
     index, count = strip.start, strip.length
-    for _ in range(strip.steps):
+    for step in range(strip.steps):
         prefetch(job.x, index + job.ahead)
         prefetch(job.grad_x, index + job.ahead)
         deviation = load(job.x, index, count) - transform.mean
@@ -129,8 +137,9 @@ def _differentiate(job: Job, strip: Strip) -> None:
         else:
             g = masked_gradient(job, index, count, fma(deviation, transform.scale, transform.shift))
             if present(job.grad_residual):
-                store(job.grad_residual, index, count, g)
-        store(job.grad_x, index, count, gradient_at(job, transform, coupling, deviation, g))
+                store(job.grad_residual, index, count, unpadded(job, strip, step, count, g))
+        dx = gradient_at(job, transform, coupling, deviation, g)
+        store(job.grad_x, index, count, unpadded(job, strip, step, count, dx))
         index, count = next_step(strip, index, count)
 
 

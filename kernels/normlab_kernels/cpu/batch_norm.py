@@ -1,14 +1,17 @@
-"""Batch norm as passes over channels. A tensor whose address is in a job must outlive the run."""
+"""Batch, group and instance norm as passes over channels. A tensor whose address is in a job must outlive it."""
 
 import ctypes
+import functools
 
 import torch
 from torch import Tensor
 
 from normlab_kernels.backend import BatchNormOptions, Gradients, Running
-from normlab_kernels.cpu import backward, forward, pooling
-from normlab_kernels.cpu.plan import address, plan_for, scratch
+from normlab_kernels.cpu import backward, channel_groups, forward, pooling, threads
+from normlab_kernels.cpu.jobs import Packer
+from normlab_kernels.cpu.plan import Layout, Plan, address, layout_of, plan_for, scratch
 from normlab_kernels.cpu.strips import Job
+from normlab_kernels.cpu.threads import Launch
 from normlab_kernels.geometry import pooled_like
 
 
@@ -20,44 +23,45 @@ def batch_norm_forward(
     running: Running | None,
     options: BatchNormOptions,
     moments: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    plan = plan_for(x, options.groups)
+    plan, pack, launch = _forward(layout_of(x, mask), options)
     y = pooled_like(x) if options.max_pool else torch.empty_like(x)
     statistics = x.new_empty((options.groups, 3, plan.channels), dtype=torch.float32)
-    partials = scratch(plan.parts * forward.MOMENT_ROWS * plan.channels)
-    momentum = options.momentum
-    if options.batch_statistics and running is not None:
-        if (plan.values if moments is None else _total_count(moments)) > 1:
+    momentum, running_mean, running_var = options.momentum or 0.0, 0, 0
+    if running is not None:
+        running_mean, running_var = running.mean.data_ptr(), running.var.data_ptr()
+        if options.batch_statistics and _most_values(plan, options, moments, mask) > 1:
             batches = count_batch(running)
-            momentum = 1 / batches if momentum is None else momentum
-        else:
-            running = None
-    job = Job(
-        *plan.tiling,
-        x=x.data_ptr(),
-        weight=address(weight),
-        bias=address(bias),
-        statistics=statistics.data_ptr(),
-        partials=partials,
-        relu=options.relu,
-        y=y.data_ptr(),
-        pool_width=x.shape[-1],
-        momentum=momentum or 0.0,
-        correction=options.correction,
-        residual=address(residual),
-        eps=options.eps,
-        running_mean=0 if running is None else running.mean.data_ptr(),
-        running_var=0 if running is None else running.var.data_ptr(),
-        running_correction=options.running_correction,
+            momentum = 1 / batches if options.momentum is None else momentum
+    if moments is not None:
+        merge = Job(
+            *plan.tiling,
+            eps=options.eps,
+            correction=options.correction,
+            running_correction=options.running_correction,
+            partials=moments.data_ptr(),
+            statistics=statistics.data_ptr(),
+            momentum=momentum,
+            running_mean=running_mean,
+            running_var=running_var,
+        )
+        plan.combine(merge._replace(splits=len(moments)), forward.batch_statistics)
+        launch = launch._replace(reduce=0, combine=0)
+    job = pack(
+        x.data_ptr(),
+        0 if mask is None else mask.data_ptr(),
+        scratch(plan.parts * forward.MOMENT_ROWS * plan.channels),
+        0 if weight is None else weight.data_ptr(),
+        0 if bias is None else bias.data_ptr(),
+        statistics.data_ptr(),
+        y.data_ptr(),
+        momentum,
+        0 if residual is None else residual.data_ptr(),
+        running_mean,
+        running_var,
     )
-    output = pooling.output if options.max_pool else forward.output
-    if not options.batch_statistics:
-        plan.run(job, None, forward.stored_statistics, output)
-    elif moments is None:
-        plan.run(job, forward.part_moments, forward.batch_statistics, output)
-    else:
-        plan.combine(job._replace(partials=moments.data_ptr(), splits=len(moments)), forward.batch_statistics)
-        plan.run(job, None, None, output)
+    threads.run(job, launch)
     return y, statistics
 
 
@@ -70,48 +74,101 @@ def batch_norm_backward(
     statistics: Tensor,
     options: BatchNormOptions,
     sums: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> Gradients:
-    plan = plan_for(x, options.groups)
-    gradients = empty_gradients(x, y, statistics)
+    plan, pack, launch = _backward(layout_of(x, mask), options)
+    dx, grad_residual, grad_weight, grad_bias = gradients = empty_gradients(x, y, statistics)
     partials_size = plan.parts * backward.SUM_ROWS * plan.channels
     # The coupling's two float32 rows for each group follow the partial sums.
     partials = scratch(partials_size + options.groups * plan.channels)
-    job = Job(
-        *plan.tiling,
-        x=x.data_ptr(),
-        weight=address(weight),
-        bias=address(bias),
-        statistics=statistics.data_ptr(),
-        partials=partials,
-        relu=options.relu,
-        y=address(y),
-        pool_width=x.shape[-1],
-        correction=options.correction,
-        grad=grad.data_ptr(),
-        grad_x=gradients.x.data_ptr(),
-        grad_residual=address(gradients.residual),
-        masked_early=y is not None and sums is None,
-        grad_weight=gradients.weight.data_ptr(),
-        grad_bias=gradients.bias.data_ptr(),
-        values=plan.values,
-        coupling=partials + 8 * partials_size if options.batch_statistics else 0,
-    )
+    coupling = partials + 8 * partials_size if options.batch_statistics else 0
     if sums is not None:
-        shared = job._replace(partials=sums[1].data_ptr(), splits=1, values=_total_count(sums[None]))
-        plan.combine(shared, backward.batch_coupling)
-        plan.run(job, None, None, backward.input_gradient)
-    elif options.max_pool:
-        plan.run(job, pooling.part_sums, backward.batch_coupling, pooling.input_gradient)
-    else:
-        plan.run(job, backward.part_sums, backward.batch_coupling, backward.input_gradient)
+        merge = Job(
+            *plan.tiling,
+            correction=options.correction,
+            values=_total_count(sums[None]),
+            partials=sums[1].data_ptr(),
+            weight=address(weight),
+            statistics=statistics.data_ptr(),
+            grad_weight=grad_weight.data_ptr(),
+            grad_bias=grad_bias.data_ptr(),
+            coupling=coupling,
+        )
+        plan.combine(merge._replace(splits=1), backward.batch_coupling)
+        launch = launch._replace(reduce=0, combine=0)
+    # Between the passes, dx can hold g without rounding it, which saves a second sigmoid.
+    kept = dx if options.silu and x.dtype is torch.float32 else grad_residual
+    job = pack(
+        x.data_ptr(),
+        0 if mask is None else mask.data_ptr(),
+        partials,
+        0 if weight is None else weight.data_ptr(),
+        0 if bias is None else bias.data_ptr(),
+        statistics.data_ptr(),
+        0 if y is None else y.data_ptr(),
+        grad.data_ptr(),
+        dx.data_ptr(),
+        0 if kept is None else kept.data_ptr(),
+        kept is not None and sums is None,
+        grad_weight.data_ptr(),
+        grad_bias.data_ptr(),
+        coupling,
+    )
+    threads.run(job, launch)
     return gradients
 
 
-def channel_moments(x: Tensor) -> Tensor:
-    plan = plan_for(x, 1)
+@functools.lru_cache(maxsize=1024)
+def _forward(layout: Layout, options: BatchNormOptions) -> tuple[Plan, Packer, Launch]:
+    plan, pack = _settled(layout, options, "momentum residual running_mean running_var")
+    output = pooling.output if options.max_pool else forward.output
+    if not options.batch_statistics:
+        return plan, pack, plan.launch(None, forward.stored_statistics, output)
+    combine = channel_groups.statistics if options.group_channels else forward.batch_statistics
+    return plan, pack, plan.launch(forward.part_moments, combine, output)
+
+
+@functools.lru_cache(maxsize=1024)
+def _backward(layout: Layout, options: BatchNormOptions) -> tuple[Plan, Packer, Launch]:
+    plan, pack = _settled(
+        layout, options, "grad grad_x grad_residual masked_early grad_weight grad_bias coupling"
+    )
+    if options.max_pool:
+        return plan, pack, plan.launch(pooling.part_sums, backward.batch_coupling, pooling.input_gradient)
+    if options.group_channels:
+        passes = (
+            backward.part_sums,
+            channel_groups.coupling,
+            backward.input_gradient,
+            backward.batch_coupling,
+        )
+        return plan, pack, plan.launch(*passes)
+    return plan, pack, plan.launch(backward.part_sums, backward.batch_coupling, backward.input_gradient)
+
+
+def _settled(layout: Layout, options: BatchNormOptions, varying: str) -> tuple[Plan, Packer]:
+    plan = plan_for(layout, options.groups, options.group_channels)
+    names = ("relu", "silu", "group_channels", "eps", "correction", "running_correction")
+    return plan, plan.packer(
+        f"x mask partials weight bias statistics y {varying}",
+        values=plan.values,
+        pool_width=layout[0][-1],
+        **{name: getattr(options, name) for name in names},
+    )
+
+
+def _most_values(plan: Plan, options: BatchNormOptions, moments: Tensor | None, mask: Tensor | None) -> int:
+    """That any group has for one channel."""
+    if moments is not None:
+        return _total_count(moments)
+    return plan.values if mask is None else int(mask.view(options.groups, -1).sum(1).max())
+
+
+def channel_moments(x: Tensor, mask: Tensor | None = None) -> Tensor:
+    plan = plan_for(layout_of(x, mask), 1)
     partials = scratch(plan.parts * forward.MOMENT_ROWS * plan.channels)
     merged = x.new_empty((forward.MOMENT_ROWS, plan.channels), dtype=torch.float64)
-    job = Job(*plan.tiling, x=x.data_ptr(), partials=partials, merged=merged.data_ptr())
+    job = Job(*plan.tiling, x=x.data_ptr(), mask=address(mask), partials=partials, merged=merged.data_ptr())
     plan.run(job, forward.part_moments, forward.merged_moments, None)
     return merged
 
@@ -124,8 +181,9 @@ def gradient_sums(
     bias: Tensor | None,
     statistics: Tensor,
     options: BatchNormOptions,
+    mask: Tensor | None = None,
 ) -> Tensor:
-    plan = plan_for(x, 1)
+    plan = plan_for(layout_of(x, mask), 1)
     partials = scratch(plan.parts * backward.SUM_ROWS * plan.channels)
     merged = x.new_empty((3, plan.channels), dtype=torch.float64)
     job = Job(
@@ -137,6 +195,7 @@ def gradient_sums(
         partials=partials,
         merged=merged.data_ptr(),
         relu=options.relu,
+        mask=address(mask),
         y=address(y),
         grad=grad.data_ptr(),
         values=plan.values,

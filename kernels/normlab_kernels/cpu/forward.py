@@ -1,7 +1,8 @@
 """The forward passes over channels: moments of each part, statistics of each group, and the output."""
 
 from normlab_kernels.cpu.compiler import inlined
-from normlab_kernels.cpu.memory import broadcast, load, prefetch, present, store, store_one
+from normlab_kernels.cpu.memory import broadcast, load, load_one, prefetch, present, store, store_one
+from normlab_kernels.cpu.powers import sigmoid
 from normlab_kernels.cpu.simd import (
     LANES,
     Vector,
@@ -22,9 +23,11 @@ from normlab_kernels.cpu.strips import (
     next_step,
     over_strips,
     per_channel,
+    positions_of,
+    real_values,
     through_relu,
     transform_of,
-    units_of,
+    unpadded,
 )
 
 MOMENT_ROWS = 3  # count, mean and M2
@@ -32,21 +35,13 @@ MOMENT_ROWS = 3  # count, mean and M2
 
 @over_strips
 def _sum_deviations(job: Job, strip: Strip) -> None:
-    # Measured from the part's first value, in float64: safe at any mean, and wherever an outlier lies.
     row = strip.part * MOMENT_ROWS
-    if not strip.opens_part:
-        origin = per_channel(job, strip, job.partials, row)
-    elif job.channels_last:
-        origin = widen(load(job.x, strip.start, strip.channels))
-        store(job.partials, row * job.channels + strip.channel, strip.channels, origin)
-    else:
-        origin = widen(broadcast(job.x, strip.start))
-        store_one(job.partials, row * job.channels + strip.channel, lane(origin, 0))
+    origin = per_channel(job, strip, job.partials, row)
     sums, squares = doubles(0), doubles(0)
     index, count = strip.start, strip.length
-    for _ in range(strip.steps):
+    for step in range(strip.steps):
         prefetch(job.x, index + job.ahead)
-        deviation = widen(load(job.x, index, count)) - origin
+        deviation = unpadded(job, strip, step, count, widen(load(job.x, index, count)) - origin)
         if count < LANES:
             deviation = first_lanes(deviation, count)
         sums, squares = sums + deviation, fma(deviation, deviation, squares)
@@ -55,17 +50,35 @@ def _sum_deviations(job: Job, strip: Strip) -> None:
     accumulate(job, strip, row + 2, squares)
 
 
+@inlined
+def _store_origins(job: Job, first_channel: int, end_channel: int, part: int) -> None:
+    """Measuring from the part's first real value, in float64, is safe at any mean and with any outlier."""
+    position, end = positions_of(job, part, part + 1)
+    while present(job.mask) and position + 1 < end and load_one(job.mask, position) == 0:
+        position += 1
+    row = part * MOMENT_ROWS * job.channels
+    if job.channels_last:
+        for channel in range(first_channel, end_channel, LANES):
+            origin = load(job.x, position * job.channels + channel, end_channel - channel)
+            store(job.partials, row + channel, end_channel - channel, widen(origin))
+    else:
+        sample, within = divmod(position, job.positions)
+        for channel in range(first_channel, end_channel):
+            origin = broadcast(job.x, (sample * job.channels + channel) * job.positions + within)
+            store_one(job.partials, row + channel, lane(origin, 0))
+
+
 def part_moments(job: Job, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
-    _sum_deviations(job, first_channel, end_channel, first_part, end_part)
     for part in range(first_part, end_part):
-        first, end = units_of(job, part, job.units)
-        values = (end - first) * (1 if job.channels_last else job.positions)
+        _store_origins(job, first_channel, end_channel, part)
+        _sum_deviations(job, first_channel, end_channel, part, part + 1)
+        values = real_values(job, *positions_of(job, part, part + 1))
         for channel in range(first_channel, end_channel, LANES):
             index, count = part * MOMENT_ROWS * job.channels + channel, end_channel - channel
             origin, sums, squares = _load_moments(job, index, count)
-            offset = sums * (1 / values)
+            offset = sums * (1 / max(values, 1.0))
             store(job.partials, index, count, values)
-            store(job.partials, index + job.channels, count, origin + offset)
+            store(job.partials, index + job.channels, count, origin + offset if values else doubles(0))
             store(job.partials, index + 2 * job.channels, count, squares - sums * offset)
 
 
@@ -106,16 +119,17 @@ def merged_moments(job: Job, first_channel: int, end_channel: int, _first: int, 
 
 def batch_statistics(job: Job, first_channel: int, end_channel: int, _first: int, _end: int) -> None:
     for channel in range(first_channel, end_channel, LANES):
-        count, means, variances = end_channel - channel, doubles(0), doubles(0)
+        count, counted, means, variances = end_channel - channel, 0, doubles(0), doubles(0)
         for group in range(job.groups):
             values, mean, m2 = group_moments(job, group, channel, count)
             r = 1 / sqrt(m2 * (1 / (values - job.correction)) + job.eps) if values > 1 else doubles(0)
             _store_statistics(job, group, channel, count, mean, r)
-            means += mean
-            variances += m2 * (1 / (values - job.running_correction))
-        if present(job.running_mean):
+            if values > 1:
+                counted, means = counted + 1, means + mean
+                variances += m2 * (1 / (values - job.running_correction))
+        if present(job.running_mean) and counted:
             old_mean, old_var = load(job.running_mean, channel, count), load(job.running_var, channel, count)
-            kept, step = 1 - job.momentum, job.momentum / job.groups
+            kept, step = 1 - job.momentum, job.momentum / counted
             new_mean = narrow(widen(old_mean) * kept + means * step)
             new_var = narrow(widen(old_var) * kept + variances * step)
             accepted = all_finite(new_mean, new_var)
@@ -139,22 +153,23 @@ def _store_statistics(job: Job, group: int, channel: int, count: int, mean: Vect
 
 
 @inlined
-def store_output(job: Job, index: int, count: int, normalized: Vector) -> None:
+def activated(job: Job, index: int, count: int, normalized: Vector) -> Vector:
     prefetch(job.y, index + job.ahead)
     if present(job.residual):
         prefetch(job.residual, index + job.ahead)
         normalized += load(job.residual, index, count)
-    store(job.y, index, count, through_relu(job, normalized, normalized))
+    return normalized * sigmoid(normalized) if job.silu else through_relu(job, normalized, normalized)
 
 
 @over_strips
 def _normalize(job: Job, strip: Strip) -> None:
     transform = transform_of(job, strip)
     index, count = strip.start, strip.length
-    for _ in range(strip.steps):
+    for step in range(strip.steps):
         prefetch(job.x, index + job.ahead)
         deviation = load(job.x, index, count) - transform.mean
-        store_output(job, index, count, fma(deviation, transform.scale, transform.shift))
+        y = activated(job, index, count, fma(deviation, transform.scale, transform.shift))
+        store(job.y, index, count, unpadded(job, strip, step, count, y))
         index, count = next_step(strip, index, count)
 
 

@@ -81,6 +81,12 @@ def broadcast(e: Emitter) -> Any:
     return _decoded(e, e.splat(e.builder.load(_pointer(e))))
 
 
+@primitive(lambda address, _: _loaded_type(address).element)
+def load_one(e: Emitter) -> Any:
+    """load_one(address, index), in float32 or float64."""
+    return e.builder.load(_pointer(e))
+
+
 @primitive(types.none)
 def store_one(e: Emitter) -> Any:
     """store_one(address, index, scalar), in float32 or float64."""

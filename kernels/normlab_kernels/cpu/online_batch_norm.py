@@ -6,7 +6,7 @@ from torch import Tensor
 from normlab_kernels.backend import Control, Gradients, OnlineOptions, Running
 from normlab_kernels.cpu import backward, forward, scans
 from normlab_kernels.cpu.batch_norm import count_batch, empty_gradients
-from normlab_kernels.cpu.plan import Plan, address, plan_for, scratch
+from normlab_kernels.cpu.plan import Plan, address, layout_of, plan_for, scratch
 from normlab_kernels.cpu.strips import Job
 
 
@@ -89,7 +89,7 @@ def online_backward(
 
 
 def _plan(x: Tensor) -> Plan:
-    return plan_for(x, 1, whole_groups=True) if _is_features(x) else plan_for(x, x.shape[0])
+    return plan_for(layout_of(x), 1, whole_groups=True) if _is_features(x) else plan_for(layout_of(x), len(x))
 
 
 def _is_features(x: Tensor) -> bool:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from normlab_kernels.cpu import threads, tuning
 from normlab_kernels.cpu.compiler import Pass, address_of
-from normlab_kernels.cpu.jobs import packer
+from normlab_kernels.cpu.jobs import Packer, packer
 from normlab_kernels.cpu.simd import LANES
 from normlab_kernels.cpu.strips import Job
+from normlab_kernels.cpu.threads import Launch
 from normlab_kernels.geometry import STACKED_NETWORKS, Geometry
 
 _pack = packer(Job, " ".join(Job._fields))
@@ -24,25 +25,39 @@ class Plan(NamedTuple):
     channels: int
     parts: int
     values: int  # of one channel in one group
-    size: int
-    grain: int  # the channels that share a vector
-    block: int  # the channels that stay in cache from pass to pass
+    cuts: Launch  # without its passes
+
+    def launch(
+        self, reduce: Pass | None, combine: Pass | None, apply: Pass | None, finish: Pass | None = None
+    ) -> Launch:
+        """`reduce` and `apply` work on any parts. `combine` needs all of a group's, and is cheap."""
+        # The other two read no activations, so one compilation serves every dtype.
+        dtypes = (self.dtype, torch.float32, self.dtype, torch.float32)
+        passes = zip((reduce, combine, apply, finish), dtypes, strict=True)
+        return Launch(
+            *(address_of(each, Job, dtype) if each else 0 for each, dtype in passes), *self.cuts[4:]
+        )
+
+    def packer(self, varying: str, **settled: float) -> Packer:
+        return packer(Job, varying, **dict(zip(Job._fields, self.tiling, strict=False)), **settled)
 
     def run(self, job: Job, reduce: Pass | None, combine: Pass | None, apply: Pass | None) -> None:
-        """`reduce` and `apply` work on any parts. `combine` needs all of a channel's, and is cheap."""
-        # Planar channels are independent streams, and take one launch. Rows are better read whole.
-        whole_rows = int(self.grain > 1 or self.channels < tuning.FEW_CHANNELS)
-        cuts = (self.channels, self.block, self.grain, self.parts, self.parts, whole_rows, self.size)
-        threads.run(_pack(*job), threads.Launch(*_addresses(reduce, combine, apply, self.dtype), *cuts))
+        threads.run(_pack(*job), _launch(self, reduce, combine, apply))
 
     def combine(self, job: Job, combine: Pass) -> None:
-        cuts = (self.channels, self.channels, 1, 1, 1, 0, 0)
-        threads.run(_pack(*job), threads.Launch(*_addresses(None, combine, None, self.dtype), *cuts))
+        threads.run(_pack(*job), _launch(self, None, combine, None)._replace(values=0))
 
 
-def plan_for(x: Tensor, groups: int, whole_groups: bool = False) -> Plan:
-    """With `whole_groups`, a group is one part, which one thread walks in order."""
-    return _plan(x.shape, x.is_contiguous(), x.dtype, groups, whole_groups, STACKED_NETWORKS.get())
+_launch = functools.lru_cache(maxsize=1024)(Plan.launch)
+
+
+# All that a plan follows from, beside the options: the shape, whether it is contiguous, the dtype, whether
+# there is a mask, and the networks in the stack.
+Layout = tuple[torch.Size, bool, torch.dtype, bool, int]
+
+
+def layout_of(x: Tensor, mask: Tensor | None = None) -> Layout:
+    return x.shape, x.is_contiguous(), x.dtype, mask is not None, STACKED_NETWORKS.get()
 
 
 def address(tensor: Tensor | None) -> int:
@@ -59,9 +74,9 @@ def scratch(doubles: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(
-    shape: torch.Size, is_contiguous: bool, dtype: torch.dtype, groups: int, whole_groups: bool, networks: int
-) -> Plan:
+def plan_for(layout: Layout, groups: int, group_channels: int = 0, whole_groups: bool = False) -> Plan:
+    """With `whole_groups`, a group is one part, which one thread walks in order."""
+    shape, is_contiguous, dtype, masked, networks = layout
     samples, channels, positions, channels_last = Geometry.of_shape(shape, is_contiguous)
     values, size = samples // groups * positions, samples * channels * positions
     own = channels // networks  # These alone decide the order of sums.
@@ -77,25 +92,21 @@ def _plan(
         units = samples // groups
         splits = units if own < tuning.FEW_CHANNELS else 1
         pieces = -(-positions // tuning.PLANAR_STRIP_VALUES)
-        strip_units = max(tuning.PLANAR_STRIP_VALUES // max(positions, LANES), 1)
+        strip_units = 1 if masked else max(tuning.PLANAR_STRIP_VALUES // max(positions, LANES), 1)
         ahead = channels * positions if pieces == 1 else tuning.PLANAR_PREFETCH_VALUES
         grain, block = 1, max(tuning.BLOCK_VALUES // (samples * positions), 1)
     splits = 1 if whole_groups else _clamp(splits, 1, tuning.MAX_SPLITS)
+    # Planar channels are independent streams, and take one launch. Rows are better read whole.
+    span, whole_rows = groups * splits, channels_last or channels < tuning.FEW_CHANNELS
+    if group_channels:
+        # Samples are independent too, so a tile is a few of them, or a few neighbouring planes of one.
+        grain = channels if channels_last else group_channels
+        block = max(tuning.BLOCK_VALUES // (grain * positions), 1) * grain
+        span, whole_rows = splits * max(tuning.BLOCK_VALUES // (2 * channels * positions), 1), False
+        ahead = ahead if channels_last else tuning.PLANAR_PREFETCH_VALUES
     tiling = (channels, positions, channels_last, groups, splits, units, strip_units, pieces, ahead)
-    return Plan(tiling, dtype, channels, groups * splits, values, size, grain, block)
-
-
-@functools.cache
-def _addresses(
-    reduce: Pass | None, combine: Pass | None, apply: Pass | None, dtype: torch.dtype
-) -> threads.Passes:
-    return (
-        address_of(reduce, Job, dtype) if reduce else 0,
-        # It reads no activations, so one compilation serves every dtype.
-        address_of(combine, Job, torch.float32) if combine else 0,
-        address_of(apply, Job, dtype) if apply else 0,
-        0,
-    )
+    cuts = Launch(0, 0, 0, 0, channels, block, grain, groups * splits, span, int(whole_rows), size)
+    return Plan(tiling, dtype, channels, groups * splits, values, cuts)
 
 
 def power_of_two_within(count: int) -> int:

@@ -6,7 +6,7 @@ there one pass scans and normalizes.
 
 from normlab_kernels.cpu.backward import SUM_ROWS, group_sum, masked_gradient, store_coupling
 from normlab_kernels.cpu.compiler import inlined
-from normlab_kernels.cpu.forward import group_moments, store_output
+from normlab_kernels.cpu.forward import activated, group_moments
 from normlab_kernels.cpu.memory import load, prefetch, present, store
 from normlab_kernels.cpu.simd import (
     LANES,
@@ -100,7 +100,7 @@ def _normalize_features(job: Job, strip: Strip) -> None:
         x = load(job.x, index, count)
         mean, var = _tracked(job, mean, var, x - mean, floats(0))
         r = _recorded(job, sample, channel, count, mean, var)
-        store_output(job, index, count, fma((x - mean) * r, weight, bias))
+        store(job.y, index, count, activated(job, index, count, fma((x - mean) * r, weight, bias)))
     store(job.running_mean, channel, count, mean)
     store(job.running_var, channel, count, var)
 

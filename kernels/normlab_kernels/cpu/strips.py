@@ -1,6 +1,6 @@
 """How the passes over channels walk an activation, in either layout.
 
-The samples form groups (ghost batches; single samples for the online layer). Each group is cut into
+The samples form groups (ghost batches; single samples for group norm and the online layer). Each is cut into
 `splits` parts, and each part into strips. For a slice of channels, a strip is a few evenly spaced runs:
 
 - planar: one channel fills all lanes, and a run is a sample's plane, or a piece of a large one;
@@ -17,7 +17,7 @@ from normlab_kernels.cpu import tuning
 from normlab_kernels.cpu.compiler import inlined
 from normlab_kernels.cpu.jobs import Activations, Doubles, Floats
 from normlab_kernels.cpu.memory import Address, broadcast, load, present, store, store_one
-from normlab_kernels.cpu.simd import LANES, Vector, doubles, floats, lane, lane_sum, where
+from normlab_kernels.cpu.simd import LANES, Vector, doubles, floats, lane, lane_sum, where, widen
 
 
 class Job(NamedTuple):
@@ -32,36 +32,41 @@ class Job(NamedTuple):
     strip_pieces: int  # that a plane is cut into
     ahead: int  # how many values ahead to prefetch
 
+    # From the options
+    relu: bool = False
+    silu: bool = False
+    online: bool = False
+    group_channels: int = 0
+    pool_width: int = 0  # of x, when y is pooled
+    eps: float = 0.0
+    correction: int = 0
+    running_correction: int = 0
+    track_variance: bool = False
+    values: int = 0  # of one channel in one group, padding included
+
     # Both directions
-    x: Activations
-    partials: Doubles  # (parts, MOMENT_ROWS or SUM_ROWS, C)
+    x: Activations = 0
+    mask: Floats = 0
+    partials: Doubles = 0  # (parts, MOMENT_ROWS or SUM_ROWS, C)
     merged: Doubles = 0  # (3, C): a rank's share of the collective
     weight: Floats = 0
     bias: Floats = 0
     statistics: Floats = 0  # (G, 3, C), or (N, 2, C) if online
-    relu: bool = False
     y: Activations = 0  # written going forward; read for the ReLU's mask going back
-    pool_width: int = 0  # of x, when y is pooled
-    online: bool = False
     momentum: float = 0.0
-    correction: int = 0
 
     # Forward
     residual: Activations = 0
-    eps: float = 0.0
     running_mean: Floats = 0
     running_var: Floats = 0
-    running_correction: int = 0
-    track_variance: bool = False
 
     # Backward
     grad: Activations = 0
     grad_x: Activations = 0
     grad_residual: Activations = 0
-    masked_early: bool = False  # the pass that sums writes `grad_residual`, and the next one reads it
+    masked_early: bool = False  # the pass that sums writes g to `grad_residual`, and the next one reads it
     grad_weight: Floats = 0
     grad_bias: Floats = 0
-    values: int = 0  # that share one channel's statistics
     coupling: Floats = 0  # (G, 2, C): dx = weight·r·g + row 0·h + row 1
     control_scale: Floats = 0
     control_shift: Floats = 0
@@ -77,6 +82,7 @@ class Strip(NamedTuple):
     jump: int  # from a run's last vector to the next run
     channel: int
     channels: int
+    position: int  # of its start, in the mask. With a mask, a planar strip is one run.
 
 
 StripWork = Callable[[Job, Strip], None]
@@ -103,12 +109,15 @@ def over_strips(work: StripWork, shrink: int = 1) -> TileWork:
                     stride - (vectors - 1) * LANES,
                     unit == first and piece == 0,
                 )
-                channel = first_channel
+                channel, position = first_channel, unit * channel_stride + offset
                 while channel < end_channel:
                     channels = min(width, end_channel - channel)
                     start = unit * stride + channel * channel_stride + offset
                     length = channels if job.channels_last else plane_length
-                    work(job, Strip(part, group, opens, start, steps, length, jump, channel, channels))
+                    work(
+                        job,
+                        Strip(part, group, opens, start, steps, length, jump, channel, channels, position),
+                    )
                     channel += width
                 piece += 1
                 if piece == job.strip_pieces:
@@ -128,6 +137,40 @@ def next_step(strip: Strip, index: int, count: int) -> tuple[int, int]:
 def units_of(job: Job, part: int, units: int) -> tuple[int, int]:
     """The range of rows or samples in a part, given how many a group has."""
     return part * units // job.splits, (part + 1) * units // job.splits
+
+
+@inlined
+def positions_of(job: Job, first_part: int, end_part: int) -> tuple[int, int]:
+    """The range of these parts in the mask."""
+    size = 1 if job.channels_last else job.positions
+    return units_of(job, first_part, job.units)[0] * size, units_of(job, end_part, job.units)[0] * size
+
+
+@inlined
+def real_values(job: Job, first: int, end: int) -> float:
+    """How many of these positions are not padding."""
+    if not present(job.mask):
+        return float(end - first)
+    counts = doubles(0)
+    for position in range(first, end, LANES):
+        counts += widen(load(job.mask, position, end - position))
+    return float(lane_sum(counts))
+
+
+@inlined
+def group_values(job: Job, group: int) -> float:
+    if not present(job.mask):
+        return float(job.values)
+    return real_values(job, group * job.values, (group + 1) * job.values)
+
+
+@inlined
+def unpadded(job: Job, strip: Strip, step: int, count: int, values: Vector) -> Vector:
+    if not present(job.mask):
+        return values
+    if job.channels_last:
+        return where(broadcast(job.mask, strip.position + step) > 0, values, 0)
+    return where(load(job.mask, strip.position + step * LANES, count) > 0, values, 0)
 
 
 @inlined

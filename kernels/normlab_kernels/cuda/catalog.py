@@ -34,6 +34,7 @@ PER_CHANNEL = {
     name: Kernel(file, name)
     for file, names in {
         "merge.cu": ("merge_moments", "merge_sums"),
+        "channel_groups.cu": ("merge_group_moments", "merge_group_sums"),
         "online.cu": ("track_statistics", "control_gradients"),
         "ranks.cu": ("export_moments", "import_moments", "export_sums", "import_sums"),
     }.items()

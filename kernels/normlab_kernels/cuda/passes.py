@@ -51,11 +51,12 @@ class Passes:
         kernel = catalog.instantiation(name, self._x.dtype, self._pack.width, self.slices.interleaved, norm)
         self._launch(kernel, plan.grid, *self.slices, *arguments)
 
-    def merge(self, name: str, partials: Tensor, *arguments: Argument) -> None:
-        """Launch a kernel that merges each channel's `partials`."""
+    def merge(self, name: str, partials: Tensor, *arguments: Argument, shared: int = 0) -> None:
+        """Launch a kernel that merges the `partials` of each channel, or of each group's `shared` neighbours."""
         groups, _, channels, _ = self.slices
         splits = self.streamed.splits
-        grid = tiling.channel_teams(channels, splits)
+        teams = (groups * channels // shared, shared * splits) if shared else (channels, splits)
+        grid = tiling.channel_teams(*teams)
         count = float(self.slices.size)
         self._launch(catalog.PER_CHANNEL[name], grid, groups, channels, splits, count, partials, *arguments)
 

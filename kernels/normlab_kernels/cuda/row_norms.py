@@ -25,7 +25,9 @@ class RowNorms:
         options: RowNormOptions,
     ) -> tuple[Tensor, Tensor, Tensor]:
         rows = x.numel() // options.length
-        passes = Passes(self.launch, self.planner, Slices(1, 1, rows, options.length), x, residual, weight, bias)
+        passes = Passes(
+            self.launch, self.planner, Slices(1, 1, rows, options.length), x, residual, weight, bias
+        )
         y, statistics, plan = torch.empty_like(x), passes.floats(3, rows), passes.unsplit(tensors=1)
         stream = None if residual is None else torch.empty_like(x)
         settings = (float(options.eps), int(options.centred), int(options.rounds_before_weight))

@@ -120,6 +120,8 @@ def _cases() -> Iterator[Case]:
     yield Case(_l2_norm, long)
     yield Case(_layer_norm, (2, 3, 5, 768))
     yield Case(_rms_norm, (2, 3, 5, 64), torch.bfloat16)
+    for layout in (torch.contiguous_format, torch.channels_last):
+        yield Case(_masked_group_norm, short, layout=layout)
 
 
 def _first_mismatch(case: Case, backend: Backend, device: torch.device) -> str | None:
@@ -178,13 +180,25 @@ def _l2_norm(backend: Backend, x: Tensor, grad: Tensor, _: Tensor) -> dict[str, 
     return {"y": backend.vector_norm_forward(x, None, options)} | _named({"x": dx})
 
 
+def _masked_group_norm(backend: Backend, x: Tensor, grad: Tensor, weight: Tensor) -> dict[str, Tensor | None]:
+    options = BatchNormOptions(1e-5, 0.0, False, True, len(x), silu=True, group_channels=2)
+    mask = (grad[:, 0] > 0).float().contiguous()
+    y, statistics = backend.batch_norm_forward(x, None, weight, weight, None, options, None, mask)
+    dx, _, *others = backend.batch_norm_backward(
+        grad, x, None, weight, weight, statistics, options, None, mask
+    )
+    return {"y": y} | _named({"x": dx, "weight": others[0], "bias": others[1]})
+
+
 def _layer_norm(
     backend: Backend, x: Tensor, grad: Tensor, weight: Tensor, centred: bool = True
 ) -> dict[str, Tensor | None]:
     options = RowNormOptions(x.shape[-1], 1e-5, centred, rounds_before_weight=False)
     weight = x[0, 0, 0].float()
     y, stream, statistics = backend.row_norm_forward(x, grad, weight, weight, options)
-    dx, weight_grad, bias_grad = backend.row_norm_backward(grad, x, stream, weight, weight, statistics, options)
+    dx, weight_grad, bias_grad = backend.row_norm_backward(
+        grad, x, stream, weight, weight, statistics, options
+    )
     return {"y": y, "the sum": stream} | _named({"x": dx, "weight": weight_grad, "bias": bias_grad})
 
 

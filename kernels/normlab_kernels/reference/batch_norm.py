@@ -11,8 +11,10 @@ from normlab_kernels.reference.groups import (
     masked,
     moments_of,
     output,
+    shared,
     spread,
     total,
+    unpadded,
 )
 from normlab_kernels.reference.precision import statistics_dtype, widened
 
@@ -25,20 +27,25 @@ def batch_norm_forward(
     running: Running | None,
     options: BatchNormOptions,
     moments: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     values = grouped(x, options.groups)
     if options.batch_statistics:
-        count, mean, m2 = moments_of(values) if moments is None else _merged(moments)
+        count, mean, m2 = (
+            moments_of(values, mask, options.group_channels) if moments is None else _merged(moments)
+        )
         r = torch.where(count > 1, (m2 / (count - options.correction) + options.eps).rsqrt(), 0)
         if running is not None:
-            _update(running, count[0, 0], mean.detach(), m2.detach(), options)
+            _update(running, count, mean.detach(), m2.detach(), options)
     else:
         assert running is not None
         mean, r = widened(running.mean)[None], (widened(running.var)[None] + options.eps).rsqrt()
     rounded = mean.to(statistics_dtype(x))
     statistics = torch.stack([rounded, r.to(rounded.dtype), (mean - rounded).to(rounded.dtype)], dim=1)
     h = (values - spread(mean)) * spread(r)
-    return output(affine(h, weight, bias), x, residual, options.relu), statistics
+    z = affine(h, weight, bias)
+    y = output(z * z.sigmoid() if options.silu else z, x, residual, options.relu)
+    return y if mask is None else y.masked_fill_(mask.unsqueeze(1) == 0, 0), statistics
 
 
 def batch_norm_backward(
@@ -50,19 +57,23 @@ def batch_norm_backward(
     statistics: Tensor,
     options: BatchNormOptions,
     sums: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> Gradients:
-    h = _normalized(x, statistics)
-    g = masked(grad, y, affine(h, weight, bias), options.relu)
-    centred = g
+    h = unpadded(_normalized(x, statistics), mask)
+    g = _behind_activation(grad, y, affine(h, weight, bias), options, mask)
+    q = affine(g, weight, None)
     if options.batch_statistics:
-        count, sum_g, sum_gh = _sums(g, h) if sums is None else sums
-        slope = sum_gh / (count - options.correction).clamp(min=1)
-        centred = g - spread(sum_g / count.clamp(min=1)) - h * spread(slope)
-    return gradients(affine(centred * spread(statistics[:, 1]), weight, None), g, h, x, y)
+        count, sum_q, sum_qh = _sums(g, h, mask) if sums is None else sums[:, None]
+        if weight is not None:
+            sum_q, sum_qh = sum_q * weight, sum_qh * weight
+        count, sum_q, sum_qh = (shared(each, options.group_channels) for each in (count, sum_q, sum_qh))
+        slope = sum_qh / (count - options.correction).clamp(min=1)
+        q = q - spread(sum_q / count.clamp(min=1)) - h * spread(slope)
+    return gradients(unpadded(q * spread(statistics[:, 1]), mask), g, h, x, y)
 
 
-def channel_moments(x: Tensor) -> Tensor:
-    return torch.cat(moments_of(grouped(x, 1)))
+def channel_moments(x: Tensor, mask: Tensor | None = None) -> Tensor:
+    return torch.cat(moments_of(grouped(x, 1), mask))
 
 
 def gradient_sums(
@@ -73,9 +84,11 @@ def gradient_sums(
     bias: Tensor | None,
     statistics: Tensor,
     options: BatchNormOptions,
+    mask: Tensor | None = None,
 ) -> Tensor:
-    h = _normalized(x, statistics)
-    return torch.cat(_sums(masked(grad, y, affine(h, weight, bias), options.relu), h))
+    h = unpadded(_normalized(x, statistics), mask)
+    g = _behind_activation(grad, y, affine(h, weight, bias), options, mask)
+    return torch.cat(_sums(g, h, mask))
 
 
 def _merged(moments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -87,13 +100,24 @@ def _merged(moments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _update(running: Running, count: Tensor, mean: Tensor, m2: Tensor, options: BatchNormOptions) -> None:
     momentum = 1 / widened(running.batches + 1) if options.momentum is None else options.momentum
-    variance = m2 / (count - options.running_correction)
-    new_mean = widened(running.mean).lerp(mean.mean(0), momentum).to(running.mean.dtype)
-    new_var = widened(running.var).lerp(variance.mean(0), momentum).to(running.var.dtype)
-    accepted = (count > 1) & new_mean.isfinite() & new_var.isfinite()
+    counted = count > 1
+    mean, variance = (
+        each.where(counted, 0).sum(0) / counted.sum(0)
+        for each in (mean, m2 / (count - options.running_correction))
+    )
+    new_mean = widened(running.mean).lerp(mean, momentum).to(running.mean.dtype)
+    new_var = widened(running.var).lerp(variance, momentum).to(running.var.dtype)
+    accepted = new_mean.isfinite() & new_var.isfinite()  # not where no group was counted
     running.mean.copy_(new_mean.where(accepted, running.mean))
     running.var.copy_(new_var.where(accepted, running.var))
-    running.batches.add_(count > 1)
+    running.batches.add_(counted.any())
+
+
+def _behind_activation(
+    grad: Tensor, y: Tensor | None, z: Tensor, options: BatchNormOptions, mask: Tensor | None
+) -> Tensor:
+    g = unpadded(masked(grad, y, z, options.relu), mask)
+    return g * z.sigmoid() * (1 + z * (-z).sigmoid()) if options.silu else g
 
 
 def _normalized(x: Tensor, statistics: Tensor) -> Tensor:
@@ -101,5 +125,5 @@ def _normalized(x: Tensor, statistics: Tensor) -> Tensor:
     return (grouped(x, len(statistics)) - spread(mean) - spread(remainder)) * spread(r)
 
 
-def _sums(g: Tensor, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return total(torch.ones_like(g)), total(g), total(g * h)
+def _sums(g: Tensor, h: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    return total(unpadded(torch.ones_like(g), mask)), total(g), total(g * h)

@@ -26,11 +26,25 @@ def total(values: Tensor) -> Tensor:
     return values.sum((1, 3))
 
 
-def moments_of(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def unpadded(values: Tensor, mask: Tensor | None) -> Tensor:
+    """Grouped values, with 0 at padding."""
+    return values if mask is None else values.masked_fill(mask.view_as(values[:, :, :1]) == 0, 0)
+
+
+def shared(totals: Tensor, channels: int) -> Tensor:
+    """Each channel's total replaced by that of the so many neighbours which it shares statistics with."""
+    if channels <= 1:
+        return totals
+    return totals.unflatten(1, (-1, channels)).sum(2).repeat_interleave(channels, 1)
+
+
+def moments_of(
+    values: Tensor, mask: Tensor | None = None, channels: int = 1
+) -> tuple[Tensor, Tensor, Tensor]:
     """Count, mean and M2."""
-    count = total(torch.ones_like(values))
-    mean = total(values) / count.clamp(min=1)
-    return count, mean, total((values - spread(mean)).square())
+    count = shared(total(unpadded(torch.ones_like(values), mask)), channels)
+    mean = shared(total(unpadded(values, mask)), channels) / count.clamp(min=1)
+    return count, mean, shared(total(unpadded(values - spread(mean), mask).square()), channels)
 
 
 def affine(h: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -43,7 +43,9 @@ def check_step(target, layer, x, residual=None, grad_layout=torch.Tensor.contigu
     if residual is None:
         y, dx = target.run(layer, x, grad=grad_layout(grad))
     else:
-        (y, total), dx, dresidual = target.run(Adding(layer), x, residual, grad=torch.stack([grad, stream_grad]))
+        (y, total), dx, dresidual = target.run(
+            Adding(layer), x, residual, grad=torch.stack([grad, stream_grad])
+        )
         assert_identical(total, stream)
         assert_identical(dresidual, dx)
         expected, size = expected + stream_grad, size + stream_grad.abs()
@@ -53,14 +55,21 @@ def check_step(target, layer, x, residual=None, grad_layout=torch.Tensor.contigu
     assert_near(dx, expected, size)
     for parameter, terms, sizes in ((layer.weight, g * h, g.abs() * (1 + h.abs())), (bias, g, g.abs())):
         if parameter is not None:
-            assert_near(parameter.grad, terms.sum_to_size(parameter.shape), sizes.sum_to_size(parameter.shape))
+            assert_near(
+                parameter.grad, terms.sum_to_size(parameter.shape), sizes.sum_to_size(parameter.shape)
+            )
 
 
 class RowNormContract:
     def test_matches_the_formulas(self, target):
         def prop(draw):
-            row = draw(st.sampled_from(((64,), (2,), (3,), (15,), (16,), (17,), (40,), (131,), (768,), (3, 8))))
-            shape, dtype = (*draw(st.sampled_from(((5,), (), (1,), (2, 3), (37,)))), *row), draw(inputs.dtypes)
+            row = draw(
+                st.sampled_from(((64,), (2,), (3,), (15,), (16,), (17,), (40,), (131,), (768,), (3, 8)))
+            )
+            shape, dtype = (
+                (*draw(st.sampled_from(((5,), (), (1,), (2, 3), (37,)))), *row),
+                draw(inputs.dtypes),
+            )
             eps, affine = draw(st.sampled_from((1e-5, 1e-3))), draw(st.sampled_from((True, True, False)))
             if draw(st.booleans()):
                 layer = LayerNorm(row, eps, affine, bias=draw(st.booleans()))

@@ -10,7 +10,14 @@ from typing import NamedTuple
 import torch
 
 from normlab_kernels import reference
-from normlab_kernels.backend import BatchNormOptions, Control, OnlineOptions, RowNormOptions, Running, VectorNormOptions
+from normlab_kernels.backend import (
+    BatchNormOptions,
+    Control,
+    OnlineOptions,
+    RowNormOptions,
+    Running,
+    VectorNormOptions,
+)
 
 # Half precision only rounds the outputs, by at most half a unit in the last place on either side.
 ROUNDING = {torch.float64: 0, torch.float32: 0, torch.bfloat16: 2**-7, torch.float16: 2**-10}
@@ -125,7 +132,9 @@ def l2_norm(backend, inputs):
 
 def layer_norm(backend, inputs, centred=True):
     """Over rows as long as a sample, in the order of memory."""
-    x, residual, grad = (each.as_strided((len(each), each[0].numel()), (each[0].numel(), 1)) for each in inputs[:3])
+    x, residual, grad = (
+        each.as_strided((len(each), each[0].numel()), (each[0].numel(), 1)) for each in inputs[:3]
+    )
     if x.shape[1] < 2:
         return {}
     weight, bias = residual[0].float().clone(), grad[0].float().clone() if centred else None
@@ -139,7 +148,19 @@ def rms_norm(backend, inputs):
     return layer_norm(backend, inputs, centred=False)
 
 
+def masked_group_norm(backend, inputs):
+    x, residual, grad, weight, bias = inputs
+    options = BatchNormOptions(
+        1e-5, 0, False, True, len(x), silu=True, group_channels=math.gcd(x.shape[1], 4)
+    )
+    mask = (residual[:, 0] > -2).float().contiguous()
+    y, statistics = backend.batch_norm_forward(x, None, weight, bias, None, options, None, mask)
+    gradients = backend.batch_norm_backward(grad, x, None, weight, bias, statistics, options, None, mask)
+    return {"y": y, **gradients._asdict()}
+
+
 OPERATIONS = [
+    masked_group_norm,
     layer_norm,
     rms_norm,
     batch_norm,

@@ -64,7 +64,9 @@ def test_the_catalog_lists_every_kernel_in_the_source():
 def test_the_instantiation_that_needs_most_registers_does_not_spill(name):
     norm = "EuclideanNorm" if name in catalog.NORMED else None
     interleaved = catalog.ONLY_LAYOUT.get(name, True)
-    kernel = catalog.PER_CHANNEL.get(name) or catalog.instantiation(name, torch.bfloat16, 8, interleaved, norm)
+    kernel = catalog.PER_CHANNEL.get(name) or catalog.instantiation(
+        name, torch.bfloat16, 8, interleaved, norm
+    )
     assert_compiles(kernel, "sm_90")
 
 

@@ -43,3 +43,7 @@ class TestRankMerge(contract.RankMergeContract):
 
 class TestRowNorm(contract.RowNormContract):
     pass
+
+
+class TestGroupNorm(contract.GroupNormContract):
+    pass

@@ -18,7 +18,7 @@ def check_on(emulator):
 def test_sound_kernels_pass():
     emulator = Emulator()
     assert check_on(emulator) == SelfCheck(
-        True, "emulated H100", "12 cases match the reference, forward and backward"
+        True, "emulated H100", "14 cases match the reference, forward and backward"
     )
     assert {"measure", "normalize_on_chip"} <= {kernel.name for kernel in emulator.launched}
 

@@ -1,11 +1,11 @@
-// The gradients of y = relu(weight·h + bias + residual).
+// The gradients of y = activation(weight·h + bias + residual).
 //
 // As in the forward pass, there is one launch for a channel that fits in shared memory, `backward_on_chip`,
 // and three for any other: `sum_gradients`, `merge_sums` and `input_gradient`.
 #include "gradient_sums.cuh"
 #include "tile.cuh"
 
-// x and the gradient behind the ReLU.
+// x and the gradient behind the ReLU, both 0 at padding.
 template <class T, int Width>
 struct Masked {
   Pack<T, Width> x, g;
@@ -24,9 +24,10 @@ struct Backward {
   const Threads& tile;
   const T *grad, *x;
   const T* y;  // after a residual, y decides the ReLU's mask; otherwise it is null and x does
-  bool relu;
+  Index activation;
   Parameters parameters;
   Statistics<const float> statistics;
+  Mask padding = {};
   PerLane<Affine> affine = look_up_affine();
 
   DEVICE PerLane<Affine> look_up_affine() const {
@@ -39,9 +40,24 @@ struct Backward {
             load_if_given<Width>(y, step.offset)};
   }
 
+  DEVICE bool is_real(Step step, int i) const { return padding.is_real(step.position + tile.position_of(i)); }
+
+  DEVICE Inputs unpadded(Step step, Inputs in) const {
+    return {Pack<T, Width>::of([&](int i) { return is_real(step, i) ? in.x[i] : 0; }),
+            Pack<T, Width>::of([&](int i) { return is_real(step, i) ? in.grad[i] : 0; }), in.y};
+  }
+
+  // SiLU's slope is applied only here, since a pack would round the product.
+  DEVICE float gradient(const Masked<T, Width>& masked, int i) const {
+    if (activation != silu) return masked.g[i];
+    const float z = affine[tile.lane_of(i)](masked.x[i]), gate = sigmoid(z);
+    return masked.g[i] * fmaf(z * gate, 1 - gate, gate);
+  }
+
   // The masked gradient is also the residual's, and goes to `residual_grad` unless that is null.
   DEVICE Masked<T, Width> mask(Step step, Inputs in, T* residual_grad) const {
-    if (!relu) return {in.x, in.grad};
+    if (padding.values) in = unpadded(step, in);
+    if (activation != relu) return {in.x, in.grad};
     const auto g = Pack<T, Width>::of([&](int i) {
       const float output = y ? in.y[i] : affine[tile.lane_of(i)](in.x[i]);
       return output <= 0 ? 0 : in.grad[i];
@@ -59,7 +75,7 @@ struct Backward {
                           stash.offer(step, masked);
                           UNROLLED(i, Width) {
                             const int lane = tile.lane_of(i);
-                            sums[lane].add(masked.g[i], masked.x[i] - affine[lane].mean);
+                            sums[lane].add(gradient(masked, i), masked.x[i] - affine[lane].mean);
                           }
                         });
     return sums;
@@ -83,7 +99,7 @@ struct Backward {
                   const int lane = tile.lane_of(i);
                   const auto [slope, offset] = corrections[lane];
                   const float pull = corrected ? fmaf(masked.x[i] - affine[lane].mean, slope, offset) : 0;
-                  return fmaf(affine[lane].scale, masked.g[i], -pull);
+                  return is_real(step, i) ? fmaf(affine[lane].scale, gradient(masked, i), -pull) : 0;
                 });
               });
   }
@@ -93,12 +109,13 @@ struct Backward {
 template <class T, int Width, Layout layout>
 KERNEL backward_on_chip(Index groups, Index outer, Index channels, Index inner, Index stashed,  //
                         const T* grad, const T* x, const T* y, const float* weight, const float* bias,
-                        Index relu, const float* statistics, Index statistics_rows,  //
+                        Index activation, const float* statistics, Index statistics_rows,  //
                         T* dx, T* residual_grad, float* weight_grad, float* bias_grad, Index batch_statistics,
                         Index correction) {
   const Tile<Width, layout> tile(groups, outer, channels, inner);
   const Backward<T, Width, layout> pass{
-      tile, grad, x, y, relu != 0, {weight, bias}, {statistics, channels, statistics_rows}};
+      tile, grad, x, y, activation ? relu : no_activation, {weight, bias},
+      {statistics, channels, statistics_rows}};
 
   const auto corrections = tile.reduce_and_share(
       pass.own_sums(residual_grad, stashed), MergeSums(), [&](Slice slice, CentredSums total) {
@@ -114,11 +131,13 @@ KERNEL backward_on_chip(Index groups, Index outer, Index channels, Index inner, 
 template <class T, int Width, Layout layout>
 KERNEL sum_gradients(Index groups, Index outer, Index channels, Index inner,  //
                      const T* grad, const T* x, const T* y, const float* weight, const float* bias,
-                     Index relu, const float* statistics, Index statistics_rows,  //
-                     T* residual_grad, GradientSums* partials /* (groups, channels, splits) */) {
+                     Index activation, const float* statistics, Index statistics_rows,  //
+                     T* residual_grad, GradientSums* partials /* (groups, channels, splits) */,
+                     const float* mask) {
   const Tile<Width, layout> tile(groups, outer, channels, inner);
   const Backward<T, Width, layout> pass{
-      tile, grad, x, y, relu != 0, {weight, bias}, {statistics, channels, statistics_rows}};
+      tile, grad, x, y, activation, {weight, bias}, {statistics, channels, statistics_rows},
+      tile.mask(mask, outer * inner)};
   tile.reduce(pass.own_sums(residual_grad, 0), MergeSums(), [&](Slice slice, CentredSums total) {
     partials[tile.split_of(slice)] = total.normalized(pass.statistics.read(slice));
   });
@@ -127,11 +146,12 @@ KERNEL sum_gradients(Index groups, Index outer, Index channels, Index inner,  //
 template <class T, int Width, Layout layout>
 KERNEL input_gradient(Index groups, Index outer, Index channels, Index inner,  //
                       const T* grad, const T* x, const T* y, const float* weight, const float* bias,
-                      Index relu, const float* statistics, Index statistics_rows,  //
-                      T* dx, T* residual_grad, const Correction* corrections) {
+                      Index activation, const float* statistics, Index statistics_rows,  //
+                      T* dx, T* residual_grad, const Correction* corrections, const float* mask) {
   const Tile<Width, layout> tile(groups, outer, channels, inner);
   const Backward<T, Width, layout> pass{
-      tile, grad, x, y, relu != 0, {weight, bias}, {statistics, channels, statistics_rows}};
+      tile, grad, x, y, activation, {weight, bias}, {statistics, channels, statistics_rows},
+      tile.mask(mask, outer * inner)};
   const auto centred = tile.for_lanes([&](Slice slice) {
     return corrections ? pass.centred(slice, corrections[slice.index]) : Correction{};
   });

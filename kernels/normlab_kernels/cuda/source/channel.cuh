@@ -41,6 +41,20 @@ struct Affine {
   DEVICE float operator()(float x) const { return fmaf(x - mean, scale, shift); }
 };
 
+enum Activation : Index { no_activation, relu, silu };
+
+DEVICE float sigmoid(float z) { return __fdividef(1, 1 + exp2f(z * -1.44269504f)); }
+
+DEVICE float activated(Index activation, float z) {
+  if (activation == silu) return z * sigmoid(z);
+  return activation == relu && z < 0 ? 0 : z;  // fmaxf would hide a NaN
+}
+
+// The real values in a slice of a group. `counts` has them where there is a mask, and is null otherwise.
+DEVICE double count_of(Index group, double positions, const float* counts) {
+  return counts ? counts[group] : positions;
+}
+
 struct Parameters {
   const float *weight, *bias;  // either may be null
 
@@ -61,10 +75,14 @@ struct Running {
   Index correction;
 
   DEVICE void update(Index channel, double count, double batch_mean, double m2) const {
-    if (!mean || count <= 1) return;
+    if (count > 1) move(channel, batch_mean, m2 / (count - correction));
+  }
+
+  DEVICE void move(Index channel, double batch_mean, double variance) const {
+    if (!mean) return;
     const double share = batches_before ? 1. / (*batches_before + 1) : momentum;
     const float new_mean = (1 - share) * mean[channel] + share * batch_mean;
-    const float new_var = (1 - share) * var[channel] + share * (m2 / (count - correction));
+    const float new_var = (1 - share) * var[channel] + share * variance;
     if (isfinite(new_mean) && isfinite(new_var)) {
       mean[channel] = new_mean;
       var[channel] = new_var;

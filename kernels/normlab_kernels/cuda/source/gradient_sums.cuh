@@ -38,5 +38,5 @@ struct alignas(8) Correction {
 
 // What dx owes to the statistics' dependence on x. For one value `scale`, which is weight·r, is 0.
 DEVICE Correction batch_correction(float scale, float count, float sum_g, float sum_gh, Index correction) {
-  return {scale * (sum_gh / fmaxf(count - correction, 1)), scale * (sum_g / count)};
+  return {scale * (sum_gh / fmaxf(count - correction, 1)), scale * (sum_g / fmaxf(count, 1))};
 }

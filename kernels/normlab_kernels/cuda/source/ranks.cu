@@ -10,8 +10,9 @@ DEVICE void write_rows(double* rows, Index channels, Index channel, double count
   rows[2 * channels + channel] = second;
 }
 
-KERNEL export_moments(Index groups, Index channels, Index splits, double count, const Moments* partials,
-                      double* moments) {
+KERNEL export_moments(Index groups, Index channels, Index splits, double size, const Moments* partials,
+                      double* moments, const float* counts) {
+  const double count = count_of(0, size, counts);
   ChannelTeam{channels}.for_each_group(
       partials, groups, splits, MergeMoments(), [&](Slice slice, Moments total) {
         write_rows(moments, channels, slice.channel, count, total.exact_mean(), total.m2);
@@ -40,8 +41,9 @@ KERNEL import_moments(Index channels, Index ranks, const double* moments /* (ran
   running.update(team.channel, count, mean, m2);
 }
 
-KERNEL export_sums(Index groups, Index channels, Index splits, double count, const GradientSums* partials,
-                   double* sums) {
+KERNEL export_sums(Index groups, Index channels, Index splits, double size, const GradientSums* partials,
+                   double* sums, const float* counts) {
+  const double count = count_of(0, size, counts);
   ChannelTeam{channels}.for_each_group(partials, groups, splits, MergeSums(),
                                        [&](Slice slice, GradientSums total) {
                                          write_rows(sums, channels, slice.channel, count, total.g, total.gh);

@@ -27,6 +27,13 @@ struct Step {
   Index offset;     // of its first value, in the tensor
 };
 
+// 1 at real positions and 0 at padding. Without values, all are real.
+struct Mask {
+  const float* values = nullptr;
+
+  DEVICE bool is_real(Index position) const { return !values || values[position] != 0; }
+};
+
 DEVICE int thread_in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
 DEVICE int threads_in_block() { return blockDim.x * blockDim.y; }
 
@@ -75,6 +82,11 @@ class Tile {
 
   // True for one thread of each slice, in the whole grid.
   DEVICE bool leads() const { return first_pack_ == 0; }
+
+  // The mask of this thread's group, which has a value for each position of a slice.
+  DEVICE Mask mask(const float* values, Index positions) const {
+    return {values ? values + slice_.group * positions : nullptr};
+  }
 
   // Calls use(step, fetch(step)) for each pack of this thread.
   template <class Fetch, class Use>
