@@ -1,15 +1,20 @@
 """Forward plus backward on the CPU: our layers beside eager PyTorch, torch.compile and a plain copy.
 
-    python -m benchmarks.cpu_kernels [--cases relu l2] [--shapes 8x32x14x14 256x1024] [--no-compile]
+    python -m benchmarks.cpu_kernels [--cases rms relu] [--layouts contiguous] [--no-compile]
 
 Prints Markdown. A ratio is the peer's time over ours, so above 1 is a win. The copy moves the fewest bytes
-that the layer could, so its ratio says how near the limit of the memory we are.
+that the layer could, so its ratio says how near the limit of the memory we are. The last table has a row for
+each case.
+
+torch.compile takes several seconds over each shape and layout. To stay under three minutes, give one case,
+and for those with 15 rows one layout.
 """
 
 import argparse
 import itertools
 import statistics
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -33,6 +38,18 @@ SHAPES: list[Shape] = [
     (256, 1024),
     (4096, 512),
 ]
+# From a small transformer's to a large one's. The narrow rows are attention's heads, as in QK norm.
+ROW_SHAPES: list[Shape] = [
+    (12, 64, 128),
+    (8, 256, 384),
+    (8, 1024, 768),
+    (2, 1024, 4096),
+    (8, 256, 8, 32),
+    (4, 1024, 16, 128),
+]
+# A small ResNet's, and a diffusion model's.
+GROUP_SHAPES: list[Shape] = [(32, 32, 16, 16), (32, 256, 7, 7), (4, 320, 32, 32), (2, 128, 128, 128)]
+LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
 
 
 class Stock(nn.Module):
@@ -64,6 +81,20 @@ class StockNormalizeScale(nn.Module):
         return self.weight * functional.normalize(x, dim=1)
 
 
+class Added(nn.Module):
+    """The norm of x + residual, and that sum, which goes on to the next block."""
+
+    def __init__(self, norm: nn.Module) -> None:
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        if isinstance(self.norm, ours.LayerNorm | ours.RMSNorm):
+            return self.norm.add_and_norm(x, residual)
+        stream = x + residual
+        return self.norm(stream), stream
+
+
 def batch_norm(shape: Shape, relu: bool = False, max_pool: bool = False) -> nn.Module:
     layer = ours.BatchNorm2d if len(shape) == 4 else ours.BatchNorm1d
     return layer(shape[1], activation="relu" if relu else None, max_pool=max_pool)
@@ -77,9 +108,43 @@ class Case(NamedTuple):
     inputs: int = 1
     passes: float = 5  # the fewest reads and writes of an activation
     needs_images: bool = False
+    shapes: list[Shape] = SHAPES
+
+
+def row_case(title: str, name: str, adds: bool = False) -> Case:
+    def make(library: object, shape: Shape) -> nn.Module:
+        norm: nn.Module = getattr(library, name)(shape[-1], eps=1e-5)
+        return Added(norm) if adds else norm
+
+    inputs, passes = (2, 8) if adds else (1, 5)
+    return Case(
+        title, partial(make, ours), partial(make, nn), inputs=inputs, passes=passes, shapes=ROW_SHAPES
+    )
 
 
 CASES = {
+    "rms": row_case("RMS norm", "RMSNorm"),
+    "add-rms": row_case("Add + RMS norm", "RMSNorm", adds=True),
+    "layer": row_case("Layer norm", "LayerNorm"),
+    "add-layer": row_case("Add + layer norm", "LayerNorm", adds=True),
+    "group": Case(
+        "Group norm",
+        lambda shape: ours.GroupNorm(shape[1] // 8, shape[1]),
+        lambda shape: nn.GroupNorm(shape[1] // 8, shape[1]),
+        shapes=GROUP_SHAPES,
+    ),
+    "group-silu": Case(
+        "Group norm + SiLU",
+        lambda shape: ours.GroupNorm(shape[1] // 8, shape[1], activation="silu"),
+        lambda shape: nn.Sequential(nn.GroupNorm(shape[1] // 8, shape[1]), nn.SiLU()),
+        shapes=GROUP_SHAPES,
+    ),
+    "instance": Case(
+        "Instance norm",
+        lambda shape: ours.InstanceNorm2d(shape[1], affine=True),
+        lambda shape: nn.InstanceNorm2d(shape[1], affine=True),
+        shapes=GROUP_SHAPES,
+    ),
     "norm": Case("Batch norm", batch_norm, Stock),
     "relu": Case(
         "Batch norm + ReLU", lambda shape: batch_norm(shape, True), lambda shape: Stock(shape, True)
@@ -108,7 +173,8 @@ CASES = {
 
 def training_step(layer: nn.Module, inputs: list[Tensor], compiled: bool = False) -> Step:
     run = torch.compile(layer, dynamic=False) if compiled else layer
-    leaves, grad = [*inputs, *layer.parameters()], torch.randn_like(run(*inputs))
+    leaves, outputs = [*inputs, *layer.parameters()], run(*inputs)
+    grad = [torch.randn_like(each) for each in (outputs if isinstance(outputs, tuple) else [outputs])]
     return lambda: torch.autograd.grad(run(*inputs), leaves, grad)
 
 
@@ -130,21 +196,23 @@ def activations_saved(layer: nn.Module, inputs: list[Tensor]) -> float:
     return sum(sizes.values()) / inputs[0].nbytes
 
 
-def samples(case: Case, shapes: list[Shape], dtype: torch.dtype) -> Iterator[tuple[str, list[Tensor]]]:
-    for shape, channels_last in itertools.product(shapes, (False, True)):
-        if len(shape) == 4 or not (channels_last or case.needs_images):
-            layout = torch.channels_last if channels_last else torch.contiguous_format
-            inputs = [torch.randn(shape).to(dtype, memory_format=layout) for _ in range(case.inputs)]
-            label = f"{'×'.join(map(str, shape))} | {'channels-last' if channels_last else 'contiguous'}"
-            yield label, [tensor.requires_grad_() for tensor in inputs]
+def samples(case: Case, options: argparse.Namespace) -> Iterator[tuple[str, list[Tensor]]]:
+    for shape, layout in itertools.product(options.shapes or case.shapes, options.layouts):
+        is_image = len(shape) == 4 and case.shapes is not ROW_SHAPES
+        if is_image or (layout == "contiguous" and not case.needs_images):
+            dtype = getattr(torch, options.dtype)
+            inputs = [torch.randn(shape).to(dtype, memory_format=LAYOUTS[layout]) for _ in range(case.inputs)]
+            yield f"{'×'.join(map(str, shape))} | {layout}", [tensor.requires_grad_() for tensor in inputs]
 
 
-def report(case: Case, shapes: list[Shape], dtype: torch.dtype, rounds: int, with_compile: bool) -> None:
+def report(case: Case, options: argparse.Namespace) -> str:
+    """Print the case's table, and return its row of the summary."""
+    with_compile, rounds = not options.no_compile, options.rounds
     peers = [case.peer_name, *["torch.compile"] * (with_compile and case.peer_name == "eager"), "copy"]
     columns = ["Shape", "Layout", "Ours, µs", *peers, f"Activations saved: ours, {case.peer_name}"]
     print(f"\n### {case.title}\n\n| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|")
     rows = []
-    for label, inputs in samples(case, shapes, dtype):
+    for label, inputs in samples(case, options):
         shape = tuple(inputs[0].shape)
         layer, peer = case.layer(shape), case.peer(shape)
         steps = {"ours": training_step(layer, inputs), case.peer_name: training_step(peer, inputs)}
@@ -157,6 +225,12 @@ def report(case: Case, shapes: list[Shape], dtype: torch.dtype, rounds: int, wit
         print(f"| {label} | {seconds['ours'] * 1e6:.0f} | {cells(rows[-1])} | {saved} |", flush=True)
     for name, summary in (("Geometric mean", statistics.geometric_mean), ("Worst", min)) if rows else ():
         print(f"| **{name}** | | | {cells([summary(ratios) for ratios in zip(*rows, strict=True)])} | |")
+    spreads = {
+        name: f"{statistics.geometric_mean(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+        for name, ratios in zip(peers, zip(*rows, strict=True), strict=False)
+    }
+    summary = [spreads.get(name, "") for name in ("eager", "torch.compile", "copy")]
+    return f"| {case.title} | {' | '.join(summary)} |"
 
 
 def cells(ratios: list[float]) -> str:
@@ -170,7 +244,8 @@ def parse_shape(text: str) -> Shape:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--shapes", nargs="+", type=parse_shape, default=SHAPES)
+    parser.add_argument("--shapes", nargs="+", type=parse_shape, help="in place of each case's own")
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--no-compile", action="store_true", help="torch.compile takes minutes and needs g++")
@@ -180,10 +255,9 @@ def main() -> None:
         f"torch {torch.__version__}, {options.dtype}, {torch.get_num_threads()} threads, "
         f"{torch.backends.cpu.get_cpu_capability()}, Numba's {ours.threading_layer()} layer"
     )
-    for name in options.cases:
-        report(
-            CASES[name], options.shapes, getattr(torch, options.dtype), options.rounds, not options.no_compile
-        )
+    summary = [report(CASES[name], options) for name in options.cases]
+    print("\n### Geometric means, with the worst and the best\n")
+    print("| Layer | Eager | `torch.compile` | Copy |", "| --- | --- | --- | --- |", *summary, sep="\n")
 
 
 if __name__ == "__main__":

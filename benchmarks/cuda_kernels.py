@@ -47,12 +47,27 @@ class StockNormalizeScale(nn.Module):
         return F.normalize(x) * self.weight.to(x.dtype)
 
 
+class Added(nn.Module):
+    """The norm of x + residual."""
+
+    def __init__(self, norm: nn.Module) -> None:
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        if isinstance(self.norm, normlab_kernels.RMSNorm):
+            return self.norm.add_and_norm(x, residual)[0]
+        y: Tensor = self.norm(x + residual)
+        return y
+
+
 class Layer(NamedTuple):
     name: str
     ours: Callable[[int], nn.Module]
     stock: Callable[[int], nn.Module]
     inputs: int = 1
     same_function: bool = True
+    dimension: int = 1  # whose size the constructors take
 
 
 BATCH_NORM = Layer(
@@ -68,6 +83,25 @@ ONLINE = Layer(
 )
 L2_NORM = Layer("L2 norm", lambda _: normlab_kernels.L2Norm(), lambda _: StockL2Norm())
 NORMALIZE_SCALE = Layer("normalize and scale", normlab_kernels.NormalizeScale, StockNormalizeScale)
+LAYER_NORM = Layer("layer norm", normlab_kernels.LayerNorm, nn.LayerNorm, dimension=-1)
+RMS_NORM = Layer("RMS norm", normlab_kernels.RMSNorm, nn.RMSNorm, dimension=-1)
+ADD_RMS_NORM = Layer(
+    "add + RMS norm",
+    lambda width: Added(normlab_kernels.RMSNorm(width)),
+    lambda width: Added(nn.RMSNorm(width)),
+    inputs=2,
+    dimension=-1,
+)
+GROUP_NORM = Layer(
+    "group norm + SiLU",
+    lambda channels: normlab_kernels.GroupNorm(math.gcd(channels, 32), channels, activation="silu"),
+    lambda channels: nn.Sequential(nn.GroupNorm(math.gcd(channels, 32), channels), nn.SiLU()),
+)
+INSTANCE_NORM = Layer(
+    "instance norm",
+    functools.partial(normlab_kernels.InstanceNorm2d, affine=True),
+    functools.partial(nn.InstanceNorm2d, affine=True),
+)
 
 
 class Case(NamedTuple):
@@ -86,6 +120,11 @@ class Case(NamedTuple):
 CASES = [
     Case(BATCH_NORM, (256, 64, 56, 56)),
     Case(BATCH_NORM, (256, 64, 56, 56), channels_last=True),
+    Case(ADD_RMS_NORM, (1, 8, 2048, 4096)),
+    Case(RMS_NORM, (8, 2048, 32, 128)),
+    Case(LAYER_NORM, (1, 32, 1024, 768)),
+    Case(GROUP_NORM, (16, 320, 64, 64), channels_last=True),
+    Case(INSTANCE_NORM, (16, 64, 256, 256)),
     Case(L2_NORM, (16384, 4096, 1, 1)),
     Case(NORMALIZE_SCALE, (64, 512, 38, 38)),
     Case(RESIDUAL, (128, 1024, 14, 14)),
@@ -101,7 +140,9 @@ CASES = [
 
 def measure(case: Case, device: torch.device, compiler: str) -> dict[str, float]:
     """Median seconds for a call of each contender, over rounds in which they take turns."""
-    ours, stock = (build(case.shape[1]).to(device) for build in (case.layer.ours, case.layer.stock))
+    ours, stock = (
+        build(case.shape[case.layer.dimension]).to(device) for build in (case.layer.ours, case.layer.stock)
+    )
     inputs = list(_inputs(case, device))
     if case.layer.same_function:
         _check_agreement(ours, stock, inputs[0][:-1])

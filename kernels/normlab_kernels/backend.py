@@ -8,8 +8,8 @@ The layers validate and canonicalize once, so every back end but the reference c
   dtype and layout: `torch.empty_like(x)` makes a result.
 - A **vector** (weight, bias, running or control values, their gradients) is contiguous float32 with one
   value for each channel. An absent weight is 1 and an absent bias 0; their gradients are still returned.
-- A **mask** is contiguous float32 (N, *spatial): 1 at real positions, and 0 at padding. Whatever an activation
-  holds at padding counts for nothing, n counts only real values, and y and dx are 0 there.
+- A **mask** is contiguous float32 (N, *spatial): 1 at real positions, and 0 at padding. Whatever an
+  activation holds at padding counts for nothing, n counts only real values, and y and dx are 0 there.
 - All tensors are on one device, and autograd is off. Nothing but `Running` and `Control` is written to,
   and nothing is read back to the host.
 

@@ -19,7 +19,7 @@ from normlab_kernels.dispatch import backend_for, is_chosen
 from normlab_kernels.geometry import STACKED_NETWORKS, dense, dense_rows, laid_out_like
 from normlab_kernels.modes import is_eager, is_exporting, is_recomputing, is_transforming
 
-# Below so many values, a call from Python costs more than our CPU kernels save over PyTorch's fused operators.
+# Below so many values, a call from Python costs more than our CPU kernels save over PyTorch's own.
 SMALL_LAYER_NORM = SMALL_GROUP_NORM = 2**17
 
 

@@ -40,7 +40,7 @@ def renormalized(
     eps: float,
     warmup: int,
 ) -> tuple[Tensor, Tensor]:
-    """The weight and bias with which batch norm gives weight·(h·r + d) + bias, where r and d are constants."""
+    """The weight and bias with which batch norm gives weight·(h·r + d) + bias, for constant r and d."""
     opened = (running.batches / warmup).clamp(max=1) if warmup > 0 else torch.ones_like(mean)
     inverse, limit = torch.rsqrt(_widened(running.var) + eps), 1 + 2 * opened
     r = (torch.sqrt(variance + eps) * inverse).clamp(1 / limit, limit).to(inverse.dtype)
@@ -127,7 +127,7 @@ def _standardized(
 def _centred(
     x: Tensor, options: BatchNormOptions, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """x − mean as (G, N/G, C, ...), with 0 at padding; and the count, mean and M2, which broadcast against it."""
+    """x − mean as (G, N/G, C, ...), with 0 at padding; then count, mean and M2, made to broadcast."""
     grouped = [options.groups, x.shape[0] // options.groups]
     values = unpadded(_widened(x), mask).unflatten(0, grouped)
     real = unpadded(torch.ones_like(_widened(x[:, :1])), mask).unflatten(0, grouped)

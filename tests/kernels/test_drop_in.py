@@ -1,11 +1,14 @@
-"""Whatever works with PyTorch's batch norm works with ours, and gives the same result.
+"""Whatever works with PyTorch's norms works with ours, and gives the same result.
 
-Each use is written once, and runs on both. `norm(channels, dims=2, **options)` makes a layer.
+Each use is written once, and runs on both. `norm(channels, dims=2, **options)` makes a layer. Uses that
+need no running statistics run for every kind of norm, and the others for batch norm.
 """
 
 import copy
+import functools
 import io
 import pickle
+import warnings
 from collections import OrderedDict
 
 import pytest
@@ -21,8 +24,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import normlab_kernels
-from normlab_kernels import convert, revert
-from normlab_kernels.batch_norm import BatchNormBase
+from normlab_kernels import convert, cpu, revert, use_backend
 from tests.kernels.contract.harness import randomized
 from tests.kernels.contract.inputs import channels_last, every_other, reversed_dimensions
 
@@ -46,16 +48,45 @@ def use(**variants):
     return register
 
 
-def stock(channels, dims=2, **options):
-    return randomized(getattr(nn, f"BatchNorm{dims}d")(channels, **options))
+# (library, channels, dims, **options) -> layer. Rows are the last dimension of `images`.
+KINDS = {
+    "batch": lambda of, channels, dims, **options: getattr(of, f"BatchNorm{dims}d")(channels, **options),
+    "layer": lambda of, channels, dims, **_: of.LayerNorm(4 if dims == 2 else channels, eps=0.1),
+    "rms": lambda of, channels, dims, **_: of.RMSNorm(4 if dims == 2 else channels, eps=0.1),
+    "group": lambda of, channels, dims, **_: of.GroupNorm(1, channels, eps=0.1),
+    "instance": lambda of, channels, dims, **_: (
+        of.InstanceNorm2d(channels, affine=True) if dims == 2 else of.InstanceNorm1d(5)
+    ),
+    "tracked_instance": lambda of, channels, dims, **_: of.InstanceNorm2d(channels, 1e-5, 0.1, True, True),
+}
+FOR_EVERY_KIND = {
+    *("built_on_the_meta_device", "copying", "inference_mode", "an_in_place_relu_after_it", "pruning"),
+    *("hooks_and_attributes", "parametrization", "gradient_penalty", "meta_learning", "forward_mode"),
+    *("an_ensemble_under_vmap", "checkpointed_gradients", "fx_tracing", "make_fx_tracing", "jit_tracing"),
+    *("counting_operations", "scripting-default", "compiling", "exporting", "autocasting", "offloading"),
+    "training_steps",
+}
+WITHOUT_STATE = {"vectorized_jacobian_and_hessian", "torch_func", "per_sample_gradients"}
 
 
-def constructed(channels, dims=2, **options):
-    return randomized(getattr(normlab_kernels, f"BatchNorm{dims}d")(channels, **options))
+class Norms:
+    """Makes layers of one kind: PyTorch's, or ours by their constructor or by `convert`."""
 
+    def __init__(self, kind, origin):
+        self.kind, self.origin = kind, origin
 
-def converted(channels, dims=2, **options):
-    return convert(stock(channels, dims, **options))
+    def __call__(self, channels, dims=2, **options):
+        library = normlab_kernels if self.origin == "constructed" else nn
+        layer = randomized(KINDS[self.kind](library, channels, dims, **options))
+        return convert(layer) if self.origin == "converted" else layer
+
+    @property
+    def is_ours(self):
+        return self.origin != "stock"
+
+    @functools.cached_property
+    def stock(self):
+        return Norms(self.kind, "stock")
 
 
 def images(*shape):
@@ -78,7 +109,7 @@ def step(model, x=None, run=None):
 
 def as_ours_if(norm, model, **options):
     """For the uses that set a model up first, and convert it afterwards."""
-    return model if norm is stock else convert(model, verbose=False, **options)
+    return convert(model, verbose=False, **options) if norm.is_ours else model
 
 
 in_both_modes = use(train=True, eval=False)
@@ -101,6 +132,25 @@ def training_then_evaluating(norm, options):
         results += [step(layer, images(*shape)) for _ in range(3)]
         results.append(step(layer.eval(), images(*shape)))
     return results
+
+
+@use()
+def training_steps(norm):
+    layer = norm(3)
+    return step(layer), step(layer, channels_last(images())), step(layer.eval())
+
+
+@use()
+def autocasting(norm):
+    with torch.autocast("cpu"), warnings.catch_warnings(action="ignore"):
+        y = network(norm)(images())
+    return Rounded([y])
+
+
+@use()
+def offloading(norm):
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: each.contiguous(), lambda each: each):
+        return step(norm(3), images().transpose(0, 2))
 
 
 @use()
@@ -170,13 +220,13 @@ def cast_with_type(norm):
 def assigned_half_precision(norm, training):
     with torch.device("meta"):
         layer = norm(3).train(training)
-    layer.load_state_dict(stock(3).bfloat16().state_dict(), assign=True)
+    layer.load_state_dict(norm.stock(3).bfloat16().state_dict(), assign=True)
     return Rounded(step(layer, images().bfloat16()))
 
 
 @use()
 def half_precision_state_in_a_functional_call(norm):
-    state = stock(3).bfloat16().state_dict()
+    state = norm.stock(3).bfloat16().state_dict()
     return Rounded([torch.func.functional_call(norm(3), state, images().bfloat16()), state])
 
 
@@ -236,7 +286,7 @@ def output_strides(norm, layout):
 
 @use()
 def hooks_and_attributes(norm):
-    layer, seen = stock(3), []
+    layer, seen = norm.stock(3), []
     layer.register_forward_pre_hook(lambda _, inputs: inputs[0] + 1)
     doubling = layer.register_forward_hook(lambda _, inputs, y: 2 * y)
     layer.register_full_backward_hook(lambda _, grad_input, grad_output: seen.append(grad_input))
@@ -250,15 +300,15 @@ def hooks_and_attributes(norm):
 
 @use()
 def pruning(norm):
-    layer = as_ours_if(norm, prune.l1_unstructured(stock(3), "weight", amount=1))
+    layer = as_ours_if(norm, prune.l1_unstructured(norm.stock(3), "weight", amount=1))
     return step(layer), step(prune.remove(layer, "weight"))
 
 
 @use()
 def parametrization(norm):
-    layer = as_ours_if(norm, parametrize.register_parametrization(stock(3), "weight", nn.Softplus()))
+    layer = as_ours_if(norm, parametrize.register_parametrization(norm.stock(3), "weight", nn.Softplus()))
     results = step(layer), step(parametrize.remove_parametrizations(layer, "weight"))
-    assert isinstance(layer, BatchNormBase) is (norm is not stock)
+    assert type(layer).__module__.startswith("normlab_kernels") is norm.is_ours
     return results
 
 
@@ -266,7 +316,7 @@ def parametrization(norm):
 def lazy_layers(norm, shape):
     layer = as_ours_if(norm, getattr(nn, f"LazyBatchNorm{max(len(shape) - 2, 1)}d")())
     first = step(layer, images(*shape))
-    assert ("BatchNormFunction" in first[0].grad_fn.name()) is (norm is not stock)
+    assert ("BatchNormFunction" in first[0].grad_fn.name()) is norm.is_ours
     return first, step(layer, images(*shape))
 
 
@@ -295,7 +345,7 @@ def gradient_penalty(norm, training):
 def gradient_penalty_after_the_statistics_have_moved(norm):
     layer, x = norm(3).eval(), images().requires_grad_()
     state = {name: each.clone() for name, each in layer.named_buffers()}
-    y = torch.func.functional_call(layer, state, x) if norm is stock else layer(x)
+    y = layer(x) if norm.is_ours else torch.func.functional_call(layer, state, x)
     layer.train()(images())
     (gradient,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
     return torch.autograd.grad(gradient.square().mean(), [x, layer.weight])
@@ -414,8 +464,23 @@ def scripting(norm, options):
 
 
 @use()
+def compiling(norm):
+    torch.compiler.reset()
+    model = network(norm)
+    return step(model, run=torch.compile(model, backend="eager", fullgraph=True))
+
+
+@use()
+def exporting(norm):
+    batch = ({0: torch.export.Dim.DYNAMIC},)
+    program = torch.export.export(network(norm).eval(), (images(),), dynamic_shapes=batch)
+    assert "normlab" not in str(program.graph)
+    return program.module()(images(7, 3, 4, 4))
+
+
+@use()
 def jit_tracing(norm):
-    return torch.jit.trace(network(norm).eval(), images())(images(7, 3, 2, 2))
+    return torch.jit.trace(network(norm).eval(), images())(images(7, 3, 2, 4))
 
 
 @use(conv_norm=["conv", "norm"], conv_norm_relu=["conv", "norm", "relu"], norm_relu=["norm", "relu"])
@@ -451,12 +516,24 @@ class Rounded(list):
     """Results in bfloat16, where ours round once and PyTorch's several times."""
 
 
-@pytest.mark.parametrize("ours", [constructed, converted])
-@pytest.mark.parametrize("name", USES)
-def test_each_use_gives_pytorchs_result(name, ours):
+def cases():
+    for name in USES:
+        # A converted layer differs from a constructed one only in how its attributes got there.
+        yield "batch", "converted", name
+        if name.startswith(("training", "scripting", "copying", "built", "assigned")):
+            yield "batch", "constructed", name
+        for kind in list(KINDS)[1:]:
+            uses = FOR_EVERY_KIND | (set() if kind == "tracked_instance" else WITHOUT_STATE)
+            if {name, name.partition("-")[0]} & uses:
+                yield kind, "constructed" if name.startswith(("training", "built")) else "converted", name
+
+
+@pytest.mark.parametrize(("kind", "origin", "name"), list(cases()))
+def test_each_use_gives_pytorchs_result(kind, origin, name):
     results = []
-    for norm in (ours, stock):
+    for norm in (Norms(kind, origin), Norms(kind, "stock")):
         torch.manual_seed(0)
-        results.append(USES[name](norm))
+        with use_backend(cpu):  # or inputs as small as these would go to PyTorch's own operators
+            results.append(USES[name](norm))
     tolerance = 2e-2 if isinstance(results[0], Rounded) else 2e-5
     assert_close(*results, atol=tolerance, rtol=tolerance)

@@ -1,4 +1,4 @@
-"""Batch, group and instance norm as passes over channels. A tensor whose address is in a job must outlive it."""
+"""Batch, group and instance norm as passes over channels. Tensors must outlive a job that points at them."""
 
 import ctypes
 import functools

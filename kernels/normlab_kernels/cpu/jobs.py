@@ -1,7 +1,7 @@
 """A job is a named tuple that Python packs into bytes, and whose fields a pass reads from there.
 
-That makes one cheap argument, however many fields it has. Those that follow from the shape and the options are
-packed once, and each call adds its addresses.
+That makes one cheap argument, however many fields it has. Those that follow from the shape and the options
+are packed once, and each call adds its addresses.
 """
 
 import functools

@@ -52,7 +52,7 @@ class Passes:
         self._launch(kernel, plan.grid, *self.slices, *arguments)
 
     def merge(self, name: str, partials: Tensor, *arguments: Argument, shared: int = 0) -> None:
-        """Launch a kernel that merges the `partials` of each channel, or of each group's `shared` neighbours."""
+        """Launch a kernel that merges each channel's `partials`, or those of `shared` neighbours."""
         groups, _, channels, _ = self.slices
         splits = self.streamed.splits
         teams = (groups * channels // shared, shared * splits) if shared else (channels, splits)

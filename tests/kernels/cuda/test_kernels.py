@@ -147,7 +147,11 @@ def test_every_instantiation_runs_and_no_other_is_asked_for(dtype):
     "shape", [(12, 64, 56, 56), (96, 256, 7, 7), (2, 3, 500, 501), (1024, 1000)], ids=str
 )
 @pytest.mark.parametrize(
-    "operation", [operations.batch_norm, operations.online, operations.normalize_scale, operations.l2_norm]
+    "operation",
+    [
+        *(operations.batch_norm, operations.online, operations.normalize_scale, operations.l2_norm),
+        *(operations.layer_norm, operations.masked_group_norm),
+    ],
 )
 def test_sizes_that_fill_a_gpu(operation, shape, dtype, channels_last):
     device = torch.device("cuda")
