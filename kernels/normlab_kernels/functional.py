@@ -16,11 +16,13 @@ from normlab_kernels.backend import (
 )
 from normlab_kernels.buffers import is_half
 from normlab_kernels.dispatch import backend_for, is_chosen
-from normlab_kernels.geometry import STACKED_NETWORKS, dense, dense_rows, laid_out_like
+from normlab_kernels.geometry import dense, dense_rows, laid_out_like
 from normlab_kernels.modes import is_eager, is_exporting, is_recomputing, is_transforming
 
 # Below so many values, a call from Python costs more than our CPU kernels save over PyTorch's own.
-SMALL_LAYER_NORM = SMALL_GROUP_NORM = 2**17
+SMALL_LAYER_NORM = 2**17
+# Our group norm works plane by plane. On smaller planes that costs more than fusing the activation saves.
+SMALL_PLANE = 128
 
 
 def batch_norm(
@@ -116,8 +118,10 @@ def renormalized(
 
 
 def prefers_stock_group_norm(x: Tensor, activation: str | None) -> bool:
-    # In channels-last, PyTorch's sums of squares lose the variance of data with a large mean.
-    return activation is None and _is_small(x, SMALL_GROUP_NORM) and x.is_contiguous() and x.dim() > 1
+    # In channels-last, PyTorch's loses the variance of data with a large mean.
+    if not (x.is_contiguous() and _has_fused_stock_operator(x)):
+        return False
+    return activation is None or math.prod(x.shape[2:]) < SMALL_PLANE
 
 
 def online_batch_norm(
@@ -182,7 +186,7 @@ def row_norm(
     if residual is not None:
         x, residual = checks.promoted(x, residual)
     checks.check_rows(x, shape := tuple(shape))
-    if options.centred and _is_small(x, SMALL_LAYER_NORM):
+    if options.centred and x.numel() < SMALL_LAYER_NORM and _has_fused_stock_operator(x):
         stream = x if residual is None else x + residual
         return stock.row_norm(stream, weight, bias, shape, options), stream
     weight = None if weight is None else checks.checked_columns("weight", weight, shape, x)
@@ -230,9 +234,9 @@ def autocast_widens(x: Tensor) -> bool:
     return is_half(x) and torch.is_autocast_enabled("cuda")
 
 
-def _is_small(x: Tensor, limit: int) -> bool:
-    small = x.numel() < limit * STACKED_NETWORKS.get()
-    return small and x.is_cpu and x.dtype is torch.float32 and not is_chosen()
+def _has_fused_stock_operator(x: Tensor) -> bool:
+    """Whether PyTorch's layer or group norm may stand in for our kernels, where it is the faster."""
+    return x.is_cpu and x.dtype is torch.float32 and not is_chosen()
 
 
 def _backend(x: Tensor) -> object:

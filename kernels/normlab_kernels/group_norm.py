@@ -55,12 +55,14 @@ class GroupNorm(FxLeaf, nn.GroupNorm):
         return super().extra_repr() + _activation_repr(self)
 
     def _eager_forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        if not is_eager(x) or (mask is None and functional.prefers_stock_group_norm(x, self.activation)):
+        if not is_eager(x):
             return self._stock_forward(x, mask)
-        checks.check_input(x)
+        checks.check_input(x, None if self.weight is None else self.weight.numel())
         samples, channels = x.shape[:2]
         if channels % self.num_groups:
             raise ValueError(f"{self.num_groups} groups do not divide the channels of {tuple(x.shape)}")
+        if mask is None and functional.prefers_stock_group_norm(x, self.activation):
+            return self._stock_forward(x, mask)
         if x.is_cuda and functional.autocast_widens(x):
             x = x.float()
         options = _by_sample(self.eps, self.activation, samples, channels // self.num_groups)

@@ -6,7 +6,19 @@ import pytest
 import torch
 from torch import nn
 
-from normlab_kernels import BatchNorm1d, BatchNorm2d, L2Norm, NormalizeScale, OnlineBatchNorm, use_backend
+from normlab_kernels import (
+    BatchNorm1d,
+    BatchNorm2d,
+    DynamicTanh,
+    GroupNorm,
+    InstanceNorm1d,
+    L2Norm,
+    LayerNorm,
+    NormalizeScale,
+    OnlineBatchNorm,
+    RMSNorm,
+    use_backend,
+)
 
 
 @pytest.mark.parametrize(
@@ -26,6 +38,10 @@ from normlab_kernels import BatchNorm1d, BatchNorm2d, L2Norm, NormalizeScale, On
         (BatchNorm1d, {"ghost_batch_size": 2, "statistics_group_size": 0}, "a ghost batch is local"),
         (BatchNorm1d, {"frozen": True, "track_running_stats": False}, "frozen"),
         (BatchNorm1d, {"max_pool": True}, "max_pool"),
+        (BatchNorm1d, {"renorm": True, "track_running_stats": False}, "renorm needs"),
+        (BatchNorm1d, {"renorm": True, "ghost_batch_size": 2}, "renorm cannot"),
+        (BatchNorm1d, {"renorm_warmup": -1}, "renorm_warmup"),
+        (InstanceNorm1d, {"activation": "gelu"}, "None, 'relu', 'silu'"),
         (OnlineBatchNorm, {"momentum": None}, "momentum"),
         (OnlineBatchNorm, {"activation": "tanh"}, "activation"),
         (NormalizeScale, {"p": 0}, "p must be positive"),
@@ -60,6 +76,19 @@ def test_bad_options(layer, options, named):
         (BatchNorm1d(3).double(), [torch.ones(2, 3)], "torch.float64"),
         (BatchNorm1d(3, ghost_batch_size=2), [torch.ones(5, 3)], "2 does not divide the batch of 5"),
         (BatchNorm2d(3, max_pool=True), [torch.ones(2, 3, 1, 4)], "at least 2×2"),
+        (LayerNorm(3), [torch.ones(2, 4)], r"last dimensions are \(3,\)"),
+        (RMSNorm(3), [torch.ones(2, 3, dtype=torch.int64)], "torch.int64"),
+        (RMSNorm(3, device="meta"), [torch.ones(2, 3)], "weight is on meta"),
+        (DynamicTanh(3, channels_first=True), [torch.ones(2, 4, 3)], "after the first"),
+        (GroupNorm(2, 4), [torch.ones(2, 6, 3)], "expected 4 channels, got 6"),
+        (GroupNorm(2, 4, affine=False), [torch.ones(2, 3, 3)], "2 groups do not divide"),
+        (GroupNorm(2, 4), [torch.ones(2, 4, 3), torch.ones(2, 3)], "booleans or integers"),
+        (InstanceNorm1d(4), [torch.ones(2, 4, 3), torch.ones(2, 4).bool()], r"needs a mask of \(2, 3\)"),
+        (
+            BatchNorm2d(3, max_pool=True),
+            [torch.ones(1, 3, 2, 2), None, False, torch.ones(1)],
+            "takes no mask",
+        ),
         (NormalizeScale(3, size=(2, 1)), [torch.ones(2, 3, 4)], "does not broadcast"),
         (NormalizeScale(3, size=(2, 3)), [torch.ones(2, 3)], "does not broadcast"),
     ],

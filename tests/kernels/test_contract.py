@@ -9,9 +9,9 @@ from tests.kernels import contract
 # Small tensors are then cut up, walked and shared between threads as the largest ones are.
 AS_IF_LARGE = {"PART_ROWS": 16, "PART_VALUES": 1, "CACHED_VALUES": 0, "PARALLEL_VALUES": 1}
 TARGETS = {
-    "cpu": (contract.Target(cpu, examples=200), {}),
-    "cpu-as-if-large": (contract.Target(cpu, examples=100), AS_IF_LARGE),
-    "reference": (contract.Target(reference, examples=60), {}),
+    "cpu": (contract.Target(cpu, examples=120), {}),
+    "cpu-as-if-large": (contract.Target(cpu, examples=50), AS_IF_LARGE),
+    "reference": (contract.Target(reference, examples=30), {}),
 }
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+import normlab_kernels
 from normlab_kernels import BatchNorm1d, BatchNorm2d, BatchNorm3d, convert, revert
 from tests.kernels.contract.harness import randomized
 
@@ -119,3 +120,15 @@ def test_convert_sync_batchnorm_is_refused_where_it_would_drop_an_option(option)
     assert type(model[1]) is BatchNorm2d
 
     model[1] = nn.SyncBatchNorm(3)  # A new layer is the user's own choice.
+
+
+def test_the_other_norms_are_converted_and_reverted():
+    layers = [nn.LayerNorm(3), nn.RMSNorm(3), nn.GroupNorm(1, 3), nn.InstanceNorm1d(3), nn.InstanceNorm3d(3)]
+    before = [(type(layer), set(vars(layer))) for layer in layers]
+    model = convert(nn.ModuleList(layers), statistics_group_size=0)
+    assert [type(layer) for layer in model] == [getattr(normlab_kernels, cls.__name__) for cls, _ in before]
+
+    model.append(normlab_kernels.GroupNorm(1, 3, activation="silu"))
+    with pytest.warns(UserWarning, match="has no activation='silu': 5"):
+        revert(model)
+    assert [(type(layer), set(vars(layer))) for layer in model[:5]] == before

@@ -10,9 +10,15 @@ import torch
 from hypothesis import strategies as st
 from torch.nn.functional import max_pool2d
 
-from normlab_kernels import BatchNorm2d, L2Norm, NormalizeScale, OnlineBatchNorm, cpu
+from normlab_kernels import BatchNorm2d, GroupNorm, L2Norm, NormalizeScale, OnlineBatchNorm, RMSNorm, cpu
 from tests.kernels.contract import Target, inputs
 from tests.kernels.contract.harness import assert_identical, assert_near, randomized
+
+
+class Rows(RMSNorm):
+    def forward(self, x):
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
 
 each_layer = pytest.mark.parametrize(
     "make",
@@ -23,8 +29,10 @@ each_layer = pytest.mark.parametrize(
         OnlineBatchNorm,
         lambda _: L2Norm(),
         NormalizeScale,
+        lambda channels: GroupNorm(1, channels, activation="silu"),
+        Rows,
     ],
-    ids=["batch", "ghost", "pooled", "online", "l2", "scale"],
+    ids=["batch", "ghost", "pooled", "online", "l2", "scale", "group", "rows"],
 )
 in_both_layouts = pytest.mark.parametrize("layout", inputs.DENSE_LAYOUTS)
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim.swa_utils import update_bn
 from torch.testing import assert_close
 
-from normlab_kernels import BatchNorm1d, BatchNorm2d, OnlineBatchNorm
+from normlab_kernels import BatchNorm1d, BatchNorm2d, DynamicTanh, GroupNorm, LayerNorm, OnlineBatchNorm
 from tests.kernels.contract.harness import randomized
 
 
@@ -91,3 +91,25 @@ def test_assigned_buffers_are_widened(layer_class):
     layer, state = layer_class(3), layer_class(3).state_dict()
     layer.load_state_dict(state | {"running_var": state["running_var"].bfloat16()}, assign=True)
     assert layer.running_var.dtype == torch.float32
+
+
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_dynamic_tanh(channels_first):
+    layer, x = DynamicTanh(2, channels_first=channels_first), torch.tensor([[[2.0, 0.0], [0.0, -4.0]]])
+    layer.load_state_dict({"weight": torch.tensor([2, 3]), "bias": torch.tensor([0, 1])}, strict=False)
+    bias = torch.tensor([0.0, 1.0]).view((2, 1) if channels_first else (2,))
+    expected = torch.tensor([[[2 * 0.761594, 0], [0, -3 * 0.964028]]]) + bias
+    for each in (layer, torch.jit.script(layer)):
+        torch.testing.assert_close(each(x), expected)
+
+
+def test_group_norm_is_right_at_a_large_mean_in_channels_last():
+    x = (1e4 + torch.randn(2, 8, 9, 9)).contiguous(memory_format=torch.channels_last)
+    y = GroupNorm(2, 8)(x)
+    assert y.stride() == x.stride()
+    torch.testing.assert_close(y, torch.group_norm(x.double().contiguous(), 2).float())
+
+
+def test_only_a_large_layer_norm_is_worth_our_kernel():
+    assert LayerNorm(64)(torch.ones(8, 64)).grad_fn.name() == "NativeLayerNormBackward0"
+    assert LayerNorm(64)(torch.ones(2048, 64)).grad_fn.name() == "RowNormFunctionBackward"

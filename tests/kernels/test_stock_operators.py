@@ -9,9 +9,21 @@ from torch import fx, nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from normlab_kernels import BatchNorm2d, L2Norm, NormalizeScale, OnlineBatchNorm
+from normlab_kernels import (
+    BatchNorm2d,
+    DynamicTanh,
+    GroupNorm,
+    InstanceNorm2d,
+    L2Norm,
+    LayerNorm,
+    NormalizeScale,
+    OnlineBatchNorm,
+    RMSNorm,
+)
+from tests.kernels.contract.group_norm import Masked
 from tests.kernels.contract.harness import assert_identical, randomized
 from tests.kernels.contract.inputs import channels_last
+from tests.kernels.contract.row_norm import Adding
 
 BATCH_NORMS = [
     (BatchNorm2d(3, activation="relu", momentum=None), 1),
@@ -27,6 +39,17 @@ OTHERS = [
     (NormalizeScale(3, scale=2, across_spatial=True), 1),
     (NormalizeScale(3, size=(1, 1, 2, 1)), 1),
 ]
+MASK = torch.tensor([[1, 1, 1, 1], [1, 0, 1, 1], [0, 0, 0, 0], [1, 1, 0, 1]]).view(4, 2, 2).bool()
+MORE = [
+    (Masked(BatchNorm2d(3, ghost_batch_size=1, eps=0.1), MASK), 2),
+    (Masked(BatchNorm2d(3, activation="relu").eval(), MASK), 2),
+    (Masked(GroupNorm(1, 3, eps=0.1, activation="silu"), MASK), 1),
+    (InstanceNorm2d(3, eps=0.1, affine=True, activation="silu"), 1),
+    (Adding(LayerNorm((2, 2), eps=0.1)), 2),
+    (Adding(RMSNorm(2, eps=0.1)), 2),
+    (DynamicTanh(3, channels_first=True), 1),
+]
+RENORM = (Masked(BatchNorm2d(3, renorm=True, renorm_warmup=0), MASK), 1)
 REGULARIZED = (NormalizeScale(3, l1=0.1, l2=0.2, grad_scale=3), 1)
 
 
@@ -48,7 +71,9 @@ def step(layer, inputs, **options):
     return y, torch.autograd.grad(y, [*inputs, *layer.parameters()], grad, **options), layer.state_dict()
 
 
-@pytest.mark.parametrize(("layer", "input_count"), [*BATCH_NORMS, *OTHERS, REGULARIZED], ids=str)
+@pytest.mark.parametrize(
+    ("layer", "input_count"), [*BATCH_NORMS, *OTHERS, *MORE, REGULARIZED, RENORM], ids=str
+)
 def test_create_graph_and_torch_func_give_the_kernels_results(layer, input_count):
     layer, inputs = prepared(layer, input_count)
     expected = step(copy.deepcopy(layer), inputs)
@@ -64,7 +89,7 @@ def test_create_graph_and_torch_func_give_the_kernels_results(layer, input_count
     assert_close(results, expected, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("layer", "input_count"), [*BATCH_NORMS, *OTHERS], ids=str)
+@pytest.mark.parametrize(("layer", "input_count"), [*BATCH_NORMS, *OTHERS, *MORE], ids=str)
 def test_second_derivatives_and_forward_mode_match_finite_differences(layer, input_count):
     layer, inputs = prepared(layer, input_count, torch.float64)
     inputs, parameters = (
@@ -162,3 +187,33 @@ def test_a_new_forward_pass_during_a_backward_pass_is_no_recomputation(reentrant
 
     checkpoint(hooked, x, use_reentrant=reentrant).sum().backward()
     assert layer.num_batches_tracked == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
+@pytest.mark.parametrize(
+    "layer",
+    [
+        BatchNorm2d(3, renorm=True, renorm_warmup=0),
+        GroupNorm(1, 3, activation="silu"),
+        InstanceNorm2d(3, track_running_stats=True, activation="relu"),
+    ],
+    ids=str,
+)
+def test_a_mask_is_scripted_compiled_and_exported(layer):
+    layer, (x,) = prepared(layer, 1)
+    x = x.detach().masked_fill(~MASK[:, None], math.nan)
+    torch.compiler.reset()
+    for tool in (
+        torch.jit.script,
+        lambda layer: torch.compile(layer, backend="eager", fullgraph=True),
+        lambda layer: torch.export.export(layer, (x,), {"mask": MASK}).module(),
+    ):
+        plain, changed = copy.deepcopy(layer), tool(copy.deepcopy(layer))
+        assert_close(changed(x, mask=MASK), plain(x, mask=MASK), atol=1e-5, rtol=1e-4)
+        assert_close([*changed.buffers()], [*plain.buffers()])
+
+
+def test_renorm_refuses_to_be_recomputed():
+    x = torch.randn(4, 3, 2, 2, requires_grad=True)
+    with pytest.raises(RuntimeError, match="renorm=True cannot train under activation checkpointing"):
+        checkpoint(BatchNorm2d(3, renorm=True), x, use_reentrant=False).sum().backward()

@@ -1,19 +1,20 @@
 """The backward passes over channels: sums of each part, the coupling within each group, and dx."""
 
+from typing import Any
+
 from normlab_kernels.cpu.compiler import inlined
 from normlab_kernels.cpu.memory import load, prefetch, present, store
 from normlab_kernels.cpu.powers import sigmoid
-from normlab_kernels.cpu.simd import LANES, Vector, doubles, first_lanes, floats, fma, narrow, widen
+from normlab_kernels.cpu.simd import LANES, Vector, doubles, first_lanes, floats, fma, narrow, where, widen
 from normlab_kernels.cpu.strips import (
     Job,
     Strip,
     Transform,
     accumulate,
+    along_strip,
     group_values,
-    next_step,
     over_strips,
     per_channel,
-    through_relu,
     transform_of,
     unpadded,
 )
@@ -27,30 +28,37 @@ def masked_gradient(job: Job, index: int, count: int, before_relu: Vector) -> Ve
     if job.silu:
         gate = sigmoid(before_relu)
         return load(job.grad, index, count) * fma(before_relu * gate, 1 - gate, gate)
+    if not job.relu:
+        return load(job.grad, index, count)
     if present(job.y):
         prefetch(job.y, index + job.ahead)
         before_relu = load(job.y, index, count)
-    return through_relu(job, before_relu, load(job.grad, index, count))
+    return where(before_relu <= 0, 0, load(job.grad, index, count))
+
+
+@along_strip
+def _sums(job: Job, strip: Strip, step: int, index: int, count: int, by: Transform, sums: Any) -> Any:
+    prefetch(job.x, index + job.ahead)
+    deviation = load(job.x, index, count) - by.mean
+    g = masked_gradient(job, index, count, fma(deviation, by.scale, by.shift))
+    deviation, g = unpadded(job, strip, step, count, deviation), unpadded(job, strip, step, count, g)
+    if job.masked_early:
+        prefetch(job.grad_residual, index + job.ahead)
+        store(job.grad_residual, index, count, g)
+    if count < LANES:
+        deviation = first_lanes(deviation, count)
+    sum_g, sum_gd, sum_h, sum_hh = sums
+    if job.online:  # where h has no shift
+        h = deviation * by.r
+        sum_h, sum_hh = sum_h + h, fma(h, h, sum_hh)
+    return sum_g + g, fma(g, deviation, sum_gd), sum_h, sum_hh
 
 
 @over_strips
 def _sum_gradients(job: Job, strip: Strip) -> None:
-    transform = transform_of(job, strip)
-    sum_g, sum_gh, sum_h, sum_hh = floats(0), floats(0), floats(0), floats(0)
-    index, count = strip.start, strip.length
-    for step in range(strip.steps):
-        prefetch(job.x, index + job.ahead)
-        deviation = load(job.x, index, count) - transform.mean
-        g = masked_gradient(job, index, count, fma(deviation, transform.scale, transform.shift))
-        deviation, g = unpadded(job, strip, step, count, deviation), unpadded(job, strip, step, count, g)
-        if job.masked_early:
-            prefetch(job.grad_residual, index + job.ahead)
-            store(job.grad_residual, index, count, g)
-        h = fma(deviation, transform.r, transform.h_shift)
-        if count < LANES:
-            h = first_lanes(h, count)
-        sum_g, sum_gh, sum_h, sum_hh = sum_g + g, fma(g, h, sum_gh), sum_h + h, fma(h, h, sum_hh)
-        index, count = next_step(strip, index, count)
+    by, zeros = transform_of(job, strip), (floats(0), floats(0), floats(0), floats(0))
+    sum_g, sum_gd, sum_h, sum_hh = _sums(job, strip, by, zeros)
+    sum_gh = fma(sum_gd, by.r, sum_g * by.h_shift)
     row = strip.part * SUM_ROWS
     accumulate(job, strip, row, widen(sum_g))
     accumulate(job, strip, row + 1, widen(sum_gh))
@@ -106,11 +114,13 @@ def store_coupling(job: Job, group: int, channel: int, count: int, slope: Vector
 
 
 @inlined
-def coupling_of(job: Job, strip: Strip) -> tuple[Vector, Vector]:
+def coupling_of(job: Job, strip: Strip, transform: Transform) -> tuple[Vector, Vector]:
+    """With its slope against x − mean in place of h, which saves the loops two vectors of registers."""
     if not present(job.coupling):
         return floats(0), floats(0)
-    row = strip.group * 2
-    return per_channel(job, strip, job.coupling, row), per_channel(job, strip, job.coupling, row + 1)
+    slope = per_channel(job, strip, job.coupling, strip.group * 2)
+    offset = per_channel(job, strip, job.coupling, strip.group * 2 + 1)
+    return slope * transform.r, fma(slope, transform.h_shift, offset)
 
 
 @inlined
@@ -119,28 +129,30 @@ def gradient_at(
 ) -> Vector:
     if not present(job.coupling):
         return g * transform.scale  # finite even where x is not
-    h = fma(deviation, transform.r, transform.h_shift)
-    return fma(g, transform.scale, fma(h, coupling[0], coupling[1]))
+    return fma(g, transform.scale, fma(deviation, coupling[0], coupling[1]))
+
+
+@along_strip
+def _gradients(job: Job, strip: Strip, step: int, index: int, count: int, given: Any, _: None) -> None:
+    by, coupling = given
+    prefetch(job.x, index + job.ahead)
+    prefetch(job.grad_x, index + job.ahead)
+    deviation = load(job.x, index, count) - by.mean
+    if job.masked_early:
+        prefetch(job.grad_residual, index + job.ahead)
+        g = load(job.grad_residual, index, count)
+    else:
+        g = masked_gradient(job, index, count, fma(deviation, by.scale, by.shift))
+        if present(job.grad_residual):
+            store(job.grad_residual, index, count, unpadded(job, strip, step, count, g))
+    dx = gradient_at(job, by, coupling, deviation, g)
+    store(job.grad_x, index, count, unpadded(job, strip, step, count, dx))
 
 
 @over_strips
 def _differentiate(job: Job, strip: Strip) -> None:
-    transform, coupling = transform_of(job, strip), coupling_of(job, strip)
-    index, count = strip.start, strip.length
-    for step in range(strip.steps):
-        prefetch(job.x, index + job.ahead)
-        prefetch(job.grad_x, index + job.ahead)
-        deviation = load(job.x, index, count) - transform.mean
-        if job.masked_early:
-            prefetch(job.grad_residual, index + job.ahead)
-            g = load(job.grad_residual, index, count)
-        else:
-            g = masked_gradient(job, index, count, fma(deviation, transform.scale, transform.shift))
-            if present(job.grad_residual):
-                store(job.grad_residual, index, count, unpadded(job, strip, step, count, g))
-        dx = gradient_at(job, transform, coupling, deviation, g)
-        store(job.grad_x, index, count, unpadded(job, strip, step, count, dx))
-        index, count = next_step(strip, index, count)
+    by = transform_of(job, strip)
+    _gradients(job, strip, (by, coupling_of(job, strip, by)), None)
 
 
 def input_gradient(job: Job, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:

@@ -1,5 +1,7 @@
 """The forward passes over channels: moments of each part, statistics of each group, and the output."""
 
+from typing import Any
+
 from normlab_kernels.cpu.compiler import inlined
 from normlab_kernels.cpu.memory import broadcast, load, load_one, prefetch, present, store, store_one
 from normlab_kernels.cpu.powers import sigmoid
@@ -19,8 +21,9 @@ from normlab_kernels.cpu.simd import (
 from normlab_kernels.cpu.strips import (
     Job,
     Strip,
+    Transform,
     accumulate,
-    next_step,
+    along_strip,
     over_strips,
     per_channel,
     positions_of,
@@ -33,19 +36,20 @@ from normlab_kernels.cpu.strips import (
 MOMENT_ROWS = 3  # count, mean and M2
 
 
+@along_strip
+def _deviations(job: Job, strip: Strip, step: int, index: int, count: int, origin: Vector, sums: Any) -> Any:
+    prefetch(job.x, index + job.ahead)
+    deviation = unpadded(job, strip, step, count, widen(load(job.x, index, count)) - origin)
+    if count < LANES:
+        deviation = first_lanes(deviation, count)
+    return sums[0] + deviation, fma(deviation, deviation, sums[1])
+
+
 @over_strips
 def _sum_deviations(job: Job, strip: Strip) -> None:
     row = strip.part * MOMENT_ROWS
     origin = per_channel(job, strip, job.partials, row)
-    sums, squares = doubles(0), doubles(0)
-    index, count = strip.start, strip.length
-    for step in range(strip.steps):
-        prefetch(job.x, index + job.ahead)
-        deviation = unpadded(job, strip, step, count, widen(load(job.x, index, count)) - origin)
-        if count < LANES:
-            deviation = first_lanes(deviation, count)
-        sums, squares = sums + deviation, fma(deviation, deviation, squares)
-        index, count = next_step(strip, index, count)
+    sums, squares = _deviations(job, strip, origin, (doubles(0), doubles(0)))
     accumulate(job, strip, row + 1, sums)
     accumulate(job, strip, row + 2, squares)
 
@@ -161,16 +165,16 @@ def activated(job: Job, index: int, count: int, normalized: Vector) -> Vector:
     return normalized * sigmoid(normalized) if job.silu else through_relu(job, normalized, normalized)
 
 
+@along_strip
+def _outputs(job: Job, strip: Strip, step: int, index: int, count: int, by: Transform, _: None) -> None:
+    prefetch(job.x, index + job.ahead)
+    y = activated(job, index, count, fma(load(job.x, index, count) - by.mean, by.scale, by.shift))
+    store(job.y, index, count, unpadded(job, strip, step, count, y))
+
+
 @over_strips
 def _normalize(job: Job, strip: Strip) -> None:
-    transform = transform_of(job, strip)
-    index, count = strip.start, strip.length
-    for step in range(strip.steps):
-        prefetch(job.x, index + job.ahead)
-        deviation = load(job.x, index, count) - transform.mean
-        y = activated(job, index, count, fma(deviation, transform.scale, transform.shift))
-        store(job.y, index, count, unpadded(job, strip, step, count, y))
-        index, count = next_step(strip, index, count)
+    _outputs(job, strip, transform_of(job, strip), None)
 
 
 def output(job: Job, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:

@@ -42,6 +42,12 @@ def present(e: Emitter) -> Any:
     return e.builder.icmp_unsigned("!=", e.values[0], _I64(0))
 
 
+@primitive(types.boolean)
+def holds_float32(e: Emitter) -> Any:
+    """holds_float32(address): known as the pass compiles."""
+    return ir.IntType(1)(e.types[0].dtype == "float32")
+
+
 @primitive(_loaded_type)
 def load(e: Emitter) -> Any:
     """load(address, index, count)."""

@@ -129,7 +129,8 @@ def _store_gradient(
 
 @_over_windows
 def _differentiate(job: Job, strip: Strip) -> None:
-    transform, coupling = transform_of(job, strip), coupling_of(job, strip)
+    transform = transform_of(job, strip)
+    coupling = coupling_of(job, strip, transform)
     window, left = _first_window(job, strip)
     for step in range(strip.steps):
         best, _, winner = _winner(job, strip, transform, window)

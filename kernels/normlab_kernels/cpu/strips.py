@@ -11,12 +11,14 @@ Either way, sums and coefficients stay in registers for the whole strip.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numba
 
 from normlab_kernels.cpu import tuning
 from normlab_kernels.cpu.compiler import inlined
 from normlab_kernels.cpu.jobs import Activations, Doubles, Floats
-from normlab_kernels.cpu.memory import Address, broadcast, load, present, store, store_one
+from normlab_kernels.cpu.memory import Address, broadcast, holds_float32, load, present, store, store_one
 from normlab_kernels.cpu.simd import LANES, Vector, doubles, floats, lane, lane_sum, where, widen
 
 
@@ -86,6 +88,8 @@ class Strip(NamedTuple):
 
 
 StripWork = Callable[[Job, Strip], None]
+# (job, strip, the step's number, index in the activation, values left in the run, given, sums) -> sums
+Step = Callable[[Job, Strip, int, int, int, Any, Any], Any]
 TileWork = Callable[[Job, int, int, int, int], None]
 
 
@@ -126,11 +130,40 @@ def over_strips(work: StripWork, shrink: int = 1) -> TileWork:
     return over_tile
 
 
-@inlined
-def next_step(strip: Strip, index: int, count: int) -> tuple[int, int]:
-    """The next vector's index, and the values left in its run. One loop: a run may be a single vector."""
-    within_run = count > LANES
-    return index + (LANES if within_run else strip.jump), count - LANES if within_run else strip.length
+def along_strip(step: Step) -> Callable[[Job, Strip, Any, Any], Any]:
+    """Make a step into a walk along a strip, which takes what each step is given, and the sums to start from.
+
+    The first two loops compute what the last does. In them LLVM knows which vectors are whole and that there
+    is no mask, and drops a third of the instructions. Half precision goes without, to compile sooner.
+    """
+    step = inlined(step)
+
+    @inlined
+    def walk(job: Job, strip: Strip, given: Any, sums: Any) -> Any:
+        index, count, number = strip.start, strip.length, numba.int64(0)
+        is_plain = holds_float32(job.x) and not present(job.mask) and not job.online
+        if is_plain and job.channels_last and count >= LANES:
+            while number < strip.steps:
+                sums = step(job, strip, number, index, count, given, sums)
+                index, number = index + strip.jump, number + 1
+        elif is_plain:
+            while number < strip.steps:
+                count = strip.length
+                while count >= LANES:
+                    sums = step(job, strip, number, index, count, given, sums)
+                    index, count, number = index + LANES, count - LANES, number + 1
+                if count > 0:
+                    sums = step(job, strip, number, index, min(count, LANES - 1), given, sums)
+                    index, number = index + LANES, number + 1
+                index += strip.jump - LANES
+        else:
+            while number < strip.steps:
+                sums = step(job, strip, number, index, count, given, sums)
+                index, number = index + (LANES if count > LANES else strip.jump), number + 1
+                count = count - LANES if count > LANES else strip.length
+        return sums
+
+    return walk
 
 
 @inlined

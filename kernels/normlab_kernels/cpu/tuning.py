@@ -22,7 +22,7 @@ PLANAR_STRIP_VALUES = 2048
 # * A channels-last strip holds about so many values over all channels, in at least so many rows. Long strips
 # load their coefficients less often, but stride too far for memory to stream: they suit tensors that fit the
 # last cache. Walking row by row was no faster.
-CACHED_STRIP, STREAMED_STRIP = (1024, 16), (256, 4)
+CACHED_STRIP, STREAMED_STRIP = (2048, 8), (256, 4)
 CACHED_VALUES = 4 * 2**20
 MAX_STRIP_ROWS = 64
 

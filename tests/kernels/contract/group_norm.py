@@ -12,6 +12,7 @@ from tests.kernels.contract import inputs
 from tests.kernels.contract.batch_norm import batch_norm_for, in_both_layouts
 from tests.kernels.contract.formulas import except_channels, per_channel
 from tests.kernels.contract.harness import assert_identical, assert_near, away_from_relu, randomized
+from tests.kernels.cuda import operations
 
 
 class Masked(torch.nn.Module):
@@ -165,6 +166,14 @@ class GroupNormContract:
             assert_near(layer.weight.grad, before.weight.grad, 100)
             assert_near(layer.running_mean, before.running_mean.lerp(mean.flatten(), 0.1), 10)
             layer.zero_grad()
+
+    @pytest.mark.parametrize("channels_last", [False, True])
+    def test_a_mask_with_statistics_across_ranks(self, target, channels_last):
+        def masked_across_ranks(backend, inputs):
+            return operations.across_ranks(backend, inputs, masked=True)
+
+        given = operations.Inputs.random((3, 5, 4, 7), channels_last=channels_last)
+        operations.assert_matches_reference(masked_across_ranks, target.backend, given, target.device)
 
     def test_no_samples(self, target):
         y, dx = target.run(GroupNorm(2, 4), torch.empty(0, 4, 3), grad=torch.empty(0, 4, 3))

@@ -70,17 +70,18 @@ def eval_batch_norm(backend, inputs):
     return batch_norm(backend, inputs, "relu", training=False)
 
 
-def across_ranks(backend, inputs):
+def across_ranks(backend, inputs, masked=False):
     """One rank's side, beside an empty rank and a rank that holds the same values plus one."""
     x, residual, grad, weight, bias = inputs
     running = inputs.running()
     options = BatchNormOptions(1e-5, 0.1, relu=True, batch_statistics=True)
-    mine = backend.channel_moments(x)
+    mask = (grad[:, 0] > 0).float().contiguous() if masked else None
+    mine = backend.channel_moments(x, mask)
     moments = torch.stack([torch.zeros_like(mine), mine, mine + mine.new_tensor([[0], [1], [0]])])
-    y, statistics = backend.batch_norm_forward(x, residual, weight, bias, running, options, moments)
-    sums = backend.gradient_sums(grad, x, residual, weight, bias, statistics, options)
+    y, statistics = backend.batch_norm_forward(x, residual, weight, bias, running, options, moments, mask)
+    sums = backend.gradient_sums(grad, x, residual, weight, bias, statistics, options, mask)
     dx, residual_grad, *_ = backend.batch_norm_backward(
-        grad, x, residual, weight, bias, statistics, options, 2 * sums
+        grad, x, residual, weight, bias, statistics, options, 2 * sums, mask
     )
     results = {
         "mean": mine[1],

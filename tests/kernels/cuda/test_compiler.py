@@ -74,9 +74,12 @@ def test_the_instantiation_that_needs_most_registers_does_not_spill(name):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("name", sorted({kernel.name for kernel in catalog.all_kernels()}))
 def test_every_instantiation_compiles(name, architecture):
-    for kernel in catalog.all_kernels():
-        if kernel.name == name:
-            assert_compiles(kernel, architecture)
+    """The source never asks for the architecture, so elsewhere than on sm_90 one of each dtype is enough."""
+    kernels = [kernel for kernel in catalog.all_kernels() if kernel.name == name]
+    if architecture != "sm_90":
+        kernels = {kernel.expression.partition(",")[0]: kernel for kernel in reversed(kernels)}.values()
+    for kernel in kernels:
+        assert_compiles(kernel, architecture)
 
 
 class TestDiskCache:

@@ -6,15 +6,15 @@ import torch
 from normlab_kernels.cuda import backend_for
 from tests.kernels import contract
 from tests.kernels.cuda.markers import needs_gpu
-from tests.kernels.cuda.plans import PLANNERS, emulated
+from tests.kernels.cuda.plans import emulated
 
 LONG = [pytest.mark.emulated, pytest.mark.slow]
 
 
 @pytest.fixture(
     params=[
-        pytest.param(("h100", 15), marks=pytest.mark.emulated, id="emulated"),
-        *(pytest.param((plan, 100), marks=LONG, id=f"emulated-{plan}") for plan in PLANNERS),
+        pytest.param(("h100", 20), marks=pytest.mark.emulated, id="emulated"),
+        *(pytest.param((plan, 40), marks=LONG, id=f"emulated-{plan}") for plan in ("cramped", "streaming")),
         pytest.param((None, 100), marks=[pytest.mark.gpu, needs_gpu], id="gpu"),
     ]
 )

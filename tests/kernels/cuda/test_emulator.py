@@ -100,7 +100,7 @@ def measure(x=None, channels=2, partials=None, grid=None):
     x = torch.ones(2, 64) if x is None else x
     partials = torch.empty(2, 4) if partials is None else partials
     kernel = catalog.instantiation("measure", torch.float32, 4, interleaved=False)
-    Emulator()(kernel, grid or Grid((2, 1), (32, 1), 48), 1, 1, channels, 64, x, partials)
+    Emulator()(kernel, grid or Grid((2, 1), (32, 1), 48), 1, 1, channels, 64, x, partials, None)
     return partials
 
 
