@@ -144,6 +144,8 @@ class BatchNormBase(FxLeaf, WideBuffers, _BatchNorm):
             raise ValueError(f"max_pool needs images of at least 2×2, got an input of {tuple(x.shape)}")
         if residual is not None:
             x, residual = checks.promoted(x, residual)
+        weight: Tensor | None
+        bias: Tensor | None
         try:  # a tenth of the time that Module.__getattr__ takes
             parameters, buffers = self._parameters, self._buffers
             weight, bias = parameters["weight"], parameters["bias"]

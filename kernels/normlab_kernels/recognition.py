@@ -54,7 +54,8 @@ def is_adopted(layer: nn.Module) -> bool:
 
 
 def adopt(layer: nn.Module, formula: Formula) -> None:
-    layer.__class__ = _subclass(type(layer), formula)
+    original: Any = type(layer)
+    layer.__class__ = _subclass(original, formula)
 
 
 def release(layer: nn.Module) -> None:
@@ -103,9 +104,11 @@ def _guesses(layer: nn.Module) -> Iterator[Formula]:
     weight, bias, *_ = (*sorted(parameters, key=lambda name: name in ("bias", "beta")), None, None)
     shape = parameters[weight].shape if weight else getattr(layer, "normalized_shape", ())
     width = shape[0] if isinstance(shape, tuple | list) and len(shape) == 1 else 0
-    held = [name for name, value in vars(layer).items() if "eps" in name and isinstance(value, float)]
+    held: list[str | float] = [
+        name for name, value in vars(layer).items() if "eps" in name and isinstance(value, float)
+    ]
     for dimension, centred, offset, eps in itertools.product(
-        (-1, 1), (False, True), (0, 1), held or _USUAL_EPS
+        (-1, 1), (False, True), (0, 1), held or [*_USUAL_EPS]
     ):
         if weight or not offset:
             yield Formula(weight, bias, width, dimension, centred, offset, eps)
@@ -207,6 +210,7 @@ def _on_kernels(layer: nn.Module, formula: Formula, x: Tensor) -> Tensor | None:
             return None
         rows = rows if formula.keeps_strides else rows.contiguous()
     shape = (rows.shape[-1],)
+    weight: Tensor | None
     try:
         weight = layer._parameters[formula.weight] if formula.weight else None
         bias = layer._parameters[formula.bias] if formula.bias else None

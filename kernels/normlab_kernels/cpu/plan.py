@@ -34,9 +34,8 @@ class Plan(NamedTuple):
         # The other two read no activations, so one compilation serves every dtype.
         dtypes = (self.dtype, torch.float32, self.dtype, torch.float32)
         passes = zip((reduce, combine, apply, finish), dtypes, strict=True)
-        return Launch(
-            *(address_of(each, Job, dtype) if each else 0 for each, dtype in passes), *self.cuts[4:]
-        )
+        addresses = [address_of(each, Job, dtype) if each else 0 for each, dtype in passes]
+        return Launch._make([*addresses, *self.cuts[len(addresses) :]])
 
     def packer(self, varying: str, **settled: float) -> Packer:
         return packer(Job, varying, **dict(zip(Job._fields, self.tiling, strict=False)), **settled)

@@ -140,7 +140,8 @@ def along_strip(step: Step) -> Callable[[Job, Strip, Any, Any], Any]:
 
     @inlined
     def walk(job: Job, strip: Strip, given: Any, sums: Any) -> Any:
-        index, count, number = strip.start, strip.length, numba.int64(0)
+        number: Any = numba.int64(0)  # for a literal 0, Numba would compile the step a second time
+        index, count = strip.start, strip.length
         is_plain = holds_float32(job.x) and not present(job.mask) and not job.online
         if is_plain and job.channels_last and count >= LANES:
             while number < strip.steps:

@@ -35,7 +35,7 @@ def shared(totals: Tensor, channels: int) -> Tensor:
     """Each channel's total replaced by that of the so many neighbours which it shares statistics with."""
     if channels <= 1:
         return totals
-    return totals.unflatten(1, (-1, channels)).sum(2).repeat_interleave(channels, 1)
+    return torch.unflatten(totals, 1, (-1, channels)).sum(2).repeat_interleave(channels, 1)
 
 
 def moments_of(
