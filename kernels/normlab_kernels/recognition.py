@@ -44,9 +44,9 @@ class Formula(NamedTuple):
 
 
 def is_named_as_norm(layer: nn.Module) -> bool:
-    return not any(layer.children()) and any(
-        _NAMED_AS_NORM.search(cls.__name__) for cls in type(layer).__mro__
-    )
+    if layer._modules or type(layer).__module__.startswith("normlab_kernels."):
+        return False
+    return any(_NAMED_AS_NORM.search(cls.__name__) for cls in type(layer).__mro__)
 
 
 def is_adopted(layer: nn.Module) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from normlab_kernels import checks, functional
 from normlab_kernels.backend import RowNormOptions
-from normlab_kernels.modes import FxLeaf
+from normlab_kernels.modes import FxLeaf, is_eager
 
 
 class LayerNorm(FxLeaf, nn.LayerNorm):
@@ -61,6 +61,28 @@ class RMSNorm(FxLeaf, nn.RMSNorm):
             eps = 2.0**-52 if x.dtype is torch.float64 else 2.0**-23
         options = RowNormOptions(math.prod(shape), eps, False, False)
         return functional.row_norm(x, residual, weight, None, shape, options)
+
+
+class SampleRMSNorm(FxLeaf):
+    """RMS norm over the whole of each sample of (N, C, ...), with a weight for each channel."""
+
+    def __init__(self, num_features: int, eps: float, affine: bool) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(num_features)) if affine else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = None if self.weight is None else self.weight.view(-1, *[1] * (x.dim() - 2))
+        if not is_eager(x):
+            y = torch.rms_norm(x, x.shape[1:], eps=self.eps)
+            return y if weight is None else y * weight.to(y.dtype)
+        # A sample is a row in either layout, as long as the weight is spread out in the same order.
+        channels = 1 if x.is_contiguous() else -1
+        rows = x.movedim(1, channels)
+        if weight is not None:
+            weight = weight.expand(1, *x.shape[1:]).movedim(1, channels)[0]
+        options = RowNormOptions(math.prod(x.shape[1:]), self.eps, False, False)
+        return functional.row_norm(rows, None, weight, None, rows.shape[1:], options)[0].movedim(channels, 1)
 
 
 class DynamicTanh(FxLeaf):

@@ -10,6 +10,7 @@ from torch.optim.swa_utils import update_bn
 from torch.testing import assert_close
 
 from normlab_kernels import BatchNorm1d, BatchNorm2d, DynamicTanh, GroupNorm, LayerNorm, OnlineBatchNorm
+from normlab_kernels.row_norm import SampleRMSNorm
 from tests.kernels.contract.harness import randomized
 
 
@@ -113,3 +114,12 @@ def test_group_norm_is_right_at_a_large_mean_in_channels_last():
 def test_only_a_large_layer_norm_is_worth_our_kernel():
     assert LayerNorm(64)(torch.ones(8, 64)).grad_fn.name() == "NativeLayerNormBackward0"
     assert LayerNorm(64)(torch.ones(2048, 64)).grad_fn.name() == "RowNormFunctionBackward"
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_rms_norm_over_a_sample_has_a_weight_for_each_channel(layout):
+    layer, x = SampleRMSNorm(3, 0.1, affine=True), torch.randn(2, 3, 4, 5).contiguous(memory_format=layout)
+    torch.nn.init.normal_(layer.weight)
+    expected = x / (x.square().mean((1, 2, 3), keepdim=True) + 0.1).sqrt() * layer.weight.view(3, 1, 1)
+    results = [(y, y.stride(), torch.autograd.grad(y, layer.weight, x)) for y in (layer(x), expected)]
+    torch.testing.assert_close(*results)
