@@ -42,6 +42,8 @@ class Limits(BaseModel):
     """The steps at which a tracked run records its normalization layers."""
     max_prediction_cells: PositiveInt = 200_000_000
     """The cells of one prediction's result: its rows times its columns."""
+    max_direct_prediction_bytes: PositiveInt = 1_000_000
+    """The size of the data for which a [published model](publishing.md#from-a-program) answers directly."""
     max_queued_predictions: PositiveInt = 1_000
     """The predictions that wait for a worker."""
 

@@ -18,10 +18,12 @@ KEY = "a-key-of-alices"
 FOR_ADMINS = r"\w+ /api/v1/(users|audit).*"
 FOR_ANYONE = r"(?!GET /experiments/new)(GET|HEAD) .*|\w+ /api/v1/tokens.*"
 MAKES_SOMETHING_NEW = (
-    r"GET .*|POST .*/(experiments|validate|preview|compare|rerun|continue|predictions|datasets|models)"
+    r"GET .*|POST .*/(experiments|validate|preview|compare|rerun|continue|"
+    r"predictions|predict|onnx|datasets|models)"
 )
 VALUES = {
     "name": "hers",
+    "model": "hers",
     "key": KEY,
     "ref": "best",
     "file": "model.safetensors",
@@ -40,6 +42,7 @@ def give_alice_one_of_everything(team):
     team.alice.submit()
     finish_next(team.service)
     team.alice.submit()
+    team.alice("POST /published", json={"name": "hers", "run_id": 1})
     team.alice("POST /runs/1/predictions", content=b"1,2")
     team.alice(f"PUT /tracking/{KEY}", json={"name": "unet"})
     with team.service.database.writing() as session:  # A real upload takes seconds.
@@ -73,6 +76,10 @@ def test_every_route_with_every_role(team):
         else:
             allowed = ["bob"] if re.fullmatch(MAKES_SOMETHING_NEW, line) else []
         body = {"json": {"name": "hers"} if method == "PUT" else {}}
+        if line == "POST /api/v1/published":
+            body = {"json": {"name": "his", "run_id": 1}}
+        if line.endswith("/predict"):
+            body = {}  # With data, it would start a process.
         if "/tracking/" in path and "checkpoints" in path:
             path, body = f"{path}?step=1", {"content": b"\x02" + bytes(7) + b"{}"}
         for name, person in people.items():

@@ -76,6 +76,13 @@ class Predict(Message):
     work_folder: Path
     gpu: int | None
     threads: int
+    keep_model: bool = Field(default=False, description="For later jobs. Its path then names its content.")
+
+
+class ExportOnnx(Message):
+    kind: Literal["export"] = "export"
+    weights: Path
+    work_folder: Path
 
 
 class Stop(Message):
@@ -150,14 +157,21 @@ class Predicted(Message):
     folder: Path
 
 
+class Exported(Message):
+    """`folder` holds model.onnx as its only file, and now belongs to the supervisor."""
+
+    kind: Literal["exported"] = "exported"
+    folder: Path
+
+
 class PredictionFailed(Message):
     kind: Literal["prediction_failed"] = "prediction_failed"
     error: PredictionError
 
 
-JobCommand = Train | TrainStack | Predict
+JobCommand = Train | TrainStack | Predict | ExportOnnx
 Command = JobCommand | Stop
-Outcome = Succeeded | TrialEnded | Failed | Predicted | PredictionFailed | Stopped
+Outcome = Succeeded | TrialEnded | Failed | Predicted | Exported | PredictionFailed | Stopped
 """A job's last event."""
 Note = Started | Progress | StatisticsRecorded | ActivationsRecorded | Logged
 """A report that goes to the database alone."""

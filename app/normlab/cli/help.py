@@ -11,7 +11,7 @@ SECTIONS = {
     "Add data and models": ["datasets", "models", "sync"],
     "Train": ["compare", "submit", "validate", "rerun", "continue"],
     "Read the results": ["experiments", "runs", "summary", "scores", "diagnose", "curves", "logs"],
-    "Use a trained model": ["predict", "download"],
+    "Use a trained model": ["predict", "download", "publish", "published", "rollback", "unpublish"],
     "Manage runs": ["pause", "resume", "cancel", "edit", "delete"],
     "Share it with a team": ["users", "tokens", "whoami", "audit"],
 }

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from normlab.cli import reading_options as reading
-from normlab.cli.remote import RunId, Url, connect
+from normlab.cli.remote import RunOrName, Url, connect
 from normlab.cli.terminal import (
     complain,
     print_csv,
@@ -30,7 +30,7 @@ app = typer.Typer()
 
 @app.command()
 def predict(
-    run_id: RunId,
+    run_id: RunOrName,
     data: Annotated[
         list[Path],
         typer.Argument(

@@ -1,6 +1,5 @@
 """Commands that show what a service holds."""
 
-from pathlib import Path
 from typing import Annotated, TypeVar
 
 import typer
@@ -11,8 +10,6 @@ from normlab.cli.terminal import (
     print_json,
     print_listing,
     print_table,
-    say,
-    transfer_bar,
     warn,
 )
 from normlab.text import printable, show_bytes
@@ -202,29 +199,6 @@ def diagnose(run_id: RunId, as_json: AsJson = False, url: Url = None) -> None:
 def logs(run_id: RunId, url: Url = None) -> None:
     """Print a run's training log."""
     print(printable(connect(url).logs(run_id)), end="")
-
-
-@app.command()
-def download(
-    run_id: RunId,
-    files: Annotated[list[str] | None, typer.Argument(help="Such as model.pt2. The default is all.")] = None,
-    ref: Annotated[
-        str, typer.Option(help="recommended, best, last, recalibrated, adapted or a step.")
-    ] = "recommended",
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The folder to save in. The default is run-RUN-REF.")
-    ] = None,
-    url: Url = None,
-) -> None:
-    """Save a checkpoint's files, each checked against its SHA-256."""
-    client = connect(url)
-    if ref == "recommended":
-        ref = next((each.ref for each in client.checkpoints(run_id) if each.recommended), ref)
-    folder = output or Path(f"run-{run_id}-{ref}")
-    with transfer_bar(f"Run {run_id}, {ref}") as on_progress:
-        saved = client.download(run_id, folder, ref=ref, files=files or (), on_progress=on_progress)
-    for path in saved:
-        say(str(path))
 
 
 @app.command()

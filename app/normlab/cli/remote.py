@@ -15,6 +15,9 @@ Url = Annotated[
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RunId = Annotated[int, typer.Argument(metavar="RUN", min=0, help="A run's id.")]
+RunOrName = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's id, or a published name such as churn or churn@2.")
+]
 Wait = Annotated[
     bool, typer.Option("--wait", help="Show progress, then results. Exits 1 unless all succeed.")
 ]

@@ -63,6 +63,11 @@ class BaseClient:
         return Listing(itertools.islice(items(), limit))
 
 
+def is_name(source: int | str) -> bool:
+    """Whether it is a published model's name, rather than a run's id."""
+    return isinstance(source, str) and not source.isdecimal()
+
+
 def segment(name: str) -> str:
     """A name as one part of a path. Dots are escaped too, so that ".." stays a name."""
     return quote(name, safe="", errors="replace").replace(".", "%2E")

@@ -4,32 +4,49 @@ import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from normlab.client.base import BaseClient, FilePath
+from normlab.client.base import BaseClient, FilePath, is_name, segment
 from normlab.client.transfers import OnProgress, open_upload, save_verified
 from normlab.client.waiting import until_finished
 from normlab.datasets.options import ReadingOptions, checked_options
-from normlab.errors import Conflict, Invalid, NormlabError, TooLarge
+from normlab.errors import Conflict, Invalid, TooLarge
 from normlab.predictions.results import Predictions, format_of, read_json_lines, warn_about
 from normlab.records import PredictionSummary, ResultFormat, StoredFile
 from normlab.schema.answers import (
     Page,
     Prediction,
+    error_of,
 )
 from normlab.schema.listings import Listing
+from normlab.schema.publishing import PredictedRows
 
 
 class Predicting(BaseClient):
     def predict(
-        self, run_id: int, data: object, *, ref: str | int | None = None, **options: Any
+        self, run_id: int | str, data: object, *, ref: str | int | None = None, **options: Any
     ) -> Predictions:
         """One prediction for each row or image, by a worker. It takes what `normlab.load(…).predict` does.
 
-        `ref` is the checkpoint, by default the recommended one.
+        `ref` is the checkpoint, by default the recommended one. A published name may stand for the run, and
+        then answers at once for a dict, or a list of up to 100.
         """
+        rows = [data] if isinstance(data, dict) else data
+        is_few = isinstance(rows, list) and 0 < len(rows) <= 100 and isinstance(rows[0], dict)
+        if is_name(run_id) and ref is None and is_few:
+            path, query = (
+                f"/published/{segment(str(run_id))}/predict",
+                checked_options(options, ReadingOptions),
+            )
+            with as_path(rows) as source, suppress(TooLarge):
+                answer = self._connection.ask(
+                    PredictedRows, "POST", path, params=query.model_dump(), content=source.read_bytes()
+                )
+                warn_about(answer.summary)
+                parts = ({name: [cell] for name, cell in row.items()} for row in answer.rows)
+                return Predictions(parts, answer.summary)
         started = self.start_prediction(run_id, data, ref=ref, format="jsonl", **options)
         summary, _ = outcome_of(self.wait_for_prediction(started.id))
         with tempfile.TemporaryDirectory() as scratch:
@@ -39,7 +56,13 @@ class Predicting(BaseClient):
         return predictions
 
     def predict_to_file(
-        self, run_id: int, data: object, output: FilePath, *, ref: str | int | None = None, **options: Any
+        self,
+        run_id: int | str,
+        data: object,
+        output: FilePath,
+        *,
+        ref: str | int | None = None,
+        **options: Any,
     ) -> PredictionSummary:
         """As `predict`, for any number of rows. `output` is a .csv or a .jsonl."""
         started = self.start_prediction(run_id, data, ref=ref, format=format_of(Path(output)), **options)
@@ -50,7 +73,7 @@ class Predicting(BaseClient):
 
     def start_prediction(
         self,
-        run_id: int,
+        run_id: int | str,
         data: object,
         *,
         ref: str | int | None = None,
@@ -62,7 +85,7 @@ class Predicting(BaseClient):
         """Upload the data and queue it. Sent again with the same key, it is queued only once."""
         query = checked_options(options, ReadingOptions).model_dump() | {"ref": ref, "format": format}
         headers = {"Idempotency-Key": idempotency_key} if idempotency_key else None
-        path = f"/runs/{run_id}/predictions"
+        path = f"/{'published' if is_name(run_id) else 'runs'}/{segment(str(run_id))}/predictions"
         with as_path(data) as source, open_upload(source, on_progress) as upload:
             query["name"] = source.absolute().name.encode(errors="replace").decode() or None
             # No timeout: storing a large file takes minutes.
@@ -130,6 +153,4 @@ def outcome_of(prediction: Prediction) -> tuple[PredictionSummary, StoredFile]:
         return prediction.summary, prediction.result
     if (error := prediction.error) is None:
         raise Conflict(f"Prediction {prediction.id} has no result: its status is {prediction.status}.")
-    if error.code == "invalid":
-        raise Invalid.at("file", error.message)
-    raise (TooLarge if error.code == "too_large" else NormlabError)(error.message)
+    raise error_of(error)

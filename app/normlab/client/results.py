@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from normlab.client.base import BaseClient, FilePath, segment
+from normlab.client.base import FilePath, is_name, segment
+from normlab.client.publishing import Publishing
 from normlab.client.transfers import OnProgress, save_verified
 from normlab.diagnosis import Diagnosis
-from normlab.errors import NotFound
-from normlab.records import ConfusionMatrix, Evaluation
+from normlab.errors import Invalid, NotFound, Unavailable
+from normlab.records import ConfusionMatrix, Evaluation, StoredFile
 from normlab.schema.answers import (
     ActivationHistory,
     Checkpoint,
@@ -18,9 +19,10 @@ from normlab.schema.answers import (
     RecordedLayer,
 )
 from normlab.schema.listings import SeriesByName, SeriesByRun
+from normlab.schema.publishing import ONNX_FILE, Export
 
 
-class Results(BaseClient):
+class Results(Publishing):
     def metrics(self, run_id: int, *names: str, max_points: int = 1000) -> SeriesByName:
         """The named series, or all of them."""
         return SeriesByName(
@@ -70,18 +72,29 @@ class Results(BaseClient):
 
     def download(
         self,
-        run_id: int,
+        run_id: int | str,
         folder: FilePath,
         *,
         ref: str | int = "recommended",
         files: Sequence[str] = (),
+        onnx: bool = False,
         on_progress: OnProgress | None = None,
     ) -> list[Path]:
         """Save a checkpoint's `files`, or all of them, each checked against its SHA-256.
 
-        `ref` is "recommended", "best", "last", "recalibrated", "adapted" or a step.
+        `ref` is "recommended", "best", "last", "recalibrated", "adapted" or a step. A published name may
+        stand for the run and `ref`. With `onnx`, a worker first exports model.onnx where it is missing.
         """
-        checkpoint = self._find_checkpoint(run_id, str(ref))
+        if is_name(run_id):
+            if ref != "recommended":
+                raise Invalid.at("ref", "A published model is one checkpoint. Name a version, as in churn@2.")
+            published = self.publication(str(run_id))
+            run_id, ref = published.run_id, published.ref
+        checkpoint = self._find_checkpoint(int(run_id), str(ref))
+        if onnx and all(file.name != ONNX_FILE for file in checkpoint.files):
+            checkpoint.files.append(self._export_onnx(int(run_id), checkpoint.ref))
+        if onnx and files:
+            files = list(dict.fromkeys([*files, ONNX_FILE]))
         stored = {file.name: file for file in checkpoint.files}
         if missing := [name for name in files if name not in stored]:
             raise NotFound(f"This checkpoint has no {missing[0]}, only {', '.join(stored)}.")
@@ -93,6 +106,13 @@ class Results(BaseClient):
                 save_verified(response.iter_bytes(), target, file.size, file.sha256, on_progress)
             saved.append(target)
         return saved
+
+    def _export_onnx(self, run_id: int, ref: str) -> StoredFile:
+        path = f"/runs/{run_id}/checkpoints/{ref}/onnx"
+        while (export := self._connection.ask(Export, "POST", path, params={"wait": 20})).file is None:
+            if export.waiting_for:
+                raise Unavailable(f"{export.waiting_for} The export stays queued: ask again later.")
+        return export.file
 
     def _find_checkpoint(self, run_id: int, ref: str) -> Checkpoint:
         checkpoints = self.checkpoints(run_id)

@@ -9,7 +9,7 @@ from pydantic import AliasPath, BaseModel, ConfigDict, Field, field_validator
 from normlab.comparison.tuning.trials import TrialResult
 from normlab.diagnosis import Health
 from normlab.diagnosis.rules.stability import Activation
-from normlab.errors import Fault
+from normlab.errors import Fault, Invalid, NormlabError, TooLarge
 from normlab.frames import Row, Tabular, flatten, html_table
 from normlab.records import (
     Backend,
@@ -118,6 +118,8 @@ class Run(FromRow):
     """The runs that started from one of its checkpoints."""
     reruns: list[int] = Field(default_factory=list)
     """The runs that were made by running it again."""
+    published_as: list[str] = Field(default_factory=list)
+    """The versions, such as `churn@2`, that are one of its checkpoints."""
     stack_size: int = 1
     """How many runs, itself included, began its latest attempt together in one process."""
     worker: str | None
@@ -367,6 +369,13 @@ class Prediction(FromRow):
     finished_at: datetime | None
     expires_at: datetime | None = None
     """When it will be removed with its result. Null until it has finished."""
+
+
+def error_of(error: PredictionError) -> NormlabError:
+    """What `normlab.load(…).predict` would have raised."""
+    if error.code == "invalid":
+        return Invalid.at("file", error.message)
+    return (TooLarge if error.code == "too_large" else NormlabError)(error.message)
 
 
 class Worker(FromRow):

@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session, joinedload
 from normlab.diagnosis import Diagnosis, diagnose
 from normlab.schema.answers import WAITING_FOR_TRIALS, Experiment, Run, StartingPoint
 from normlab.service.store import tables
+from normlab.service.store.checkpoints import published_as
 from normlab.service.store.experiments import overview_of
 from normlab.service.store.workers import list_workers
 from normlab.spec import Spec
@@ -34,6 +35,8 @@ def describe_runs(session: Session, rows: Sequence[tables.Run]) -> list[Run]:
     by_id = {run.id: run for run in runs}
     _add_sources(session, by_id)
     _add_reruns(session, by_id)
+    for run_id, label in published_as(session, by_id):
+        by_id[run_id].published_as.append(label)
     return runs
 
 

@@ -20,7 +20,7 @@ from normlab.service.context import Service
 from normlab.service.deleting import delete_with_files
 from normlab.service.queue import transitions, trials
 from normlab.service.queue.claims import threads_for
-from normlab.service.store.checkpoints import run_folder, tidy_up_after
+from normlab.service.store.checkpoints import published_as, run_folder, tidy_up_after
 from normlab.service.store.runs import find_run
 from normlab.service.store.tables import Experiment, Prediction, Run
 from normlab.spec import DataFacts, ExperimentPlan, RunPlan, Spec, apply_patch, plan_experiment
@@ -149,6 +149,10 @@ def delete_run(service: Service, run_id: int) -> None:
 
 def _folders_of(session: Session, runs: list[Run]) -> list[str]:
     """With those of their predictions. A run that no worker ever claimed has none."""
+    for run_id, label in published_as(session, [run.id for run in runs]):
+        raise Conflict(
+            f"Run {run_id} is published as {label}. Withdraw that first: normlab unpublish {label}"
+        )
     ids = [run.id for run in runs if run.attempt or run.kind == "tracked"]
     return [
         *map(run_folder, ids),

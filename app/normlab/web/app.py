@@ -1,7 +1,7 @@
 """Puts the routes, the pages and their guards together."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 from fastapi import APIRouter, FastAPI
 from fastapi_offline import FastAPIOffline
@@ -21,6 +21,7 @@ from normlab.web.api import (
     models,
     operations,
     predictions,
+    publishing,
     results,
     runs,
     summary,
@@ -32,6 +33,7 @@ from normlab.web.api.openapi import complete_openapi
 from normlab.web.body_limit import BodyLimit
 from normlab.web.concurrency import create_limits
 from normlab.web.dependencies import ONLY_KNOWN_PARAMETERS
+from normlab.web.direct_predictions import DirectPredictions
 from normlab.web.grants import ONLY_AS_GRANTED
 from normlab.web.pages import mount_pages
 from normlab.web.peers import is_from_this_user
@@ -42,7 +44,8 @@ from normlab.web.watcher import Watcher
 PREFIX = "/api/v1"
 BODY_LIMITS = {
     f"{PREFIX}/(datasets|models)": "max_upload_bytes",
-    f"{PREFIX}/runs/[^/]+/predictions": "max_upload_bytes",
+    f"{PREFIX}/(runs|published)/[^/]+/predictions": "max_upload_bytes",
+    f"{PREFIX}/published/[^/]+/predict": "max_direct_prediction_bytes",
     f"{PREFIX}/tracking/[^/]+/checkpoints/[^/]+": "max_upload_bytes",
     f"{PREFIX}/tracking/[^/]+/events": "max_events_bytes",
 }
@@ -54,7 +57,7 @@ def create_app(service: Service, is_owner: Callable[[Scope], bool] = is_from_thi
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with service.reconciler.running():
+        with service.reconciler.running(), closing(app.state.direct_predictions):
             yield
 
     app = FastAPIOffline(
@@ -71,6 +74,7 @@ def create_app(service: Service, is_owner: Callable[[Scope], bool] = is_from_thi
     app.state.service = service
     app.state.token = token_of(service.settings)
     app.state.concurrency = create_limits()
+    app.state.direct_predictions = DirectPredictions(service)
     app.state.watcher = Watcher(service.database)
     app.state.prometheus = operations.create_registry(service.database)
 
@@ -87,6 +91,7 @@ def create_app(service: Service, is_owner: Callable[[Scope], bool] = is_from_thi
         results,
         checkpoints,
         predictions,
+        publishing,
         events,
         tracking,
         datasets,

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from fastapi import Depends, Request
 
-Work = Literal["reading", "streaming", "writing", "planning", "uploading", "storing", "health"]
+Work = Literal["reading", "streaming", "writing", "planning", "uploading", "storing", "predicting", "health"]
 
 # Together they leave some of Starlette's 40 threads free. Readers stay well below the database's 25
 # connections. Otherwise a burst fills every thread with requests that wait for a connection, while those that
@@ -21,6 +21,7 @@ AT_ONCE: dict[Work, int] = {
     "planning": 2,
     "uploading": 2,
     "storing": 4,
+    "predicting": 1,
     "health": 1,
 }
 

@@ -17,6 +17,7 @@ _ROUTES: dict[Role, str] = {
         get_confusion_matrix get_sparse_confusion_matrix get_network get_logs
         list_checkpoints download_checkpoint_file list_predictions get_prediction download_prediction
         list_datasets get_dataset preview_dataset download_split list_models get_model
+        list_published get_published download_published
         list_workers get_prometheus_metrics
         get_me list_tokens add_token revoke_token
         show_experiments show_experiment show_runs show_run show_comparison find_deleted
@@ -26,6 +27,7 @@ _ROUTES: dict[Role, str] = {
         submit_experiment validate_experiment compare_norms update_experiment cancel_experiment
         delete_experiment update_run cancel_run pause_run resume_run rerun continue_run delete_run
         start_prediction cancel_prediction delete_prediction start_tracking report_events upload_weights
+        publish roll_back unpublish start_published_prediction predict_directly export_onnx
         add_dataset delete_dataset add_model delete_model
         show_new_experiment write_spec preview_spec
     """,

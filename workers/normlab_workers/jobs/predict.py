@@ -1,5 +1,6 @@
 """One attempt at a prediction, from its command to its outcome."""
 
+import functools
 import time
 import traceback
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ from normlab_workers.runtime.failures import is_disk_full, is_out_of_memory
 
 PROGRESS_SECONDS = 0.5
 
+_load_and_keep = functools.lru_cache(8)(load)
+
 
 def predict(command: Predict, channel: Channel) -> Outcome:
     """Sends every event but the outcome."""
@@ -38,7 +41,8 @@ def predict(command: Predict, channel: Channel) -> Outcome:
 
 
 def _predict(command: Predict, device: torch.device, channel: Channel) -> Predicted:
-    model, work, limits = load(command.weights, device), command.work_folder, command.limits
+    model = (_load_and_keep if command.keep_model else load)(command.weights, device)
+    work, limits = command.work_folder, command.limits
     with (
         model.stream(
             command.data, command.options, name=command.name, limits=limits, scratch_dir=work

@@ -4,9 +4,11 @@ import logging
 import tempfile
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Generic
+
+from sqlalchemy.orm import Session
 
 from normlab.records import InterruptionCause
 from normlab.service.context import Service
@@ -86,6 +88,13 @@ class Attempt(ABC, Generic[J]):
     @abstractmethod
     def _tidy(self) -> None:
         """Remove the stored files that nothing needs any more."""
+
+    def _change(self, change: Callable[[J], None]) -> J:
+        def apply(_: Session, job: J) -> J:
+            change(job)
+            return job
+
+        return self._journal.write(apply)
 
     def _work(self, host: Host, allocation: Allocation, scratch: Path) -> J:
         try:

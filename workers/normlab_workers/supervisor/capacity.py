@@ -8,7 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from normlab.service.queue.claims import OTHER_PREDICTIONS, SMALL_PREDICTIONS, JobQueue, cpu_runs, gpu_runs
+from normlab.service.queue.claims import (
+    EXPORTS,
+    OTHER_PREDICTIONS,
+    SMALL_PREDICTIONS,
+    JobQueue,
+    cpu_runs,
+    gpu_runs,
+)
 from normlab.service.queue.stacks import added_memory
 from normlab.service.store.tables import Job, Run
 from normlab.spec.memory import PROCESS_BYTES
@@ -57,8 +64,8 @@ class Allocation:
 class Capacity:
     """Runs share the cores, GPUs and memory. Predictions never wait for them, since training can take days.
 
-    There is room for one small prediction, which holds nothing, and for one other. That takes a free GPU, or
-    else the free cores, or else one core beside the runs.
+    There is room for one export and one small prediction, which hold nothing, and for one other prediction.
+    That takes a free GPU, or else the free cores, or else one core beside the runs.
     """
 
     def __init__(self, cores: int, gpus: Sequence[int], max_cpu_runs: int, memory_bytes: int) -> None:
@@ -79,7 +86,7 @@ class Capacity:
     def openings(self) -> Iterator[tuple[JobQueue[Job], int]]:
         """Each queue that there is room for, with how much is free: places, GPUs or cores."""
         jobs = Counter(allocation.queue for allocation in self._held())
-        for queue in (SMALL_PREDICTIONS, OTHER_PREDICTIONS):
+        for queue in (SMALL_PREDICTIONS, OTHER_PREDICTIONS, EXPORTS):
             if not jobs[queue]:
                 yield queue, 1
         if free_gpus := self._free_gpus():
@@ -110,7 +117,7 @@ class Capacity:
                 return Allocation(queue, gpus=gpus, memory_bytes=job.gpu_host_memory_bytes)
             cores = min(job.threads * job.ranks, self.cores)
             return Allocation(queue, cores=cores, memory_bytes=job.cpu_memory_bytes)
-        if queue is SMALL_PREDICTIONS:
+        if queue in (SMALL_PREDICTIONS, EXPORTS):
             return Allocation(queue)
         if free_gpus := self._free_gpus():
             return Allocation(queue, gpus=(free_gpus[0],))

@@ -12,10 +12,11 @@ from normlab.service.context import Service
 from normlab.service.queue import claims
 from normlab.service.queue.stacks import claim_companions, is_hoarding
 from normlab.service.store.database import OUTAGES, describe_outage
-from normlab.service.store.tables import Job, Prediction, Run
+from normlab.service.store.tables import Export, Job, Prediction, Run
 from normlab.spec.memory import PROCESS_BYTES
 from normlab_workers.supervisor.attempt import Attempt
 from normlab_workers.supervisor.capacity import Allocation, Capacity
+from normlab_workers.supervisor.export_attempt import ExportAttempt
 from normlab_workers.supervisor.hosts import Host, OwnProcess
 from normlab_workers.supervisor.pool import ProcessPool
 from normlab_workers.supervisor.prediction_attempt import PredictionAttempt
@@ -29,6 +30,7 @@ POLL_SECONDS = 0.2
 ATTEMPTS: dict[type[Job], Callable[[Service, Any, threading.Event], Attempt[Job]]] = {
     Run: RunAttempt,
     Prediction: PredictionAttempt,
+    Export: ExportAttempt,
 }
 
 

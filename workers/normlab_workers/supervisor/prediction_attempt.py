@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -107,13 +107,6 @@ class PredictionAttempt(Attempt[Prediction]):
             prediction = session.get(Prediction, self._job.id)
         if prediction is not None:
             predictions.remove_all_but_result(self._service.storage, prediction)
-
-    def _change(self, change: Callable[[Prediction], None]) -> Prediction:
-        def apply(_: Session, prediction: Prediction) -> Prediction:
-            change(prediction)
-            return prediction
-
-        return self._journal.write(apply)
 
 
 def _damaged(what: str, remedy: str) -> CannotBegin:

@@ -21,7 +21,7 @@ from sqlalchemy import (
 from sqlalchemy.orm import Session
 
 from normlab.service.store.columns import now
-from normlab.service.store.tables import Job, Prediction, Run
+from normlab.service.store.tables import Export, Job, Prediction, Run
 
 J = TypeVar("J", bound=Job, covariant=True)
 
@@ -97,11 +97,16 @@ _IS_SMALL = Prediction.input_bytes <= SMALL_INPUT_BYTES
 _IS_OVERDUE = Prediction.created_at < now(-SMALL_INPUT_PATIENCE_SECONDS)
 SMALL_PREDICTIONS = JobQueue(Prediction, _IS_SMALL, takes=literal(1))
 OTHER_PREDICTIONS = JobQueue(Prediction, or_(~_IS_SMALL, _IS_OVERDUE), takes=literal(1))
+EXPORTS = JobQueue(Export, true(), takes=literal(1))
 
 
 def any_waits(session: Session, gpus: int, memory_bytes: int) -> bool:
     """Whether a job waits that a worker with so many GPUs and so much memory could take."""
-    could_take = {Run: or_(_suits_cores(memory_bytes), _suits_gpus(gpus, memory_bytes)), Prediction: true()}
+    could_take = {
+        Run: or_(_suits_cores(memory_bytes), _suits_gpus(gpus, memory_bytes)),
+        Prediction: true(),
+        Export: true(),
+    }
     waiting = (exists().where(table.status == "queued", fits) for table, fits in could_take.items())
     return bool(session.scalar(select(or_(*waiting))))
 

@@ -12,7 +12,7 @@ from normlab.records import StopRequest
 from normlab.service.queue import prediction_transitions, transitions
 from normlab.service.queue.claims import J
 from normlab.service.store.columns import now
-from normlab.service.store.tables import JOB_TABLES, Job, Prediction, Run, Worker
+from normlab.service.store.tables import JOB_TABLES, Export, Job, Prediction, Run, Worker
 from normlab.service.store.workers import list_workers
 
 Condition = Callable[[type[Job]], ColumnElement[bool]]
@@ -88,6 +88,6 @@ def revoke(session: Session, which: Condition) -> list[Job]:
                 transitions.fall_silent(session, job)
             case Run():
                 transitions.interrupt(session, job, "worker_lost", explanation)
-            case Prediction():
+            case Prediction() | Export():
                 prediction_transitions.interrupt(job, "worker_lost", explanation)
     return jobs

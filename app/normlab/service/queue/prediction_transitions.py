@@ -1,4 +1,4 @@
-"""Every change of a prediction's status but the claim. The caller has locked the prediction."""
+"""Every change of a prediction's or an export's status but the claim. The caller has locked the job."""
 
 from normlab.errors import Conflict
 from normlab.records import (
@@ -10,7 +10,7 @@ from normlab.records import (
     StoredFile,
 )
 from normlab.service.queue.transitions import count_crash, set_status
-from normlab.service.store.tables import Prediction
+from normlab.service.store.tables import Export, Prediction
 
 
 def cancel(prediction: Prediction) -> None:
@@ -28,12 +28,12 @@ def succeed(prediction: Prediction, summary: PredictionSummary, result: StoredFi
     set_status(prediction, "succeeded")
 
 
-def fail(prediction: Prediction, error: PredictionError) -> None:
+def fail(prediction: Prediction | Export, error: PredictionError) -> None:
     prediction.error = error
     set_status(prediction, "failed")
 
 
-def interrupt(prediction: Prediction, cause: InterruptionCause, explanation: str) -> None:
+def interrupt(prediction: Prediction | Export, cause: InterruptionCause, explanation: str) -> None:
     """End an attempt that did not finish. The next one starts from the first row."""
     is_cancelled = prediction.stop_request == "cancel"
     if not is_cancelled and count_crash(prediction, cause):
@@ -41,5 +41,6 @@ def interrupt(prediction: Prediction, cause: InterruptionCause, explanation: str
         fail(prediction, PredictionError(code="crashed", message=message))
     else:
         status: Status = "cancelled" if is_cancelled else "queued"
-        prediction.rows_done = 0
+        if isinstance(prediction, Prediction):
+            prediction.rows_done = 0
         set_status(prediction, status)

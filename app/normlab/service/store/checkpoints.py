@@ -3,7 +3,7 @@
 Each lies in `runs/<run>/<attempt>-<serial>`, so no attempt can overwrite another's files.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from sqlalchemy import delete, select, union
 from sqlalchemy.orm import Session
@@ -13,7 +13,7 @@ from normlab.records import RECOMMENDED
 from normlab.service.scores import recommended_first
 from normlab.service.store.database import Database
 from normlab.service.store.files import Storage
-from normlab.service.store.tables import Checkpoint, Job, ResumeState, Run
+from normlab.service.store.tables import Checkpoint, Job, Publication, ResumeState, Run
 
 # The older one is the way back when the newer turns out to be corrupt.
 STATES_KEPT = 2
@@ -42,6 +42,12 @@ def find_checkpoint(session: Session, run_id: int, ref: str) -> Checkpoint:
             return checkpoint
     known = ", ".join(f"{checkpoint.ref} (step {checkpoint.step})" for checkpoint in checkpoints)
     raise NotFound(f"Run {run_id} has no checkpoint {ref!r}. It has: {known or 'none so far'}.")
+
+
+def published_as(session: Session, run_ids: Collection[int]) -> list[tuple[int, str]]:
+    """Each published version of these runs, such as `churn@2`, after its run's id."""
+    query = select(Publication).where(Publication.run_id.in_(run_ids)).order_by("name", "version")
+    return [(row.run_id, f"{row.name}@{row.version}") for row in session.scalars(query) if row.run_id]
 
 
 def list_states(session: Session, run_id: int) -> Sequence[ResumeState]:

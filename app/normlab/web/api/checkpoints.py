@@ -51,7 +51,7 @@ def download_checkpoint_file(
         names = ", ".join(each.name for each in checkpoint.files)
         raise NotFound(
             f"This checkpoint has no {file!r}, only {names}. Exported models are written when a run "
-            "succeeds, and model.onnx where the spec sets `checkpoints.onnx`."
+            "succeeds, and model.onnx on request: `normlab download RUN --onnx`."
         )
 
     return send_stored_file(

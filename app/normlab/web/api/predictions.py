@@ -46,21 +46,15 @@ SHORTEST_POLL_SECONDS, BRISK_SECONDS = 0.02, 1
 LONGEST_WAIT_SECONDS = 300
 
 _FILE = {"type": "string", "format": "binary"}
-DATA_BODY = {
-    "requestBody": {
-        "required": True,
-        "content": {
-            "multipart/form-data": {
-                "schema": {"type": "object", "properties": {"file": _FILE}, "required": ["file"]}
-            },
-            "application/json": {
-                "schema": {"type": "array", "items": {"type": "object"}},
-                "example": [{"age": 41, "income": "$2,100.00"}],
-            },
-            BINARY: {"schema": _FILE},
-        },
-    }
+_FORM = {"schema": {"type": "object", "properties": {"file": _FILE}, "required": ["file"]}}
+BARE_DATA = {
+    "application/json": {
+        "schema": {"type": "array", "items": {"type": "object"}},
+        "example": [{"age": 41, "income": "$2,100.00"}],
+    },
+    BINARY: {"schema": _FILE},
 }
+DATA_BODY = {"requestBody": {"required": True, "content": {"multipart/form-data": _FORM, **BARE_DATA}}}
 
 Wait = Annotated[
     float,

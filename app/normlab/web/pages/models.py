@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from fastapi import APIRouter, Request, Response
 
 from normlab.pretrained.description import Model
-from normlab.service import models
+from normlab.schema.publishing import Publication
+from normlab.service import models, publishing
 from normlab.spec import DataFacts, NetworkPlan, plan_network
 from normlab.spec.model import Network
 from normlab.web.dependencies import Reading
@@ -22,6 +23,7 @@ _TWO_CLASSES = DataFacts(shape=(3, 1, 1), features=(3, 1, 1), classes=2, train_r
 class ModelsPage:
     models: list[Model]
     next_page_token: str | None
+    published: list[Publication]
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,11 @@ class ModelPage:
 @router.get("")
 def show_models(request: Request, session: Reading, page_token: str | None = None) -> Response:
     return render(
-        request, "models.html", ModelsPage(*models.list_models(session, PAGE_SIZE, after=page_token))
+        request,
+        "models.html",
+        ModelsPage(
+            *models.list_models(session, PAGE_SIZE, after=page_token), publishing.list_versions(session)
+        ),
     )
 
 

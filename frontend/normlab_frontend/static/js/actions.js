@@ -47,8 +47,10 @@ document.addEventListener("click", async ({ target, detail: clicks }) => {
   if (action.confirm && !(await confirmed(button))) return;
   clearFailure();
   pending.add(button);
+  button.ariaBusy = "true";
   await perform(action);
   pending.delete(button);
+  button.ariaBusy = null;
 });
 
 document.addEventListener("submit", (event) => {

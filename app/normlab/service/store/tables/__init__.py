@@ -5,10 +5,12 @@ from normlab.service.store.tables.inputs import Dataset, Model, RunSource, Start
 from normlab.service.store.tables.outputs import (
     ActivationReading,
     Checkpoint,
+    Export,
     LayerSnapshot,
     LogLine,
     MetricBlock,
     Prediction,
+    Publication,
     ResumeState,
 )
 from normlab.service.store.tables.runs import (
@@ -32,6 +34,7 @@ __all__ = [
     "Discard",
     "Experiment",
     "ExperimentTag",
+    "Export",
     "Interruption",
     "Job",
     "LayerSnapshot",
@@ -41,6 +44,7 @@ __all__ = [
     "Model",
     "Owned",
     "Prediction",
+    "Publication",
     "ResumeState",
     "Run",
     "RunSource",
@@ -54,4 +58,4 @@ __all__ = [
     "Worker",
 ]
 
-JOB_TABLES: tuple[type[Job], ...] = (Run, Prediction)
+JOB_TABLES: tuple[type[Job], ...] = (Run, Prediction, Export)

@@ -4,8 +4,11 @@ from datetime import datetime
 from typing import Any
 
 from sqlalchemy import (
+    ForeignKey,
     Index,
     Text,
+    UniqueConstraint,
+    text,
 )
 from sqlalchemy.orm import Mapped, mapped_column
 
@@ -19,7 +22,7 @@ from normlab.records import (
 )
 from normlab.schema.events import ActivationsRecorded
 from normlab.service.store.columns import Id, Serialized, now
-from normlab.service.store.tables.base import NEVER_REUSE_IDS, Job, Table, job_invariants, run_key
+from normlab.service.store.tables.base import NEVER_REUSE_IDS, Job, Owned, Table, job_invariants, run_key
 
 
 class MetricBlock(Table):
@@ -84,6 +87,44 @@ class ResumeState(Table):
     step: Mapped[int] = mapped_column(primary_key=True)
     folder: Mapped[str]
     files: Mapped[list[StoredFile]]
+
+
+_IS_CURRENT = text("is_current")
+
+
+class Publication(Owned):
+    """One version of a published model. Its owner is the name's."""
+
+    __tablename__ = "publications"
+    __table_args__ = (
+        Index(
+            "ix_publications_current",
+            "name",
+            unique=True,
+            sqlite_where=_IS_CURRENT,
+            postgresql_where=_IS_CURRENT,
+        ),
+    )
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    version: Mapped[int] = mapped_column(primary_key=True)
+    # None once it is withdrawn. The row stays, so that its number never means another model.
+    run_id: Mapped[int | None] = mapped_column(ForeignKey("runs.id"), index=True)
+    ref: Mapped[CheckpointRef] = mapped_column(Text)
+    is_current: Mapped[bool]
+    created_at: Mapped[datetime] = mapped_column(default=now())
+
+
+class Export(Job):
+    """A checkpoint that is to get a model.onnx."""
+
+    __tablename__ = "exports"
+    __table_args__ = (*job_invariants(), UniqueConstraint("run_id", "ref"), NEVER_REUSE_IDS)
+    noun = "export"
+
+    run_id: Mapped[int] = run_key(primary_key=False)
+    ref: Mapped[CheckpointRef] = mapped_column(Text)
+    error: Mapped[PredictionError | None] = mapped_column(Serialized(PredictionError))
 
 
 class Prediction(Job):
