@@ -23,6 +23,8 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 def show_bytes(count: int) -> str:
     """As memory is spoken of: 480 MB, 1.3 GB or 2,100 GB."""
+    if count < 10**6:
+        return f"{count / 1e3:.0f} kB"
     if count < 10**9:
         return f"{count / 1e6:.0f} MB"
     return f"{count / 1e9:,.{1 if count < 10**11 else 0}f} GB"

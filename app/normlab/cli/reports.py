@@ -57,10 +57,11 @@ def print_runs(runs: Sequence[Run]) -> None:
 
 
 def _run_row(run: Run) -> tuple[object, ...]:
+    status = f"queued #{run.queue_place}" if run.queue_place else run.status
     return (
         run.id,
         f"{run.experiment_id} {run.experiment_name}",
-        f"failed: {run.error.code}" if run.error else run.status + ", incomplete" * bool(run.missing),
+        f"failed: {run.error.code}" if run.error else status + ", incomplete" * bool(run.missing),
         f"{run.step}/{run.total_steps}" if run.total_steps else run.step,
         show_score(run.score, run.metric),
         show_score(run.test_score, run.metric),

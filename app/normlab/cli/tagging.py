@@ -19,21 +19,24 @@ def edit(
     tag: Annotated[list[str] | None, typer.Option(help="A tag to add. Repeatable.")] = None,
     untag: Annotated[list[str] | None, typer.Option(help="A tag to remove. Repeatable.")] = None,
     notes: Annotated[str | None, typer.Option(help="Notes, in place of those that it has.")] = None,
+    priority: Annotated[int | None, typer.Option(help="Of those that wait. Higher starts first.")] = None,
     url: Url = None,
 ) -> None:
-    """Rename, tag or annotate runs or an experiment. With no change, show what they have."""
+    """Rename, tag, annotate or prioritize runs or an experiment. With no change, show what they have."""
     require_target(run_ids, experiment)
     client = connect(url)
     changes: dict[str, Any] = {
         "name": name,
         "notes": notes,
+        "priority": priority,
         "add_tags": tag or (),
         "remove_tags": untag or (),
     }
 
     def edit_run(run_id: int) -> str:
         run = client.update_run(run_id, **changes)
-        return _describe(f"Run {run.id}", run.name, run.tags, run.notes)
+        place = f" (number {run.queue_place} in the queue)" if run.queue_place else ""
+        return _describe(f"Run {run.id}{place}", run.name, run.tags, run.notes)
 
     if experiment is None:
         for_each(run_ids or [], edit_run)

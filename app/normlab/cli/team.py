@@ -1,12 +1,15 @@
 """`normlab users`, `tokens`, `whoami` and `audit`."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from normlab.cli.reading import Limit
 from normlab.cli.remote import AsJson, Url, Yes, connect
 from normlab.cli.terminal import complain, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from normlab.schema.team import User
 
 app = typer.Typer()
 users = typer.Typer(name="users", help="Add, list, change and remove accounts.", no_args_is_help=True)
@@ -33,16 +36,39 @@ def list_users(as_json: AsJson = False, url: Url = None) -> None:
     if as_json:
         print_json(found)
         return
-    print_table(("name", "role", "added"), ((each.name, each.role, each.created_at) for each in found))
+    print_table(
+        ("name", "role", "added", "limits"),
+        ((each.name, each.role, each.created_at, each.limits or None) for each in found),
+    )
 
 
 @users.command("edit")
 def edit_user(
-    name: str, role: Annotated[Role | None, typer.Option(help=ROLES)] = None, url: Url = None
+    name: str,
+    role: Annotated[Role | None, typer.Option(help=ROLES)] = None,
+    max_running_jobs: Annotated[
+        str | None, typer.Option(help="The runs that train at once, or none.")
+    ] = None,
+    max_stored_bytes: Annotated[str | None, typer.Option(help="Such as 50GB, or none.")] = None,
+    url: Url = None,
 ) -> None:
-    """Change an account's role."""
-    user = connect(url).update_user(name, role=role)
-    say(f"{user.name}: {user.role}")
+    """Change an account's role or limits."""
+    from pydantic import ByteSize, TypeAdapter
+
+    limits: dict[str, object] = {}
+    if max_running_jobs is not None:
+        limits["max_running_jobs"] = None if max_running_jobs == "none" else max_running_jobs
+    if max_stored_bytes is not None:
+        try:
+            size = (
+                None
+                if max_stored_bytes == "none"
+                else TypeAdapter(ByteSize).validate_python(max_stored_bytes)
+            )
+        except ValueError:
+            raise typer.BadParameter("--max-stored-bytes takes a size such as 50GB, or none") from None
+        limits["max_stored_bytes"] = size
+    _say_who(connect(url).update_user(name, role=role, **limits))
 
 
 @users.command("remove")
@@ -85,8 +111,7 @@ def revoke(
 @app.command()
 def whoami(url: Url = None) -> None:
     """Show whom the service takes you for."""
-    user = connect(url).me()
-    say(f"{user.name}: {user.role}")
+    _say_who(connect(url).me())
 
 
 @app.command()
@@ -103,6 +128,10 @@ def audit(
         return
     rows = ((each.at, each.user, each.action, each.subject, each.detail) for each in found)
     print_table(("when", "who", "did", "what", "detail"), rows)
+
+
+def _say_who(user: "User") -> None:
+    say(f"{user.name}: {user.role}" + (f"; {user.limits}" if user.limits else ""))
 
 
 def _hand_over(token: str, done: str) -> None:

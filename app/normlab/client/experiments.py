@@ -105,9 +105,10 @@ class Experiments(BaseClient):
         tags: TagList | None = None,
         add_tags: TagList = (),
         remove_tags: TagList = (),
+        priority: int | None = None,
     ) -> Experiment:
         """Rename, tag or annotate it, as `update_run` does a run."""
-        changes = _label_changes(name, notes, tags=tags, add_tags=add_tags, remove_tags=remove_tags)
+        changes = _label_changes(name, notes, priority, tags=tags, add_tags=add_tags, remove_tags=remove_tags)
         return self._connection.ask(Experiment, "PATCH", f"/experiments/{experiment_id}", content=changes)
 
     def cancel_experiment(self, experiment_id: int) -> Experiment:
@@ -146,9 +147,10 @@ class Experiments(BaseClient):
         tags: TagList | None = None,
         add_tags: TagList = (),
         remove_tags: TagList = (),
+        priority: int | None = None,
     ) -> Run:
-        """Name, tag or annotate a run. `tags` replaces all that it has; what is left out stays."""
-        changes = _label_changes(name, notes, tags=tags, add_tags=add_tags, remove_tags=remove_tags)
+        """Name, tag, annotate or prioritize a run. `tags` replaces all that it has; the rest stays."""
+        changes = _label_changes(name, notes, priority, tags=tags, add_tags=add_tags, remove_tags=remove_tags)
         return self._connection.ask(Run, "PATCH", f"/runs/{run_id}", content=changes)
 
     def cancel_run(self, run_id: int) -> Run:
@@ -198,10 +200,14 @@ def _content(spec: SpecSource) -> bytes:
     return spec if isinstance(spec, bytes) else Path(spec).read_bytes()
 
 
-def _label_changes(name: str | None, notes: str | None, **tag_lists: TagList | None) -> bytes:
+def _label_changes(
+    name: str | None, notes: str | None, priority: int | None, **tag_lists: TagList | None
+) -> bytes:
     lists = {
         key: [tags] if isinstance(tags, str) else list(tags)
         for key, tags in tag_lists.items()
         if tags is not None
     }
-    return json.dumps({"name": name, "notes": notes, **lists}).encode()
+    return json.dumps(
+        {"name": name, "notes": notes, **lists} | ({} if priority is None else {"priority": priority})
+    ).encode()

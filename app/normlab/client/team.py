@@ -20,7 +20,7 @@ class Team(BaseClient):
         return Listing(self._get(Page[User], "/users").items)
 
     def update_user(self, name: str, **changes: object) -> User:
-        """Change an account's `role`."""
+        """Change an account's `role`, `max_running_jobs` or `max_stored_bytes`. None lifts a limit."""
         return self._connection.ask(User, "PATCH", f"/users/{segment(name)}", json=changes)
 
     def remove_user(self, name: str) -> None:

@@ -87,7 +87,10 @@ class Run(FromRow):
     stop_request: StopRequest | None
     """Set while a running run has been asked to stop, and has not yet."""
     waiting_for: str | None = None
-    """Why a queued run cannot start, where it waits for trials or no worker could take it."""
+    """Why a queued run cannot start, where it waits for trials or its owner's limit, or for a worker."""
+    queue_place: int | None = None
+    """While it waits for a device: 1 if it is next. Further back it is an estimate."""
+    priority: int = 0
     attempt: int
     """Rises each time a worker claims the run."""
     step: int

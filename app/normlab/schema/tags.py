@@ -59,3 +59,5 @@ class LabelChanges(Request):
     """In place of all that it has."""
     add_tags: Tags = Field(default_factory=list)
     remove_tags: Tags = Field(default_factory=list)
+    priority: int | None = Field(default=None, gt=-(2**31), lt=2**31)
+    """Of the runs that have not finished, and of the trials that they wait for."""

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field
 
 from normlab.schema.answers import FromRow, Page
 from normlab.schema.tags import Name, Request, user_name
+from normlab.text import counted, show_bytes
 
 Role = Literal["viewer", "member", "admin"]
 """Each may do all that those before it may."""
@@ -22,12 +23,30 @@ class UserChanges(Request):
     """What is left out stays as it is."""
 
     role: Role | None = None
+    max_running_jobs: int | None = Field(default=None, ge=0, lt=2**31)
+    """The runs and trials that train at once. Null lifts the limit."""
+    max_stored_bytes: int | None = Field(default=None, ge=0, lt=2**63)
+    """Null lifts the limit."""
 
 
 class User(FromRow):
     name: str
     role: Role
     created_at: datetime
+    max_running_jobs: int | None = None
+    max_stored_bytes: int | None = None
+    stored_bytes: int | None = None
+    """Counted only where there is a limit."""
+
+    @property
+    def limits(self) -> str:
+        """In words, or empty."""
+        jobs, size = self.max_running_jobs, self.max_stored_bytes
+        parts = [f"{counted(jobs, 'run')} at a time"] if jobs is not None else []
+        parts += (
+            [f"{show_bytes(self.stored_bytes or 0)} stored of {show_bytes(size)}"] if size is not None else []
+        )
+        return "; ".join(parts)
 
 
 class AddedUser(User):

@@ -15,6 +15,7 @@ from normlab.schema import team
 from normlab.schema.tags import ADMIN
 from normlab.service.caller import Caller
 from normlab.service.context import Service
+from normlab.service.quotas import stored_bytes
 from normlab.service.store.columns import now
 from normlab.service.store.tables import Login, Token, User
 
@@ -48,7 +49,20 @@ def change_user(service: Service, name: str, changes: team.UserChanges) -> team.
         if changes.role is not None:
             user.role = changes.role
             service.caller.audit(session, "granted", f"user {user.name}", changes.role)
-        return team.User.model_validate(user)
+        for limit, most in changes.model_dump(exclude={"role"}, exclude_unset=True).items():
+            setattr(user, limit, most)
+            service.caller.audit(
+                session, "granted", f"user {user.name}", f"{limit}: {'any' if most is None else most}"
+            )
+    with service.database.reading() as session:
+        return describe(session, user)
+
+
+def describe(session: Session, user: User) -> team.User:
+    described = team.User.model_validate(user)
+    if user.max_stored_bytes is not None:
+        described.stored_bytes = stored_bytes(session, user.name)
+    return described
 
 
 def remove_user(service: Service, name: str) -> None:

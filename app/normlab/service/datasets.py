@@ -15,7 +15,7 @@ from normlab.datasets.digits import prepare_digits
 from normlab.datasets.format import PreparedDataset, open_dataset, read_manifest
 from normlab.datasets.options import DatasetOptions
 from normlab.errors import Conflict
-from normlab.service import named
+from normlab.service import named, quotas
 from normlab.service.caller import Caller
 from normlab.service.context import Service
 from normlab.service.integrity import BUILT_IN, report, whole_folder
@@ -75,6 +75,7 @@ def stored_upload(service: Service, name: str) -> Iterable[bytes]:
 
 def add(service: Service, name: str, upload: Iterable[bytes], options: DatasetOptions) -> Dataset:
     named.require_free(service.database, tables.Dataset, name)
+    quotas.require_room(service)
     with scratch_folder(service.settings) as scratch:
         source = scratch / UPLOAD_FILE
         with source.open("wb") as file:
@@ -83,7 +84,12 @@ def add(service: Service, name: str, upload: Iterable[bytes], options: DatasetOp
         prepare_in_child(job)
         if _keeps_upload(read_manifest(job.folder).model_dump()):
             source.rename(job.folder / UPLOAD_FILE)
+        quotas.require_room(service, _size_of(job.folder))
         return _store(service.database, service.storage, service.caller, name, job.folder, options)
+
+
+def _size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir())
 
 
 def _keeps_upload(manifest: dict[str, Any]) -> bool:
@@ -110,6 +116,7 @@ def _store(
     manifest = read_manifest(prepared)
     row = tables.Dataset(
         name=name,
+        size=_size_of(prepared),
         content_hash=manifest.content_hash,
         manifest=manifest.model_dump(mode="json"),
         options=options.model_dump(mode="json", exclude_defaults=True),

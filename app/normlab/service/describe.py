@@ -7,12 +7,13 @@ from sqlalchemy.orm import Session, joinedload
 
 from normlab.diagnosis import Diagnosis, diagnose
 from normlab.schema.answers import WAITING_FOR_TRIALS, Experiment, Run, StartingPoint
+from normlab.service.queue import fairness
 from normlab.service.store import tables
 from normlab.service.store.checkpoints import published_as
 from normlab.service.store.experiments import overview_of
 from normlab.service.store.workers import list_workers
 from normlab.spec import Spec
-from normlab.text import show_bytes
+from normlab.text import counted, show_bytes
 
 NO_WORKER = "Waiting for a worker: none is running, or the first is still warming up."
 
@@ -30,8 +31,11 @@ def describe_runs(session: Session, rows: Sequence[tables.Run]) -> list[Run]:
     any_queued = any(row.status == "queued" for row in rows)
     workers = list_workers(session) if any_queued else []
     runs = [Run.model_validate(row) for row in rows]
+    places, limits = fairness.places(session, rows), fairness.at_their_limit(session) if any_queued else {}
     for run, row in zip(runs, rows, strict=True):
-        run.waiting_for = _waiting_for(row, workers)
+        run.waiting_for, run.queue_place = _waiting_for(row, workers), places.get(row.id)
+        if row.status == "queued" and row.owner in limits:
+            run.waiting_for = f"{row.owner} may train {counted(limits[row.owner], 'run')} at a time."
     by_id = {run.id: run for run in runs}
     _add_sources(session, by_id)
     _add_reruns(session, by_id)

@@ -15,7 +15,7 @@ from normlab.datasets.format import Manifest
 from normlab.errors import Conflict, Fault, Invalid, NotFound
 from normlab.records import FINISHED
 from normlab.schema.tags import LabelChanges
-from normlab.service import datasets, sources
+from normlab.service import datasets, quotas, sources
 from normlab.service.context import Service
 from normlab.service.deleting import delete_with_files
 from normlab.service.queue import transitions, trials
@@ -54,6 +54,7 @@ def submit(
 ) -> int:
     """Queue every run of a spec, or none, and return the experiment's id."""
     planned = plan(service, document)
+    quotas.require_room(service)
     sources.keep_starting_points(service, (run.spec for run in planned.runs))
     experiment = Experiment(
         name=planned.spec.name or planned.spec.dataset,
@@ -75,6 +76,7 @@ def submit(
             experiment.runs = [_new_run(session, run, hashes[run.spec.dataset]) for run in planned.runs]
             for run in experiment.runs:
                 run.owner = experiment.owner
+                run.admin_priority = run.priority if service.caller.role == "admin" else 0
             session.add(experiment)
     except IntegrityError:
         return _submitted_earlier(service, experiment)

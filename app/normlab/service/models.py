@@ -13,7 +13,7 @@ from normlab.pretrained.child import in_timm_layout, trace_in_child
 from normlab.pretrained.description import Model, ModelOptions
 from normlab.pretrained.extra import require_timm
 from normlab.records import WEIGHTS_FILE
-from normlab.service import named
+from normlab.service import named, quotas
 from normlab.service.context import Service
 from normlab.service.scratch import scratch_folder
 from normlab.service.store import tables
@@ -60,6 +60,7 @@ def add(service: Service, name: str, upload: BinaryIO, described: ModelOptions |
         path.parent.mkdir()
         with path.open("wb") as file:
             shutil.copyfileobj(upload, file)
+        quotas.require_room(service, path.stat().st_size)
         weights.check_format(path)
         is_from_client = isinstance(described, Architecture)
         if isinstance(described, ModelOptions):

@@ -14,6 +14,7 @@ from normlab.errors import Conflict, Invalid, NotFound, Unavailable
 from normlab.limits import setting_name
 from normlab.records import CheckpointRef, ResultFormat
 from normlab.schema import answers
+from normlab.service import quotas
 from normlab.service.context import Service
 from normlab.service.deleting import delete_with_files
 from normlab.service.describe import NO_WORKER
@@ -74,6 +75,7 @@ def submit(
     (data,) = describe_files(upload)
     if not data.size:
         raise Invalid.at("file", "There is no data. Send a file, or rows as JSON.")
+    quotas.require_room(service, data.size)
     prediction = Prediction(
         run_id=run_id,
         ref=admit(service, run_id, request.ref),

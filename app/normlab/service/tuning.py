@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 _SHARED_WITH_TRIALS = (
     *("experiment_id", "point", "parameters", "seed", "dataset", "dataset_hash", "metric"),
-    *("owner", "priority", "wanted_device", "ranks", "spec", "total_steps"),
+    *("owner", "priority", "admin_priority", "wanted_device", "ranks", "spec", "total_steps"),
 )
 
 _Trial = aliased(Run)

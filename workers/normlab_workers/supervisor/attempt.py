@@ -125,7 +125,9 @@ class Attempt(ABC, Generic[J]):
         if self._watch.reason == "shutdown":
             return self._interrupt("shutdown", "Its worker was shut down.")
         if self._watch.reason is None:
-            return self._interrupt("pause", "Its stack is shared out anew, since a core or GPU was idle.")
+            return self._interrupt(
+                "pause", "Its stack made room for a colleague, or is shared out to an idle device."
+            )
         return self._interrupt("pause", "It was paused.")
 
     def _follow(self, job: Running, write_seconds: float) -> Outcome | Exited:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -103,17 +104,19 @@ class Dispatcher:
                 self._attempt(jobs[0], host, allocation)
             else:
                 attempts = [partial(self._attempt, job, allocation=allocation) for job in jobs]
-                run_stack(host, attempts, partial(self._is_hoarding, jobs, allocation))
+                run_stack(host, attempts, partial(self._is_hoarding, jobs, allocation, time.monotonic()))
         finally:
             self._capacity.release(allocation)
             self._job_ended.set()
 
-    def _is_hoarding(self, jobs: list[Job], allocation: Allocation) -> bool:
+    def _is_hoarding(self, jobs: list[Job], allocation: Allocation, began: float) -> bool:
         queue, stack = allocation.queue, [job for job in jobs if isinstance(job, Run)]
         has_place = queue in dict(self._capacity.openings())
         spare_memory = self._capacity.free_memory() if has_place else 0
         with suppress(*OUTAGES), self._service.database.reading() as session:
-            return is_hoarding(session, queue, stack, bool(allocation.gpus), spare_memory)
+            return is_hoarding(
+                session, queue, stack, bool(allocation.gpus), spare_memory, time.monotonic() - began
+            )
         return False
 
     def _attempt(self, job: Job, host: Host, allocation: Allocation) -> None:

@@ -20,6 +20,8 @@ from sqlalchemy import (
 )
 from sqlalchemy.orm import Session
 
+from normlab.service.queue import fairness
+from normlab.service.queue.fairness import IS_READY
 from normlab.service.store.columns import now
 from normlab.service.store.tables import Export, Job, Prediction, Run
 
@@ -31,9 +33,6 @@ SMALL_STEP = 20_000_000
 SMALL_INPUT_BYTES = 1_000_000
 # About what it takes to start a process. A small prediction waits this long for the one that is warm.
 SMALL_INPUT_PATIENCE_SECONDS = 3
-
-IS_READY = Run.trials_awaited == 0
-"""A run is queued from the start, but is for no worker to take until its values are tuned."""
 
 
 def threads_for(requested: int | None, multiply_adds_per_step: int) -> int | None:
@@ -49,8 +48,6 @@ class JobQueue(Generic[J]):
     accepts: ColumnElement[bool]
     takes: ColumnElement[Any]
     """How much of the resource a job holds."""
-    precedence: tuple[ColumnElement[Any], ...] = ()
-    """Jobs go in this order, and then by age."""
     settles: Mapping[str, ColumnElement[Any]] = field(default_factory=dict)
     """The further columns that a claim sets."""
     memory: ColumnElement[Any] = field(default_factory=lambda: literal(0, BigInteger))
@@ -59,16 +56,22 @@ class JobQueue(Generic[J]):
     def fits(self, free: int, free_memory: int) -> ColumnElement[bool]:
         return and_(self.takes <= free, self.memory <= max(free_memory, 0))
 
-    def head(self, column: Any) -> Select[Any]:
+    def turns(self, session: Session) -> list[fairness.Turn]:
+        return fairness.line(session, self.accepts, self.takes)
+
+    def head(self, owner: str | None, column: Any) -> Select[Any]:
+        """One person's first run or, of the other kinds of job, the oldest."""
+        if owner is not None:
+            return fairness.first_in_line(owner, self.accepts, column)
         waiting = select(column).select_from(self.table).where(self.table.status == "queued", self.accepts)
-        return waiting.order_by(*self.precedence, self.table.id).limit(1)
+        return waiting.order_by(self.table.id).limit(1)
 
 
 def gpu_runs(cores: int, gpus: int, memory_bytes: int) -> JobQueue[Run]:
     memory = Run.gpu_host_memory_bytes.expression
     threads = func.coalesce(Run.threads, max(cores // max(gpus, 1), 1))
     accepts, takes = _suits_gpus(gpus, memory_bytes), Run.ranks.expression
-    return JobQueue(Run, accepts, takes, (Run.priority.desc(),), _settled(threads), memory)
+    return JobQueue(Run, accepts, takes, _settled(threads), memory)
 
 
 def cpu_runs(cores: int, gpus: int, memory_bytes: int) -> JobQueue[Run]:
@@ -76,7 +79,7 @@ def cpu_runs(cores: int, gpus: int, memory_bytes: int) -> JobQueue[Run]:
     threads = func.coalesce(Run.threads, case((Run.ranks < cores, cores // Run.ranks), else_=1))
     takes = case((threads * Run.ranks < cores, threads * Run.ranks), else_=cores)
     accepts = and_(_suits_cores(memory_bytes), ~_suits_gpus(gpus, memory_bytes))
-    return JobQueue(Run, accepts, takes, (Run.priority.desc(),), _settled(threads), memory)
+    return JobQueue(Run, accepts, takes, _settled(threads), memory)
 
 
 def _settled(threads: ColumnElement[Any]) -> dict[str, ColumnElement[Any]]:
@@ -113,16 +116,25 @@ def any_waits(session: Session, gpus: int, memory_bytes: int) -> bool:
 
 def next_fits(session: Session, queue: JobQueue[Job], free: int, free_memory: int) -> bool:
     """Whether a claim would succeed. It only reads, so a busy worker can ask often."""
-    return bool(session.scalar(queue.head(queue.fits(free, free_memory))))
+    fits = queue.fits(free, free_memory)
+    if queue.table is not Run:
+        return bool(session.scalar(queue.head(None, fits)))
+    return any(session.scalar(queue.head(turn.owner, fits)) for turn in queue.turns(session)[:1])
 
 
 def claim(
     session: Session, queue: JobQueue[J], free: int, free_memory: int, worker: str, lease_seconds: float
 ) -> J | None:
     """Lease the queue's first job if it fits. Smaller ones do not overtake it, or it could wait for ever."""
-    table = queue.table
-    head = queue.head(table.id).with_for_update(skip_locked=True).correlate(None).scalar_subquery()
+    table, owner = queue.table, None
+    if table is Run:
+        owner = next((turn.owner for turn in queue.turns(session)), None)
+        if owner is None or fairness.room_of(session, owner) == 0:  # Another worker may just have filled it.
+            return None
+    head = queue.head(owner, table.id).with_for_update(skip_locked=True).correlate(None).scalar_subquery()
     jobs = lease(session, queue, and_(table.id == head, queue.fits(free, free_memory)), worker, lease_seconds)
+    if jobs and owner is not None:
+        fairness.note_turn(session, owner)
     return jobs[0] if jobs else None
 
 

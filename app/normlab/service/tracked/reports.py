@@ -21,7 +21,7 @@ from normlab.schema.events import (
     TrackingRequest,
     Unfinished,
 )
-from normlab.service import ingest
+from normlab.service import ingest, quotas
 from normlab.service.context import Service
 from normlab.service.queue import transitions
 from normlab.service.store import discards, logs
@@ -93,6 +93,7 @@ def keep_weights(service: Service, key: str, ref: CheckpointRef, step: int, uplo
         of_run = run_folder(find(service, session, key)[0].id)
     folder = f"{of_run}/{ref}-{uuid.uuid4().hex}"
     files = describe_files(upload)
+    quotas.require_room(service, files[0].size)
     discards.put_provisionally(service.database, service.storage, upload, folder)
     try:
         with service.database.writing() as session:

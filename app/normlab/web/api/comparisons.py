@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
-from normlab.errors import Conflict, NotFound
+from normlab.errors import Conflict, NotFound, TooLarge
 from normlab.schema.answers import Experiment
 from normlab.service import comparisons
 from normlab.service.comparisons import ComparisonRequest
@@ -17,7 +17,7 @@ router = APIRouter(prefix="/datasets", tags=["Experiments"])
 @router.post(
     "/{name}/compare",
     status_code=201,
-    responses=problems(NotFound, Conflict),
+    responses=problems(NotFound, Conflict, TooLarge),
     dependencies=[limited("planning")],
 )
 def compare_norms(

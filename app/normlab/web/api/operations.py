@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from normlab.errors import Unavailable
 from normlab.records import Status
-from normlab.service.queue.claims import IS_READY
+from normlab.service.queue.fairness import IS_READY
 from normlab.service.store.columns import now
 from normlab.service.store.database import Database
 from normlab.service.store.runs import count_by_status

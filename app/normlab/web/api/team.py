@@ -31,7 +31,7 @@ router = APIRouter(tags=["Accounts"], responses=problems(NotFound, Conflict))
 @router.get("/me")
 def get_me(session: Reading, service: CurrentService) -> User:
     """Whom the service takes the caller for."""
-    return User.model_validate(session.get_one(tables.User, service.caller.name))
+    return accounts.describe(session, session.get_one(tables.User, service.caller.name))
 
 
 @router.post("/users", status_code=201, openapi_extra=json_request(NewUser, name="alice", role="member"))
@@ -42,7 +42,7 @@ def add_user(body: Annotated[NewUser, json_body(NewUser)], service: CurrentServi
 
 @router.get("/users")
 def list_users(session: Reading) -> Page[User]:
-    return Page(items=[User.model_validate(row) for row in accounts.list_users(session)])
+    return Page(items=[accounts.describe(session, row) for row in accounts.list_users(session)])
 
 
 @router.patch("/users/{name}", openapi_extra=json_request(UserChanges, role="viewer"))

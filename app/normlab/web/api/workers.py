@@ -4,7 +4,7 @@ from fastapi import APIRouter
 from sqlalchemy import func, select
 
 from normlab.schema.answers import Worker, Workers
-from normlab.service.queue.claims import IS_READY
+from normlab.service.queue.fairness import IS_READY
 from normlab.service.store import workers as stored
 from normlab.service.store.tables import Run
 from normlab.web.dependencies import Reading

@@ -8,7 +8,7 @@ from sqlalchemy import select
 from normlab.schema import answers
 from normlab.schema.answers import Workers
 from normlab.service.describe import describe_runs
-from normlab.service.queue.claims import IS_READY
+from normlab.service.queue.fairness import IS_READY, first_in_line, line
 from normlab.service.store.tables import Run
 from normlab.web.api.workers import list_workers
 from normlab.web.dependencies import Reading
@@ -31,18 +31,19 @@ class WorkersPage:
 @router.get("/workers")
 def show_workers(request: Request, session: Reading) -> Response:
     running = select(Run).filter_by(status="running", kind="trained").order_by(Run.id)
-    queued = (
-        select(Run)
-        .where(Run.status == "queued", IS_READY)
-        .order_by(Run.priority.desc(), Run.id)
-        .limit(QUEUE_SHOWN)
-    )
+    queued = [
+        run
+        for turn in line(session, IS_READY, Run.ranks.expression)[:QUEUE_SHOWN]
+        for run in session.scalars(first_in_line(turn.owner, IS_READY, Run).limit(QUEUE_SHOWN))
+    ]
     workers, leased = list_workers(session), describe_runs(session, session.scalars(running).all())
     names = {worker.name for worker in workers.items}
     page = WorkersPage(
         workers=workers,
         running=[run for run in leased if run.worker in names],
         abandoned=[run for run in leased if run.worker not in names],
-        next_in_queue=describe_runs(session, session.scalars(queued).all()),
+        next_in_queue=sorted(describe_runs(session, queued), key=lambda run: run.queue_place or 0)[
+            :QUEUE_SHOWN
+        ],
     )
     return render(request, "workers.html", page)

@@ -17,8 +17,8 @@ document.addEventListener("submit", async (event) => {
   const form = event.target;
   if (!form.matches("[data-labels]")) return;
   event.preventDefault();
-  const { name, tags, notes } = Object.fromEntries(new FormData(form));
-  const body = JSON.stringify({ name, notes, tags: tags.split(",").filter((tag) => tag.trim()) });
+  const { name, tags, notes, priority } = Object.fromEntries(new FormData(form));
+  const body = JSON.stringify({ name, notes, priority: priority || null, tags: tags.split(",").filter((tag) => tag.trim()) });
   try {
     await request("PATCH", form.dataset.labels, { body });
   } catch (error) {

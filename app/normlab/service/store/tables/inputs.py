@@ -24,6 +24,7 @@ class Dataset(Owned):
 
     name: Mapped[str] = mapped_column(primary_key=True)
     content_hash: Mapped[str]
+    size: Mapped[int] = mapped_column(default=0, server_default="0")  # 0 if an earlier release stored it.
     manifest: Mapped[dict[str, Any]]
     options: Mapped[dict[str, Any]]
     folder: Mapped[str]

@@ -123,6 +123,8 @@ class Run(Job):
 
     # What a claim looks at.
     priority: Mapped[int]
+    # The priority that an administrator gave it, which counts across people.
+    admin_priority: Mapped[int] = mapped_column(default=0, server_default="0")
     wanted_device: Mapped[str]
     ranks: Mapped[int]
     threads: Mapped[int | None]
@@ -244,7 +246,7 @@ def _if_finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
 
 
-Index("ix_runs_queue", Run.status, Run.priority.desc(), Run.id)
+Index("ix_runs_queue", Run.status, Run.owner, Run.admin_priority.desc(), Run.priority.desc(), Run.id)
 Index("ix_runs_trial", Run.experiment_id, Run.point, Run.trial, unique=True)
 
 

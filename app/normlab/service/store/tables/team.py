@@ -18,6 +18,10 @@ class User(Table):
     name: Mapped[str] = mapped_column(primary_key=True)
     role: Mapped[Role | None] = mapped_column(Text)  # None once the account is removed.
     created_at: Mapped[datetime] = mapped_column(default=now())
+    max_running_jobs: Mapped[int | None]
+    max_stored_bytes: Mapped[int | None]
+    # Rises past everybody else's whenever a run of theirs is claimed.
+    last_turn: Mapped[int] = mapped_column(default=0, server_default="0")
 
 
 class Token(Table):
