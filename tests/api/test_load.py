@@ -11,7 +11,7 @@ from sqlalchemy import event
 
 from normlab.records import Series
 from normlab.schema.tags import LabelChanges
-from normlab.service import experiments, tagging
+from normlab.service import experiments, tagging, trash
 from normlab.service.news import ActivityTopic, RunTopic, read_states
 from normlab.service.store import workers
 from normlab.web.watcher import Watcher
@@ -101,7 +101,7 @@ def test_whatever_a_runs_stream_shows_changes_its_state(store):
         (1, lambda: tagging.label_experiment(store, 1, LabelChanges(name="another"))),
         (2, announce_a_worker),
         (2, lambda: experiments.cancel(store, 1)),
-        (2, lambda: experiments.delete(store, 1)),
+        (2, lambda: trash.delete_experiment(store, 1)),
     ]:
         before = state_of(run_id)
         assert state_of(run_id) == before

@@ -102,6 +102,7 @@ def test_a_damaged_checkpoint_is_not_served(api, checkpoint, settings):
 
 def test_deleting_an_experiment_removes_its_files(api, checkpoint, settings):
     assert api.delete("/experiments/1").status_code == 204
+    assert api.delete("/trash").status_code == 204
     assert list(settings.data_dir.rglob("model.safetensors")) == []
     assert_problem(api.get(FILE), 404, "no run 1")
 

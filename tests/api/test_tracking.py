@@ -135,6 +135,7 @@ def test_weights_replace_those_before_and_must_be_safetensors(api):
     assert api.get(f"/runs/{run.id}/checkpoints/last/model.safetensors").content == weights
     assert len(api.service.storage.names(f"runs/{run.id}")) == 1
     api.delete(f"/runs/{run.id}")
+    api.delete("/trash")
     assert api.service.storage.names(f"runs/{run.id}") == []
     assert_problem(api.post(f"{run.path}/events", json={}), 410, "deleted")
     assert_problem(api.put(run.path, json={"name": "unet"}), 410, "deleted")

@@ -192,6 +192,7 @@ def test_a_backup_is_restored_on_another_machine(deploy, tmp_path):
         (again,) = train(client, tiny_spec())
         assert weights(client, again) == expected
         client.delete_run(run.id)
+        client.empty_trash()
 
     # As `docker compose cp` would have left the files.
     new.run("api", ["chown", "-R", "root", "/files/runs", "/files/datasets"], user="root")

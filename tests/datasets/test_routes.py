@@ -54,6 +54,7 @@ def test_a_dataset_from_upload_to_deletion(api, settings):
     api.delete(f"/experiments/{experiment['id']}")
     assert api.delete("/datasets/my table").status_code == 204
     assert api.get("/datasets/my table").status_code == 404
+    api.delete("/trash")
     assert stored(settings) == before
 
 

@@ -55,6 +55,7 @@ def test_deleting_runs_that_save_all_the_time_leaves_no_folder(service):
         eventually(folder.exists, "a save")
 
         assert service.api.delete(f"/experiments/{run['experiment_id']}").status_code == 204
+        assert service.api.delete("/trash").status_code == 204
 
         eventually(lambda run=run: f"run={run['id']} attempt=1 is no longer" in service.log(), service.log)
         eventually(lambda folder=folder: not folder.exists(), "the folder to go", 10)

@@ -70,3 +70,5 @@ def test_on_a_full_disk_the_service_starts_and_one_can_log_in_and_delete(disk, t
             fill(disk / "ballast")
             assert service.api.delete(path).status_code == 204
             assert service.api.get(path).status_code == 404
+            fill(disk / "ballast")
+            assert service.api.delete("/trash").status_code == 204

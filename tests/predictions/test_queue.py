@@ -10,7 +10,7 @@ from sqlalchemy import update
 
 from normlab.errors import Conflict, Invalid, NotFound, Unavailable
 from normlab.records import Scores
-from normlab.service import experiments, ingest, predictions
+from normlab.service import ingest, predictions, trash
 from normlab.service.queue import claims
 from normlab.service.queue.claims import OTHER_PREDICTIONS, SMALL_PREDICTIONS
 from normlab.service.store import discards
@@ -130,7 +130,7 @@ def test_the_sweep_removes_what_has_expired_and_the_rest_goes_with_its_run(store
     with pytest.raises(NotFound, match="expired"):
         read(store, old)
 
-    experiments.delete_run(store, run_id)
+    trash.delete_run(store, run_id)
     assert folders(store) == []
 
 

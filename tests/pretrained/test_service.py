@@ -81,8 +81,10 @@ def test_a_run_outlives_the_one_that_it_continues(client, service):
     for run in (queued, again):
         torch.testing.assert_close(weights(service, run.id, "last"), last, rtol=0, atol=0)
     client.delete_run(queued.id)
+    client.empty_trash(client.trash()[0].id)
     assert set(copies.iterdir()) == kept
     client.delete_run(again.id)
+    client.empty_trash(client.trash()[0].id)
     assert len(kept - set(copies.iterdir())) == 1
     with pytest.raises(Invalid, match=f"network.start_from: There is no run {first.id}"):
         client.submit(again.spec)

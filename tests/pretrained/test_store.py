@@ -43,6 +43,7 @@ def test_a_model_never_changes_and_stays_while_a_run_names_it(api):
     api.delete("/experiments/1")
     assert api.delete("/models/mine").status_code == 204
     assert_problem(api.get("/models/mine"), 404, "normlab models add")
+    api.delete("/trash")
     assert stored_files(api) == []
 
 

@@ -4,7 +4,7 @@ import pytest
 from sqlalchemy import text
 
 from normlab.errors import Conflict
-from normlab.service import experiments
+from normlab.service import trash
 from normlab.service.queue import transitions
 from normlab.service.queue.claims import cpu_runs
 from normlab.service.queue.leases import LeaseLost
@@ -38,12 +38,12 @@ def test_an_expired_lease_is_requeued_and_its_holder_fenced_out(store):
 def test_deleting_a_run_ends_its_lease(store):
     (run_id,) = queue_runs(store)
     lease = claim(store)
-    experiments.delete_run(store, run_id)
+    trash.delete_run(store, run_id)
     assert_fenced_out(store, lease)
 
 
 @pytest.mark.parametrize("store", ["postgresql"], indirect=True)
-@pytest.mark.parametrize("delete", [experiments.delete, experiments.delete_run])
+@pytest.mark.parametrize("delete", [trash.delete_experiment, trash.delete_run])
 def test_deleting_waits_for_a_workers_write_without_a_deadlock(store, delete):
     queue_runs(store)
     lease = claim(store)

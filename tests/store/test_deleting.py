@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from normlab.errors import Unavailable
-from normlab.service import experiments
+from normlab.service import trash
 from normlab.service.store import discards
 from normlab.service.store.checkpoints import remove_unused_folders
 from tests.support.stores import claim, queue_runs
@@ -37,7 +37,8 @@ def test_what_a_worker_writes_during_a_deletion_goes_too(store, run_folder, monk
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "rmdir", save_just_before)
-        experiments.delete(impatient(store), 1)
+        trash.delete_experiment(impatient(store), 1)
+        trash.empty(impatient(store))
     assert [path.name for path in run_folder.iterdir()] == ["1-2"]
 
     if worker_survives:
@@ -53,7 +54,8 @@ def test_a_deletion_succeeds_while_the_storage_is_away_and_its_files_go_later(st
 
     with monkeypatch.context() as patch:
         patch.setattr(store.storage, "remove", away)
-        experiments.delete_run(impatient(store), 1)
+        trash.delete_run(impatient(store), 1)
+        trash.empty(impatient(store))
     assert run_folder.exists()
 
     discards.remove_due(store.database, store.storage)

@@ -6,7 +6,7 @@ from sqlalchemy import update
 from normlab.errors import Invalid
 from normlab.schema.tags import LabelChanges
 from normlab.scores.metrics import ACCURACY, RMSE
-from normlab.service import experiments
+from normlab.service import trash
 from normlab.service.queue import transitions
 from normlab.service.store import logs
 from normlab.service.store.experiments import list_experiments
@@ -143,7 +143,7 @@ def test_a_rank_never_mixes_datasets_or_metrics(store):
 
 def test_ids_are_never_reused(store):
     (deleted,) = queue_runs(store)
-    experiments.delete_run(store, deleted)
+    trash.delete_run(store, deleted)
     assert queue_runs(store) == [deleted + 1]
     assert [item.id for item in every_page(store, list_experiments, "id")] == [2]
 
@@ -160,5 +160,5 @@ def test_a_reader_sees_one_moment(store):
     queue_runs(store)
     with store.database.reading() as session:
         run = session.get_one(Run, 1)
-        experiments.delete(store, 1)
+        trash.delete_experiment(store, 1)
         assert run.experiment.runs == [run]

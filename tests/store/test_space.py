@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from normlab.records import Series
-from normlab.service import experiments
+from normlab.service import trash
 from normlab.service.context import Service
 from normlab.service.store import cache, metrics
 from normlab.service.store.files import Storage
@@ -39,7 +39,8 @@ def test_sqlites_file_shrinks_after_a_deletion(settings, is_older):
     migrate(settings)
     assert file.stat().st_size > 9 * MEGABYTE
 
-    experiments.delete_run(service, deleted)
+    trash.delete_run(service, deleted)
+    trash.empty(service)
     with service.reconciler.running():
         eventually(lambda: file.stat().st_size < 3 * MEGABYTE, "a smaller file")
 

@@ -109,4 +109,6 @@ def test_past_their_stored_bytes_a_person_can_add_nothing_until_they_delete(team
     team.bob.submit()
 
     team.alice("DELETE /runs/1")
+    team.alice("POST /experiments", 413, json=tiny_spec())
+    team.alice("DELETE /trash")
     team.alice.submit()

@@ -18,7 +18,7 @@ KEY = "a-key-of-alices"
 FOR_ADMINS = r"\w+ /api/v1/(users|audit).*"
 FOR_ANYONE = r"(?!GET /experiments/new)(GET|HEAD) .*|\w+ /api/v1/tokens.*"
 MAKES_SOMETHING_NEW = (
-    r"GET .*|POST .*/(experiments|validate|preview|compare|rerun|continue|"
+    r"GET .*|DELETE /api/v1/trash|POST .*/(experiments|validate|preview|compare|rerun|continue|"
     r"predictions|predict|onnx|datasets|models)"
 )
 VALUES = {
@@ -42,6 +42,7 @@ def give_alice_one_of_everything(team):
     team.alice.submit()
     finish_next(team.service)
     team.alice.submit()
+    team.alice(f"DELETE /runs/{team.alice.submit()[0]}")
     team.alice("POST /published", json={"name": "hers", "run_id": 1})
     team.alice("POST /runs/1/predictions", content=b"1,2")
     team.alice(f"PUT /tracking/{KEY}", json={"name": "unet"})

@@ -10,7 +10,7 @@ import pytest
 from normlab.comparison.tuning.trials import TrialResult
 from normlab.errors import NotFound
 from normlab.records import RunError
-from normlab.service import experiments, tuning
+from normlab.service import experiments, trash, tuning
 from normlab.service.describe import describe_experiment
 from normlab.service.queue import transitions, trials
 from normlab.service.store.experiments import find_experiment, list_experiments
@@ -129,12 +129,12 @@ def test_trials_pause_resume_and_end_with_the_last_run_that_waits_for_them(store
     assert trial_statuses(store, experiment_id) == ["queued"] * 3
 
     steer(store, second, transitions.cancel)
-    experiments.delete_run(store, first)
+    trash.delete_run(store, first)
     tuning.advance(store)
     assert trial_statuses(store, experiment_id) == ["cancelled"] * 3
     assert status_of(store, experiment_id) == "cancelled"
 
-    experiments.delete_run(store, second)
+    trash.delete_run(store, second)
     with pytest.raises(NotFound):
         look(store, experiment_id)
 

@@ -21,6 +21,7 @@ from normlab.cli import (
     syncing,
     tagging,
     team,
+    trash,
 )
 from normlab.cli.failures import explain
 from normlab.cli.help import Commands
@@ -49,6 +50,7 @@ for module in (
     datasets,
     models,
     team,
+    trash,
 ):
     app.add_typer(module.app)
 

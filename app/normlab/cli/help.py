@@ -12,7 +12,7 @@ SECTIONS = {
     "Train": ["compare", "submit", "validate", "rerun", "continue"],
     "Read the results": ["experiments", "runs", "summary", "scores", "diagnose", "curves", "logs"],
     "Use a trained model": ["predict", "download", "publish", "published", "rollback", "unpublish"],
-    "Manage runs": ["pause", "resume", "cancel", "edit", "delete"],
+    "Manage runs": ["pause", "resume", "cancel", "edit", "delete", "trash"],
     "Share it with a team": ["users", "tokens", "whoami", "audit"],
 }
 # Such as <list[str]>. A choice, such as <cpu|cuda>, is worth showing.

@@ -57,7 +57,7 @@ def delete(
     yes: Yes = False,
     url: Url = None,
 ) -> None:
-    """Delete runs with their checkpoints."""
+    """Move runs to the trash, from which they can be restored for seven days."""
     require_target(run_ids, experiment)
     client = connect(url)
     if not yes:
@@ -73,6 +73,7 @@ def delete(
     else:
         client.delete_experiment(experiment)
         say(f"Deleted experiment {experiment}.")
+    complain("To undo that, or to free the space now, see `normlab trash`.")
 
 
 def require_target(run_ids: list[int] | None, experiment: int | None) -> None:

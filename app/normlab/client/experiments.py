@@ -116,7 +116,7 @@ class Experiments(BaseClient):
         return self._connection.ask(Experiment, "POST", f"/experiments/{experiment_id}/cancel")
 
     def delete_experiment(self, experiment_id: int) -> None:
-        """Delete it with its runs and their checkpoints."""
+        """Move it to the trash with its runs."""
         self._connection.send("DELETE", f"/experiments/{experiment_id}")
 
     def run(self, run_id: int) -> Run:
@@ -184,7 +184,7 @@ class Experiments(BaseClient):
         return self._connection.ask(Experiment, "POST", f"/runs/{run_id}/continue", content=content)
 
     def delete_run(self, run_id: int) -> None:
-        """Delete it with its checkpoints."""
+        """Move it to the trash."""
         self._connection.send("DELETE", f"/runs/{run_id}")
 
     def workers(self) -> list[Worker]:

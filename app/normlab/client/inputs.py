@@ -62,7 +62,7 @@ class Inputs(BaseClient):
         return self._list(Page[Dataset], "/datasets", None, **origin)
 
     def delete_dataset(self, name: str) -> None:
-        """Delete a dataset that no run uses."""
+        """Move a dataset that no run uses to the trash."""
         self._connection.send("DELETE", f"/datasets/{segment(name)}")
 
     def fetch_model(
@@ -104,5 +104,5 @@ class Inputs(BaseClient):
         return self._list(Page[Model], "/models", None, **origin)
 
     def delete_model(self, name: str) -> None:
-        """Delete a model that no run uses."""
+        """Move a model that no run uses to the trash."""
         self._connection.send("DELETE", f"/models/{segment(name)}")

@@ -1,9 +1,19 @@
-"""Accounts, their tokens and the audit log."""
+"""Accounts, their tokens, the audit log and the trash."""
 
 from normlab.client.base import BaseClient, segment
 from normlab.schema.answers import Page
 from normlab.schema.listings import Listing
-from normlab.schema.team import AddedToken, AddedUser, AuditEntry, AuditLog, Role, Token, User
+from normlab.schema.team import (
+    AddedToken,
+    AddedUser,
+    AuditEntry,
+    AuditLog,
+    Role,
+    Token,
+    TrashEntry,
+    TrashPage,
+    User,
+)
 
 
 class Team(BaseClient):
@@ -42,3 +52,16 @@ class Team(BaseClient):
     def audit_log(self, *, user: str | None = None, limit: int | None = None) -> Listing[AuditEntry]:
         """Who deleted, cancelled, published or granted what, the newest first."""
         return self._list(AuditLog, "/audit", limit, user=user)
+
+    def trash(self, *, owner: str | None = None, limit: int | None = None) -> Listing[TrashEntry]:
+        """What has been deleted in the last seven days, the latest first."""
+        return self._list(TrashPage, "/trash", limit, owner=owner)
+
+    def restore(self, entry_id: int) -> TrashEntry:
+        """Bring an entry of the trash back. Runs that had not finished are paused."""
+        return self._connection.ask(TrashEntry, "POST", f"/trash/{entry_id}/restore")
+
+    def empty_trash(self, entry_id: int | None = None, *, owner: str | None = None) -> None:
+        """Delete one entry for good, or all: your own or, as an administrator, everyone's or `owner`'s."""
+        path = "/trash" if entry_id is None else f"/trash/{entry_id}"
+        self._connection.send("DELETE", path, params={"owner": owner}, timeout=None)

@@ -1,9 +1,9 @@
-"""Accounts, tokens and the audit log, as the API takes and returns them."""
+"""Accounts, tokens, the audit log and the trash, as the API takes and returns them."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, computed_field
 
 from normlab.schema.answers import FromRow, Page
 from normlab.schema.tags import Name, Request, user_name
@@ -11,6 +11,10 @@ from normlab.text import counted, show_bytes
 
 Role = Literal["viewer", "member", "admin"]
 """Each may do all that those before it may."""
+
+
+TrashKind = Literal["experiment", "run", "dataset", "model"]
+TRASH_TIME = timedelta(days=7)
 
 
 class NewUser(Request):
@@ -82,4 +86,22 @@ class AuditEntry(FromRow):
     detail: str
 
 
+class TrashEntry(FromRow):
+    id: int
+    kind: TrashKind
+    key: str
+    """Its id or its name, under which it comes back."""
+    detail: str
+    owner: str
+    deleted_by: str
+    deleted_at: datetime
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def expires_at(self) -> datetime:
+        """When it goes for good."""
+        return self.deleted_at + TRASH_TIME
+
+
+TrashPage = Page[TrashEntry]
 AuditLog = Page[AuditEntry]

@@ -1,4 +1,4 @@
-"""The datasets of a service: adding, finding, listing and deleting them."""
+"""The datasets of a service: adding, finding and listing them."""
 
 import tempfile
 from collections.abc import Iterable
@@ -102,12 +102,6 @@ def install_builtin(database: Database, storage: Storage) -> None:
         with tempfile.TemporaryDirectory() as scratch, suppress(Conflict):
             prepare_digits(folder := Path(scratch, BUILT_IN))
             _store(database, storage, Caller(), BUILT_IN, folder, DatasetOptions())
-
-
-def delete(service: Service, name: str) -> None:
-    if name == BUILT_IN:
-        raise Conflict(f"{name!r} is built in, and cannot be deleted.")
-    named.delete(service, tables.Dataset, name, tables.Run.dataset == name)
 
 
 def _store(

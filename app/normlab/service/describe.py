@@ -60,8 +60,10 @@ def _add_sources(session: Session, runs: dict[int, Run]) -> None:
         .where(or_(table.run_id.in_(runs), table.start_run_id.in_(runs)))
         .options(joinedload(table.starting_point))
     )
-    is_trial = exists().where(tables.Run.id == table.run_id, tables.Run.trial.is_not(None))
-    for source in session.scalars(query.where(or_(table.run_id.in_(runs), ~is_trial)).order_by(table.run_id)):
+    is_listed = exists().where(
+        tables.Run.id == table.run_id, tables.Run.trial.is_(None), tables.Run.trash_id.is_(None)
+    )
+    for source in session.scalars(query.where(or_(table.run_id.in_(runs), is_listed)).order_by(table.run_id)):
         if run := runs.get(source.run_id):
             run.model, run.model_hash = source.model, source.model_hash
             run.started_from = (

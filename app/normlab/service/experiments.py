@@ -1,4 +1,4 @@
-"""What users do to experiments: plan, submit, run again, continue, cancel and delete."""
+"""What users do to experiments: plan, submit, run again, continue and cancel."""
 
 import json
 from collections.abc import Sequence
@@ -14,15 +14,14 @@ from sqlalchemy.orm import Session, defer
 from normlab.datasets.format import Manifest
 from normlab.errors import Conflict, Fault, Invalid, NotFound
 from normlab.records import FINISHED
-from normlab.schema.tags import LabelChanges
+from normlab.schema.tags import ADMIN, LabelChanges
 from normlab.service import datasets, quotas, sources
 from normlab.service.context import Service
-from normlab.service.deleting import delete_with_files
-from normlab.service.queue import transitions, trials
+from normlab.service.queue import transitions
 from normlab.service.queue.claims import threads_for
-from normlab.service.store.checkpoints import published_as, run_folder, tidy_up_after
+from normlab.service.store.checkpoints import tidy_up_after
 from normlab.service.store.runs import find_run
-from normlab.service.store.tables import Experiment, Prediction, Run
+from normlab.service.store.tables import Experiment, Owned, Run
 from normlab.spec import DataFacts, ExperimentPlan, RunPlan, Spec, apply_patch, plan_experiment
 from normlab.spec.document import clean_document
 from normlab.spec.stacking import stack_key
@@ -115,51 +114,9 @@ def cancel(service: Service, experiment_id: int) -> None:
     tidy_up_after(service.database, service.storage, unfinished)
 
 
-def delete(service: Service, experiment_id: int) -> None:
-    """A run that is training stops by itself, as its lease goes with its row."""
-
-    def delete_rows(session: Session) -> list[str]:
-        runs = lock_own_runs(service, session, experiment_id)
-        service.caller.audit(session, "deleted", *audited(runs[0].experiment))
-        folders = _folders_of(session, runs)
-        session.delete(runs[0].experiment)
-        return folders
-
-    delete_with_files(service, delete_rows)
-    sources.release_starting_points(service)
-
-
-def delete_run(service: Service, run_id: int) -> None:
-    """An experiment goes with its last run."""
-    followers: list[Run] = []
-
-    def delete_rows(session: Session) -> list[str]:
-        run = find_run(session, run_id)
-        service.caller.require_own(run, f"Run {run_id}")
-        runs = lock_own_runs(service, session, run.experiment_id)
-        service.caller.audit(session, "deleted", *audited(run))
-        is_last = [each for each in runs if each.trial is None] == [run]
-        folders = _folders_of(session, runs if is_last else [run])
-        session.delete(run.experiment if is_last else run)
-        followers[:] = [] if is_last else trials.follow(session, run)
-        return folders
-
-    delete_with_files(service, delete_rows)
-    tidy_up_after(service.database, service.storage, followers)
-    sources.release_starting_points(service)
-
-
-def _folders_of(session: Session, runs: list[Run]) -> list[str]:
-    """With those of their predictions. A run that no worker ever claimed has none."""
-    for run_id, label in published_as(session, [run.id for run in runs]):
-        raise Conflict(
-            f"Run {run_id} is published as {label}. Withdraw that first: normlab unpublish {label}"
-        )
-    ids = [run.id for run in runs if run.attempt or run.kind == "tracked"]
-    return [
-        *map(run_folder, ids),
-        *session.scalars(select(Prediction.folder).where(Prediction.run_id.in_(ids))),
-    ]
+def whose(row: Owned) -> str:
+    """One person on a laptop is not told."""
+    return "" if row.owner == ADMIN else f", of {row.owner}"
 
 
 def audited(row: Run | Experiment) -> tuple[str, str]:
@@ -167,9 +124,7 @@ def audited(row: Run | Experiment) -> tuple[str, str]:
     kind, name = (
         ("run", row.name or row.experiment.name) if isinstance(row, Run) else ("experiment", row.name)
     )
-    return f"{kind} {row.id}", f"{name}, of {row.owner}" + (
-        f", tagged {', '.join(row.tags)}" if row.tags else ""
-    )
+    return f"{kind} {row.id}", name + whose(row) + (f", tagged {', '.join(row.tags)}" if row.tags else "")
 
 
 def lock_own_runs(service: Service, session: Session, experiment_id: int) -> list[Run]:

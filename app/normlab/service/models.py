@@ -1,9 +1,9 @@
-"""The pretrained models of a service: adding, finding, listing and deleting them."""
+"""The pretrained models of a service: adding, finding and listing them."""
 
 import shutil
 from typing import BinaryIO
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from normlab.errors import Invalid
@@ -87,13 +87,7 @@ def add(service: Service, name: str, upload: BinaryIO, described: ModelOptions |
 def experiments_using(session: Session, name: str, limit: int) -> list[tuple[int, str]]:
     """The id and name of the newest."""
     experiment = tables.Experiment
-    query = select(experiment.id, experiment.name).where(experiment.runs.any(_uses(name)))
+    query = select(experiment.id, experiment.name).where(
+        experiment.runs.any(tables.Run.source.has(model=name))
+    )
     return [(row.id, row.name) for row in session.execute(query.order_by(experiment.id.desc()).limit(limit))]
-
-
-def delete(service: Service, name: str) -> None:
-    named.delete(service, tables.Model, name, _uses(name))
-
-
-def _uses(name: str) -> ColumnElement[bool]:
-    return tables.Run.source.has(model=name)

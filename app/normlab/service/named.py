@@ -6,19 +6,17 @@ import uuid
 from pathlib import Path
 from typing import TypeVar
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from normlab.errors import Conflict, Forbidden, Invalid, NotFound
 from normlab.service.caller import Caller
-from normlab.service.context import Service
-from normlab.service.deleting import delete_with_files
 from normlab.service.store import discards
 from normlab.service.store.database import Database
 from normlab.service.store.files import Storage
 from normlab.service.store.paging import Origin
-from normlab.service.store.tables import Dataset, Model, Run
+from normlab.service.store.tables import Dataset, Model
 
 NAME = re.compile(r"\w([\w .-]{0,98}\w)?")
 
@@ -91,28 +89,6 @@ def _require_repair(earlier: Row, new: Row) -> None:
             f"This is not the data that {new.name!r} had, so it cannot repair it. "
             "Send the same file with the same options, or choose another name."
         )
-
-
-def delete(service: Service, table: type[Row], name: str, uses_it: ColumnElement[bool]) -> None:
-    """`uses_it` selects the runs that stand in the way."""
-
-    def delete_row(session: Session) -> list[str]:
-        row = find(session, table, name)
-        service.caller.require_own(row, repr(name))
-        service.caller.audit(session, "deleted", f"{_noun(table)} {name}", f"of {row.owner}")
-        session.delete(row)
-        return [row.folder]
-
-    try:
-        delete_with_files(service, delete_row)
-    except IntegrityError:  # The foreign key decides, so a run submitted this instant is safe too.
-        users = select(Run.experiment_id).where(uses_it).distinct().order_by(Run.experiment_id)
-        with service.database.reading() as session:
-            ids = list(session.scalars(users.limit(11)))
-        listed = ", ".join(map(str, ids[:10])) + (", …" if ids[10:] else "")
-        raise Conflict(
-            f"{name!r} is in use. Delete the experiments that train on it first: {listed}."
-        ) from None
 
 
 def _noun(table: type[Row]) -> str:

@@ -5,12 +5,18 @@ from sqlalchemy.orm import Session
 
 from normlab.errors import TooLarge
 from normlab.service.context import Service
+from normlab.service.store.database import including_trash
 from normlab.service.store.tables import Checkpoint, Dataset, Model, Prediction, ResumeState, Run, User
 from normlab.text import show_bytes
 
 
 def stored_bytes(session: Session, owner: str) -> int:
-    """Of their files. Rows in the database do not count."""
+    """Of their files, also in the trash. Rows in the database do not count."""
+    with including_trash(session):
+        return _stored_bytes(session, owner)
+
+
+def _stored_bytes(session: Session, owner: str) -> int:
     uploads = (
         select(func.sum(Dataset.size)).filter_by(owner=owner),
         select(func.sum(Model.size)).filter_by(owner=owner),
@@ -41,5 +47,5 @@ def require_room(service: Service, size: int = 1) -> None:
     more = f", and this needs {show_bytes(size)} more" if size > 1 else ""
     raise TooLarge(
         f"{name} has stored {show_bytes(used)} of the {show_bytes(limit)} allowed{more}. "
-        "Delete something, or ask an administrator for more."
+        "Delete something and run `normlab trash empty`, or ask an administrator for more."
     )

@@ -9,6 +9,7 @@ from normlab.comparison.tuning.trials import Trial
 from normlab.errors import Fault
 from normlab.service.store.tables import Experiment, Run
 from normlab.service.tracked.ranking import shared_ranking
+from normlab.text import counted
 
 
 def summary_of(session: Session, experiment: Experiment, roles: RoleRequest | None = None) -> Summary:
@@ -17,6 +18,10 @@ def summary_of(session: Session, experiment: Experiment, roles: RoleRequest | No
         trials[row.point].append(describe_trial(row))
     summary = summarize(experiment.runs, trials, shared_ranking(session, experiment.runs), roles)
     summary.warnings = [Fault(**each) for each in experiment.warnings if each["place"].startswith("tune")]
+    if deleted := experiment.deleted_runs:
+        listed = ", ".join(map(str, deleted[:10])) + ", …" * bool(deleted[10:])
+        message = f"This leaves out {counted(len(deleted), 'run')} deleted from the experiment: {listed}."
+        summary.warnings.append(Fault(place="runs", message=message))
     return summary
 
 

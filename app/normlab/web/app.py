@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
+from functools import partial
 
 from fastapi import APIRouter, FastAPI
 from fastapi_offline import FastAPIOffline
@@ -11,6 +12,7 @@ from normlab import __version__
 from normlab.errors import Forbidden, Invalid, Unauthorized, Unavailable
 from normlab.service.context import Service
 from normlab.service.data_folder import token_of
+from normlab.service.trash import empty
 from normlab.web.access import AccessControl, check_proxy
 from normlab.web.api import (
     checkpoints,
@@ -27,6 +29,7 @@ from normlab.web.api import (
     summary,
     team,
     tracking,
+    trash,
     workers,
 )
 from normlab.web.api.openapi import complete_openapi
@@ -57,7 +60,8 @@ def create_app(service: Service, is_owner: Callable[[Scope], bool] = is_from_thi
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with service.reconciler.running(), closing(app.state.direct_predictions):
+        empty_trash = partial(empty, service, only_expired=True)
+        with service.reconciler.running(sweep=empty_trash), closing(app.state.direct_predictions):
             yield
 
     app = FastAPIOffline(
@@ -98,6 +102,7 @@ def create_app(service: Service, is_owner: Callable[[Scope], bool] = is_from_thi
         models,
         workers,
         team,
+        trash,
     ):
         api.include_router(module.router)
     api.include_router(results.curves_router)

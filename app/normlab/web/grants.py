@@ -19,7 +19,7 @@ _ROUTES: dict[Role, str] = {
         list_datasets get_dataset preview_dataset download_split list_models get_model
         list_published get_published download_published
         list_workers get_prometheus_metrics
-        get_me list_tokens add_token revoke_token
+        list_trash show_trash get_me list_tokens add_token revoke_token
         show_experiments show_experiment show_runs show_run show_comparison find_deleted
         show_datasets show_dataset show_models show_model show_workers show_account show_api_docs
     """,
@@ -28,7 +28,7 @@ _ROUTES: dict[Role, str] = {
         delete_experiment update_run cancel_run pause_run resume_run rerun continue_run delete_run
         start_prediction cancel_prediction delete_prediction start_tracking report_events upload_weights
         publish roll_back unpublish start_published_prediction predict_directly export_onnx
-        add_dataset delete_dataset add_model delete_model
+        add_dataset delete_dataset add_model delete_model restore_from_trash purge_from_trash empty_trash
         show_new_experiment write_spec preview_spec
     """,
     "admin": "list_users add_user update_user remove_user read_audit_log",

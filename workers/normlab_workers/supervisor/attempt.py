@@ -6,7 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Generic
+from typing import Any, Generic, cast
 
 from sqlalchemy.orm import Session
 
@@ -90,11 +90,11 @@ class Attempt(ABC, Generic[J]):
         """Remove the stored files that nothing needs any more."""
 
     def _change(self, change: Callable[[J], None]) -> J:
-        def apply(_: Session, job: J) -> J:
+        def apply(_: Session, job: Any) -> Any:
             change(job)
             return job
 
-        return self._journal.write(apply)
+        return cast(J, self._journal.write(apply))
 
     def _work(self, host: Host, allocation: Allocation, scratch: Path) -> J:
         try:

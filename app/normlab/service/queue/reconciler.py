@@ -38,12 +38,14 @@ class Reconciler:
         self._stopped = threading.Event()
 
     @contextmanager
-    def running(self, add_due_jobs: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """`add_due_jobs` is called ahead of each reconciliation."""
+    def running(
+        self, add_due_jobs: Callable[[], None] = lambda: None, sweep: Callable[[], None] = lambda: None
+    ) -> Iterator[None]:
+        """`add_due_jobs` is called ahead of each reconciliation, and `sweep` ahead of removing old files."""
         thread = threading.Thread(target=self._loop, args=(add_due_jobs,), name="reconciler", daemon=True)
         thread.start()
         # A thread of its own: slow storage must not hold up a wake-up.
-        threading.Thread(target=self._sweep, name="sweeper", daemon=True).start()
+        threading.Thread(target=self._sweep, args=(sweep,), name="sweeper", daemon=True).start()
         try:
             yield
         finally:
@@ -80,9 +82,10 @@ class Reconciler:
                 last_problem = problem
             self._nudged.wait(INTERVAL_SECONDS)
 
-    def _sweep(self) -> None:
+    def _sweep(self, first: Callable[[], None]) -> None:
         while True:
             try:
+                first()
                 remove_orphans(self._settings.scratch_dir)
                 predictions.discard_expired(self._database)
                 discards.remove_due(self._database, self._storage)

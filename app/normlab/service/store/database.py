@@ -2,16 +2,17 @@
 
 import os
 import sqlite3
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
-from sqlalchemy.orm import Session, sessionmaker
+from sqlalchemy.orm import ORMExecuteState, Session, sessionmaker, with_loader_criteria
 
 from normlab.errors import CannotStart
 from normlab.service.store.reserve import Reserve
+from normlab.service.store.tables import Trashable
 from normlab.settings import Settings
 
 T = TypeVar("T")
@@ -32,6 +33,8 @@ class Database:
         )
         self._readers = sessionmaker(self.engine.execution_options(**snapshot), expire_on_commit=False)
         self._writers = sessionmaker(self.writing_engine, expire_on_commit=False)
+        for sessions in (self._readers, self._writers):
+            event.listen(sessions, "do_orm_execute", _leave_out_trash)
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
@@ -64,6 +67,25 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+
+
+@contextmanager
+def including_trash(session: Session) -> Iterator[Session]:
+    session.info["sees_trash"] = True
+    try:
+        yield session
+    finally:
+        del session.info["sees_trash"]
+
+
+_NOT_IN_TRASH = with_loader_criteria(Trashable, lambda table: table.trash_id.is_(None), include_aliases=True)
+
+
+def _leave_out_trash(state: ORMExecuteState) -> None:
+    """Here, so that no query can forget it. A relationship is loaded as its row was."""
+    is_a_query = state.is_select and not state.is_column_load and not state.is_relationship_load
+    if is_a_query and "sees_trash" not in state.session.info:
+        state.statement = state.statement.options(_NOT_IN_TRASH)
 
 
 def describe_outage(error: Exception) -> str:

@@ -84,7 +84,9 @@ def _matching(wanted: RunFilter) -> Select[Any]:
 
 def list_tags(session: Session) -> list[str]:
     """Those of runs and of experiments."""
-    return sorted(session.scalars(union(select(RunTag.tag), select(ExperimentTag.tag))))
+    return sorted(
+        session.scalars(union(select(RunTag.tag).join(Run), select(ExperimentTag.tag).join(Experiment)))
+    )
 
 
 def count_by_status(session: Session, experiment_id: int | None = None) -> dict[Status, int]:

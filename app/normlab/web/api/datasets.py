@@ -14,7 +14,7 @@ from normlab.datasets.format import SplitName
 from normlab.datasets.options import DatasetOptions
 from normlab.errors import Conflict, Invalid, NotFound, TooLarge
 from normlab.schema.answers import Page
-from normlab.service import datasets
+from normlab.service import datasets, trash
 from normlab.service.store.files import CHUNK_BYTES
 from normlab.web.api.files import BINARY
 from normlab.web.concurrency import limited
@@ -99,5 +99,5 @@ def download_split(name: str, split: SplitName, session: Reading, service: Curre
     "/{name}", status_code=204, responses=problems(NotFound, Conflict), dependencies=[limited("storing")]
 )
 def delete_dataset(name: str, service: CurrentService) -> None:
-    """Refused while any run, finished or not, names the dataset."""
-    datasets.delete(service, name)
+    """Move it to the trash. Refused while any run, finished or not, names the dataset."""
+    trash.delete_named(service, "dataset", name)

@@ -8,7 +8,7 @@ from normlab.diagnosis import Health
 from normlab.errors import Conflict, NotFound, TooLarge
 from normlab.records import Status
 from normlab.schema.answers import Experiment, ExperimentOverview, Page, Validation
-from normlab.service import experiments, tagging
+from normlab.service import experiments, tagging, trash
 from normlab.service.context import Service
 from normlab.service.describe import describe_experiment
 from normlab.service.store import experiments as stored
@@ -115,11 +115,14 @@ def cancel_experiment(experiment_id: RowId, service: CurrentService, session: Re
 
 
 @router.delete(
-    "/{experiment_id}", status_code=204, responses=problems(NotFound), dependencies=[limited("storing")]
+    "/{experiment_id}",
+    status_code=204,
+    responses=problems(NotFound, Conflict),
+    dependencies=[limited("storing")],
 )
 def delete_experiment(experiment_id: RowId, service: CurrentService) -> None:
-    """Delete it with its runs and their checkpoints. Runs that are training stop."""
-    experiments.delete(service, experiment_id)
+    """Move it to the trash with its runs. Those that are training stop."""
+    trash.delete_experiment(service, experiment_id)
 
 
 def created(service: Service, experiment_id: int, request: Request, response: Response) -> Experiment:

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from normlab.errors import Conflict, Invalid, NotFound, TooLarge
 from normlab.pretrained.description import Model, ModelOptions
 from normlab.schema.answers import Page
-from normlab.service import models
+from normlab.service import models, trash
 from normlab.spec.architecture import Architecture
 from normlab.web.concurrency import limited
 from normlab.web.dependencies import CurrentService, Limit, OriginFilter, PageToken, Reading
@@ -57,8 +57,8 @@ def get_model(name: str, session: Reading) -> Model:
     "/{name}", status_code=204, responses=problems(NotFound, Conflict), dependencies=[limited("storing")]
 )
 def delete_model(name: str, service: CurrentService) -> None:
-    """Refused while any run, finished or not, names the model."""
-    models.delete(service, name)
+    """Move it to the trash. Refused while any run, finished or not, names the model."""
+    trash.delete_named(service, "model", name)
 
 
 def _description(upload: ModelUpload) -> ModelOptions | Architecture:

@@ -11,7 +11,7 @@ from normlab.errors import Conflict, Invalid, NotFound, TooLarge
 from normlab.records import Status
 from normlab.schema.answers import Experiment, Page, Run
 from normlab.schema.listings import Listing
-from normlab.service import experiments, tagging
+from normlab.service import experiments, tagging, trash
 from normlab.service.context import Service
 from normlab.service.describe import describe_run, describe_runs
 from normlab.service.queue import transitions, trials
@@ -96,17 +96,17 @@ def get_run(run: FoundRun, session: Reading) -> Run:
     return describe_run(session, run)
 
 
-@router.patch("/{run_id}", openapi_extra=LABELS_BODY)
+@router.patch("/{run_id}", responses=problems(Conflict), openapi_extra=LABELS_BODY)
 def update_run(run_id: RowId, changes: NewLabels, service: CurrentService, session: Reading) -> Run:
-    """Change its name, tags or notes."""
+    """Change its name, tags, notes or priority."""
     tagging.label_run(service, run_id, changes)
     return describe_run(session, stored.find_run(session, run_id))
 
 
-@router.delete("/{run_id}", status_code=204, dependencies=[limited("storing")])
+@router.delete("/{run_id}", status_code=204, responses=problems(Conflict), dependencies=[limited("storing")])
 def delete_run(run_id: RowId, service: CurrentService) -> None:
-    """Delete it with its checkpoints. An experiment goes with its last run."""
-    experiments.delete_run(service, run_id)
+    """Move it to the trash. An experiment goes with its last run."""
+    trash.delete_run(service, run_id)
 
 
 @router.post("/{run_id}/cancel", responses=problems(Conflict))

@@ -18,6 +18,7 @@ from normlab.service.store.runs import RunFilter, count_by_status, count_runs, l
 from normlab.service.store.tables import Dataset, Run, User
 from normlab.web.api.experiments import Order as ExperimentOrder
 from normlab.web.api.runs import Order as RunOrder
+from normlab.web.api.trash import list_trash
 from normlab.web.dependencies import ONLY_KNOWN_PARAMETERS, Reading
 from normlab.web.pages.rendering import render
 
@@ -101,6 +102,11 @@ def show_experiments(
 @router.get("/runs")
 def show_runs(request: Request, session: Reading, filters: Annotated[RunFilters, Query()]) -> Response:
     return render(request, "runs.html", run_list(session, filters))
+
+
+@router.get("/trash")
+def show_trash(request: Request, session: Reading, page_token: str | None = None) -> Response:
+    return render(request, "trash.html", list_trash(session, None, PAGE_SIZE, page_token))
 
 
 def run_list(session: Session, filters: RunFilters, experiment_id: int | None = None) -> ListPage:

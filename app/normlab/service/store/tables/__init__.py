@@ -1,6 +1,6 @@
 """The schema. A change here needs a migration; a test holds the two together."""
 
-from normlab.service.store.tables.base import Job, Owned, Table
+from normlab.service.store.tables.base import Job, Owned, Table, Trashable
 from normlab.service.store.tables.inputs import Dataset, Model, RunSource, StartingPoint
 from normlab.service.store.tables.outputs import (
     ActivationReading,
@@ -23,7 +23,7 @@ from normlab.service.store.tables.runs import (
     TrackingKey,
 )
 from normlab.service.store.tables.team import AuditEntry, Login, Token, User
-from normlab.service.store.tables.upkeep import Discard, Worker
+from normlab.service.store.tables.upkeep import Discard, TrashEntry, Worker
 
 __all__ = [
     "JOB_TABLES",
@@ -54,6 +54,8 @@ __all__ = [
     "Token",
     "Tracking",
     "TrackingKey",
+    "TrashEntry",
+    "Trashable",
     "User",
     "Worker",
 ]

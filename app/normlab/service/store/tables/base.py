@@ -57,6 +57,12 @@ class Owned(Table):
     owner: Mapped[str] = mapped_column(default=ADMIN, server_default=ADMIN)
 
 
+class Trashable:
+    """A row in the trash is left out of every query, but for those made under `including_trash`."""
+
+    trash_id: Mapped[int | None] = mapped_column(BigInteger)
+
+
 class Job(Owned):
     """What a worker claims, and holds by a lease. Each kind of job has a table with these columns."""
 

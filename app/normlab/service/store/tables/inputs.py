@@ -15,11 +15,11 @@ from normlab.records import (
     CheckpointRef,
 )
 from normlab.service.store.columns import Serialized, now
-from normlab.service.store.tables.base import Owned, Table, run_key
+from normlab.service.store.tables.base import Owned, Table, Trashable, run_key
 from normlab.spec.architecture import Architecture
 
 
-class Dataset(Owned):
+class Dataset(Owned, Trashable):
     __tablename__ = "datasets"
 
     name: Mapped[str] = mapped_column(primary_key=True)
@@ -32,7 +32,7 @@ class Dataset(Owned):
     damaged: Mapped[bool] = mapped_column(default=False, server_default=false())
 
 
-class Model(Owned):
+class Model(Owned, Trashable):
     __tablename__ = "models"
 
     name: Mapped[str] = mapped_column(primary_key=True)

@@ -28,7 +28,15 @@ from normlab.records import (
 from normlab.schema.events import Provenance
 from normlab.scores.metrics import ACCURACY, Metric
 from normlab.service.store.columns import Id, Serialized, SortedProse, now
-from normlab.service.store.tables.base import NEVER_REUSE_IDS, Job, Owned, Table, job_invariants, run_key
+from normlab.service.store.tables.base import (
+    NEVER_REUSE_IDS,
+    Job,
+    Owned,
+    Table,
+    Trashable,
+    job_invariants,
+    run_key,
+)
 from normlab.service.store.tables.inputs import RunSource
 from normlab.text import caseless
 
@@ -49,10 +57,10 @@ class RunTag(Table):
     tag: Mapped[str] = mapped_column(primary_key=True, index=True)
 
 
-_IS_TRACKED = text("kind = 'tracked'")
+_IS_TRACKED = text("kind = 'tracked' AND trash_id IS NULL")
 
 
-class Experiment(Owned):
+class Experiment(Owned, Trashable):
     __tablename__ = "experiments"
     __table_args__ = (
         Index(
@@ -79,11 +87,14 @@ class Experiment(Owned):
     # For searching and sorting. SQLite knows letter case only in ASCII, and PostgreSQL by its locale.
     caseless_name: Mapped[str] = mapped_column(SortedProse, server_default="")
 
+    # The runs that were deleted from it, for its summary to say so.
+    deleted_runs: Mapped[list[int]] = mapped_column(JSON, default=list, server_default="[]")
+
     # As submitted, if it sweeps or tunes. The defaults in `spec` would not follow a varied field.
     document: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)
 
     runs: Mapped[list["Run"]] = relationship(
-        primaryjoin="and_(Run.experiment_id == Experiment.id, Run.trial.is_(None))",
+        primaryjoin="and_(Run.experiment_id == Experiment.id, Run.trial.is_(None), Run.trash_id.is_(None))",
         back_populates="experiment",
         order_by="Run.id",
         cascade="all, delete-orphan",
@@ -110,7 +121,7 @@ class Experiment(Owned):
         return name
 
 
-class Run(Job):
+class Run(Job, Trashable):
     __tablename__ = "runs"
     __table_args__ = (*job_invariants(), NEVER_REUSE_IDS)
     noun = "run"

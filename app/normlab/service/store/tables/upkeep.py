@@ -1,14 +1,16 @@
-"""The live workers, and the folders that await removal."""
+"""The live workers, and the rows and folders that await removal."""
 
 from datetime import datetime
 
+from sqlalchemy import Text
 from sqlalchemy.orm import Mapped, mapped_column
 
 from normlab.records import (
     DeviceReport,
 )
-from normlab.service.store.columns import Serialized, now
-from normlab.service.store.tables.base import Table
+from normlab.schema.team import TrashKind
+from normlab.service.store.columns import Id, Serialized, now
+from normlab.service.store.tables.base import NEVER_REUSE_IDS, Owned, Table
 
 
 class Worker(Table):
@@ -21,6 +23,20 @@ class Worker(Table):
     devices: Mapped[list[DeviceReport]] = mapped_column(Serialized(list[DeviceReport]))
     started_at: Mapped[datetime] = mapped_column(default=now())
     expires_at: Mapped[datetime]
+
+
+class TrashEntry(Owned):
+    """One deletion. The rows that it took have its id as their `trash_id`."""
+
+    __tablename__ = "trash"
+    __table_args__ = NEVER_REUSE_IDS
+
+    id: Mapped[int] = mapped_column(Id, primary_key=True)
+    kind: Mapped[TrashKind] = mapped_column(Text)
+    key: Mapped[str]
+    detail: Mapped[str]
+    deleted_by: Mapped[str]
+    deleted_at: Mapped[datetime] = mapped_column(default=now())
 
 
 class Discard(Table):
