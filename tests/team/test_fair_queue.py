@@ -59,7 +59,8 @@ def test_racing_workers_keep_to_a_persons_limit_and_serve_the_others(team_on_eac
     with ThreadPoolExecutor(4) as pool:
         claimed = [run for each in pool.map(drain, [team.service] * 4) for run in each]
     assert sorted(claimed + drain(team.service)) == hers[:2] + his
-    assert team.bob(f"GET /runs/{hers[2]}")["waiting_for"] == "alice may train 2 runs at a time."
+    waiting = team.bob(f"GET /runs/{hers[2]}")
+    assert (waiting["queue_place"], waiting["waiting_for"]) == (1, "alice may train 2 runs at a time.")
 
     team.ada("PATCH /users/alice", json={"max_running_jobs": None})
     assert drain(team.service) == hers[2:]

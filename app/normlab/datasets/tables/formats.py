@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 NOT_SCALAR = ("list", "array", "struct", "map", "union", "blob")
+SMALL_JSON_BYTES = 100_000
 JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{\]])')
 RECORDS = 'JSON must be records, one on each line or in an array: [{"size": 1.5, "label": "a"}, …].'
 
@@ -154,6 +155,9 @@ def _read_json(path: Path, encoding: str | None, scratch: Scratch) -> RawTable:
         shutil.copyfileobj(source, copy)
 
     def records() -> Iterator[object]:
+        if small := _small_records(utf8):
+            yield from small
+            return
         query = "SELECT json::VARCHAR FROM read_json_objects($1, format = 'auto')"
         for number, (text,) in enumerate(_fetch(utf8, scratch, query, width=64), start=1):
             try:
@@ -167,6 +171,18 @@ def _read_json(path: Path, encoding: str | None, scratch: Scratch) -> RawTable:
             "file", f'{RECORDS} This is one object. pandas writes records with orient="records".'
         )
     return from_records(records)
+
+
+def _small_records(path: Path) -> list[object] | None:
+    """Connecting to DuckDB takes 20 ms, and a prediction for a few rows 5. It reads all that is unusual."""
+    if path.stat().st_size > SMALL_JSON_BYTES:
+        return None
+    content = path.read_bytes().strip()
+    try:
+        records = json.loads(content) if content[:1] == b"[" else list(map(json.loads, content.splitlines()))
+    except (ValueError, RecursionError):
+        return None
+    return records if all(isinstance(record, dict) for record in records) else None
 
 
 def _holds_a_table(record: object) -> bool:

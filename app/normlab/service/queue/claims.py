@@ -57,7 +57,7 @@ class JobQueue(Generic[J]):
         return and_(self.takes <= free, self.memory <= max(free_memory, 0))
 
     def turns(self, session: Session) -> list[fairness.Turn]:
-        return fairness.line(session, self.accepts, self.takes)
+        return [turn for turn in fairness.line(session, self.accepts, self.takes) if not turn.is_at_limit]
 
     def head(self, owner: str | None, column: Any) -> Select[Any]:
         """One person's first run or, of the other kinds of job, the oldest."""

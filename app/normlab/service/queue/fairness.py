@@ -24,6 +24,7 @@ _IS_TRAINING = (Run.status == "running") & (Run.kind == "trained")
 class Turn:
     """Somebody who has a run waiting. The least goes first."""
 
+    is_at_limit: bool
     minus_priority: int
     usage: float
     last_turn: int
@@ -43,7 +44,7 @@ def usage_of(session: Session, accepts: ColumnElement[bool], takes: ColumnElemen
 
 
 def line(session: Session, accepts: ColumnElement[bool], takes: ColumnElement[Any]) -> list[Turn]:
-    """Without those who are at their limit."""
+    """Those who are at their limit come last."""
     heads = (
         first_in_line(User.name, accepts, column).correlate(User).scalar_subquery()
         for column in (Run.id, Run.admin_priority)
@@ -55,9 +56,8 @@ def line(session: Session, accepts: ColumnElement[bool], takes: ColumnElement[An
         return []
     usage, full = usage_of(session, accepts, takes), at_their_limit(session)
     return sorted(
-        Turn(-priority, usage.get(name, 0), last_turn, run_id, name)
+        Turn(name in full, -priority, usage.get(name, 0), last_turn, run_id, name)
         for name, last_turn, run_id, priority in waiting
-        if name not in full
     )
 
 
@@ -100,16 +100,14 @@ def places(session: Session, runs: Sequence[Run]) -> dict[int, int]:
         counts[priority][owner] = count
     order = {turn.owner: index for index, turn in enumerate(line(session, IS_READY, Run.ranks.expression))}
     numbered = select(Run.id, func.row_number().over(partition_by=group, order_by=OWN_ORDER).label("number"))
-    own = numbered.where(
-        *waiting, Run.owner.in_({run.owner for run in ready.values()} & order.keys())
-    ).subquery()
+    own = numbered.where(*waiting, Run.owner.in_({run.owner for run in ready.values()})).subquery()
 
     def place(run: Run, number: int) -> int:
         return sum(
             count if priority > run.admin_priority else min(count, number - (order[owner] > order[run.owner]))
             for priority, owners in counts.items()
             for owner, count in owners.items()
-            if priority >= run.admin_priority and owner in order
+            if priority >= run.admin_priority
         )
 
     return {
