@@ -74,6 +74,7 @@ _templates.globals |= {
     "most_compared": MOST_COMPARED,
     "root": _Root(),
     "style_sheets": STYLE_SHEETS,
+    "task_names": list(TASKS),
 }
 _templates.filters |= {
     "abridged": formats.abridged,
@@ -93,7 +94,6 @@ _templates.filters |= {
     "label_point": label_point,
     "label_value": label_value,
     "metrics_in": metrics_in,
-    "task_names": list(TASKS),
     "norm_style": styles.norm_style,
     "run_style": styles.run_style,
     "yaml": to_yaml,
