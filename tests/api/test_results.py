@@ -74,7 +74,7 @@ def test_a_checkpoint_downloads_by_name_or_step(api, checkpoint):
     assert api.get(FILE, headers={"If-None-Match": answer.headers["etag"]}).status_code == 304
     assert (api.head(FILE).headers["content-length"], api.head(FILE).content) == ("100", b"")
     assert_problem(api.get(FILE.replace("best", "7")), 404, "best (step 20)")
-    assert_problem(api.get(FILE.replace("safetensors", "onnx")), 404, "checkpoints.onnx")
+    assert_problem(api.get(FILE.replace("safetensors", "onnx")), 404, "--onnx")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from normlab.records import Record, Status
 from normlab.service.store.runs import count_by_status
-from normlab.service.store.tables import Experiment, Prediction, Run, User
+from normlab.service.store.tables import Experiment, Prediction, Run
 from normlab.service.store.workers import list_workers
 
 
@@ -62,10 +62,9 @@ def read_states(session: Session, topics: Collection[Topic]) -> dict[Topic, obje
 
 def _run_versions(session: Session, run_ids: list[int], workers: tuple[str, ...]) -> dict[int, Hashable]:
     """Beside its own row, a run shows its experiment's name and, while it is queued, what it waits for."""
-    turn = session.scalar(select(func.max(User.last_turn)))  # With each claim, its place may change.
     query = select(Run.id, Run.revision, Run.status, Experiment.name).join(Experiment)
     return {
-        run_id: (revision, name, (workers, turn) if status == "queued" else None)
+        run_id: (revision, name, workers if status == "queued" else None)
         for run_id, revision, status, name in session.execute(query.where(Run.id.in_(run_ids)))
     }
 
