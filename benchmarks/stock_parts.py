@@ -23,7 +23,7 @@ from normlab.datasets.format import read_manifest
 from normlab.spec import Network, plan_network
 from normlab.spec.training import AdamW
 from normlab_workers.models.export import Exporter
-from normlab_workers.models.network.builder import INPUT_KEY, build_layers, build_network
+from normlab_workers.models.network import INPUT_KEY, build_layers, build_network
 from normlab_workers.training.optimizers import Optimizer
 from normlab_workers.training.ranks.group import SeveralRanks
 

@@ -13,8 +13,7 @@ from normlab.spec import Network, plan_network
 from normlab.spec.layers import LAYERS
 from normlab.spec.norms import NORMS
 from normlab_workers.models.export import Exporter
-from normlab_workers.models.network import build_network
-from normlab_workers.models.network.builder import build_layers
+from normlab_workers.models.network import build_layers, build_network
 
 REQUIRED = {
     "conv": {"channels": 3, "stride": 2},

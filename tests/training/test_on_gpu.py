@@ -8,7 +8,7 @@ from torch import nn
 
 from normlab_kernels.cuda import self_check
 from normlab_workers import protocol
-from normlab_workers.models.network import inputs
+from normlab_workers.models import inputs
 from normlab_workers.process import doctor
 from normlab_workers.runtime.devices import check_device, find_devices
 from normlab_workers.training import learner

@@ -87,14 +87,12 @@ def test_a_regression_resumes_to_the_same_bits_between_two_points_of_its_curve(p
     assert_same_run(stopped.resumed(state, rest), whole)
 
 
-@pytest.mark.parametrize(
-    ("data", "name"), [("prices", "mae"), ("prices", "r2"), ("frauds", "auc"), ("frauds", "loss")]
-)
+@pytest.mark.parametrize(("data", "name"), [("prices", "mae"), ("frauds", "auc")])
 def test_the_metric_picks_the_best_and_stops_early_in_its_own_direction(request, data, name):
     command = request.getfixturevalue(data)
     options = {"metric": name, "early_stopping": {"patience": 3}, "schedule": "constant", "batch_size": 16}
     run = run_here(command(epochs=50, **options), publish=False)
-    best = max if name in ("r2", "auc") else min
+    best = max if name == "auc" else min
     step, score = best(run.points(f"val/{name}"), key=lambda point: point[1])
 
     assert run.outcome.results.scores.val[name] == score

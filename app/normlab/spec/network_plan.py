@@ -19,6 +19,8 @@ from normlab.spec.tasks import task_of
 _PRESET = "network.preset"
 _PRETRAINED = "network.pretrained"
 NORM_PLACE = "network.norm"
+# In evaluation, a batch's largest activation then stays in the cache, and a stop never waits long for it.
+_VALUES_IN_A_BATCH, _LARGEST_BATCH = 2**21, 1024
 
 
 class TooManyLayers(Invalid):
@@ -100,6 +102,16 @@ class NetworkPlan:
         return max(
             math.prod(shape) for each in self.walk() for shape in (each.input_shape, each.output_shape)
         )
+
+    @property
+    def uses_batch_statistics(self) -> bool:
+        """Whether a sample's output depends on the rest of its batch, even in eval mode."""
+        return not all(getattr(planned.layer, "track_running_stats", True) for planned in self.walk())
+
+    def evaluation_batch_size(self, training_batch_size: int) -> int:
+        if self.uses_batch_statistics:  # It would score differently in batches of another size.
+            return training_batch_size
+        return max(training_batch_size, min(_VALUES_IN_A_BATCH // self.largest_activation, _LARGEST_BATCH))
 
     def freezes(self, freeze: list[str], key: str) -> bool:
         """Whether the spec's `freeze` covers the parameter with this key."""

@@ -17,7 +17,7 @@ from normlab_workers.models.predictor import load
 from normlab_workers.protocol import Outcome, Predict, Predicted, PredictionFailed, RowsPredicted, Stopped
 from normlab_workers.runtime.channel import Channel, Interrupted
 from normlab_workers.runtime.devices import CPU, job_environment
-from normlab_workers.runtime.failures import is_disk_full, is_out_of_memory
+from normlab_workers.runtime.failures import describe_failure, is_out_of_memory
 
 PROGRESS_SECONDS = 0.5
 
@@ -74,10 +74,4 @@ def _describe(error: Exception) -> PredictionError:
         return PredictionError(
             code="out_of_memory", message="The worker ran out of memory. Try a smaller file."
         )
-    if is_disk_full(error):
-        return PredictionError(
-            code="internal", message="The worker's disk is full. Free some space, and retry."
-        )
-    summary = str(error).strip().partition("\n")[0]
-    message = f"{type(error).__name__}: {summary} (the worker's log has the traceback)"
-    return PredictionError(code="internal", message=message)
+    return PredictionError(code="internal", message=describe_failure(error, log="worker's log").message)

@@ -1,11 +1,11 @@
 """The model as stock operators, for PyTorch and for ONNX Runtime."""
 
-import functools
 import importlib.util
 import io
 import linecache
 import logging
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from normlab.datasets.format import Manifest
-from normlab.spec import Network, plan_network
-from normlab.spec.architecture import Architecture
+from normlab.spec import Network, NetworkPlan
 from normlab_workers.models.network import build_network
 from normlab_workers.runtime.failures import CannotTrain
 
@@ -68,27 +67,21 @@ class Exporter:
         return bytes(exported.model_proto.SerializeToString())
 
 
-def exporter_for(network: Network, manifest: Manifest, architecture: Architecture | None) -> Exporter:
-    size = plan_network(network, manifest.facts(), architecture=architecture).parameter_count
-    trace = next((kept for most, kept in _KEPT.items() if size <= most), _trace)
-    described = architecture.model_dump_json() if architecture else None
-    return trace(
-        network.model_dump_json(exclude={"start_from", "freeze"}), manifest.model_dump_json(), described
+def exporter_for(network: Network, plan: NetworkPlan, manifest: Manifest) -> Exporter:
+    key = (
+        network.model_dump_json(exclude={"start_from", "freeze"}),
+        manifest.model_dump_json(),
+        repr(plan.architecture),
     )
+    most = next((most for most in KEPT_TRACES if plan.parameter_count <= most), None)
+    kept = _TRACES[most]
+    kept[key] = exporter = kept.pop(key, None) or Exporter(build_network(plan, manifest), manifest.shape)
+    if most is None or len(kept) > KEPT_TRACES[most]:
+        del kept[next(iter(kept))]  # The one that was used longest ago.
+    return exporter
 
 
-def _trace(network_json: str, manifest_json: str, architecture_json: str | None) -> Exporter:
-    manifest = Manifest.model_validate_json(manifest_json)
-    architecture = Architecture.model_validate_json(architecture_json) if architecture_json else None
-    plan = plan_network(
-        Network.model_validate_json(network_json), manifest.facts(), architecture=architecture
-    )
-    return Exporter(build_network(plan, manifest), manifest.shape)
-
-
-_KEPT: dict[int, Callable[[str, str, str | None], Exporter]] = {
-    most: functools.lru_cache(count)(_trace) for most, count in KEPT_TRACES.items()
-}
+_TRACES: dict[int | None, dict[tuple[str, str, str], Exporter]] = defaultdict(dict)
 
 
 def _pt2_writer(program: torch.export.ExportedProgram) -> Callable[[], bytes]:

@@ -22,7 +22,6 @@ from normlab.predictions.stream import PredictionStream
 from normlab.records import WEIGHTS_FILE, PredictionSummary
 from normlab.scores.formulas import Array
 from normlab.spec.tasks import task_of
-from normlab_workers.models.batch_size import evaluation_batch_size, uses_batch_statistics
 from normlab_workers.models.weights import RestoredNetwork, restore_network
 from normlab_workers.runtime.precision import true_float32
 
@@ -54,8 +53,8 @@ class Predictor:
         training = network.spec.training.model_copy(update={"tune_thresholds": bool(network.thresholds)})
         self._task = task_of(data)(data, training).with_thresholds(network.thresholds)
         self._device = device
-        self._batch_size = evaluation_batch_size(network.spec.training, network.plan)
-        self._uses_batch_statistics = uses_batch_statistics(network.plan)
+        self._batch_size = network.plan.evaluation_batch_size(network.spec.training.batch_size)
+        self._uses_batch_statistics = network.plan.uses_batch_statistics
 
     @property
     def task(self) -> str:

@@ -33,7 +33,7 @@ def is_disk_full(error: BaseException) -> bool:
     return any(os.strerror(code) in str(error) for code in DISK_FULL)
 
 
-def describe_failure(error: Exception) -> Failed:
+def describe_failure(error: Exception, log: str = "log") -> Failed:
     summary = str(error).strip().partition("\n")[0]
     if isinstance(error, CannotTrain):
         return Failed(code="internal", message=summary)
@@ -43,5 +43,5 @@ def describe_failure(error: Exception) -> Failed:
         advice = "To rule out normlab's kernels, start the worker with NORMLAB_WORKER_BACKEND=reference."
         return Failed(code="internal", message=f"{summary.rstrip('.')}. {advice}")
     if is_disk_full(error):
-        return Failed(code="internal", message="The worker's disk is full. Free some space, and rerun.")
-    return Failed(code="internal", message=f"{type(error).__name__}: {summary} (the log has the traceback)")
+        return Failed(code="internal", message="The worker's disk is full. Free some space, and try again.")
+    return Failed(code="internal", message=f"{type(error).__name__}: {summary} (the {log} has the traceback)")

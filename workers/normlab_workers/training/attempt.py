@@ -48,8 +48,7 @@ class Attempt:
         self._command, self._channel, self._reference = command, channel, reference
         self._ranks = Ranks() if size == 1 else SeveralRanks(0, size)
         self.trainer = Trainer(command, channel, self._ranks, self._save, learner_type)
-        manifest = self.trainer.setup.dataset.manifest
-        self._publisher = Publisher(command, manifest, channel) if publish else None
+        self._publisher = Publisher(command, self.trainer.setup, channel) if publish else None
         self._announce()
 
     def run(self) -> Outcome:
@@ -117,7 +116,7 @@ class Attempt:
     def _succeed(self) -> Succeeded | TrialEnded:
         trainer = self.trainer
         if self._command.trial:
-            return TrialEnded(result=trainer.trial_result())
+            return TrialEnded(result=trainer.validation.trial_result())
         assert trainer.final is not None
         outcome, checkpoints = conclude(trainer.setup, trainer.model, trainer.final, self._channel)
         if self._publisher is not None:

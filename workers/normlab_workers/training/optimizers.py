@@ -6,8 +6,7 @@ costs a new process 1.4 s, and take 130 µs for an MLP's update against 76 µs (
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +17,8 @@ from normlab.spec import NetworkPlan, Training
 from normlab.spec.architecture import is_under
 from normlab.spec.training import SGD, AdamW
 from normlab_workers.models.network import norm_parameters
+
+_ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
 
 
 def learning_rate(training: Training, step: int, total_steps: int) -> float:
@@ -30,8 +31,7 @@ def learning_rate(training: Training, step: int, total_steps: int) -> float:
     return peak * (1 + math.cos(math.pi * (step - 1 - warmup) / (total_steps - warmup))) / 2
 
 
-@dataclass(frozen=True)
-class Slot:
+class Slot(NamedTuple):
     parameter: Tensor
     state: dict[str, Tensor]
 
@@ -80,38 +80,21 @@ class Optimizer:
     def _update(self, slots: list[Slot], lr: float, decay: float, skip: Tensor | None) -> None:
         options, parameters = self._options, [slot.parameter for slot in slots]
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        shared: dict[str, Any] = {
+            "fused": True,
+            "found_inf": skip,
+            "lr": lr,
+            "weight_decay": decay,
+            "maximize": False,
+        }
         if isinstance(options, SGD):
-            sgd(
-                parameters,
-                gradients,
-                [slot.state.get("momentum") for slot in slots],
-                fused=True,
-                found_inf=skip,
-                lr=lr,
-                weight_decay=decay,
-                momentum=options.momentum,
-                nesterov=options.nesterov,
-                dampening=0.0,
-                maximize=False,
-            )
+            buffers = [slot.state.get("momentum") for slot in slots]
+            shared |= {"momentum": options.momentum, "nesterov": options.nesterov, "dampening": 0.0}
+            sgd(parameters, gradients, buffers, **shared)
         else:
-            adamw(
-                parameters,
-                gradients,
-                exp_avgs=[slot.state["exp_avg"] for slot in slots],
-                exp_avg_sqs=[slot.state["exp_avg_sq"] for slot in slots],
-                state_steps=[slot.state["step"] for slot in slots],
-                max_exp_avg_sqs=[],
-                fused=True,
-                found_inf=skip,
-                lr=lr,
-                weight_decay=decay,
-                beta1=options.betas[0],
-                beta2=options.betas[1],
-                eps=options.eps,
-                amsgrad=False,
-                maximize=False,
-            )
+            means, squares, steps = ([slot.state[name] for slot in slots] for name in _ADAM_STATE)
+            shared |= {"beta1": options.betas[0], "beta2": options.betas[1], "eps": options.eps}
+            adamw(parameters, gradients, means, squares, [], steps, amsgrad=False, **shared)
 
 
 def _initial_state(parameter: Tensor, options: SGD | AdamW) -> dict[str, Tensor]:

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from normlab.datasets.format import Manifest
 from normlab.records import CheckpointRef
 from normlab.spec.tasks import TASKS
 from normlab_workers.models.export import Exporter, exporter_for
@@ -13,6 +12,7 @@ from normlab_workers.models.weights import Checkpoint, write_description, write_
 from normlab_workers.protocol import CheckpointWritten, StateSaved, Train
 from normlab_workers.runtime.channel import Channel
 from normlab_workers.runtime.failures import is_disk_full
+from normlab_workers.training.setup import Setup
 from normlab_workers.training.state import State, write_state
 
 Checkpoints = Mapping[CheckpointRef, Checkpoint]
@@ -21,10 +21,9 @@ DISK_RETRY_SECONDS = 1.0
 
 
 class Publisher:
-    def __init__(self, command: Train, manifest: Manifest, channel: Channel) -> None:
-        self._command = command
-        self._manifest = manifest
-        self._channel = channel
+    def __init__(self, command: Train, setup: Setup, channel: Channel) -> None:
+        self._command, self._channel = command, channel
+        self._plan, self._manifest = setup.plan, setup.dataset.manifest
         self._published: dict[CheckpointRef, int] = {}
         self._disk_is_full = False
 
@@ -43,7 +42,7 @@ class Publisher:
 
     def export(self, checkpoints: Checkpoints) -> None:
         """Every format, at the run's end. On a full disk it waits for room, or for a request to stop."""
-        exporter = exporter_for(self._command.spec.network, self._manifest, self._command.architecture)
+        exporter = exporter_for(self._command.spec.network, self._plan, self._manifest)
         self._disk_is_full = False
         for refs, checkpoint in _distinct(checkpoints):
             while True:

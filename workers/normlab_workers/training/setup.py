@@ -11,8 +11,7 @@ from normlab.datasets.folds import fold_of
 from normlab.datasets.format import PreparedDataset, open_dataset
 from normlab.spec import Spec, plan_network, total_steps
 from normlab.spec.tasks import Task, task_of
-from normlab_workers.models.batch_size import evaluation_batch_size
-from normlab_workers.models.network.inputs import resizing_for
+from normlab_workers.models.inputs import resizing_for
 from normlab_workers.protocol import Train
 from normlab_workers.runtime.failures import CannotTrain
 from normlab_workers.training.data.batches import Batches
@@ -44,7 +43,7 @@ class Setup:
         self.batches = Batches(DeviceSplit(self.dataset.train, device, self.resizing), self.spec)
         self.val = DeviceSplit(self.dataset.val, device, self.resizing)
         self.val_baseline = self.task.baseline(self.val.targets)
-        self._evaluation_batch_size = evaluation_batch_size(self.spec.training, self.plan)
+        self._evaluation_batch_size = self.plan.evaluation_batch_size(self.spec.training.batch_size)
         if (metric := self.task.metric).name not in self.val_baseline:
             raise CannotTrain(
                 f"training.metric is {metric.name}, which the validation split leaves undefined: all of its "

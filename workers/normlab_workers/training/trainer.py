@@ -7,13 +7,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
-from normlab.comparison.tuning.trials import TrialResult
 from normlab.diagnosis.measuring.recorder import ActivationRecorder, Recorder
 from normlab.records import CheckpointRef
 from normlab_workers.models.weights import Checkpoint, copy_weights
 from normlab_workers.protocol import ActivationsRecorded, StatisticsRecorded, Train
-from normlab_workers.runtime.activations import saved_activations
 from normlab_workers.runtime.channel import Channel, Interrupted
 from normlab_workers.runtime.devices import rank_devices
 from normlab_workers.runtime.failures import Diverged
@@ -71,7 +70,7 @@ class Trainer:
         learner_type: type[Learner] = Learner,
     ) -> None:
         self.setup = setup = Setup(command, rank_devices(command)[ranks.rank])
-        self.learner, self._validation = learner_type(setup, ranks), Validation(setup, channel, command.trial)
+        self.learner, self.validation = learner_type(setup, ranks), Validation(setup, channel, command.trial)
         self.step = 0
         self.final: Snapshot | None = None
         """How the run stood when it finished, diverged or was stopped."""
@@ -81,7 +80,7 @@ class Trainer:
         self._series, self._train_score = SeriesLog(channel), TrainScore(setup.task, ranks)
         # Nobody reads a trial's layer statistics.
         norms = [] if command.trial else planned_norms(self.model, setup.plan)
-        self._recorder = Recorder(norms, setup.total_steps, self._validation.early_steps())
+        self._recorder = Recorder(norms, setup.total_steps, self.validation.early_steps())
         self._activations = ActivationRecorder(self.model, norms, setup.total_steps)
         self._activation_bytes: int | None = None
         self._summary_steps = min(math.ceil(setup.total_steps / SUMMARY_POINTS), MOST_STEPS_IN_A_SUMMARY)
@@ -114,7 +113,7 @@ class Trainer:
 
     @property
     def is_finished(self) -> bool:
-        return self.step >= self.setup.total_steps or self._validation.has_given_up
+        return self.step >= self.setup.total_steps or self.validation.has_given_up
 
     def next_step(self) -> Step:
         with self.training_time:
@@ -141,7 +140,7 @@ class Trainer:
         with self.training_time:
             self._record(step, outputs, loss)
             action = self._ranks.agree(self._due_action())
-            if action or self._validation.is_due(self.step) or self._validation.is_check_due(self.step):
+            if action or self.validation.is_due(self.step) or self.validation.is_check_due(self.step):
                 self.report()
         if action == Action.STOP:
             raise Interrupted
@@ -166,16 +165,26 @@ class Trainer:
             self._series.flush()  # raises Diverged
         self.step = number
         self._train_score.add(outputs, batch.targets, batch.samples)
-        if number % self._summary_steps == 0 or number == 1 or self._validation.is_due(number):
+        if number % self._summary_steps == 0 or number == 1 or self.validation.is_due(number):
             self._series.add(self._train_score.name, number, self._train_score.read())
             self._series.add("lr", number, lr)
         if self._recorder.is_due(number):
             self._record_statistics(number)
 
     def _measured(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
-        with saved_activations(self.model) as sizes:
+        """Also counts the bytes that autograd saves, apart from the model's own tensors."""
+        own = {
+            each.untyped_storage().data_ptr() for each in (*self.model.parameters(), *self.model.buffers())
+        }
+        sizes: dict[int, int] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()  # An output that held on to itself would never be freed.
+
+        with saved_tensors_hooks(note, lambda tensor: tensor):
             outputs_and_loss = self.learner.differentiate(batch)
-        self._activation_bytes = sum(sizes.values())
+        self._activation_bytes = sum(size for address, size in sizes.items() if address not in own)
         return outputs_and_loss
 
     def _due_action(self) -> Action:
@@ -191,14 +200,14 @@ class Trainer:
         self._report_at = time.monotonic() + REPORT_SECONDS
 
     def _validate(self) -> None:
-        if self._validation.is_due(self.step):
+        if self.validation.is_due(self.step):
             with self._ranks.averaged(self.model):
-                self._validation.score(self.model, self.step, self._ranks, self._check_stop)
-            if self._validation.out_of_patience and not self._recorder.is_due(self.step):
+                self.validation.score(self.model, self.step, self._ranks, self._check_stop)
+            if self.validation.out_of_patience and not self._recorder.is_due(self.step):
                 self._record_statistics(self.step)
-        if self._validation.is_check_due(self.step):
+        if self.validation.is_check_due(self.step):
             with self._ranks.averaged(self.model):
-                self._validation.check_trial(self.model, self.step, self._ranks, self._check_stop)
+                self.validation.check_trial(self.model, self.step, self._ranks, self._check_stop)
 
     def _check_stop(self) -> None:
         if self._ranks.agree(self._channel.stop is not None):
@@ -219,21 +228,18 @@ class Trainer:
             self._channel.send(ActivationsRecorded(step=step, layers=activations))
 
     def checkpoints(self) -> dict[CheckpointRef, Checkpoint]:
-        return self._validation.checkpoints(self.step, copy_weights(self.model))
-
-    def trial_result(self) -> TrialResult:
-        return self._validation.trial_result()
+        return self.validation.checkpoints(self.step, copy_weights(self.model))
 
     def _snapshot(self) -> Snapshot:
         position = Position(
             step=self.step,
             training_seconds=self.training_time.seconds,
-            validation=self._validation.history,
+            validation=self.validation.history,
             activation_bytes=self._activation_bytes,
         )
         sections = {
             **self.learner.state(),
-            "best": self._validation.best_weights,
+            "best": self.validation.best_weights,
             "train_score": self._train_score.state(),
         }
         with self._ranks.averaged(self.model):
@@ -243,8 +249,8 @@ class Trainer:
         self.step, self.training_time.seconds = state.position.step, state.position.training_seconds
         self._activation_bytes = state.position.activation_bytes
         self.learner.load_state(state.sections)
-        self._validation.history = state.position.validation
-        self._validation.best_weights = state.sections.get("best", {})
+        self.validation.history = state.position.validation
+        self.validation.best_weights = state.sections.get("best", {})
         self._train_score.load_state(state.sections["train_score"])
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from normlab.datasets.format import Split
 from normlab.spec.memory import MAX_RESIDENT_BYTES, VALUE_BYTES
-from normlab_workers.models.network.inputs import Resizing
+from normlab_workers.models.inputs import Resizing
 
 # Of a GPU's free memory. The rest is for the network and its activations.
 RESIDENT_SHARE = 0.25

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from normlab.spec.modules import GlobalAvgPool, ResidualBlock
 from normlab_kernels.geometry import summing_as_stack
+from normlab_workers.models.fusion import FusingNorm
 from normlab_workers.models.network import INPUT_KEY
-from normlab_workers.models.network.fusion import FusingNorm
 from normlab_workers.runtime.precision import training_precision
 from normlab_workers.training.data.batches import Batch
 from normlab_workers.training.stacking.layers import Apart, WideLayer, WideLinear, by_run, split

@@ -9,7 +9,6 @@ from torch.nn import functional
 
 from normlab.datasets.format import Manifest, Target
 from normlab.spec import NetworkPlan
-from normlab.spec.architecture import Architecture
 
 # Of ImageNet's pixels, from 0 to 1.
 PHOTO_MEAN, PHOTO_STD = 0.449, 0.226
@@ -57,47 +56,31 @@ def resizing_for(plan: NetworkPlan, manifest: Manifest) -> Resizing | None:
 
 
 class ImageInput(nn.Module):
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, manifest: Manifest, resizing: Resizing | None = None) -> None:
-        super().__init__()
-        self._resizing = resizing
-        self.register_buffer("mean", torch.tensor(manifest.scaling.mean).view(-1, 1, 1))
-        self.register_buffer("std", torch.tensor(manifest.scaling.std).view(-1, 1, 1))
-
-    def forward(self, images: Tensor) -> Tensor:
-        return _prepared(images, self.mean, self.std, self._resizing)
-
-
-class PretrainedInput(nn.Module):
-    """Resizes images, and scales them as the model's own training did. Grey ones become RGB by broadcasting.
-
-    Its buffers stay out of the state dict, so that timm can load a checkpoint as it is.
-    """
+    """Resizes and scales images. For a pretrained model, grey ones become RGB by broadcasting."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, manifest: Manifest, architecture: Architecture, size: int) -> None:
+    def __init__(self, plan: NetworkPlan, manifest: Manifest) -> None:
         super().__init__()
-        self._resizing = Resizing.to_square(manifest, size)
-        black, contrast = _pixel_range(manifest)
-        mean, std = (
-            black + contrast * torch.tensor(architecture.mean),
-            contrast * torch.tensor(architecture.std),
-        )
-        self.register_buffer("mean", mean.view(-1, 1, 1), persistent=False)
-        self.register_buffer("std", std.view(-1, 1, 1), persistent=False)
+        self._resizing = resizing_for(plan, manifest)
+        mean, std = torch.tensor(manifest.scaling.mean), torch.tensor(manifest.scaling.std)
+        if pretrained := plan.architecture:  # It takes them as its own training scaled them.
+            assert plan.image_size is not None
+            self._resizing = Resizing.to_square(manifest, plan.image_size)
+            black, contrast = _pixel_range(manifest)
+            mean, std = (
+                black + contrast * torch.tensor(pretrained.mean),
+                contrast * torch.tensor(pretrained.std),
+            )
+        # A pretrained model's stay out of the state dict, so that timm can load a checkpoint as it is.
+        self.register_buffer("mean", mean.view(-1, 1, 1), persistent=not pretrained)
+        self.register_buffer("std", std.view(-1, 1, 1), persistent=not pretrained)
 
     def forward(self, images: Tensor) -> Tensor:
-        return _prepared(images, self.mean, self.std, self._resizing)
-
-
-def _prepared(images: Tensor, mean: Tensor, std: Tensor, resizing: Resizing | None) -> Tensor:
-    if resizing is None:
-        return (images - mean) / std
-    return resizing.square((resizing.resize(images) - mean) / std)
+        if self._resizing is None:
+            return (images - self.mean) / self.std
+        return self._resizing.square((self._resizing.resize(images) - self.mean) / self.std)
 
 
 def _pixel_range(manifest: Manifest) -> tuple[Tensor, Tensor]:

@@ -12,14 +12,8 @@ from normlab.datasets.format import Manifest
 from normlab.pretrained.extra import missing_timm
 from normlab.spec import NetworkPlan, PlannedLayer
 from normlab.spec.layers import Block
-from normlab_workers.models.network.fusion import fuse
-from normlab_workers.models.network.inputs import (
-    ImageInput,
-    PretrainedInput,
-    TableInput,
-    TargetOutput,
-    resizing_for,
-)
+from normlab_workers.models.fusion import fuse
+from normlab_workers.models.inputs import ImageInput, TableInput, TargetOutput
 from normlab_workers.runtime.devices import CPU
 from normlab_workers.runtime.failures import CannotTrain
 
@@ -46,11 +40,7 @@ def build_network(
 
 
 def _from_layers(plan: NetworkPlan, manifest: Manifest) -> nn.Module:
-    scaling = (
-        TableInput(manifest)
-        if manifest.kind == "table"
-        else ImageInput(manifest, resizing_for(plan, manifest))
-    )
+    scaling = TableInput(manifest) if manifest.kind == "table" else ImageInput(plan, manifest)
     network = nn.Sequential(OrderedDict({INPUT_KEY: scaling, **build_layers(plan.layers)}))
     if manifest.target is not None:
         network.add_module(OUTPUT_KEY, TargetOutput(manifest.target))
@@ -62,12 +52,10 @@ def _from_timm(plan: NetworkPlan, manifest: Manifest, weights: Mapping[str, Tens
     """Hooks run the scaling, since a module around the network would put a prefix on every key."""
     if advice := missing_timm("where this model is to run"):
         raise CannotTrain(advice)
-    from normlab_workers.models.network.pretrained import build_pretrained
+    from normlab_workers.models.pretrained import build_pretrained
 
-    assert plan.architecture is not None
-    assert plan.image_size is not None
     network = build_pretrained(plan, weights)
-    network.add_module(INPUT_KEY, PretrainedInput(manifest, plan.architecture, plan.image_size))
+    network.add_module(INPUT_KEY, ImageInput(plan, manifest))
     network.register_forward_pre_hook(_scale_input)
     if manifest.target is not None:
         network.add_module(OUTPUT_KEY, TargetOutput(manifest.target))

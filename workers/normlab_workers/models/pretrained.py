@@ -10,7 +10,7 @@ import normlab_kernels as kernels
 from normlab.pretrained import modules
 from normlab.spec import NetworkPlan
 from normlab.spec.architecture import BuiltInLayer, is_under
-from normlab_workers.models.network.fusion import FusingNorm
+from normlab_workers.models.fusion import FusingNorm
 from normlab_workers.runtime.failures import CannotTrain
 
 
