@@ -67,12 +67,6 @@ def test_each_rank_resumes_with_its_own_state(command, ranks):
     assert_same_run(whole.resumed(state, run_here(command(patch, resume=state.folder))), whole)
 
 
-def test_ranks_stop_together(command):
-    run = run_here(command({"resources.ranks": 2}), stop_when(statistics_at(3)))
-    assert run.outcome == protocol.Stopped()
-    assert run.of(protocol.StateSaved)[-1].step == run.checkpoint("last").step == 3
-
-
 @pytest.mark.slow
 def test_ranks_diverge_together(command):
     patch = {"network": {"preset": "mlp", "norm": "none"}, "training.optimizer.lr": 1e6, "resources.ranks": 2}
@@ -88,10 +82,13 @@ def test_ranks_diverge_together(command):
         pytest.param("abort", 4, [2, 4], marks=pytest.mark.slow),
     ],
 )
-def test_every_rank_leaves_every_group(command, tmp_path, monkeypatch, how, ranks, groups):
-    def fail_on_the_leader(event, channel):
+def test_after_a_stop_or_a_failure_every_rank_leaves_every_group(
+    command, tmp_path, monkeypatch, how, ranks, groups
+):
+    def stop_or_fail_on_the_leader(event, channel):
         if how == "abort" and statistics_at(2)(event):
             raise RuntimeError("planted")
+        stop_when(statistics_at(3))(event, channel)
 
     def start_recording(arguments, **options):
         return start([sys.executable, leaving.__file__, tmp_path, arguments[-1]], **options)
@@ -103,9 +100,10 @@ def test_every_rank_leaves_every_group(command, tmp_path, monkeypatch, how, rank
     )
     patch = {"training.steps": 4, "resources.ranks": ranks, "network.norm.statistics_group_size": 2}
     with leaving.recording(tmp_path):
-        run = run_here(command(patch), fail_on_the_leader, publish=False)
+        run = run_here(command(patch), stop_or_fail_on_the_leader)
 
-    assert isinstance(run.outcome, protocol.Failed if how == "abort" else protocol.Succeeded), run.log
+    assert isinstance(run.outcome, protocol.Failed if how == "abort" else protocol.Stopped), run.log
+    assert [state.step for state in run.of(protocol.StateSaved)] == ([] if how == "abort" else [3])
     left = [sorted(file.read_text().splitlines()) for file in tmp_path.iterdir()]
     assert left == [[f"{how} {size}" for size in groups]] * ranks
     assert not torch.distributed.is_initialized()
