@@ -5,6 +5,7 @@ import traceback
 
 from normlab.records import PredictionError
 from normlab.schema.publishing import ONNX_FILE
+from normlab.spec.tasks import TASKS
 from normlab_workers.models.export import Exporter
 from normlab_workers.models.files import new_folder
 from normlab_workers.models.weights import restore_network
@@ -19,7 +20,7 @@ def export(command: ExportOnnx, channel: Channel) -> Outcome:
     try:
         with job_environment(1, CPU, reference=True), new_folder(command.work_folder, "onnx") as folder:
             network = restore_network(command.weights)
-            output = "prediction" if network.manifest.task == "regression" else "logits"
+            output = TASKS[network.manifest.task].output_name
             (folder / ONNX_FILE).write_bytes(Exporter(network.module, network.manifest.shape).onnx(output))
             return Exported(folder=folder)
     except Exception as error:
