@@ -57,6 +57,8 @@ def test_windows_move_as_in_pytorch(kernel, stride):
         ({"type": "layer_norm"}, 16),
         ({"type": "rms_norm"}, 8),
         ({"type": "instance_norm"}, 16),
+        ({"type": "dynamic_tanh"}, 17),
+        ({"type": "batch_norm", "renorm": True}, 16),
         ({"type": "none"}, 0),
     ],
 )

@@ -58,6 +58,7 @@ def only_fault(**fields):
         (mlp(ghost_batch_size=5), "norm.ghost_batch_size", "a multiple of 5"),
         (mlp(ghost_batch_size=1), "norm", "a larger ghost_batch_size"),
         (mlp(statistics_group_size=2), "norm.statistics_group_size", "or 0 for all"),
+        (mlp(type="batch_norm", renorm=True, ghost_batch_size=2), "norm", "remove ghost_batch_size"),
         (mlp(type="normalize_scale", across_spatial=True), "norm", "needs a scale"),
         (mlp(type="normalize_scale", p=float("nan")), "norm.p", "greater than 0"),
         (mlp(type="group_norm", groups=3), "norm", "at layer 2, 3 groups"),

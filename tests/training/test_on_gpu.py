@@ -29,6 +29,7 @@ SHORT = {"training": {"steps": 6}}
 EVERY_NORM = [
     *("batch_norm", "online_batch_norm", "l2_norm", "normalize_scale"),
     *({"type": "group_norm", "groups": 2}, "layer_norm", "rms_norm", "instance_norm"),
+    *("dynamic_tanh", {"type": "batch_norm", "renorm": True}),
 ]
 
 
@@ -185,11 +186,8 @@ def test_only_a_training_step_may_use_tf32(command, monkeypatch):
     assert seen == {(True, True, "highest"), (False, False, "highest")}
 
 
-@pytest.mark.parametrize(
-    ("norm", "gpus", "channels_last"),
-    [("layer_norm", [0], False), ("layer_norm", [], True), ("batch_norm", [0], True)],
-)
-def test_activations_keep_one_layout(command, monkeypatch, norm, gpus, channels_last):
+@pytest.mark.parametrize("norm", ["layer_norm", "rms_norm", "batch_norm"])
+def test_activations_stay_channels_last(command, monkeypatch, norm):
     layouts, convolve = set(), nn.Conv2d.forward
 
     def record(self, x):
@@ -201,8 +199,8 @@ def test_activations_keep_one_layout(command, monkeypatch, norm, gpus, channels_
     layers = [*CONVNET[:3], *CONVNET[:3], "global_avg_pool", "linear"]
     patch = {"network": {"layers": layers, "norm": norm}, "training.steps": 1}
     with fake_gpu():
-        run_here(command(patch).model_copy(update={"gpus": gpus}), publish=False)
-    assert layouts == {channels_last}
+        run_here(command(patch).model_copy(update={"gpus": [0]}), publish=False)
+    assert layouts == {True}
 
 
 def test_a_card_that_computes_is_found():

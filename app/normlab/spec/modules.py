@@ -28,16 +28,3 @@ class GlobalAvgPool(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # Unlike a plain mean, its gradient keeps the channels-last layout.
         return functional.adaptive_avg_pool2d(x, 1).flatten(1)
-
-
-class RMSNorm(nn.Module):
-    """`torch.nn.RMSNorm` over the whole sample, with a weight for each channel rather than each value."""
-
-    def __init__(self, channels: int, eps: float, affine: bool) -> None:
-        super().__init__()
-        self.eps = eps
-        self.weight = nn.Parameter(torch.ones(channels)) if affine else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = functional.rms_norm(x, x.shape[1:], eps=self.eps)
-        return y if self.weight is None else y * self.weight.view(-1, *[1] * (x.dim() - 2)).to(y.dtype)

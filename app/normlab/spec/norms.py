@@ -20,7 +20,7 @@ from normlab.spec.base import (
     show_shape,
 )
 from normlab.spec.layers import BaseLayer, Misfit
-from normlab.spec.lazy import Module, kernels, modules, nn
+from normlab.spec.lazy import Module, kernels, nn
 from normlab.spec.registry import Registry
 
 
@@ -96,6 +96,10 @@ class BatchNorm(RunningNorm):
     """Normalize each run of this many samples on its own. It must divide each rank's batch."""
     frozen: bool = False
     """Normalize with the running values in training too, and never update them."""
+    renorm: bool = False
+    """Batch renormalization, for small batches: training corrects each batch towards the running values."""
+    renorm_warmup: CountOrZero = 1000
+    """The steps over which the limits of that correction open."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -103,6 +107,12 @@ class BatchNorm(RunningNorm):
             raise ValueError("a ghost batch is local: remove ghost_batch_size or statistics_group_size")
         if self.frozen and not self.track_running_stats:
             raise ValueError("frozen normalizes with the running values: set track_running_stats to true")
+        if self.renorm and not self.track_running_stats:
+            raise ValueError("renorm corrects towards the running values: set track_running_stats to true")
+        if self.renorm and (self.ghost_batch_size is not None or self.statistics_group_size != 1):
+            raise ValueError(
+                "renorm works on one rank's whole batch: remove ghost_batch_size and statistics_group_size"
+            )
         return self
 
     @property
@@ -249,7 +259,7 @@ class GroupNorm(_SampleNorm):
         return shape
 
     def build(self, shape: Shape) -> Module:
-        return nn.GroupNorm(self.groups, shape[0], self.eps, self.affine)
+        return kernels.GroupNorm(self.groups, shape[0], self.eps, self.affine)
 
 
 @NORMS.register
@@ -265,8 +275,8 @@ class LayerNorm(_SampleNorm):
     def build(self, shape: Shape) -> Module:
         # On an image, nn.LayerNorm would learn a weight for each position.
         if len(shape) == 1:
-            return nn.LayerNorm(shape[0], self.eps, self.affine)
-        return nn.GroupNorm(1, shape[0], self.eps, self.affine)
+            return kernels.LayerNorm(shape[0], self.eps, self.affine)
+        return kernels.GroupNorm(1, shape[0], self.eps, self.affine)
 
 
 @NORMS.register
@@ -282,7 +292,7 @@ class RMSNorm(_SampleNorm):
         return False
 
     def build(self, shape: Shape) -> Module:
-        return modules.RMSNorm(shape[0], self.eps, self.affine)
+        return kernels.row_norm.SampleRMSNorm(shape[0], self.eps, self.affine)
 
 
 @NORMS.register
@@ -300,10 +310,25 @@ class InstanceNorm(_SampleNorm):
         return shape
 
     def build(self, shape: Shape) -> Module:
-        # The same function and keys as nn.InstanceNorm2d, which would leave the channels-last layout.
+        # As a group norm it takes any number of dimensions, and has the keys of nn.InstanceNorm2d.
         if len(shape) == 1:
-            return nn.LayerNorm(shape[0], self.eps, self.affine)
-        return nn.GroupNorm(shape[0], shape[0], self.eps, self.affine)
+            return kernels.LayerNorm(shape[0], self.eps, self.affine)
+        return kernels.GroupNorm(shape[0], shape[0], self.eps, self.affine)
+
+
+@NORMS.register
+class DynamicTanh(BaseNorm):
+    """weight·tanh(alpha·x) + bias, with a weight and a bias for each channel. It takes no statistics."""
+
+    type: Literal["dynamic_tanh"] = "dynamic_tanh"
+    alpha: Positive = 0.5
+    """Where the one learned scale of the input starts."""
+
+    def parameter_count(self, shape: Shape) -> int:
+        return 2 * shape[0] + 1
+
+    def build(self, shape: Shape) -> Module:
+        return kernels.DynamicTanh(shape[0], self.alpha, channels_first=True)
 
 
 @NORMS.register

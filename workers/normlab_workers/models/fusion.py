@@ -1,4 +1,4 @@
-"""Folds the add, the ReLU and the max pool after a batch norm into its kernel.
+"""Folds the add, the ReLU and the max pool after a batch norm into its kernel, and a group norm's ReLU.
 
 `convert(fuse=True)` is for models that others wrote. It leaves every layer in place, and so folds no pool and
 nothing across a block's end: a step of `convnet` takes 16% longer with it (`benchmarks.stock_parts`).
@@ -7,7 +7,7 @@ nothing across a block's end: a step of `convnet` takes 16% longer with it (`ben
 from torch import nn
 
 from normlab.spec.modules import ResidualBlock
-from normlab_kernels import BatchNorm1d, BatchNorm2d, OnlineBatchNorm
+from normlab_kernels import BatchNorm1d, BatchNorm2d, GroupNorm, OnlineBatchNorm
 
 FusingNorm = BatchNorm1d | BatchNorm2d | OnlineBatchNorm
 
@@ -16,7 +16,9 @@ def fuse(layers: nn.Sequential) -> None:
     """A folded layer leaves an `Identity` in its place, so that no key changes."""
     norm: FusingNorm | None = None
     for index, layer in enumerate(list(layers)):
-        if norm is not None and _fold(norm, layer):
+        if index and isinstance(layer, nn.ReLU) and isinstance(before := layers[index - 1], GroupNorm):
+            before.activation, layers[index] = "relu", nn.Identity()
+        elif norm is not None and _fold(norm, layer):
             layers[index] = nn.Identity()
         elif isinstance(layer, ResidualBlock):
             norm = _fuse_block(layer)

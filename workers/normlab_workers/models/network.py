@@ -12,6 +12,7 @@ from normlab.datasets.format import Manifest
 from normlab.pretrained.extra import missing_timm
 from normlab.spec import NetworkPlan, PlannedLayer
 from normlab.spec.layers import Block
+from normlab_kernels import GroupNorm
 from normlab_workers.models.fusion import fuse
 from normlab_workers.models.inputs import ImageInput, TableInput, TargetOutput
 from normlab_workers.runtime.devices import CPU
@@ -88,12 +89,12 @@ def uses_own_kernels(network: nn.Module) -> bool:
 def _layout(network: nn.Module, device: torch.device) -> torch.memory_format:
     """Channels-last is the faster one, as long as every layer keeps it.
 
-    On CUDA, most versions of GroupNorm do not (pytorch/pytorch#111824). Each would copy its input, and the
-    next convolution would copy it back, which would count against group, layer and instance norm.
+    On CUDA, PyTorch's GroupNorm does not (pytorch/pytorch#111824), and timm's subclasses of it stay in a
+    converted model. Each would copy its input, and the next convolution would copy it back.
     """
     if device.type == "cpu" and any(map(_corrupts_the_heap, network.modules())):
         return torch.contiguous_format
-    if any(isinstance(module, nn.GroupNorm) for module in network.modules()):
+    if any(isinstance(each, nn.GroupNorm) and not isinstance(each, GroupNorm) for each in network.modules()):
         image = torch.zeros(2, 4, 2, 2, device=device).to(memory_format=torch.channels_last)
         if not functional.group_norm(image, 2).is_contiguous(memory_format=torch.channels_last):
             return torch.contiguous_format

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from normlab.spec.modules import GlobalAvgPool, ResidualBlock
+from normlab_kernels import GroupNorm
 from normlab_kernels.geometry import summing_as_stack
 from normlab_workers.models.fusion import FusingNorm
 from normlab_workers.models.network import INPUT_KEY
@@ -23,7 +24,7 @@ _EXACT = nn.Identity | nn.ReLU | nn.Flatten | nn.MaxPool2d
 _WIDE_FORMS: dict[type[nn.Module], Callable[[Sequence[nn.Module], StackedTensors], nn.Module]] = {
     nn.Linear: WideLinear,
     nn.Conv2d: WideLayer,
-    nn.GroupNorm: WideLayer,
+    GroupNorm: WideLayer,
     nn.AvgPool2d: WideLayer,
     GlobalAvgPool: WideLayer,
 }
