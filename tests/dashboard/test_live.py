@@ -132,7 +132,7 @@ def test_search_and_sorting_go_into_the_address(page, service, sweep):
     expect(search).to_be_focused()
 
     search.fill("%{Y}")
-    expect(page.locator("tbody th")).to_have_text([sweep["name"]])
+    expect(page.locator("tbody th")).to_have_text([f"{sweep['name']} #{sweep['id']}"])
     page.get_by_role("link", name="Best validation").click()
     expect(page.locator("th[aria-sort]")).to_have_text("Best validation, best first")
     page.reload()

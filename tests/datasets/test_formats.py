@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from tests.datasets.prepared import npz, picture, stored, workbook, zipped
-from tests.datasets.test_tables import CLEAN, NAMES, ROWS, all_rows, table
+from tests.datasets.test_tables import CLEAN, NAMES, OTHER_ROWS, ROWS, all_rows, table
 
 TYPED = [
     [float(length), int(mass) if mass else None, town or None, kind] for length, mass, town, kind in ROWS
@@ -98,7 +98,7 @@ def test_json_objects_become_columns_and_lists_must_be_ignored(read, refusal):
     assert [column.name for column in read(content, ignore=["tags"]).manifest.columns] == ["size.cm"]
 
 
-HELD_OUT = table(rows=ROWS[:6])
+HELD_OUT = table(rows=OTHER_ROWS[:6])
 
 
 @pytest.mark.parametrize(
@@ -108,20 +108,33 @@ HELD_OUT = table(rows=ROWS[:6])
             {"test_set/adult.data": CLEAN, "test_set/adult.test": "|1x3 Cross validator\n" + HELD_OUT},
             (17, 3, 6),
         ),
-        ({"trainData.csv": CLEAN, "Valid.csv": HELD_OUT, "test.csv": table(rows=ROWS[:4])}, (20, 6, 4)),
-        ({"train/part-1.csv": CLEAN, "train/part-2.csv": CLEAN, "val/part-1.csv": HELD_OUT}, (34, 6, 6)),
         (
-            {"train.csv": CLEAN, "test.csv": table(names=NAMES[::-1], rows=[r[::-1] for r in ROWS[:6]])},
+            {"trainData.csv": CLEAN, "Valid.csv": HELD_OUT, "test.csv": table(rows=OTHER_ROWS[6:10])},
+            (20, 6, 4),
+        ),
+        (
+            {
+                "train/part-1.csv": CLEAN,
+                "train/part-2.csv": table(rows=OTHER_ROWS[6:]),
+                "val/part-1.csv": HELD_OUT,
+            },
+            (29, 6, 5),
+        ),
+        (
+            {
+                "train.csv": CLEAN,
+                "test.csv": table(names=NAMES[::-1], rows=[r[::-1] for r in OTHER_ROWS[:6]]),
+            },
             (17, 3, 6),
         ),
-        ({"a.data": table(names=None), "a.test": table(names=None, rows=ROWS[:6])}, (17, 3, 6)),
+        ({"a.data": table(names=None), "a.test": table(names=None, rows=OTHER_ROWS[:6])}, (17, 3, 6)),
     ],
 )
 def test_tables_named_as_splits(read, files, sizes):
     dataset = read(zipped(files), label="4")
     assert tuple(dataset.manifest.splits.model_dump().values()) == sizes
     if sizes[2] == 6 and sizes[0] == 17:
-        assert dataset.test.x[:, 0].tolist() == [float(row[0]) for row in ROWS[:6]]
+        assert dataset.test.x[:, 0].tolist() == [float(row[0]) for row in OTHER_ROWS[:6]]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from normlab.errors import Invalid
 from tests.datasets.prepared import idx, npz, saved, workbook, zipped
 from tests.datasets.test_formats import FORMATS
 from tests.datasets.test_pixels import TWELVE_BITS, sketch
-from tests.datasets.test_tables import CLEAN, table
+from tests.datasets.test_tables import CLEAN, OTHER_ROWS, table
 
 NAMES = ["id", "pay", "share", "day", "town", "region", "label"]
 ROWS = [
@@ -51,7 +51,7 @@ UPLOADS = {
     "no header": (table(names=None), {"ignore": ["2"]}),
     "totals": ("Title\n" + CLEAN + "Total,1,,\n", {"label": "kind"}),
     "second sheet": (workbook(a=[NAMES, *ROWS[:9]], b=[NAMES, *ROWS]), {**MESSY_OPTIONS, "sheet": "b"}),
-    "splits": (zipped({"train.csv": CLEAN, "test.csv": CLEAN}), {"label": "kind"}),
+    "splits": (zipped({"train.csv": CLEAN, "test.csv": table(rows=OTHER_ROWS)}), {"label": "kind"}),
     "photos": (zipped(PHOTOS), {"image_size": 4, "fit": "crop"}),
     "listed photos": (zipped(PHOTOS | {"ages.csv": AGES}), {"task": "regression"}),
     "sketches": (zipped({f"{'ab'[n % 2]}/{n}.png": sketch(255 - n) for n in range(9)}), {}),

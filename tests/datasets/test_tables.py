@@ -46,6 +46,8 @@ def all_rows(dataset):
 
 
 CLEAN = table()
+# For a second file: copies of the first one's rows would be left out of it.
+OTHER_ROWS = [[f"{float(first) + 0.5}", *rest] for first, *rest in ROWS]
 GERMAN = str.maketrans(".,", ",.")
 
 

@@ -6,7 +6,7 @@ from tests.store.test_damage import zero_the_end
 from tests.support.specs import ENDLESS, tiny_spec
 from tests.support.waiting import eventually
 
-TABLE = "x,label\n" + "".join(f"{row},{'ab'[row % 2]}\n" for row in range(200))
+TABLE = "x,label\n" + "".join(f"{row / 8},{'ab'[row % 2]}\n" for row in range(200))
 
 
 def upload(service, name, table=TABLE):
