@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from normlab_kernels import checks, functional
 from normlab_kernels.backend import RowNormOptions
@@ -24,7 +24,7 @@ class LayerNorm(FxLeaf, nn.LayerNorm):
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             stream = x + residual
             return self.forward(stream), stream
-        return self._normalize(x, residual)
+        return _add_and_norm(self, x, residual)
 
     def _normalize(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         try:  # a tenth of the time that Module.__getattr__ takes
@@ -49,7 +49,7 @@ class RMSNorm(FxLeaf, nn.RMSNorm):
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             stream = x + residual
             return self.forward(stream), stream
-        return self._normalize(x, residual)
+        return _add_and_norm(self, x, residual)
 
     def _normalize(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         try:
@@ -61,6 +61,13 @@ class RMSNorm(FxLeaf, nn.RMSNorm):
             eps = 2.0**-52 if x.dtype is torch.float64 else 2.0**-23
         options = RowNormOptions(math.prod(shape), eps, False, False)
         return functional.row_norm(x, residual, weight, None, shape, options)
+
+
+def _add_and_norm(layer: LayerNorm | RMSNorm, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    if isinstance(x, fx.Proxy):  # torch.fx records a module's calls, and not its other methods
+        stream = x + residual
+        return layer(stream), stream
+    return layer._normalize(x, residual)
 
 
 class SampleRMSNorm(FxLeaf):

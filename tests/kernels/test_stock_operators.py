@@ -217,3 +217,11 @@ def test_renorm_refuses_to_be_recomputed():
     x = torch.randn(4, 3, 2, 2, requires_grad=True)
     with pytest.raises(RuntimeError, match="renorm=True cannot train under activation checkpointing"):
         checkpoint(BatchNorm2d(3, renorm=True), x, use_reentrant=False).sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
+@pytest.mark.parametrize("tool", [fx.symbolic_trace, torch.jit.script])
+@pytest.mark.parametrize("norm", [LayerNorm(2), RMSNorm(2, eps=0.1)], ids=str)
+def test_add_and_norm_is_traced_and_scripted(norm, tool):
+    layer, inputs = prepared(Adding(norm), 2)
+    assert_close(tool(layer)(*inputs), layer(*inputs))

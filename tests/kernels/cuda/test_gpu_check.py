@@ -57,7 +57,7 @@ def test_a_row_has_the_time_the_ratios_and_the_passes(monkeypatch, capsys):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("case", cuda_kernels.CASES[2:5], ids=str)
+@pytest.mark.parametrize("case", cuda_kernels.CASES[2:10], ids=str)
 def test_ours_is_the_cuda_kernels_forward_and_backward(case, monkeypatch):
     class Counting(Emulator):
         def __call__(self, kernel, *arguments):
