@@ -16,14 +16,14 @@ CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance"
 
 @pytest.mark.parametrize("database", ["sqlite", "postgresql"])
 def test_no_request_gets_a_server_error_or_an_undocumented_answer(request, tmp_path, database):
-    settings = {"token": "a-token"}
+    settings = {"token": "a-token-to-fuzz"}
     if database == "postgresql":
         settings["database_url"] = request.getfixturevalue("postgres").create_database()
 
     with LiveService(tmp_path, workers=0, **settings) as service:
         service.submit(tiny_spec(seeds=list(range(10))))
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{service.url}/openapi.json"]
-        command += ["--header", "Authorization: Bearer a-token", "--checks", CHECKS, "--seed", "0"]
+        command += ["--header", "Authorization: Bearer a-token-to-fuzz", "--checks", CHECKS, "--seed", "0"]
         command += ["--phases", "examples,fuzzing", "--max-examples", "40", "--suppress-health-check", "all"]
         command += ["--exclude-path-regex", "/events$", "--request-timeout", "120"]  # A stream has no end.
         fuzzing = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
