@@ -3,6 +3,7 @@
 A layer's class gives both its shapes and its module. The API needs only the shapes, and never imports torch.
 """
 
+import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +12,12 @@ __all__ = ["Module", "Tensor", "functional", "kernels", "modules", "nn", "torch"
 
 class LazyModule:
     def __init__(self, name: str) -> None:
-        self._name = name
+        self._load = functools.cache(functools.partial(importlib.import_module, name))
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith("_"):  # `copy`, `inspect` and pytest probe for such names.
             raise AttributeError(attribute)
-        return getattr(importlib.import_module(self._name), attribute)
+        return getattr(self._load(), attribute)
 
 
 if TYPE_CHECKING:
