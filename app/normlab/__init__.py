@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from normlab.tracking import track
     from normlab_workers.models.predictor import Predictor, load
 
-__version__ = "0.3.0.dev0"
 __all__ = ["Client", "Predictor", "Report", "diagnose", "load", "recalibrate", "track"]
 
 _HOMES = {

@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from normlab import __version__
 from normlab.datasets.format import open_dataset
 from normlab.scores.formulas import class_totals
 from normlab.spec import steps_per_epoch
+from normlab.version import __version__
 from normlab_workers import protocol
 from normlab_workers.runtime.channel import Channel
 from normlab_workers.training.ranks.group import Ranks

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from normlab import __version__
 from normlab.cli import (
     comparing,
     datasets,
@@ -26,6 +25,7 @@ from normlab.cli import (
 from normlab.cli.failures import explain
 from normlab.cli.help import Commands
 from normlab.cli.terminal import complain
+from normlab.version import __version__
 
 app = typer.Typer(
     name="normlab",

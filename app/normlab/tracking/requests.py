@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from normlab import __version__
 from normlab.client.provenance import describe_provenance
 from normlab.client.redaction import Redactor
 from normlab.errors import Invalid
 from normlab.records import ErrorCode, RunError
 from normlab.schema.events import Ended, Started, TrackingRequest
 from normlab.tracking.parameters import storable_parameters
+from normlab.version import __version__
 
 LONGEST_ERROR = 4000
 

@@ -8,11 +8,11 @@ from fastapi import APIRouter, FastAPI
 from fastapi_offline import FastAPIOffline
 from starlette.types import Scope
 
-from normlab import __version__
 from normlab.errors import Forbidden, Invalid, Unauthorized, Unavailable
 from normlab.service.context import Service
 from normlab.service.data_folder import token_of
 from normlab.service.trash import empty
+from normlab.version import __version__
 from normlab.web.access import AccessControl, check_proxy
 from normlab.web.api import (
     checkpoints,

@@ -4,9 +4,9 @@ import traceback
 from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib.metadata import version
 
-from normlab import __version__
 from normlab.comparison.tuning.trials import TrialResult
 from normlab.text import counted
+from normlab.version import __version__
 from normlab_workers.models.export import require_onnx
 from normlab_workers.models.network import uses_own_kernels
 from normlab_workers.protocol import Failed, Outcome, Started, Stopped, Succeeded, Train, TrialEnded
