@@ -290,3 +290,10 @@ def test_a_healthy_language_model_takes_few_passes_and_one_copy_of_its_weights()
     assert "no norm lets it see the future" in report.diagnosis.summary
     assert sum(seen) <= 5 * len(tokens)
     assert max(weights) == 2
+
+
+def test_without_labels_dropout_alone_is_no_gap_between_the_modes():
+    model = nn.Sequential(nn.Linear(64, 32), nn.LayerNorm(32), nn.Dropout(0.5), nn.Linear(32, 10))
+    report = diagnose(model, X.flatten(1).split(64))
+    assert report.findings == []
+    assert "apart from noise, train mode gives the same outputs" in report.diagnosis.summary

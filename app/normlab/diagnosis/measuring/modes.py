@@ -22,6 +22,7 @@ from normlab.diagnosis.measuring.passes import Passes
 from normlab.diagnosis.measuring.splits import Split
 from normlab.diagnosis.measuring.survey import differ
 from normlab.diagnosis.measuring.trials import Trials
+from normlab.diagnosis.rules.modes import MODES
 
 Item = TypeVar("Item")
 
@@ -46,7 +47,7 @@ def compare_modes(trials: Trials) -> None:
     if found.is_dropout_to_blame:
         with WithoutDropout():
             trials.run("without_dropout", "Without dropout", in_turn())
-    with trials.checking("eval mode against train mode"):
+    with trials.checking(MODES):
         train_mode = _TrainMode.of(trials)
         train_mode.score("train_mode", train_mode.modules)
         _rank_if_decisions_say_little(trials)

@@ -4,6 +4,9 @@ from normlab.diagnosis.costs import NOTABLE, Cost, cost_of
 from normlab.diagnosis.measurements import Measurements, ModeGap
 from normlab.diagnosis.rules.remedies import STATISTICS, Advice, Cause, layers_named, listed, named
 
+MODES = "eval mode against train mode"
+"""The name of the check."""
+
 
 def differs_in_eval(measured: Measurements) -> Cause | None:
     if (gap := measured.mode_gap) is None:

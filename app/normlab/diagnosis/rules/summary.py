@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from normlab.diagnosis import signals
 from normlab.diagnosis.costs import NOTABLE, cost_of
 from normlab.diagnosis.measurements import Measurements
+from normlab.diagnosis.rules.modes import MODES
 from normlab.diagnosis.rules.precision import headroom_in_words
 from normlab.diagnosis.rules.remedies import Cause, listed
 from normlab.diagnosis.rules.training import is_no_better_than_a_constant
@@ -25,6 +26,8 @@ def summarize(measured: Measurements, causes: Sequence[Cause]) -> str:
 
 def _of_modes(measured: Measurements) -> str:
     cost = cost_of(measured, "running", "train_mode")
+    if cost is None and not measured.has_labels and MODES in measured.checked:
+        return "No fault shows in eval mode: apart from noise, train mode gives the same outputs."
     if cost is None:
         return "No layer keeps running statistics."
     scores = f"the model scores {measured.show('running')} in eval mode, and {measured.show('train_mode')}"
