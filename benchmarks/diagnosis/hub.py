@@ -80,7 +80,7 @@ def image_classifier(name: str) -> Case:
 
 
 def speech_recognizer(name: str) -> Case:
-    """Eight phrases, padded with zeros as its processor does, without labels."""
+    """Four short phrases, padded with zeros as its processor does, without labels."""
 
     def spoken(text: str) -> Tensor:
         wav = subprocess.run(["espeak-ng", "--stdout", "-s", "150", text], capture_output=True, check=True)
@@ -88,7 +88,7 @@ def speech_recognizer(name: str) -> Case:
         wave = functional.interpolate(wave[None, None], scale_factor=16_000 / 22_050, mode="linear")[0, 0]
         return (wave - wave.mean()) / wave.std()
 
-    waves = [spoken(" ".join(each.split()[: 3 + 2 * (i % 4)])) for i, each in enumerate(sentences()[:8])]
+    waves = [spoken(each) for each in ("Hello", "Good morning", "Open the door", "It is raining again")]
     padded = nn.utils.rnn.pad_sequence(waves, batch_first=True)
     return Case(
         transformers.AutoModelForCTC.from_pretrained(name), in_batches({"input_values": padded}), None
