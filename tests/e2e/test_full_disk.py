@@ -52,11 +52,11 @@ def test_a_run_waits_out_a_full_disk(disk, tmp_path):
 
 
 def test_on_a_full_disk_the_service_starts_and_one_can_log_in_and_delete(disk, tmp_path):
-    table = "x,label\n" + "".join(f"{row},{row % 2}\n" for row in range(100))
+    table = "x,label\n" + "".join(f"{row * 37 % 23 / 7},{row % 2}\n" for row in range(100))
     with LiveService(tmp_path, workers=0, data_dir=disk / "data", token="a long secret") as service:
         service.api.post(
             "/datasets", data={"name": "table", "label": "label"}, files={"file": table.encode()}
-        )
+        ).raise_for_status()
         service.submit(tiny_spec(seeds=list(range(1000)), dataset="table"))
         (run_id,) = service.submit(tiny_spec())
         service.stop()
