@@ -77,6 +77,6 @@ def test_every_list_refuses_a_filter_that_it_does_not_have(api):
 
     assert len(lists) >= 7
     for address in [*lists, "http://localhost/", "http://localhost/runs"]:
-        answer = api.get(address, params={"user": "x"})
-        assert (answer.status_code, "user" in answer.text) == (422, True), address
+        answer = api.get(address, params={"colour": "x"})
+        assert (answer.status_code, "colour" in answer.text) == (422, True), address
         assert api.get(address).status_code == 200

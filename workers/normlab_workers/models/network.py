@@ -102,10 +102,13 @@ def _layout(network: nn.Module, device: torch.device) -> torch.memory_format:
 
 
 def _corrupts_the_heap(layer: nn.Module) -> bool:
-    """In channels-last on the CPU, the backward pass of such a convolution aborts PyTorch 2.14 with AVX2."""
+    """In channels-last, its backward pass writes past a buffer (uxlfoundation/oneDNN#6035).
+
+    That takes under 8 input channels with AVX2, and under 16 with AVX-512.
+    """
     if not isinstance(layer, nn.Conv2d):
         return False
-    return layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels < 8
+    return layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels < 16
 
 
 def _build(planned: PlannedLayer) -> nn.Module:
