@@ -46,7 +46,7 @@ def test_from_a_file_to_a_continued_run(normlab, client, service, tmp_path):
     assert (second["step"], second["model"], second["backend"]) == (2, "own-weights", "cpu")
     assert weights(service, second["id"], "last")["bn1.num_batches_tracked"] == 10_000 + 3 + 2
     digits = np.random.default_rng(0).integers(17, size=(20, 1, 8, 8), dtype=np.uint8)
-    (exported,) = client.download(first.id, tmp_path, files=["model.pt2"])
+    (exported,) = client.download(first.id, tmp_path, ref="best", files=["model.pt2"])
     expected = torch.export.load(exported).module()(torch.tensor(digits).float()).argmax(1)
     assert client.predict(first.id, digits, ref="best")["prediction"] == list(map(str, expected.tolist()))
     assert "is in use" in normlab("models", "delete", "own-weights", "--yes", status=1).err
