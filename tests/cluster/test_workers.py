@@ -150,7 +150,7 @@ def test_a_stack_is_shared_with_workers_that_come_later(cluster, service):
         for interruption in service.wait_for(run_id, "cancelled")["interruptions"]:
             assert interruption["cause"] == "pause"
             assert interruption["resumed_from_step"] in (interruption["step"], None)
-        assert "Its stack is shared out anew" in service.run_log(run_id)
+        assert "is shared out to an idle device" in service.run_log(run_id)
 
 
 def test_a_worker_back_from_a_freeze_overwrites_nothing(cluster, service, run_id, undisturbed):
