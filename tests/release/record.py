@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from normlab import Client, __version__
+from normlab import Client
+from normlab.version import __version__
 from tests.release.examples import record_examples
 from tests.support.live import LiveService
 from tests.support.specs import tiny_spec
