@@ -32,6 +32,7 @@ x-settings: &settings
   NORMLAB_MAX_STATISTICS_PER_RUN:
   NORMLAB_MAX_PREDICTION_CELLS:
   NORMLAB_MAX_QUEUED_PREDICTIONS:
+  NORMLAB_MAX_DIRECT_PREDICTION_BYTES:
   AWS_ACCESS_KEY_ID:
   AWS_SECRET_ACCESS_KEY:
   AWS_DEFAULT_REGION:
@@ -97,6 +98,10 @@ services:
     environment:
       <<: *settings
       NORMLAB_TOKEN: ${NORMLAB_TOKEN:?set NORMLAB_TOKEN in .env}
+      NORMLAB_PROXY_USER_HEADER:
+      NORMLAB_PROXY_ADDRESSES:
+      NORMLAB_PROXY_ROLE:
+      NORMLAB_PROXY_SECRET:
     ports: ["${NORMLAB_PUBLISH:-127.0.0.1:8000}:8000"]
     healthcheck:
       test: [CMD, python, -c, "from urllib.request import urlopen; urlopen('http://127.0.0.1:8000/healthz')"]

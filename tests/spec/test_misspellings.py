@@ -22,7 +22,7 @@ def test_only_a_likely_word_is_suggested(typed, meant):
     assert nearest(typed, KNOWN) == meant
 
 
-@pytest.mark.parametrize("fields", [{"tags": ["a", "b"]}, {"network": layers("attention")}])
+@pytest.mark.parametrize("fields", [{"gpus": ["a", "b"]}, {"network": layers("attention")}])
 def test_a_word_like_no_other_gets_one_fault_that_lists_the_choices(fields):
     (fault,) = faults(**fields)
 
@@ -35,7 +35,7 @@ START = "dataset: table\nnetwork: {preset: mlp}\n"
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("tags: [a]\nnetwork: {preset: mlp}", {"tags": 1, "dataset": None}),
+        ("gpus: [a]\nnetwork: {preset: mlp}", {"gpus": 1, "dataset": None}),
         ("datset: nowhere\nnetwork: {preset: mlp}", {"datset": 1, "dataset": 1}),
         (START + "trainig:\n  steps: 9\n  batch_size: 500", {"trainig": 3, "training.batch_size": 5}),
         (

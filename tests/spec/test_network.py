@@ -124,4 +124,4 @@ def test_a_deep_convnet_stops_pooling_at_one_pixel():
 def test_every_name_that_pytorch_would_refuse_is_known():
     attributes = {name for name in dir(torch.nn.Sequential()) if not name.startswith(("_", "register_"))}
 
-    assert attributes <= _TAKEN_BY_TORCH
+    assert attributes - {"smart_apply"} <= _TAKEN_BY_TORCH  # transformers adds that one to every module.

@@ -75,7 +75,7 @@ def test_compare_chooses_what_suits_the_data_and_says_what_it_leaves_out(api):
     assert [each["message"].partition(":")[0] for each in experiment["warnings"]] == [
         "batch_norm is left out"
     ]
-    assert api.post("/datasets/digits/compare").json()["trials"] == 72
+    assert api.post("/datasets/digits/compare").json()["trials"] == 10 * 8
 
 
 def test_compare_asks_what_to_make_of_a_pretrained_models_batch_norms(api):
