@@ -136,6 +136,7 @@ def test_a_stack_is_shared_with_workers_that_come_later(cluster, service):
     late = cluster.workers[1:]
     for worker in late:
         worker.stop()
+    eventually(lambda: len(service.get("/workers")["items"]) == 1, "the stopped workers to leave the list")
     experiment = service.post("/experiments", tiny_spec(ENDLESS, seeds=[0, 1, 2]))
     run_ids = [run["id"] for run in experiment["runs"]]
     assert service.wait_until(run_ids[0], lambda run: run["step"] > 0)["stack_size"] == 3
