@@ -83,13 +83,14 @@ class _Chooser:
             return
 
     def _splits_in(self, values: Values) -> NDArray[np.int8] | None:
-        if not values.is_text or values.distinct > len(SPLITS):
+        if not values.is_text or not 2 <= values.distinct <= len(SPLITS):
             return None
-        cells = list(self._table.cells(values.name))
-        names = {cell: SPLIT_SPELLINGS.get(loosely(text_of(cell))) for cell in set(cells)}
-        if None in names.values() or "train" not in names.values() or values.distinct < 2:
-            return None
-        return np.array([SPLITS.index(names[cell]) for cell in cells], np.int8)
+        given = []
+        for cell in self._table.cells(values.name):  # A column of yes and no ends this at its first cell.
+            if (name := SPLIT_SPELLINGS.get(loosely(text_of(cell)))) is None:
+                return None
+            given.append(SPLITS.index(name))
+        return np.array(given, np.int8) if TRAIN in given else None
 
     def find_group_or_time(self) -> tuple[Values | None, Values | None]:
         options = self._options
