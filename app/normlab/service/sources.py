@@ -28,7 +28,7 @@ from normlab.service.store.runs import find_run
 from normlab.service.store.tables import Model, Run, RunSource, StartingPoint
 from normlab.spec import DataFacts, Network, NetworkPlan, Spec, plan_network
 from normlab.spec.architecture import Architecture
-from normlab.spec.model import StartFrom
+from normlab.spec.network import StartFrom
 from normlab.spec.sources import CheckpointFacts, ModelFacts, Weights
 
 

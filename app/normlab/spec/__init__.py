@@ -4,7 +4,8 @@ from normlab.spec.base import Shape
 from normlab.spec.document import Document, read_document
 from normlab.spec.experiment import ExperimentPlan, RunPlan, plan_experiment
 from normlab.spec.facts import DataFacts
-from normlab.spec.model import Network, Spec
+from normlab.spec.model import Spec
+from normlab.spec.network import Network
 from normlab.spec.network_plan import LayerSummary, NetworkPlan, PlannedLayer, plan_network
 from normlab.spec.patch import apply_patch
 from normlab.spec.short_names import label_point, label_value

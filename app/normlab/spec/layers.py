@@ -12,7 +12,7 @@ from normlab.spec.lazy import Module, modules, nn
 from normlab.spec.registry import Registry
 
 if TYPE_CHECKING:
-    from normlab.spec.model import Layer
+    from normlab.spec.network import Layer
 
 # A submodule cannot share its name with an attribute of torch.nn.Sequential or of an exported module.
 _TAKEN_BY_TORCH = frozenset(

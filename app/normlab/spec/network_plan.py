@@ -12,7 +12,7 @@ from normlab.spec.architecture import Architecture, BuiltInLayer, TracedLayer, i
 from normlab.spec.base import INT32_MAX, Shape, show_shape
 from normlab.spec.facts import DataFacts
 from normlab.spec.layers import BaseLayer, Block, Conv, Linear, Misfit, NormSlot, Residual
-from normlab.spec.model import BACKBONE, Network
+from normlab.spec.network import BACKBONE, Network
 from normlab.spec.norms import BaseNorm, BatchNorm, NoNorm
 from normlab.spec.tasks import task_of
 

@@ -9,7 +9,7 @@ from normlab.spec.architecture import Architecture, is_under
 from normlab.spec.base import nearest, show_shape
 from normlab.spec.facts import DataFacts
 from normlab.spec.layers import Conv, Linear
-from normlab.spec.model import BACKBONE, Network, StartFrom
+from normlab.spec.network import BACKBONE, Network, StartFrom
 from normlab.spec.network_plan import NetworkPlan, PlannedLayer, plan_network
 from normlab.spec.norms import BatchNorm, NormalizeScale, OnlineBatchNorm
 from normlab.spec.short_names import shorten

@@ -8,7 +8,7 @@ from normlab.pretrained.description import Model
 from normlab.schema.publishing import Publication
 from normlab.service import models, publishing
 from normlab.spec import DataFacts, NetworkPlan, plan_network
-from normlab.spec.model import Network
+from normlab.spec.network import Network
 from normlab.web.dependencies import Reading
 from normlab.web.pages.lists import PAGE_SIZE
 from normlab.web.pages.rendering import render
