@@ -20,6 +20,7 @@ Delimiter = Literal["comma", "semicolon", "tab", "pipe", "space"]
 DecimalMark = Literal["point", "comma"]
 DateOrder = Literal["day-first", "month-first"]
 Fit = Literal["stretch", "crop", "pad"]
+Kind = Literal["table", "image", "text", "signal", "series"]
 SplitBy = Literal["random", "group", "time", "given"]
 MANIFEST_FILE = "manifest.json"
 GROUPS_FILE = "groups.npy"
@@ -148,17 +149,19 @@ class SplitSizes(Description):
 class Contents(Description):
     """What was understood of an upload."""
 
-    kind: Literal["table", "image"]
+    kind: Kind
     shape: tuple[int, ...]
-    """One sample: channels, height and width, or the number of kept columns."""
+    """One sample: the number of kept columns; channels, height and width; channels and the greatest length
+    of a signal; channels and lookback of a series; or 1, for a character of text."""
     task: TaskName = "classification"
     classes: list[str]
-    """Empty for regression."""
+    """Of text, its characters. Empty for regression and forecasts."""
     class_counts: dict[str, int]
     """Over all splits."""
     target: Target | None = None
     """Null for classification."""
     splits: SplitSizes
+    """Their samples, which for text are characters, and for series windows."""
     split_by: SplitBy = "random"
     """How the splits were made. `given` means that the upload had all three."""
     groups: int | None = None
@@ -168,6 +171,12 @@ class Contents(Description):
     columns: list[Column]
     """The kept columns of a table, in the order that a model takes them."""
     image: ImageFormat | None
+    has_padding: bool = False
+    """Of signals: whether some position has no value in any channel, as past the end of a short one."""
+    horizon: int = 0
+    """Of series: how many steps are forecast."""
+    season: int | None = None
+    """Of series: the steps in a day, a week or a year, as the spacing of their times suggests."""
     content_hash: str
     """SHA-256 of the samples, their labels and splits, and the names of classes and categories."""
     decisions: list[str] = []
@@ -214,25 +223,69 @@ class Manifest(Contents):
 @dataclass(frozen=True)
 class Split:
     x: NDArray[Any]
-    """Read-only. Images are N×C×H×W, uint8 or float32; a table is float32, N×columns."""
+    """Read-only. Images are N×C×H×W, uint8 or float32. A table is float32, N×columns. Signals are float32,
+    N×C×L, with NaN past their ends."""
     y: NDArray[Any]
     """Each row's class as int64 or, for regression, its target as float32 in the data's units."""
 
     def __len__(self) -> int:
-        return len(self.y)
+        return self.shape[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of all its samples together."""
+        return self.x.shape
 
     def take(self, rows: NDArray[np.integer]) -> NDArray[Any]:
-        """A writable copy of `x[rows]` that, for a large split, leaves nothing else resident."""
-        if not isinstance(self.x, np.memmap) or self.x.nbytes <= MAX_RESIDENT_BYTES:
-            return np.asarray(self.x).take(rows, axis=0)
-        batch = np.empty((len(rows), *self.x.shape[1:]), self.x.dtype)
-        offsets = self.x.offset + rows.astype(np.int64) * self.x.strides[0]
-        with Path(str(self.x.filename)).open("rb", buffering=0) as file:
-            for sample, offset in zip(batch, offsets.tolist(), strict=True):
-                file.seek(offset)
-                if file.readinto(sample) != sample.nbytes:
-                    raise IndexError(f"{self.x.filename} has no sample at byte {offset}")
-        return batch
+        """A writable copy of these samples."""
+        return read_stretches(self.x, rows, 1)[:, 0]
+
+    def targets(self, rows: NDArray[np.integer]) -> NDArray[Any]:
+        return self.y.take(rows)
+
+
+@dataclass(frozen=True)
+class Tokens(Split):
+    """A stretch of text. `x` and `y` are one array, of indices into `classes`."""
+
+    def stretches(self, starts: NDArray[np.integer], length: int) -> NDArray[np.int64]:
+        return read_stretches(self.x, starts, length).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Windows(Split):
+    """Of series. `x` is steps×channels with the label first, and `y` the step at which each window starts."""
+
+    lookback: int
+    horizon: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.y), self.x.shape[1], self.lookback
+
+    def take(self, rows: NDArray[np.integer]) -> NDArray[Any]:
+        return read_stretches(self.x, self._starts(rows), self.lookback).transpose(0, 2, 1).copy()
+
+    def targets(self, rows: NDArray[np.integer]) -> NDArray[Any]:
+        return read_stretches(self.x, self._starts(rows) + self.lookback, self.horizon)[:, :, 0].copy()
+
+    def _starts(self, rows: NDArray[np.integer]) -> NDArray[np.int64]:
+        return read_stretches(self.y, rows, 1)[:, 0]
+
+
+def read_stretches(x: NDArray[Any], starts: NDArray[np.integer], length: int) -> NDArray[Any]:
+    """`x[start : start + length]` for each start. A large file is read, since mapped pages stay resident."""
+    if not isinstance(x, np.memmap) or x.nbytes <= MAX_RESIDENT_BYTES:
+        places: NDArray[np.intp] = np.add.outer(starts, np.arange(length))
+        return np.asarray(x).take(places, axis=0)
+    batch = np.empty((len(starts), length, *x.shape[1:]), x.dtype)
+    offsets = x.offset + starts.astype(np.int64) * x.strides[0]
+    with Path(str(x.filename)).open("rb", buffering=0) as file:
+        for stretch, offset in zip(batch, offsets.tolist(), strict=True):
+            file.seek(offset)
+            if file.readinto(stretch) != stretch.nbytes:
+                raise IndexError(f"{x.filename} has no sample at byte {offset}")
+    return batch
 
 
 @dataclass(frozen=True)
@@ -254,9 +307,16 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def open_dataset(folder: Path) -> PreparedDataset:
-    train, val, test = (
-        Split(np.load(array_path(folder, name, "x"), mmap_mode="r"), np.load(array_path(folder, name, "y")))
-        for name in SPLITS
-    )
+    manifest = read_manifest(folder)
+    train, val, test = (_open_split(folder, name, manifest) for name in SPLITS)
     groups = np.load(folder / GROUPS_FILE) if (folder / GROUPS_FILE).exists() else None
-    return PreparedDataset(read_manifest(folder), train, val, test, groups)
+    return PreparedDataset(manifest, train, val, test, groups)
+
+
+def _open_split(folder: Path, name: SplitName, manifest: Manifest) -> Split:
+    x, labels = np.load(array_path(folder, name, "x"), mmap_mode="r"), array_path(folder, name, "y")
+    if manifest.kind == "text":
+        return Tokens(x, x)
+    if manifest.kind == "series":
+        return Windows(x, np.load(labels, mmap_mode="r"), manifest.shape[1], manifest.horizon)
+    return Split(x, np.load(labels))
