@@ -15,7 +15,17 @@ ErrorCode = Literal["diverged", "out_of_memory", "crashed", "internal"]
 PredictionErrorCode = Literal["invalid", "too_large", "damaged", "out_of_memory", "crashed", "internal"]
 ResultFormat = Literal["csv", "jsonl"]
 MetricName = Literal[
-    "loss", "accuracy", "balanced_accuracy", "f1", "auc", "average_precision", "rmse", "mae", "r2"
+    "loss",
+    "accuracy",
+    "balanced_accuracy",
+    "f1",
+    "auc",
+    "average_precision",
+    "rmse",
+    "mae",
+    "r2",
+    "mse",
+    "perplexity",
 ]
 
 FINISHED: tuple[Status, ...] = ("succeeded", "failed", "cancelled")
@@ -95,7 +105,12 @@ class Results(_NamedScores):
     scores: SplitScores = Field(default_factory=SplitScores)
     """Of the best checkpoint."""
     baseline: SplitScores = Field(default_factory=SplitScores)
-    """Of always predicting the train split's commonest class, or its mean. Empty if it was not measured."""
+    """Of always predicting the train split's commonest class or its mean, unless `baseline_name` names
+    another. Empty if it was not measured."""
+    baseline_name: str | None = None
+    """Such as "letter frequencies" or "last season"."""
+    other_baselines: dict[str, SplitScores] = Field(default_factory=dict)
+    """Further simple models by name, such as "last value" or "linear model"."""
     val_samples: int | None = None
     test_samples: int | None = None
     """How many were scored. Null where the run did not record it."""
@@ -145,6 +160,17 @@ class Mistake(Record):
     """A table's row, up to its first 30 columns."""
 
 
+class ForecastExample(Record):
+    """In the data's units. Null is a missing value."""
+
+    index: int
+    """The window's place in the test split, from 0."""
+    history: list[float | None]
+    """The last values that the model saw."""
+    true: list[float | None]
+    predicted: list[float | None]
+
+
 class Evaluation(Record):
     """Where the best checkpoint goes wrong on the test split. What does not apply to the task is empty."""
 
@@ -160,6 +186,8 @@ class Evaluation(Record):
     predicted: list[float] = Field(default_factory=list)
     worst: list[Mistake] = Field(default_factory=list)
     """The 12 samples with the highest loss, among those predicted wrongly."""
+    forecasts: list[ForecastExample] = Field(default_factory=list)
+    """A few windows, spread evenly over the split."""
 
 
 class ConfusionMatrix(Record):

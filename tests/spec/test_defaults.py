@@ -8,7 +8,7 @@ import pytest
 from normlab.errors import Invalid
 from normlab.limits import Limits
 from normlab.spec import Spec, plan_experiment
-from normlab.spec.tasks import tunes_thresholds
+from normlab.spec.tasks.classification import tunes_thresholds
 from normlab.spec.writing import as_given, without_defaults
 from tests.spec.planning import DATASETS
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from normlab.spec.tasks import class_weights
+from normlab.spec.tasks.classification import class_weights
 from tests.spec.planning import faults, plan, plan_text
 
 

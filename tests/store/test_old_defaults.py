@@ -9,7 +9,7 @@ from normlab.service.store import schema
 from normlab.service.store.tables import Dataset, Experiment, StartingPoint
 from normlab.spec import Spec, apply_patch, plan_experiment
 from normlab.spec.experiment import document_of_run, settled_in
-from normlab.spec.tasks import tunes_thresholds
+from normlab.spec.tasks.classification import tunes_thresholds
 
 LR = "training.optimizer.lr"
 DOCUMENT = {

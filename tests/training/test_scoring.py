@@ -138,7 +138,7 @@ def test_condensed_outputs_score_as_the_logits_do(digits, monkeypatch):
         torch.randn(len(targets), 10, generator=torch.Generator().manual_seed(0)) + torch.eye(10)[targets]
     )
     whole = tasks.Classification(dataset.manifest.facts(), Training())
-    monkeypatch.setattr(tasks, "MOST_RANKED_CLASSES", 9)
+    monkeypatch.setattr(tasks.classification, "MOST_RANKED_CLASSES", 9)
     many = tasks.Classification(dataset.manifest.facts(), Training())
     condensed = many.condense(logits, targets)
 

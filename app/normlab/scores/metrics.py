@@ -75,6 +75,8 @@ AUC = Metric(name="auc", label="AUC", lowest=0, highest=1)
 AVERAGE_PRECISION = Metric(name="average_precision", label="average precision", lowest=0, highest=1)
 RMSE = Metric(name="rmse", label="RMSE", higher_is_better=False, lowest=0)
 MAE = Metric(name="mae", label="MAE", higher_is_better=False, lowest=0)
+MSE = Metric(name="mse", label="MSE", higher_is_better=False, lowest=0)
+PERPLEXITY = Metric(name="perplexity", label="perplexity", higher_is_better=False, lowest=1)
 R2 = Metric(name="r2", label="R²", highest=1)
 
 METRICS = {

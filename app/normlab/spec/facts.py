@@ -30,6 +30,38 @@ class DataFacts:
     groups: int | None = None
     """How many the train and validation splits have together, where samples must stay together."""
     folds: int = 1
+    kind: str = ""
+    """`table`, `image`, `text`, `signal` or `series`. By default, the first two follow from the shape."""
+    horizon: int = 0
+    season: int | None = None
+    """Of a series, in steps: how far ahead it is forecast, and after how many it repeats."""
+    has_padding: bool = False
+    """Whether some signals are shorter than others."""
+
+    def __post_init__(self) -> None:
+        if not self.kind:
+            object.__setattr__(self, "kind", "table" if len(self.features) == 1 else "image")
+
+    @property
+    def described(self) -> str:
+        """To follow "the data is"."""
+        return {"table": "a table", "image": "images", "signal": "signals", "series": "a series"}.get(
+            self.kind, self.kind
+        )
+
+    @property
+    def is_sequence(self) -> bool:
+        return self.kind in ("text", "signal", "series")
+
+    def in_windows(self, context: int | None) -> "DataFacts":
+        """A text counts characters, and a run on it counts windows of `context` of them."""
+        if self.kind != "text" or context is None:
+            return self
+        train, val, test = (
+            max(characters - 1, 0) // context
+            for characters in (self.train_rows, self.val_rows, self.held_out_rows - self.val_rows)
+        )
+        return replace(self, shape=(context,), train_rows=train, val_rows=val, held_out_rows=val + test)
 
     def in_folds(self, count: int | None) -> "DataFacts":
         """With the sizes of an average fold, so that the runs on all folds are planned alike."""

@@ -12,6 +12,7 @@ from normlab.spec.base import (
     SpecModel,
     typed,
 )
+from normlab.spec.input_norms import InputNorm
 from normlab.spec.layers import LAYERS, BaseLayer, Residual
 from normlab.spec.norms import NORMS, BaseNorm, BatchNorm
 from normlab.spec.presets import PRESETS, Preset
@@ -49,6 +50,10 @@ class Network(SpecModel):
     norm: Annotated[AnyNorm, Field(discriminator="type"), typed("batch_norm")] = BatchNorm()
     """What every `norm` slot becomes, or every batch norm of a pretrained model. `none` removes them.
     Unless it is given, a pretrained model's are [frozen](fine-tuning.md#should-i-freeze-batch-norm)."""
+    input_norm: Annotated[InputNorm, AnyCase] | None = None
+    """How the data is normalized before the first layer. A [table](tables.md) takes `standard`, `robust`,
+    `quantile` or `none`, a [series](sequences.md#forecasts) `revin`, `last_value`, `standard` or `none`, and
+    signals `standard` or `none`."""
     layers: Annotated[list[Layer], Field(min_length=1)] | None = None
     """The layers, in order."""
     preset: Annotated[AnyPreset, Field(discriminator="type"), typed()] | None = None

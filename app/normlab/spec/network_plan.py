@@ -11,6 +11,7 @@ from normlab.limits import Limits, setting_name
 from normlab.spec.architecture import Architecture, BuiltInLayer, TracedLayer, is_under
 from normlab.spec.base import INT32_MAX, Shape, show_shape
 from normlab.spec.facts import DataFacts
+from normlab.spec.input_norms import InputNorm, input_norm_for
 from normlab.spec.layers import BaseLayer, Block, Conv, Linear, Misfit, NormSlot, Residual
 from normlab.spec.network import BACKBONE, Network
 from normlab.spec.norms import BaseNorm, BatchNorm, NoNorm
@@ -95,6 +96,7 @@ class NetworkPlan:
     architecture: Architecture | None = None
     image_size: int | None = None
     """These two are a pretrained network's."""
+    input_norm: InputNorm = "standard"
 
     @property
     def largest_activation(self) -> int:
@@ -149,7 +151,7 @@ def plan_network(
         else _plan_layers(network, facts, limits)
     )
     _check_whole(plan, facts, limits)
-    return plan
+    return replace(plan, input_norm=input_norm_for(network.input_norm, facts))
 
 
 def _plan_layers(network: Network, facts: DataFacts, limits: Limits | None) -> NetworkPlan:

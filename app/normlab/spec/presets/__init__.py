@@ -6,4 +6,13 @@ from normlab.spec.presets.mlp import MLP
 # isort: split
 from normlab.spec.presets.images import ConvNet, ResNet
 
-__all__ = ["MLP", "PRESETS", "ConvNet", "Preset", "ResNet"]
+__all__ = ["DEFAULT_PRESETS", "MLP", "PRESETS", "ConvNet", "Preset", "ResNet"]
+
+DEFAULT_PRESETS = {
+    "table": "mlp",
+    "image": "convnet",
+    "text": "transformer",
+    "signal": "fcn",
+    "series": "mlp",
+}
+"""By the kind of data."""

@@ -34,6 +34,10 @@ class Preset(SpecModel):
         """
         raise NotImplementedError
 
+    def default_training(self, data: DataFacts) -> dict[str, object]:
+        """Fields of `Training` that suit the family better than the usual defaults."""
+        return {}
+
 
 PRESETS = Registry[Preset]()
 
