@@ -7,11 +7,11 @@ from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 Backend = Literal["cuda", "cpu", "reference"]
 CheckpointRef = Literal["best", "last", "recalibrated", "adapted"]
-RunKind = Literal["trained", "tracked"]
+RunKind = Literal["trained", "tracked", "script"]
 Status = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
 StopRequest = Literal["pause", "cancel"]
 InterruptionCause = Literal["pause", "shutdown", "crash", "worker_lost"]
-ErrorCode = Literal["diverged", "out_of_memory", "crashed", "internal"]
+ErrorCode = Literal["diverged", "out_of_memory", "crashed", "install_failed", "internal"]
 PredictionErrorCode = Literal["invalid", "too_large", "damaged", "out_of_memory", "crashed", "internal"]
 ResultFormat = Literal["csv", "jsonl"]
 MetricName = Literal[
@@ -171,6 +171,16 @@ class ForecastExample(Record):
     predicted: list[float | None]
 
 
+class Importance(Record):
+    """How much worse the deciding test score gets when one column's values are shuffled among the rows."""
+
+    column: str
+    loss: float
+    """In the score's units. Below 0 if the score got better."""
+    error: float
+    """The standard error of that, from the luck of the rows and of the shuffling."""
+
+
 class Evaluation(Record):
     """Where the best checkpoint goes wrong on the test split. What does not apply to the task is empty."""
 
@@ -186,6 +196,8 @@ class Evaluation(Record):
     predicted: list[float] = Field(default_factory=list)
     worst: list[Mistake] = Field(default_factory=list)
     """The 12 samples with the highest loss, among those predicted wrongly."""
+    importances: list[Importance] = Field(default_factory=list)
+    """Of a table's columns, the most important first."""
     forecasts: list[ForecastExample] = Field(default_factory=list)
     """A few windows, spread evenly over the split."""
 

@@ -20,9 +20,12 @@ class DataFacts:
     """The rows of each class, over all splits."""
     target_mean: float = 0.0
     target_std: float = 1.0
+    target_min: float = 0.0
     """Of a quantity, in the train split."""
     feature_names: tuple[str, ...] = ()
     """Of a table, after one-hot encoding."""
+    number_features: tuple[int, ...] = ()
+    """Which of a table's features are its columns of numbers."""
     held_out_rows: int = 0
     """Of the validation and test splits together."""
     val_rows: int = 0

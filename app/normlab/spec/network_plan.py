@@ -97,6 +97,8 @@ class NetworkPlan:
     image_size: int | None = None
     """These two are a pretrained network's."""
     input_norm: InputNorm = "standard"
+    kind: str = "image"
+    """Of the data that it takes."""
 
     @property
     def largest_activation(self) -> int:
@@ -151,7 +153,7 @@ def plan_network(
         else _plan_layers(network, facts, limits)
     )
     _check_whole(plan, facts, limits)
-    return replace(plan, input_norm=input_norm_for(network.input_norm, facts))
+    return replace(plan, input_norm=input_norm_for(network.input_norm, facts), kind=facts.kind)
 
 
 def _plan_layers(network: Network, facts: DataFacts, limits: Limits | None) -> NetworkPlan:
