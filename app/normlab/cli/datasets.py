@@ -3,6 +3,8 @@
 import itertools
 import shlex
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -88,8 +90,6 @@ def add(
     url: Url = None,
 ) -> None:
     """Upload your own data. Only an ambiguous file needs more options than --label."""
-    from normlab.datasets.packing import zip_folder
-
     options: dict[str, Any] = {
         "label": label,
         "task": task,
@@ -113,19 +113,15 @@ def add(
     }
     client = connect(url)
     if like and not path:
-        _show(client.revise_dataset(like, name or _next_name(client, like), **options), as_json)
+        show_dataset(client.revise_dataset(like, name or next_name(client, like), **options), as_json)
         return
     if like or not path:
         raise typer.BadParameter("give either a file or --like")
     name = name or name_after(path)
     require_free(client.dataset, "dataset", name)
-    with tempfile.TemporaryDirectory() as scratch:
-        if path.is_dir():
-            folder, path = path, Path(scratch, "folder.zip")
-            with transfer_bar("Packing") as on_progress:
-                zip_folder(folder, path, on_progress)
-        dataset = _upload(client, path, name, **options)
-    _show(dataset, as_json)
+    with packed(path) as file:
+        dataset = upload(client, file, name, **options)
+    show_dataset(dataset, as_json)
 
 
 @app.command()
@@ -144,8 +140,8 @@ def fetch(
     require_free(client.dataset, "dataset", name or key)
     with tempfile.TemporaryDirectory() as scratch:
         public.fetch(key, Path(scratch, key), mirror, transfer_bar)
-        dataset = _upload(client, Path(scratch, key), name or key, seed=seed)
-    _show(dataset, as_json)
+        dataset = upload(client, Path(scratch, key), name or key, seed=seed)
+    show_dataset(dataset, as_json)
     if not as_json:
         say(f"\n{public.SOURCES[key].credit}.")
 
@@ -175,7 +171,7 @@ def list_datasets(
 @app.command()
 def show(name: str, as_json: AsJson = False, url: Url = None) -> None:
     """Show a dataset's splits, classes or target, columns, and what was decided about them."""
-    _show(connect(url).dataset(name), as_json)
+    show_dataset(connect(url).dataset(name), as_json)
 
 
 @app.command()
@@ -206,12 +202,26 @@ def delete(name: str, yes: Yes = False, url: Url = None) -> None:
     say(f"Deleted {name}.")
 
 
-def _next_name(client: "Client", name: str) -> str:
+def next_name(client: "Client", name: str) -> str:
     taken = {dataset.name for dataset in client.datasets()}
     return next(each for n in itertools.count(2) if (each := f"{name[:90]}-{n}") not in taken)
 
 
-def _upload(client: "Client", path: Path, name: str, **options: Any) -> "Dataset":
+@contextmanager
+def packed(path: Path) -> Iterator[Path]:
+    """A file itself, or a folder as a temporary zip."""
+    from normlab.datasets.packing import zip_folder
+
+    if not path.is_dir():
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        with transfer_bar("Packing") as on_progress:
+            zip_folder(path, archive := Path(scratch, "folder.zip"), on_progress)
+        yield archive
+
+
+def upload(client: "Client", path: Path, name: str, **options: Any) -> "Dataset":
     with transfer_bar("Uploading and preparing") as on_progress:
         return client.add_dataset(path, name, on_progress=on_progress, **options)
 
@@ -220,7 +230,7 @@ def _shape(dataset: "Dataset") -> str:
     return "×".join(map(str, dataset.shape))
 
 
-def _show(dataset: "Dataset", as_json: bool) -> None:
+def show_dataset(dataset: "Dataset", as_json: bool) -> None:
     if as_json:
         print_json(dataset)
         return

@@ -15,6 +15,8 @@ class Dataset(Contents):
     """Those that the upload gave, such as `missing` and `seed`."""
     keeps_upload: bool = False
     """Whether its file is stored too, so that it can be read again with other options. A table's is."""
+    upload_sha256: str | None = None
+    """Of the file as it was uploaded."""
     owner: str = "admin"
     created_at: datetime
     damaged: bool = False

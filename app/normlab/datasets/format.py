@@ -22,6 +22,12 @@ DateOrder = Literal["day-first", "month-first"]
 Fit = Literal["stretch", "crop", "pad"]
 Kind = Literal["table", "image", "text", "signal", "series"]
 SplitBy = Literal["random", "group", "time", "given"]
+Cycle = Literal["hour", "weekday", "season"]
+CYCLE_FEATURES: dict[Cycle, tuple[str, ...]] = {
+    "hour": ("hour's sine", "hour's cosine"),
+    "weekday": ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"),
+    "season": ("season's sine", "season's cosine"),
+}
 MANIFEST_FILE = "manifest.json"
 GROUPS_FILE = "groups.npy"
 
@@ -53,16 +59,19 @@ class Column(Description):
     """For numbers made of times: a date is the days since `origin`, and a time of day is in hours."""
     origin: date | None = None
     """For dates: the start of the earliest year, from which float32 can still count minutes."""
+    cycles: list[Cycle] = []
+    """For dates: what the network is also told of each, as features of their own."""
 
     @property
     def width(self) -> int:
         """The features that this column becomes after one-hot encoding."""
-        return 1 + self.flags_missing if self.categories is None else len(self.categories)
+        return len(self.feature_names) if self.categories is None else len(self.categories)
 
     @property
     def feature_names(self) -> list[str]:
         if self.categories is None:
-            return [self.name, f"{self.name} is missing"][: self.width]
+            cyclic = [f"{self.name}: {each}" for cycle in self.cycles for each in CYCLE_FEATURES[cycle]]
+            return [self.name, *[f"{self.name} is missing"] * self.flags_missing, *cyclic]
         return [f"{self.name}={each}" for each in self.categories]
 
     @property
@@ -71,7 +80,8 @@ class Column(Description):
         if self.categories is not None:
             return "1 category" if self.width == 1 else f"{self.width:,} categories"
         if self.time:
-            return f"days since {self.origin}" if self.time == "date" else "time, in hours"
+            cycles = f", and its {' and '.join(self.cycles)}" if self.cycles else ""
+            return f"days since {self.origin}{cycles}" if self.time == "date" else "time, in hours"
         return f"number, in {self.unit}" if self.unit else "number"
 
 
@@ -128,6 +138,8 @@ class Scaling(Description):
     low: list[float] = []
     high: list[float] = []
     """For a table: round numbers between which each column's values lie, in all three splits."""
+    quantiles: list[list[float]] = []
+    """For each column of a table, at even steps from 0 to 1. A run fits them if its input norm needs them."""
 
 
 class Target(Description):

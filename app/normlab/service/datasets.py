@@ -1,5 +1,6 @@
 """The datasets of a service: adding, finding and listing them."""
 
+import hashlib
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
@@ -78,14 +79,16 @@ def add(service: Service, name: str, upload: Iterable[bytes], options: DatasetOp
     quotas.require_room(service)
     with scratch_folder(service.settings) as scratch:
         source = scratch / UPLOAD_FILE
-        with source.open("wb") as file:
+        with source.open("w+b") as file:
             file.writelines(upload)
+            file.seek(0)
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         job = Job(source=source, folder=scratch / "prepared", options=options, limits=service.settings)
         prepare_in_child(job)
         if _keeps_upload(read_manifest(job.folder).model_dump()):
             source.rename(job.folder / UPLOAD_FILE)
         quotas.require_room(service, _size_of(job.folder))
-        return _store(service.database, service.storage, service.caller, name, job.folder, options)
+        return _store(service.database, service.storage, service.caller, name, job.folder, options, sha256)
 
 
 def _size_of(folder: Path) -> int:
@@ -105,14 +108,20 @@ def install_builtin(database: Database, storage: Storage) -> None:
 
 
 def _store(
-    database: Database, storage: Storage, caller: Caller, name: str, prepared: Path, options: DatasetOptions
+    database: Database,
+    storage: Storage,
+    caller: Caller,
+    name: str,
+    prepared: Path,
+    options: DatasetOptions,
+    upload_sha256: str | None = None,
 ) -> Dataset:
     manifest = read_manifest(prepared)
     row = tables.Dataset(
         name=name,
         size=_size_of(prepared),
         content_hash=manifest.content_hash,
-        manifest=manifest.model_dump(mode="json"),
+        manifest=manifest.model_dump(mode="json") | {"upload_sha256": upload_sha256},
         options=options.model_dump(mode="json", exclude_defaults=True),
     )
     return describe(named.store(database, storage, caller, row, prepared))

@@ -42,8 +42,8 @@ class PredictionRequest(ReadingOptions):
 
 def _choose_checkpoint(session: Session, run_id: int, ref: str | None) -> CheckpointRef:
     run = find_run(session, run_id)
-    if run.kind == "tracked":
-        raise Conflict(f"Run {run_id} cannot predict: it is tracked, so only its own script has its network.")
+    if run.kind != "trained":
+        raise Conflict(f"Run {run_id} cannot predict: only its own script has its network.")
     if ref is not None:
         return find_checkpoint(session, run_id, ref).ref
     if checkpoints := recommended_first(run, list_checkpoints(session, run_id)):
