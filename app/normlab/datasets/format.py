@@ -1,5 +1,6 @@
 """A prepared dataset: a folder with manifest.json, and an x and a y array (.npy) for each split."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from datetime import date
@@ -184,7 +185,7 @@ class Contents(Description):
     """The kept columns of a table, in the order that a model takes them."""
     image: ImageFormat | None
     has_padding: bool = False
-    """Of signals: whether some position has no value in any channel, as past the end of a short one."""
+    """Of signals: whether some are shorter than the longest."""
     horizon: int = 0
     """Of series: how many steps are forecast."""
     season: int | None = None
@@ -214,7 +215,12 @@ class Manifest(Contents):
         features = (sum(column.width for column in self.columns),) if self.kind == "table" else self.shape
         if self.image and (side := self.image.network_size):
             features = (self.shape[0], side, side)
+        starts = itertools.accumulate((column.width for column in self.columns), initial=0)
         return DataFacts(
+            kind=self.kind,
+            has_padding=self.has_padding,
+            horizon=self.horizon,
+            season=self.season,
             shape=self.shape,
             features=features,
             classes=len(self.classes),
@@ -228,6 +234,12 @@ class Manifest(Contents):
             class_counts=tuple(self.class_counts[name] for name in self.classes),
             target_mean=self.target.mean if self.target else 0.0,
             target_std=self.target.std if self.target else 1.0,
+            target_min=self.target.min if self.target else 0.0,
+            number_features=tuple(
+                start
+                for column, start in zip(self.columns, starts, strict=False)
+                if column.categories is None
+            ),
             feature_names=tuple(name for column in self.columns for name in column.feature_names),
         )
 
