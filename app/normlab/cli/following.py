@@ -67,5 +67,5 @@ def _describe_progress(experiment: Experiment) -> str:
         return f"{experiment.status}, {experiment.trials_ended:,} of {experiment.trials:,} trials done"
     if len(experiment.runs) == 1:
         run = experiment.runs[0]
-        return f"{run.status}, step {run.step:,} of {run.total_steps:,}"
+        return f"{run.status}, step {run.step:,}" + (f" of {run.total_steps:,}" if run.total_steps else "")
     return ", ".join(f"{count} {status}" for status, count in sorted(experiment.run_counts.items()))

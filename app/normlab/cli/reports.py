@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from normlab.cli.terminal import NOTHING, percent, print_listing, print_table, say, warn
 from normlab.diagnosis import Diagnosis
-from normlab.records import Evaluation, Results
+from normlab.records import Evaluation, Results, SplitScores
 from normlab.schema.answers import Run, Validation
 from normlab.scores.metrics import ACCURACY, F1, Metric, metrics_in
 from normlab.spec import label_point
@@ -25,6 +25,16 @@ def show_score(score: float | None, metric: Metric | None) -> str:
 
 
 def print_validation(validation: Validation) -> None:
+    trials = f", after {counted(validation.trials, 'trial')}" if validation.trials else ""
+    if "script" in validation.spec:
+        say(f"Valid: {counted(validation.runs, 'run')} of a script{trials}.")
+    else:
+        _print_network(validation, trials)
+    for warning in validation.warnings:
+        warn(str(warning))
+
+
+def _print_network(validation: Validation, trials: str) -> None:
     rows = [
         (
             layer.layer,
@@ -39,11 +49,8 @@ def print_validation(validation: Validation) -> None:
     if validation.runs == 1:
         size += f" at batch size {validation.spec['training']['batch_size']}"
     which = ", the first" if validation.runs > 1 else ""
-    trials = f", after {counted(validation.trials, 'trial')}" if validation.trials else ""
     say(f"\nValid: {counted(validation.runs, 'run')}{which} with {size}{trials}.")
     say(f"A run needs up to about {show_bytes(validation.memory_bytes)} of memory.")
-    for warning in validation.warnings:
-        warn(str(warning))
 
 
 def print_runs(runs: Sequence[Run]) -> None:
@@ -75,26 +82,43 @@ def describe_ending(run: Run) -> str:
     point = label_point(run.parameters | (run.tuned or {}) | {"seed": run.seed})
     if run.error:
         return f"Run {run.id} ({point}) failed, {run.error.code}: {run.error.message}"
-    if run.results is None or run.metric is None:
+    if run.status != "succeeded":
         return f"Run {run.id} ({point}) was {run.status}."
+    if run.results is None or run.metric is None:
+        if run.metric is None or run.score is None:
+            return f"Run {run.id} ({point}) succeeded."
+        return f"Run {run.id} ({point}) succeeded with {run.metric.label} {run.metric.show(run.score)}."
     metric = run.metric
     val, test = metric.show(run.score), metric.show(run.test_score)
     ending = f"Run {run.id} ({point}) succeeded with {val} validation and {test} test {metric.label}"
-    if (baseline := run.results.baseline.test.get(metric.name)) is not None:
-        ending += f" (baseline {metric.show(baseline)})"
+    baselines = [
+        f"{name} {metric.show(scores.test[metric.name])}"
+        for name, scores in _baselines(run.results).items()
+        if metric.name in scores.test
+    ]
+    if baselines:
+        ending += f" ({', '.join(baselines)})"
     is_sick = run.health in ("warning", "error")
     return f"{ending}." + (f" It needs a look: normlab diagnose {run.id}" if is_sick else "")
 
 
+def _baselines(results: Results) -> dict[str, SplitScores]:
+    return {results.baseline_name or "baseline": results.baseline, **results.other_baselines}
+
+
 def print_scores(results: Results, deciding: Metric | None, evaluation: Evaluation) -> None:
-    columns = (results.scores.val, results.baseline.val, results.scores.test, results.baseline.test)
+    baselines = _baselines(results)
+    columns = [
+        getattr(each, split) for split in ("val", "test") for each in (results.scores, *baselines.values())
+    ]
     rows = [
         (metric.name + " *" * (metric == deciding), *(metric.show(each.get(metric.name)) for each in columns))
         for metric in metrics_in(results.scores.val)
     ]
-    print_table(("score", "val", "baseline", "test", "baseline"), rows)
+    print_table(("score", "val", *baselines, "test", *baselines), rows)
     guess = "commonest class" if evaluation.classes else "mean"
-    say(f"\n* chose the checkpoint, of step {results.best_step:,}. The baseline always predicts the {guess}.")
+    constant = "" if results.baseline_name else f" The baseline always predicts the {guess}."
+    say(f"\n* chose the checkpoint, of step {results.best_step:,}.{constant}")
     if evaluation.positive_class is not None:
         say(f"f1 and average_precision are those of the class {evaluation.positive_class}.")
     if evaluation.thresholds and (name := evaluation.positive_class) is not None:

@@ -49,7 +49,7 @@ def run_warnings(spec: Spec, source: Source, network: NetworkPlan, facts: DataFa
     yield from _bias_warnings(spec, network)
     if follows_batches:
         yield from _last_batch_warnings(spec, facts, steps)
-    if spec.training.metric == ACCURACY.name and is_imbalanced(facts.class_counts):
+    if spec.training.metric == ACCURACY.name and facts.kind != "text" and is_imbalanced(facts.class_counts):
         yield _imbalance_warning(facts)
 
 

@@ -128,6 +128,8 @@ class Training(SpecModel):
     with `backbone_lr_factor: 0.1`."""
     schedule: Annotated[Literal["cosine", "constant"], AnyCase] = "cosine"
     """The learning rate after the warm-up."""
+    final_lr_factor: Fraction = 0.0
+    """The share of the peak learning rate at which the cosine ends."""
     warmup_steps: CountOrZero = 0
     """Steps over which the learning rate rises linearly to its peak."""
     clip_grad_norm: Positive | None = None

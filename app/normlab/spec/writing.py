@@ -5,9 +5,13 @@ from typing import Any
 import yaml
 
 from normlab.spec.base import SpecModel
+from normlab.spec.facts import DataFacts
 from normlab.spec.model import Spec
+from normlab.spec.training import Training
 
 LONGEST_INLINE_MAPPING = 64
+# Stands in for the data, to learn which defaults a family may change. Even `mlp` changes some for a series.
+_ANY_DATA = DataFacts(shape=(1,), features=(1,), classes=0, train_rows=1000, kind="series")
 
 
 class _Dumper(yaml.SafeDumper):
@@ -47,16 +51,26 @@ def without_defaults(part: object) -> Any:
         return part
     fields = type(part).model_fields
     written = {name: without_defaults(value) for name, value in part if value != fields[name].default}
-    if isinstance(part, Spec) and part.network.pretrained:  # These two then have other defaults.
-        written["network"]["norm"] = without_defaults(part.network.norm)
-        written.setdefault("training", {})["optimizer"] = without_defaults(part.training.optimizer)
+    if isinstance(part, Spec):
+        _write_other_defaults(part, written)
     return {"type": dict(part)["type"], **written} if "type" in fields else written
+
+
+def _write_other_defaults(spec: Spec, written: dict[str, Any]) -> None:
+    """Left out, these would get the network's own defaults instead of the usual ones."""
+    network = spec.network
+    names = list(network.preset.default_training(_ANY_DATA)) if network.preset else []
+    if network.pretrained:
+        written["network"]["norm"], names = without_defaults(network.norm), ["optimizer"]
+    for name, value in spec.training:
+        if name in names and name != "steps":
+            written.setdefault("training", {})[name] = without_defaults(value)
 
 
 def as_given(spec: Spec) -> str:
     """Without what was not given, where the default depends on the data or on the first weights."""
     open_fields = {
-        "training": {"batch_size", "optimizer"} - spec.training.model_fields_set,
+        "training": Training.model_fields.keys() - spec.training.model_fields_set,
         "network": {"norm", "freeze"} - spec.network.model_fields_set,
     }
     return spec.model_dump_json(exclude=open_fields)

@@ -22,13 +22,14 @@ _ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
 
 
 def learning_rate(training: Training, step: int, total_steps: int) -> float:
-    """For a step counted from 1. The cosine would reach 0 one step after the last."""
+    """For a step counted from 1. The cosine would reach its end one step after the last."""
     peak, warmup = training.peak_lr, training.warmup_steps
     if step <= warmup:
         return peak * step / warmup
     if training.schedule == "constant":
         return peak
-    return peak * (1 + math.cos(math.pi * (step - 1 - warmup) / (total_steps - warmup))) / 2
+    end = peak * training.final_lr_factor
+    return end + (peak - end) * (1 + math.cos(math.pi * (step - 1 - warmup) / (total_steps - warmup))) / 2
 
 
 class Slot(NamedTuple):

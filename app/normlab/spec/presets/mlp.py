@@ -7,12 +7,10 @@ from pydantic import Field
 
 from normlab.spec.base import Count
 from normlab.spec.facts import DataFacts
-from normlab.spec.layers import (
-    BaseLayer,
-    Flatten,
-)
+from normlab.spec.layers import BaseLayer, Flatten, Misfit
 from normlab.spec.norms import BaseNorm
 from normlab.spec.presets.base import PRESETS, DenseHead
+from normlab.spec.training import AdamW
 
 
 @PRESETS.register
@@ -24,6 +22,11 @@ class MLP(DenseHead):
     """The width of each hidden linear layer."""
 
     def expand(self, data: DataFacts, norm: BaseNorm) -> Iterator[BaseLayer]:
+        if data.kind == "text":
+            raise Misfit("mlp cannot take text; use transformer")
         if len(data.features) > 1:
             yield Flatten()
         yield from self._head(self.has_bias_before(norm))
+
+    def default_training(self, data: DataFacts) -> dict[str, object]:
+        return {"optimizer": AdamW(lr=1e-3)} if data.kind == "series" else {}
