@@ -7,6 +7,7 @@ from normlab_kernels.fusion import fusion_report
 from normlab_kernels.group_norm import GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from normlab_kernels.online_batch_norm import OnlineBatchNorm
 from normlab_kernels.row_norm import DynamicTanh, LayerNorm, RMSNorm
+from normlab_kernels.swapping import swap_norms
 from normlab_kernels.vector_norm import L2Norm, NormalizeScale
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "convert",
     "fusion_report",
     "revert",
+    "swap_norms",
     "threading_layer",
     "use_backend",
 ]

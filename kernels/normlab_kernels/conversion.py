@@ -92,7 +92,7 @@ def convert(
         for ghost, renorm in {(None, False), *local}:
             BatchNorm1d(1, statistics_group_size=statistics_group_size, ghost_batch_size=ghost, renorm=renorm)
     unshared = "" if statistics_group_size is None else ", and statistics_group_size does not apply to them"
-    _warn_of(left, f"convert left these layers as they were{unshared}")
+    warn_of(left, f"convert left these layers as they were{unshared}")
 
     for layer, formula in formulas.items():
         recognition.adopt(layer, formula)
@@ -116,7 +116,7 @@ def revert(model: nn.Module) -> nn.Module:
     """
     layers = {name: layer for name, layer in model.named_modules() if _is_ours(layer)}
     left = {name: reason for name, layer in layers.items() if (reason := _why_not_revertible(layer))}
-    _warn_of(left, "revert left these layers as they were")
+    warn_of(left, "revert left these layers as they were")
     fusion.unfuse(model)
     for layer in filter(recognition.is_adopted, model.modules()):
         recognition.release(layer)
@@ -198,6 +198,6 @@ def _change_class(layer: nn.Module, new: type) -> None:
     layer.__class__ = new
 
 
-def _warn_of(reasons: dict[str, str], heading: str) -> None:
+def warn_of(reasons: dict[str, str], heading: str) -> None:
     if reasons:
         warnings.warn("\n".join([f"{heading}:", *fusion.lines_by_reason(reasons)]), stacklevel=3)

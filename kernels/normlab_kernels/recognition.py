@@ -66,14 +66,8 @@ def formula_of(layer: nn.Module) -> Formula | None:
     """What the layer computes, in both modes and with its gradients, if a kernel of ours can compute it."""
     if not _can_be_probed(layer):
         return None
-    with (
-        torch.random.fork_rng(devices=[]),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.device("cpu"),
-    ):
-        torch.default_generator.manual_seed(0)
-        stand_in = _stand_in(layer, torch.float32)
+    with probing():
+        stand_in = stand_in_for(layer, torch.float32)
         for (dimension, width), formulas in itertools.groupby(
             _guesses(layer), lambda f: (f.dimension, f.width)
         ):
@@ -83,6 +77,19 @@ def formula_of(layer: nn.Module) -> Formula | None:
                 if any(rank > 2 for rank in ranks) or (ranks and probes[3] is None):
                     return _with_details(formula._replace(ranks=ranks), layer, stand_in)
     return None
+
+
+@contextlib.contextmanager
+def probing() -> Iterator[None]:
+    """The same random numbers each time, on the CPU and with gradients, whatever the caller has set."""
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.device("cpu"),
+    ):
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 def _can_be_probed(layer: nn.Module) -> bool:
@@ -114,12 +121,16 @@ def _guesses(layer: nn.Module) -> Iterator[Formula]:
             yield Formula(weight, bias, width, dimension, centred, offset, eps)
 
 
-def _stand_in(layer: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """The layer with random parameters on the CPU. As they start, they would hide what is done with them."""
+def stand_in_for(layer: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """The layer with random tensors on the CPU. As they start, they would hide what is done with them."""
     stand_in = copy.copy(layer)
     stand_in._parameters = {
         name: None if each is None else nn.Parameter(torch.randn(each.shape, dtype=dtype))
         for name, each in layer._parameters.items()
+    }
+    stand_in._buffers = {
+        name: None if each is None else torch.rand(each.shape).add(0.5).to(dtype)
+        for name, each in layer._buffers.items()
     }
     return stand_in
 
@@ -132,7 +143,7 @@ def _input(rank: int, dimension: int, width: int) -> Tensor:
     return rows.float().view(*leading, -1).movedim(-1, dimension)
 
 
-def _answer(stand_in: nn.Module, x: Tensor) -> Tensor | None:
+def answer(stand_in: nn.Module, x: Tensor) -> Tensor | None:
     """None if the layer does not take such an input, or answers with another kind of thing."""
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
         y = stand_in.forward(x)
@@ -144,8 +155,8 @@ def _answer(stand_in: nn.Module, x: Tensor) -> Tensor | None:
 def _probe(stand_in: nn.Module, rank: int, dimension: int, width: int) -> list[Tensor] | None:
     """An input and a gradient, followed by all that the layer makes of them."""
     x = _input(rank, dimension, width).requires_grad_()
-    grad, y = torch.randn_like(x), _answer(stand_in.train(), x)
-    again = _answer(stand_in.eval(), x)
+    grad, y = torch.randn_like(x), answer(stand_in.train(), x)
+    again = answer(stand_in.eval(), x)
     if y is None or again is None or not (y.requires_grad and torch.equal(y, again)):
         return None
     return [x, grad, y, *torch.autograd.grad(y, [x, *stand_in.parameters()], grad, materialize_grads=True)]
@@ -168,7 +179,7 @@ def _explains(formula: Formula, stand_in: nn.Module, probe: list[Tensor] | None)
 def _computed(formula: Formula, layer: nn.Module, x: Tensor) -> Tensor:
     rows = x.movedim(formula.dimension, -1).double()
     rows = rows - rows.mean(-1, keepdim=True) if formula.centred else rows
-    y = rows * (rows.square().mean(-1, keepdim=True) + _eps(formula, layer)).rsqrt()
+    y = rows * (rows.square().mean(-1, keepdim=True) + eps_of(formula, layer)).rsqrt()
     y = y.to(x.dtype).double() if formula.rounds_before_weight else y
     y = y * (getattr(layer, formula.weight).double() + formula.offset) if formula.weight else y
     y = y + getattr(layer, formula.bias) if formula.bias else y
@@ -179,10 +190,10 @@ def _computed(formula: Formula, layer: nn.Module, x: Tensor) -> Tensor:
 def _with_details(formula: Formula, layer: nn.Module, stand_in: nn.Module) -> Formula:
     """Adds what the layer does with strides, and where it rounds half precision."""
     x = _input(formula.ranks[-1], formula.dimension, formula.width)
-    transposed = _answer(stand_in, x.transpose(0, 1)) if formula.dimension == -1 and x.dim() > 2 else None
+    transposed = answer(stand_in, x.transpose(0, 1)) if formula.dimension == -1 and x.dim() > 2 else None
     formula = formula._replace(keeps_strides=transposed is not None and not transposed.is_contiguous())
-    halved, x = _stand_in(layer, torch.bfloat16), x.bfloat16()
-    if (y := _answer(halved, x)) is not None:
+    halved, x = stand_in_for(layer, torch.bfloat16), x.bfloat16()
+    if (y := answer(halved, x)) is not None:
         for rounds in (False, True):
             guess = formula._replace(takes_halves=True, rounds_before_weight=rounds)
             if (y == _computed(guess, halved, x)).float().mean() > 0.95:
@@ -190,7 +201,7 @@ def _with_details(formula: Formula, layer: nn.Module, stand_in: nn.Module) -> Fo
     return formula
 
 
-def _eps(formula: Formula, layer: nn.Module) -> float:
+def eps_of(formula: Formula, layer: nn.Module) -> float:
     return float(vars(layer)[formula.eps]) if isinstance(formula.eps, str) else formula.eps
 
 
@@ -223,7 +234,7 @@ def _on_kernels(layer: nn.Module, formula: Formula, x: Tensor) -> Tensor | None:
         return None
     if weight is not None and formula.offset:
         weight = weight.float() + formula.offset
-    options = RowNormOptions(shape[0], _eps(formula, layer), formula.centred, formula.rounds_before_weight)
+    options = RowNormOptions(shape[0], eps_of(formula, layer), formula.centred, formula.rounds_before_weight)
     y = functional.row_norm(rows, None, weight, bias, shape, options)[0]
     return y if formula.dimension == -1 else y.movedim(-1, 1)
 

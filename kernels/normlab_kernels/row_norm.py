@@ -78,8 +78,11 @@ class SampleRMSNorm(FxLeaf):
         self.eps = eps
         self.weight = nn.Parameter(torch.ones(num_features)) if affine else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """`mask` has the input's shape without the channels, and is true where the input is real."""
         weight = None if self.weight is None else self.weight.view(-1, *[1] * (x.dim() - 2))
+        if mask is not None:
+            return self._masked(x, weight, mask)
         if not is_eager(x):
             y = torch.rms_norm(x, x.shape[1:], eps=self.eps)
             return y if weight is None else y * weight.to(y.dtype)
@@ -90,6 +93,14 @@ class SampleRMSNorm(FxLeaf):
             weight = weight.expand(1, *x.shape[1:]).movedim(1, channels)[0]
         options = RowNormOptions(math.prod(x.shape[1:]), self.eps, False, False)
         return functional.row_norm(rows, None, weight, None, rows.shape[1:], options)[0].movedim(channels, 1)
+
+    def _masked(self, x: Tensor, weight: Tensor | None, mask: Tensor) -> Tensor:
+        real = (checks.checked_mask(mask, x) if is_eager(x) else mask).bool().unsqueeze(1)
+        values = torch.where(real, x, 0).to(torch.promote_types(x.dtype, torch.float32))
+        sample = list(range(1, x.dim()))
+        count = real.sum(sample, keepdim=True).clamp(min=1) * x.shape[1]
+        y = values * (values.square().sum(sample, keepdim=True) / count + self.eps).rsqrt()
+        return torch.where(real, y if weight is None else y * weight, 0).to(x.dtype)
 
 
 class DynamicTanh(FxLeaf):

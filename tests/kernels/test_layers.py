@@ -1,6 +1,7 @@
 """The layers' state and options."""
 
 import copy
+import math
 from pathlib import Path
 
 import pytest
@@ -123,3 +124,18 @@ def test_rms_norm_over_a_sample_has_a_weight_for_each_channel(layout):
     expected = x / (x.square().mean((1, 2, 3), keepdim=True) + 0.1).sqrt() * layer.weight.view(3, 1, 1)
     results = [(y, y.stride(), torch.autograd.grad(y, layer.weight, x)) for y in (layer(x), expected)]
     torch.testing.assert_close(*results)
+
+
+def test_padding_counts_for_nothing_in_a_whole_samples_rms_norm():
+    layer, lengths = SampleRMSNorm(3, 1e-5, affine=True), [5, 2, 0]
+    mask = torch.arange(5) < torch.tensor(lengths)[:, None]
+    x = torch.randn(3, 3, 5).masked_fill(~mask[:, None], math.nan).requires_grad_()
+
+    y = layer(x, mask)
+    y.backward(x.detach())
+
+    for sample, length in enumerate(lengths[:2]):
+        torch.testing.assert_close(y[sample, :, :length], layer(x[sample, None, :, :length])[0])
+    assert not torch.cat([y, x.grad], 1).masked_select(~mask[:, None]).any()
+    assert layer.weight.grad.isfinite().all()
+    torch.testing.assert_close(torch.export.export(layer, (x, mask)).module()(x, mask), y)

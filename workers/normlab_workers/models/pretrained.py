@@ -1,7 +1,6 @@
 """timm's network under timm's keys, with the spec's norms and a head that fits the data."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,6 @@ import normlab_kernels as kernels
 from normlab.pretrained import modules
 from normlab.spec import NetworkPlan
 from normlab.spec.architecture import BuiltInLayer, is_under
-from normlab_workers.models.fusion import FusingNorm
 from normlab_workers.runtime.failures import CannotTrain
 
 
@@ -26,10 +24,10 @@ def build_pretrained(plan: NetworkPlan, weights: Mapping[str, Tensor] | None) ->
         _load(network, {key: tensor for key, tensor in weights.items() if not is_under(key, plan.head)}, plan)
     with torch.no_grad():
         modules.resize(network, architecture.image_size, plan.image_size)
-    for planned in plan.layers:
-        if not isinstance(planned.layer, BuiltInLayer):
-            norm = planned.layer.build(planned.input_shape)
-            network.set_submodule(planned.name, _in_place_of(network.get_submodule(planned.name), norm))
+    if norms := {each.name: each for each in plan.layers if not isinstance(each.layer, BuiltInLayer)}:
+        kernels.swap_norms(
+            network, lambda name, _: norms[name].layer.build(norms[name].input_shape), only=norms
+        )
     return kernels.convert(network, fuse=True, verbose=False)
 
 
@@ -43,21 +41,3 @@ def _load(network: nn.Module, weights: Mapping[str, Tensor], plan: NetworkPlan) 
             f"This worker's timm builds the model with other keys than its file has, such as {misfits[0]}. "
             "Install the version of timm that the model was added with."
         )
-
-
-def _in_place_of(original: Any, norm: nn.Module) -> nn.Module:
-    """The new norm takes the values that it has a use for, and the activation that timm kept inside."""
-    if not isinstance(norm, kernels.NormalizeScale):  # Its weight is no batch norm's scale.
-        norm.load_state_dict(original.state_dict(), strict=False)
-    if not hasattr(original, "act") or type(original.drop) is type(original.act) is nn.Identity:
-        return norm
-    if isinstance(norm, FusingNorm) and type(original.drop) is nn.Identity and type(original.act) is nn.ReLU:
-        norm.activation = "relu"
-    else:
-        norm.drop, norm.act = original.drop, original.act
-        norm.register_forward_hook(_activate)
-    return norm
-
-
-def _activate(norm: Any, _arguments: object, output: Tensor) -> Any:
-    return norm.act(norm.drop(output))

@@ -96,7 +96,9 @@ def _fair_share(session: Session, queue: JobQueue[Job], on_gpu: bool) -> int:
     # Counting further would change nothing.
     enough = select(Run.id).where(Run.status == "queued", queue.accepts).limit(LARGEST_STACK * (places + 1))
     waiting = session.execute(select(func.count()).select_from(enough.subquery())).scalar_one()
-    sizes = session.scalars(select(Run.stack_size).filter_by(status="running", kind="trained")).all()
+    sizes = session.scalars(
+        select(Run.stack_size).where(Run.status == "running", Run.kind != "tracked")
+    ).all()
     idle = max(places - round(sum(1 / size for size in sizes)), 0)
     # The first run is running by now, and holds a place.
     return math.ceil(min((waiting + 1) / (idle + 1), (waiting + len(sizes)) / places))
