@@ -34,8 +34,9 @@ def test_a_run_waits_out_a_full_disk(disk, tmp_path):
     ballast = disk / "ballast"
 
     def is_stuck():
+        """At once, or at its end if SQLite's log still has room that it can use again."""
         fill(ballast)
-        return "waits until it can write" in service.log()
+        return "waits until it can write" in service.log() or "once there is room" in service.run_log(run_id)
 
     with LiveService(tmp_path, data_dir=disk / "data") as service:
         undisturbed = fingerprint(service, *service.submit(sturdy_spec()))

@@ -8,7 +8,7 @@ from normlab.spec.base import INT32_MAX
 from normlab.spec.facts import DataFacts
 from normlab.spec.model import Spec
 from normlab.spec.network_plan import NetworkPlan, PlannedLayer
-from normlab.spec.norms import BatchNorm
+from normlab.spec.norms import BaseNorm, BatchNorm, OnlineBatchNorm
 from normlab.spec.tasks import task_of
 from normlab.spec.training import total_steps
 
@@ -17,12 +17,35 @@ def find_faults(spec: Spec, network: NetworkPlan, facts: DataFacts) -> Iterator[
     yield from training_faults(spec, facts)
     if not any(_batch_faults(spec, facts)):
         for planned in network.walk():
+            if isinstance(planned.layer, BaseNorm) and (obstacle := _obstacle(planned, planned.layer, facts)):
+                yield Fault(place=planned.options_place, message=f"{planned.layer.type} {obstacle}")
+                return
             if isinstance(planned.layer, BatchNorm):
                 yield from _batch_norm_faults(spec, planned, planned.layer)
 
 
+def _obstacle(planned: PlannedLayer, norm: BaseNorm, facts: DataFacts) -> str | None:
+    if facts.kind == "text" and norm.mixes_samples:
+        return (
+            "takes statistics across positions, so a position could see later ones, and the model would not "
+            "be causal; use layer_norm or rms_norm"
+        )
+    if (
+        facts.has_padding
+        and isinstance(norm, OnlineBatchNorm)
+        and (planned.input_shape[1:] or planned.rows > 1)
+    ):
+        return "takes no mask, so it would count the padding of the shorter signals; use batch_norm"
+    if planned.rows > 1 and isinstance(norm, BatchNorm) and norm.ghost_batch_size:
+        return "works on tokens here, which ghost batches would cut apart; remove ghost_batch_size"
+    return None
+
+
 def training_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
     """Those that any network would have."""
+    if facts.kind == "text" and (faults := list(_text_faults(spec, facts))):
+        yield from faults
+        return
     yield from list(_batch_faults(spec, facts)) or _length_faults(spec, facts)
     yield from _augmentation_faults(spec, facts)
     yield from task_of(facts).faults(spec.training, facts)
@@ -32,8 +55,8 @@ def training_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
 
 def obstacle_to_folds(facts: DataFacts) -> str | None:
     """Why this data cannot be cross-validated, if it cannot. `facts` has the sizes of one fold."""
-    if len(facts.features) > 1:
-        return "needs a table, and the data is images; remove it"
+    if facts.kind not in ("table", "signal"):
+        return f"needs a table or signals, and the data is {facts.described}; remove it"
     if facts.split_by == "time":
         return "would train on later rows than it validates on, and this table is split by time; remove it"
     if facts.groups is not None and facts.groups < facts.folds:
@@ -41,6 +64,17 @@ def obstacle_to_folds(facts: DataFacts) -> str | None:
     if not facts.val_rows:
         return f"are more than the {facts.train_rows} rows of the train and validation splits; use fewer"
     return None
+
+
+def _text_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
+    """`facts` counts windows."""
+    if not min(facts.train_rows, facts.val_rows, facts.held_out_rows - facts.val_rows):
+        message = "is longer than a split of this text; use a shorter one, or more text"
+        yield Fault(place="network.preset.context", message=message)
+    if not spec.training.shuffle:
+        yield Fault(
+            place="training.shuffle", message="a text's windows are always drawn at random; remove it"
+        )
 
 
 def _batch_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
@@ -72,11 +106,12 @@ def _length_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
 
 def _augmentation_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
     crop = spec.training.random_crop
-    if len(facts.features) == 1:
+    if facts.kind != "image":
         for name in ("random_crop", "random_resized_crop", "random_horizontal_flip"):
             if getattr(spec.training, name) is not None:
                 yield Fault(
-                    place=f"training.{name}", message="needs images, and the data is a table; remove it"
+                    place=f"training.{name}",
+                    message=f"needs images, and the data is {facts.described}; remove it",
                 )
     elif crop is not None and crop.padding >= (side := min(facts.features[1:])):
         yield Fault(
@@ -106,7 +141,7 @@ def _batch_norm_faults(spec: Spec, planned: PlannedLayer, norm: BatchNorm) -> It
             message=f"{ghost} does not divide {batch}; make batch_size a multiple of {ghost * ranks}",
         )
     samples = ghost or _smallest_share(batch_size, ranks, sharing)
-    if samples * math.prod(planned.input_shape[1:]) == 1 and not norm.frozen:
+    if samples * planned.rows * math.prod(planned.input_shape[1:]) == 1 and not norm.frozen:
         more = "a larger ghost_batch_size" if ghost else "a larger batch"
         shared = ", or statistics_group_size: 0" if ranks > 1 and not ghost else ""
         yield Fault(

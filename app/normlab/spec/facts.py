@@ -53,6 +53,10 @@ class DataFacts:
         )
 
     @property
+    def usual_preset(self) -> str:
+        return {"image": "convnet", "text": "transformer", "signal": "fcn"}.get(self.kind, "mlp")
+
+    @property
     def is_sequence(self) -> bool:
         return self.kind in ("text", "signal", "series")
 

@@ -70,14 +70,18 @@ class BaseLayer(SpecModel):
     def _image(self, shape: Shape) -> Shape:
         if len(shape) == 1:
             raise Misfit(
-                f"{self.type} needs an image, and gets a vector of {shape[0]} features; "
+                f"{self.type} needs an image or a signal, and gets a vector of {shape[0]} features; "
                 "move it before any flatten, or use linear layers"
             )
         return shape
 
-    def _slide(self, shape: Shape, kernel: int, stride: int, padding: int) -> Shape:
-        """The height and width that are left after a window has moved over an image."""
+    def _slide(self, shape: Shape, kernel: int, stride: int, padding: int, usual_padding: int) -> Shape:
+        """The height and width, or the length, that is left after a window has moved over the input."""
         sides = self._image(shape)[1:]
+        if len(sides) == 1:
+            if padding != usual_padding:
+                raise Misfit("a signal is padded so that only the stride shortens it; remove padding")
+            return (math.ceil(sides[0] / stride),)
         if min(sides) + 2 * padding < kernel:
             raise Misfit(
                 f"a kernel of {kernel} does not fit an image of {show_shape(sides)}; "
@@ -92,6 +96,10 @@ class Block(BaseLayer):
     def parts(self, shape: Shape) -> Mapping[str, tuple[Sequence[BaseLayer], Shape]]:
         """Each part's layers and input shape, by the attribute under which the module holds it."""
         raise NotImplementedError
+
+    def rows(self, shape: Shape) -> int:
+        """How many inputs its parts get for one sample, such as one for each token."""
+        return 1
 
     def assemble(self, shape: Shape, parts: Mapping[str, "nn.Sequential"]) -> Module:
         """In place of `build`."""
@@ -121,7 +129,8 @@ class Linear(BaseLayer):
     def output_shape(self, shape: Shape) -> Shape:
         if len(shape) > 1:
             raise Misfit(
-                f"linear needs a feature vector, and gets an image of {show_shape(shape)}; "
+                f"linear needs a feature vector, and gets {'an image' if shape[2:] else 'a signal'} "
+                f"of {show_shape(shape)}; "
                 "put flatten or global_avg_pool before it"
             )
         assert self.features is not None, "planning fills in the number of classes"
@@ -139,36 +148,38 @@ class Linear(BaseLayer):
 
 @LAYERS.register
 class Conv(BaseLayer):
-    """A 2-D convolution with a square kernel."""
+    """A convolution: 2-D with a square kernel on images, and 1-D on signals."""
 
     type: Literal["conv"] = "conv"
     channels: Count
     """Output channels."""
     kernel: Pixels = 3
-    """The kernel's height and width."""
+    """The kernel's height and width, or its length."""
     stride: Pixels = 1
     """The step between windows."""
     padding: PixelsOrZero = Field(default_factory=lambda fields: fields.get("kernel", 0) // 2)
-    """Zeros added on each side. The default is kernel // 2."""
+    """Zeros added on each side. The default is kernel // 2. A signal always keeps length / stride."""
     bias: bool = True
     """Whether to add a learned bias."""
 
     def output_shape(self, shape: Shape) -> Shape:
-        return (self.channels, *self._slide(shape, self.kernel, self.stride, self.padding))
+        return (self.channels, *self._slide(shape, self.kernel, self.stride, self.padding, self.kernel // 2))
 
     def parameter_count(self, shape: Shape) -> int:
-        return (shape[0] * self.kernel**2 + self.bias) * self.channels
+        return (shape[0] * self.kernel ** len(shape[1:]) + self.bias) * self.channels
 
     def multiply_adds(self, shape: Shape) -> int:
-        return shape[0] * self.kernel**2 * math.prod(self.output_shape(shape))
+        return shape[0] * self.kernel ** len(shape[1:]) * math.prod(self.output_shape(shape))
 
     def build(self, shape: Shape) -> Module:
+        if len(shape) == 2:
+            return modules.SignalConv(shape[0], self.channels, self.kernel, self.stride, self.bias)
         return nn.Conv2d(shape[0], self.channels, self.kernel, self.stride, self.padding, bias=self.bias)
 
 
 class _Pool(BaseLayer):
     kernel: Pixels = 2
-    """The window's height and width."""
+    """The window's height and width, or its length along a signal."""
     stride: Pixels = Field(default_factory=lambda fields: fields.get("kernel", 1))
     """The step between windows. The default is the kernel."""
     padding: PixelsOrZero = 0
@@ -181,7 +192,7 @@ class _Pool(BaseLayer):
         return self
 
     def output_shape(self, shape: Shape) -> Shape:
-        return (shape[0], *self._slide(shape, self.kernel, self.stride, self.padding))
+        return (shape[0], *self._slide(shape, self.kernel, self.stride, self.padding, 0))
 
 
 @LAYERS.register
@@ -193,6 +204,8 @@ class MaxPool(_Pool):
     type: Literal["max_pool"] = "max_pool"
 
     def build(self, shape: Shape) -> Module:
+        if len(shape) == 2:
+            return modules.SignalMaxPool(self.kernel, self.stride)
         return nn.MaxPool2d(self.kernel, self.stride, self.padding)
 
 
@@ -203,12 +216,14 @@ class AvgPool(_Pool):
     type: Literal["avg_pool"] = "avg_pool"
 
     def build(self, shape: Shape) -> Module:
+        if len(shape) == 2:
+            return modules.SignalAvgPool(self.kernel, self.stride)
         return nn.AvgPool2d(self.kernel, self.stride, self.padding)
 
 
 @LAYERS.register
 class GlobalAvgPool(BaseLayer):
-    """The mean of each channel, which turns an image into a feature vector."""
+    """The mean of each channel, which turns an image or a signal into a feature vector."""
 
     type: Literal["global_avg_pool"] = "global_avg_pool"
 

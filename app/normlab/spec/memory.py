@@ -16,6 +16,8 @@ from normlab.text import show_bytes
 VALUE_BYTES = 4
 # Mapped pages count as resident memory once touched, so past this size a split's batches are read instead.
 MAX_RESIDENT_BYTES = 64 * 2**20
+# Of a series' validation or test split. Past this many target values, a sample of its windows is scored.
+MOST_SCORED_TARGETS = 2**24
 # Python, PyTorch and the kernels, apart from the libraries' code, which processes share.
 PROCESS_BYTES = 500_000_000
 # What the CUDA runtime and its libraries are allowed on the host.
@@ -55,7 +57,7 @@ class Memory:
 def estimate_memory(spec: Spec, network: NetworkPlan, facts: DataFacts) -> Memory:
     ranks, optimizer = spec.resources.ranks, spec.training.optimizer
     kept = math.prod(network.layers[0].input_shape) + sum(
-        each.layer.kept_values(each.input_shape, each.output_shape) for each in network.walk()
+        each.rows * each.layer.kept_values(each.input_shape, each.output_shape) for each in network.walk()
     )
     largest = network.largest_activation
     # The ranks share a batch in training, but each validates a whole one.
@@ -73,6 +75,10 @@ def estimate_memory(spec: Spec, network: NetworkPlan, facts: DataFacts) -> Memor
 
 def _data_bytes(facts: DataFacts) -> int:
     """The splits that are small enough to stay mapped, each row's label and place, and a split's outputs."""
+    if facts.kind in ("text", "series"):
+        return 2 * MAX_RESIDENT_BYTES + 4 * VALUE_BYTES * min(
+            facts.horizon * facts.held_out_rows, MOST_SCORED_TARGETS
+        )
     rows, row_bytes = facts.train_rows + facts.held_out_rows, VALUE_BYTES * math.prod(facts.shape)
     outputs = task_of(facts).outputs(facts) if facts.classes <= MOST_RANKED_CLASSES else 3
     return (

@@ -81,4 +81,11 @@ class Network(SpecModel):
             )
         if self.norm.name is not None:
             raise ValueError("norm fills every slot, so it takes no name; name the slots instead")
+        if self.preset and self.preset.default_norm and "norm" not in self.model_fields_set:
+            object.__setattr__(self, "norm", self.preset.default_norm)
         return self
+
+    @property
+    def context(self) -> int | None:
+        """How many characters of a text it sees."""
+        return getattr(self.preset, "context", None)

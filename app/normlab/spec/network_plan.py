@@ -12,7 +12,7 @@ from normlab.spec.architecture import Architecture, BuiltInLayer, TracedLayer, i
 from normlab.spec.base import INT32_MAX, Shape, show_shape
 from normlab.spec.facts import DataFacts
 from normlab.spec.input_norms import InputNorm, input_norm_for
-from normlab.spec.layers import BaseLayer, Block, Conv, Linear, Misfit, NormSlot, Residual
+from normlab.spec.layers import BaseLayer, Block, Conv, Flatten, Linear, Misfit, NormSlot, Residual
 from normlab.spec.network import BACKBONE, Network
 from normlab.spec.norms import BaseNorm, BatchNorm, NoNorm
 from normlab.spec.tasks import task_of
@@ -45,6 +45,12 @@ class PlannedLayer:
     multiply_adds: int
     parts: Mapping[str, list["PlannedLayer"]] = field(default_factory=dict)
     """A block's. A residual block has a `body`, and a `shortcut` that is empty if it adds its input as is."""
+    rows: int = 1
+    """How many inputs of `input_shape` it gets for one sample. Its multiply-adds count them all."""
+
+    def repeated(self, times: int) -> "PlannedLayer":
+        parts = {key: [each.repeated(times) for each in part] for key, part in self.parts.items()}
+        return replace(self, rows=self.rows * times, multiply_adds=self.multiply_adds * times, parts=parts)
 
     @property
     def children(self) -> list["PlannedLayer"]:
@@ -101,10 +107,24 @@ class NetworkPlan:
     """Of the data that it takes."""
 
     @property
+    def context(self) -> int | None:
+        """How many characters of a text it sees."""
+        return self.layers[0].output_shape[1] if self.kind == "text" else None
+
+    @property
+    def fixed_length(self) -> int | None:
+        """The only length that it takes: a series' lookback, or that of the signals if it flattens them."""
+        flattens = any(isinstance(each.layer, Flatten) and each.input_shape[1:] for each in self.walk())
+        is_fixed = self.kind == "series" or (self.kind == "signal" and flattens)
+        return self.layers[0].input_shape[1] if is_fixed else None
+
+    @property
     def largest_activation(self) -> int:
         """The most values that one sample has before or after any layer."""
         return max(
-            math.prod(shape) for each in self.walk() for shape in (each.input_shape, each.output_shape)
+            each.rows * math.prod(shape)
+            for each in self.walk()
+            for shape in (each.input_shape, each.output_shape)
         )
 
     @property
@@ -158,9 +178,13 @@ def plan_network(
 
 def _plan_layers(network: Network, facts: DataFacts, limits: Limits | None) -> NetworkPlan:
     if side := network.image_size:
-        if len(facts.features) == 1:
-            raise Invalid.at("network.image_size", "needs images, and the data is a table; remove it")
+        if facts.kind != "image":
+            raise Invalid.at(
+                "network.image_size", f"needs images, and the data is {facts.described}; remove it"
+            )
         facts = replace(facts, features=(facts.features[0], side, side))
+    if facts.kind == "text" and network.context is None:
+        raise Invalid.at(_PRESET, "the data is text, which needs preset: {type: transformer}")
     planner = _Planner(network, task_of(facts).outputs(facts), limits)
     if network.preset is None:
         layers = planner.sequence(network.layers or [], facts.features, "", "network.layers")
@@ -179,8 +203,9 @@ def _head(layers: list[PlannedLayer]) -> tuple[str, ...]:
 
 
 def _plan_pretrained(network: Network, facts: DataFacts, architecture: Architecture) -> NetworkPlan:
-    if len(facts.features) == 1:
-        raise Invalid.at(_PRETRAINED, "needs images, and the data is a table; use preset: {type: mlp}")
+    if facts.kind != "image":
+        remedy = f"use preset: {{type: {facts.usual_preset}}}"
+        raise Invalid.at(_PRETRAINED, f"needs images, and the data is {facts.described}; {remedy}")
     if (channels := facts.features[0]) not in (1, 3):
         raise Invalid.at(_PRETRAINED, f"needs grey or RGB images, and these have {channels} channels")
     size = network.image_size or architecture.image_size
@@ -225,7 +250,7 @@ def _totals(layers: list[PlannedLayer]) -> tuple[int, int]:
 
 def _check_whole(plan: NetworkPlan, facts: DataFacts, limits: Limits | None) -> None:
     last, outputs = plan.layers[-1], task_of(facts).outputs(facts)
-    if last.output_shape != (outputs,):
+    if last.output_shape != (outputs,) and facts.kind != "text":
         ending = "{type: linear}" if len(last.output_shape) == 1 else "flatten and {type: linear}"
         wanted = (
             f"{facts.classes} classes"
@@ -294,7 +319,10 @@ class _Planner:
     def _block(self, block: Block, shape: Shape, name: str, place: str) -> PlannedLayer:
         own = _fit(block, shape, name, place, place)
         parts = {
-            key: self.sequence(layers, taken, f"{name}.{key}.", place)
+            key: [
+                each.repeated(block.rows(shape))
+                for each in self.sequence(layers, taken, f"{name}.{key}.", place)
+            ]
             for key, (layers, taken) in block.parts(shape).items()
         }
         parameter_count, multiply_adds = _totals([own, *replace(own, parts=parts).children])
@@ -304,7 +332,8 @@ class _Planner:
         within = place if place == _PRESET else f"{place}.layers"
         body = self.sequence(block.layers, shape, f"{name}.body.", within)
         output = body[-1].output_shape
-        shortcut = [] if output == shape else _shortcut(block, body, f"{name}.shortcut", place)
+        is_same = output == shape and (len(shape) != 2 or _stride(body) == 1)
+        shortcut = [] if is_same else _shortcut(block, body, f"{name}.shortcut", place)
         parts = {"body": body, "shortcut": shortcut}
         return PlannedLayer(name, place, place, block, shape, output, *_totals(body + shortcut), parts)
 
@@ -325,7 +354,9 @@ def _shortcut(block: Residual, body: list[PlannedLayer], name: str, place: str) 
     shape, output = body[0].input_shape, body[-1].output_shape
     norms = [each for each in body if isinstance(each.layer, BaseNorm) and each.output_shape == output]
     bias = not (norms and isinstance(norms[-1].layer, BaseNorm) and norms[-1].layer.has_bias)
-    projection = _projection(shape, output, bias if block.shortcut_bias is None else block.shortcut_bias)
+    projection = _projection(
+        shape, output, _stride(body), bias if block.shortcut_bias is None else block.shortcut_bias
+    )
     if projection is None:
         raise Invalid.at(
             place,
@@ -336,11 +367,19 @@ def _shortcut(block: Residual, body: list[PlannedLayer], name: str, place: str) 
     return [_fit(projection, shape, f"{name}.0", place, place), *copies]
 
 
-def _projection(shape: Shape, output: Shape, bias: bool) -> Linear | Conv | None:
+def _stride(layers: list[PlannedLayer]) -> int:
+    return math.prod(
+        getattr(each.layer, "stride", 1) * _stride(each.parts.get("body", [])) for each in layers
+    )
+
+
+def _projection(shape: Shape, output: Shape, body_stride: int, bias: bool) -> Linear | Conv | None:
     if len(shape) != len(output):
         return None
     if len(shape) == 1:
         return Linear(features=output[0], bias=bias)
     stride = max(math.ceil(side / target) for side, target in zip(shape[1:], output[1:], strict=True))
+    if len(shape) == 2:  # It must match at every length.
+        stride = body_stride
     conv = Conv(channels=output[0], kernel=1, bias=bias).model_copy(update={"stride": stride})
     return conv if conv.output_shape(shape) == output else None

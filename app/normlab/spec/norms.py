@@ -37,6 +37,8 @@ class BaseNorm(BaseLayer):
     it keeps running statistics, and 3 if PyTorch lacks it."""
     suffers_from_bias: ClassVar[bool] = False
     """Whether a bias in the layer before it can drown the input."""
+    mixes_samples: ClassVar[bool] = False
+    """Whether one sample's output depends on the others in training."""
 
     @classmethod
     def is_compared(cls, features: Shape) -> bool:
@@ -54,6 +56,8 @@ NORMS = Registry[BaseNorm]()
 
 class RunningNorm(BaseNorm):
     """A layer that keeps running statistics."""
+
+    mixes_samples = True
 
     eps: Positive = 1e-5
     """Added to the variance."""
@@ -199,6 +203,8 @@ class NormalizeScale(BaseNorm):
     def output_shape(self, shape: Shape) -> Shape:
         if self.scale is None and math.log(shape[0]) / self.p > math.log(FLOAT32_MAX):
             raise Misfit(f"the default scale, {shape[0]}^(1/{self.p}), overflows float32; use a larger p")
+        if self.size and len(shape) == 2 and self.size[-1] > 1:
+            raise Misfit(f"size {self.size} would tie a signal to one length; use [{shape[0]}, 1] or [1]")
         if self.size is not None and not _broadcasts(self.size, (1, *shape)):
             per_channel = [shape[0], *(1 for _ in shape[1:])]
             raise Misfit(
@@ -292,6 +298,8 @@ class RMSNorm(_SampleNorm):
         return False
 
     def build(self, shape: Shape) -> Module:
+        if len(shape) == 1:
+            return kernels.RMSNorm(shape[0], self.eps, self.affine)
         return kernels.row_norm.SampleRMSNorm(shape[0], self.eps, self.affine)
 
 

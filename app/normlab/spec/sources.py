@@ -128,7 +128,9 @@ def fresh_layers(
     plan: NetworkPlan, data: DataFacts, earlier: NetworkPlan, earlier_data: DataFacts
 ) -> list[str]:
     """Those that take nothing from the checkpoint: a head for other classes, and an unrelated norm."""
-    outputs, earlier_outputs = ((each.task, each.classes, each.class_names) for each in (data, earlier_data))
+    outputs, earlier_outputs = (
+        (each.task, each.classes, each.class_names, each.horizon) for each in (data, earlier_data)
+    )
     was_scale = {planned.name: isinstance(planned.layer, NormalizeScale) for planned in earlier.walk()}
     return [
         planned.name
@@ -140,7 +142,15 @@ def fresh_layers(
 
 def source_faults(source: Source, plan: NetworkPlan, data: DataFacts) -> Iterator[Fault]:
     yield from _freeze_faults(source.network, plan)
-    if source.checkpoint is not None and source.model is None:
+    if (
+        source.checkpoint is not None
+        and data.kind == "text"
+        and data.class_names != source.checkpoint.data.class_names
+    ):
+        yield Fault(
+            place=_START_FROM, message="that run knows other characters; use a text with the same ones"
+        )
+    elif source.checkpoint is not None and source.model is None:
         earlier = source.earlier_plan()
         fresh = fresh_layers(plan, data, earlier, source.checkpoint.data)
         now, before = (
@@ -160,8 +170,12 @@ def source_faults(source: Source, plan: NetworkPlan, data: DataFacts) -> Iterato
 
 def _weight_shape(planned: PlannedLayer) -> str | None:
     if not isinstance(layer := planned.layer, Linear | Conv):
-        return None
-    window = (layer.kernel, layer.kernel) if isinstance(layer, Conv) else ()
+        return (
+            f"{planned.own_parameter_count:,} weights"
+            if planned.own_parameter_count and not planned.is_norm
+            else None
+        )
+    window = (layer.kernel,) * len(planned.input_shape[1:]) if isinstance(layer, Conv) else ()
     return f"weights of {show_shape((planned.output_shape[0], planned.input_shape[0], *window))}"
 
 

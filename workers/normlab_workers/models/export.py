@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from normlab.datasets.format import Manifest
 from normlab.spec import Network, NetworkPlan
 from normlab_workers.models.network import build_network
+from normlab_workers.models.sequences import SequenceNetwork
 from normlab_workers.runtime.failures import CannotTrain
 
 logger = logging.getLogger(__name__)
@@ -38,8 +39,12 @@ class Exporter:
     def __init__(self, model: nn.Module, input_shape: tuple[int, ...]) -> None:
         model.eval().to(memory_format=torch.contiguous_format)
         example = torch.zeros(2, *input_shape)  # A batch of 1 would be taken for a constant.
+        free = [0]
+        if isinstance(model, SequenceNetwork):
+            example = model.example()
+            free += [example.dim() - 1] * model.takes_any_length
         self._program = torch.export.export(
-            model, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
+            model, (example,), dynamic_shapes=(dict.fromkeys(free, torch.export.Dim.DYNAMIC),)
         )
         _release_tracing_caches(self._program)
         self._program.example_inputs = None  # They would be the archive's only pickle.

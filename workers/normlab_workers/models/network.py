@@ -15,6 +15,7 @@ from normlab.spec.layers import Block
 from normlab_kernels import GroupNorm
 from normlab_workers.models.fusion import fuse
 from normlab_workers.models.inputs import ImageInput, TableInput, TargetOutput
+from normlab_workers.models.sequences import NETWORKS, ChannelScaling
 from normlab_workers.runtime.devices import CPU
 from normlab_workers.runtime.failures import CannotTrain
 
@@ -41,12 +42,23 @@ def build_network(
 
 
 def _from_layers(plan: NetworkPlan, manifest: Manifest) -> nn.Module:
-    scaling = TableInput(manifest) if manifest.kind == "table" else ImageInput(plan, manifest)
-    network = nn.Sequential(OrderedDict({INPUT_KEY: scaling, **build_layers(plan.layers)}))
-    if manifest.target is not None:
+    layers = OrderedDict({**_input_layer(plan, manifest), **build_layers(plan.layers)})
+    network = NETWORKS[plan.kind](layers, plan, manifest) if plan.kind in NETWORKS else nn.Sequential(layers)
+    if manifest.target is not None and plan.kind != "series":
         network.add_module(OUTPUT_KEY, TargetOutput(manifest.target))
     fuse(network)
     return network
+
+
+def _input_layer(plan: NetworkPlan, manifest: Manifest) -> dict[str, nn.Module]:
+    match plan.kind:
+        case "table":
+            return {INPUT_KEY: TableInput(manifest)}
+        case "image":
+            return {INPUT_KEY: ImageInput(plan, manifest)}
+        case "text":
+            return {}
+    return {INPUT_KEY: ChannelScaling(plan, manifest)}
 
 
 def _from_timm(plan: NetworkPlan, manifest: Manifest, weights: Mapping[str, Tensor] | None) -> nn.Module:

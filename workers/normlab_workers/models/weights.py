@@ -61,7 +61,9 @@ def write_description(path: Path, manifest: Manifest, thresholds: list[float] | 
     description = {
         "format_version": DESCRIPTION_VERSION,
         "torch_version": torch.__version__,  # A model.pt2 is not promised to load in every other.
-        "input_shape": manifest.shape,
+        "kind": manifest.kind,
+        "input_shape": [None] if manifest.kind == "text" else manifest.shape,
+        "horizon": manifest.horizon or None,
         "task": manifest.task,
         "label": manifest.label,
         "classes": manifest.classes,

@@ -1,6 +1,5 @@
 """Runs the probes on a network that was built from a spec, within a budget that follows from the run."""
 
-import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -30,7 +29,7 @@ from normlab.scores.metrics import (
 from normlab.spec import NetworkPlan, Training, steps_per_epoch
 from normlab.spec.layers import Dropout
 from normlab.spec.norms import BaseNorm
-from normlab.spec.tasks import Task
+from normlab.spec.tasks import Classification, Task
 from normlab_workers.training.data.samples import DeviceSplit
 from normlab_workers.training.setup import Setup
 
@@ -79,7 +78,7 @@ def examine(setup: Setup, model: nn.Module, steps: int, check_stop: Callable[[],
     val = split_of(setup.val, shuffled(len(setup.val))[:limit])
     regime = Regime(training.batch_size, ranks)
     if len(every_row) > training.batch_size:  # Where an epoch is one batch, its order means nothing.
-        classes = every_row.targets[runs] if task.batch_metric == ACCURACY else None
+        classes = every_row.targets[runs] if isinstance(task, Classification) else None
         regime = Regime(training.batch_size, ranks, runs, classes)
     known = Measurements(
         steps=steps,
@@ -138,7 +137,9 @@ def _forward(model: nn.Module, batch: Batch) -> Tensor:
 
 def _scorer(setup: Setup) -> Scorer:
     task, counts = setup.task, setup.dataset.manifest.facts().class_counts
-    is_classifier = task.batch_metric == ACCURACY
+    if setup.val.has_windows:
+        return _window_scorer(task, setup.val.targets.shape[1])
+    is_classifier = isinstance(task, Classification)
 
     def hits(outputs: Tensor, batch: Batch) -> Tensor:
         return (task.predict(outputs) == batch[1])[:, None]
@@ -167,6 +168,18 @@ def _scorer(setup: Setup) -> Scorer:
     if task.metric == ACCURACY:  # It needs no outputs kept, however many classes there are.
         return scorer(ACCURACY, hits, accuracy)
     return scorer(task.metric, rows, partial(total, task.metric))
+
+
+def _window_scorer(task: Task, labels: int) -> Scorer:
+    """These tasks score by the condensed outputs alone."""
+
+    def rows(outputs: Tensor, batch: Batch) -> Tensor:
+        return task.condense(outputs, batch[1])
+
+    def baseline(outputs: Tensor, batch: Batch) -> Tensor:
+        return rows(task.baseline_output.to(outputs).expand_as(outputs), batch)
+
+    return Scorer(task.metric, rows, lambda rows: task.score(rows, rows), labels=labels, baseline=baseline)
 
 
 def _measure_loss_ratio(result: Examination, model: nn.Module, task: Task, train: Split) -> None:
@@ -198,8 +211,7 @@ def _name_places(measured: Measurements, plan: NetworkPlan) -> None:
 
 def _chunk_size(plan: NetworkPlan) -> int:
     """Large enough for sound statistics from the first chunk on, and small enough to stay in the cache."""
-    shapes = (shape for planned in plan.walk() for shape in (planned.input_shape, planned.output_shape))
-    return min(max(_VALUES_IN_A_CHUNK // max(map(math.prod, shapes)), 32), 1024)
+    return min(max(_VALUES_IN_A_CHUNK // plan.largest_activation, 32), 1024)
 
 
 def _last_batch_size(training: Training, rows: int, steps: int) -> int | None:

@@ -16,6 +16,7 @@ from normlab_workers.protocol import Train
 from normlab_workers.runtime.failures import CannotTrain
 from normlab_workers.training.data.batches import Batches
 from normlab_workers.training.data.samples import DeviceSplit
+from normlab_workers.training.data.windows import in_windows
 from normlab_workers.training.ranks.group import Ranks
 
 
@@ -33,9 +34,11 @@ class Setup:
     def __init__(self, command: Train, device: torch.device) -> None:
         self.spec, self.device, self.first_weights = command.spec, device, command.first_weights
         stored = open_dataset(command.dataset_folder)
-        facts = stored.manifest.facts().in_folds(self.spec.training.folds)
-        self.dataset = _own_fold(stored, self.spec)
+        facts = (
+            stored.manifest.facts().in_folds(self.spec.training.folds).in_windows(self.spec.network.context)
+        )
         self.plan = plan_network(self.spec.network, facts, architecture=command.architecture)
+        self.dataset = in_windows(_own_fold(stored, self.spec), self.plan.context)
         # From the stored splits, so that the runs on all folds have the same loss.
         self.task = task_of(facts)(facts, self.spec.training, stored.train.y, device)
         self.total_steps = total_steps(self.spec.training, facts.train_rows)
@@ -55,15 +58,21 @@ class Setup:
         setup.task = self.task.with_thresholds(thresholds)
         return setup
 
-    @torch.no_grad()
     def evaluate(
         self, model: nn.Module, split: DeviceSplit, ranks: Ranks, check_stop: Callable[[], None]
     ) -> ScoredSplit:
-        """Always in float32, as the exported model runs. Leaves the model in eval mode.
+        """Always in float32, as the exported model runs. Leaves the model in eval mode."""
+        return self.score(model.eval(), split, ranks, check_stop)
 
-        The validation split tunes its own thresholds. Any other is scored with this setup's.
-        """
-        model.eval()
+    @torch.no_grad()
+    def score(
+        self,
+        model: Callable[[Tensor], Tensor],
+        split: DeviceSplit,
+        ranks: Ranks,
+        check_stop: Callable[[], None],
+    ) -> ScoredSplit:
+        """The validation split tunes its own thresholds. Any other is scored with this setup's."""
         batches = torch.arange(len(split)).split(self._evaluation_batch_size * ranks.size)
         # Allocated ahead: a small tensor that outlives its batch can keep malloc from reusing a large block.
         losses = torch.zeros(len(batches), device=self.device)

@@ -21,6 +21,8 @@ from normlab_workers.training.setup import Setup
 from normlab_workers.training.state import ValidationHistory
 
 MOST_VALIDATIONS = 50
+# So many samples train for each that validates, which leaves validation about a twentieth of the time.
+TRAINED_FOR_EACH_VALIDATED = 6
 # With early stopping, a run's length may be only an upper bound that it never comes near.
 MOST_EPOCHS_BETWEEN_CHANCES_TO_STOP = 10
 
@@ -33,6 +35,10 @@ class Validation:
         self._metric, self._last_step = setup.task.metric, setup.total_steps
         self._early_stopping = setup.spec.training.early_stopping
         epoch = steps_per_epoch(setup.spec.training, len(setup.dataset.train))
+        if setup.val.has_windows:  # An epoch of windows may be far longer than the run.
+            epoch = min(
+                epoch, math.ceil(TRAINED_FOR_EACH_VALIDATED * len(setup.val) / setup.spec.training.batch_size)
+            )
         epochs = math.ceil(self._last_step / (epoch * MOST_VALIDATIONS))
         self._usual_interval = epoch * epochs
         self._interval = epoch * (

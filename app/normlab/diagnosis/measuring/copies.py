@@ -88,10 +88,21 @@ class _InputHook:
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         key = None if args else next(name for name, value in kwargs.items() if isinstance(value, Tensor))
-        changed = self._change(module, args[0] if key is None else kwargs[key])
+        x = args[0] if key is None else kwargs[key]
+        changed = self._change(module, _without_padding(x, kwargs.get("mask")))
         if changed is None:
             return None
         return ((changed, *args[1:]), kwargs) if key is None else (args, kwargs | {key: changed})
+
+
+def _without_padding(x: Tensor, mask: object) -> Tensor:
+    """A masked norm ignores the padding. So that moments do too, it becomes each channel's mean ± std."""
+    if not isinstance(mask, Tensor) or mask.shape != (*x.shape[:1], *x.shape[2:]) or not mask.any():
+        return x
+    real, rows = mask.bool(), x.movedim(1, -1)
+    std, mean = torch.std_mean(rows[real].float(), 0, correction=0)
+    signs = (~real).flatten().cumsum(0).view(real.shape) % 2 * 2 - 1
+    return rows.where(real[..., None], (mean + signs[..., None] * std).to(x.dtype)).movedim(-1, 1)
 
 
 @contextmanager

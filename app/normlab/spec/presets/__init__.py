@@ -1,18 +1,11 @@
 """The families of networks. Each makes a whole network from a few numbers."""
 
+# isort: off
 from normlab.spec.presets.base import PRESETS, Preset
 from normlab.spec.presets.mlp import MLP
-
-# isort: split
 from normlab.spec.presets.images import ConvNet, ResNet
+from normlab.spec.presets.signals import FCN
+from normlab.spec.presets.transformer import Transformer
+# isort: on
 
-__all__ = ["DEFAULT_PRESETS", "MLP", "PRESETS", "ConvNet", "Preset", "ResNet"]
-
-DEFAULT_PRESETS = {
-    "table": "mlp",
-    "image": "convnet",
-    "text": "transformer",
-    "signal": "fcn",
-    "series": "mlp",
-}
-"""By the kind of data."""
+__all__ = ["FCN", "MLP", "PRESETS", "ConvNet", "Preset", "ResNet", "Transformer"]

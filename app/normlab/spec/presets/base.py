@@ -1,7 +1,7 @@
 """What the families have in common."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
@@ -25,6 +25,9 @@ ACTIVATIONS: dict[str, BaseLayer] = {"relu": ReLU(), "gelu": GELU(), "sigmoid": 
 
 
 class Preset(SpecModel):
+    default_norm: ClassVar[BaseNorm | None] = None
+    """In place of batch norm, for a spec that names no norm."""
+
     type: str
 
     def expand(self, data: DataFacts, norm: BaseNorm) -> Iterator[BaseLayer]:
@@ -61,8 +64,10 @@ class StockPreset(Preset):
         return not (norm.has_bias or norm.suffers_from_bias)
 
     def _image(self, data: DataFacts) -> tuple[int, ...]:
-        if len(data.features) == 1:
-            raise Misfit(f"{self.type} needs images, and the data is a table; use mlp")
+        if data.kind != "image":
+            raise Misfit(
+                f"{self.type} needs images, and the data is {data.described}; use {data.usual_preset}"
+            )
         return data.features
 
 

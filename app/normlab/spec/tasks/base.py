@@ -44,6 +44,9 @@ class Task(ABC):
     output_name: ClassVar[str] = "prediction"
     """In an ONNX file."""
 
+    baseline_name: ClassVar[str | None] = None
+    """Unless it is the commonest class or the mean."""
+
     baseline_output: Tensor
     """The row of outputs of a model that ignores its input: the train split's class shares, or its mean."""
     thresholds: list[float] | None = None

@@ -33,6 +33,7 @@ class Text(Task):
     metrics = (LOSS, PERPLEXITY, ACCURACY)
     class_options = ("label_smoothing",)
     output_name = "logits"
+    baseline_name = "letter frequencies"
 
     def __init__(
         self, data: DataFacts, training: "Training", train_targets: Array | None = None, device: Any = "cpu"

@@ -16,6 +16,8 @@ from normlab_workers.training.ranks.group import Ranks
 
 # Small batches are gathered several at a time, up to this many values.
 GATHERED_VALUES = 65_536
+# Of more windows than this, so many are drawn at a time, since an order of all would grow with the corpus.
+MOST_ORDERED_WINDOWS = 65_536
 
 
 class Batch(NamedTuple):
@@ -80,8 +82,11 @@ class Batches:
         self.split = split
         self._training = spec.training
         (self._seed,) = spec.seeds
-        self._steps_per_epoch = steps_per_epoch(spec.training, len(split))
-        self._samples_per_epoch = min(self._steps_per_epoch * spec.training.batch_size, len(split))
+        size = spec.training.batch_size
+        drawn = math.ceil(MOST_ORDERED_WINDOWS / size) * size
+        self._rows = min(len(split), drawn) if split.has_windows else len(split)
+        self._steps_per_epoch = steps_per_epoch(spec.training, self._rows)
+        self._samples_per_epoch = min(self._steps_per_epoch * size, self._rows)
         self._latest: _Epoch | None = None
         self._batches_at_once = max(
             GATHERED_VALUES // (spec.training.batch_size * math.prod(split.shape[1:])), 1
@@ -120,8 +125,11 @@ class Batches:
 
     def _epoch(self, number: int) -> _Epoch:
         if self._latest is None or self._latest.number != number:
-            random, rows = np.random.default_rng([self._seed, number]), len(self.split)
-            order = random.permutation(rows) if self._training.shuffle else np.arange(rows)
+            random, rows, every = np.random.default_rng([self._seed, number]), self._rows, len(self.split)
+            if not self._training.shuffle:
+                order = (number * rows + np.arange(rows)) % every
+            else:
+                order = random.permutation(rows) if rows == every else random.integers(every, size=rows)
             augmentation = Augmentation.draw(self._training, self.split.shape, random, self.split.device)
             self._latest = _Epoch(number, torch.from_numpy(order), augmentation)
         return self._latest

@@ -1,6 +1,7 @@
 """One split of a dataset, as tensors on a device."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -26,20 +27,24 @@ class DeviceSplit:
         self._split = split
         self._resizing = resizing
         self.device = device
-        self.shape: tuple[int, ...] = (*split.x.shape[:2], *resizing.size) if resizing else split.x.shape
-        self.targets = torch.from_numpy(split.y)
-        """All of them, on the CPU."""
+        self.shape: tuple[int, ...] = (*split.shape[:2], *resizing.size) if resizing else split.shape
+        self.has_windows = type(split) is not Split
         self._resident: tuple[Tensor, Tensor] | None = None
         if resizing and VALUE_BYTES * math.prod(self.shape) <= 2 * MAX_RESIDENT_BYTES:
             resized = torch.empty(self.shape, device=device)
             for rows in torch.arange(len(split)).split(RESIZED_AT_ONCE):
                 resized[rows] = self.take(rows)[0]
             self._resident, self._resizing = (resized, self.targets.to(device)), None
-        elif _fits(split, device):
+        elif not self.has_windows and _fits(split, device):
             self._resident = _upload(split, device)
 
     def __len__(self) -> int:
         return len(self._split)
+
+    @cached_property
+    def targets(self) -> Tensor:
+        """All of them, on the CPU."""
+        return torch.from_numpy(self._split.targets(np.arange(len(self))))
 
     def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Inputs in the data's own units, and targets."""
@@ -54,7 +59,7 @@ class DeviceSplit:
         indices = rows.numpy()
         return (
             torch.from_numpy(self._split.take(indices)).to(self.device, non_blocking=True),
-            torch.from_numpy(self._split.y[indices]).to(self.device, non_blocking=True),
+            torch.from_numpy(self._split.targets(indices)).to(self.device, non_blocking=True),
         )
 
 

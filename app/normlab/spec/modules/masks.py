@@ -1,0 +1,33 @@
+"""Runs layers on signals of unequal lengths. A mask is N×L, and true up to each signal's end."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from normlab_kernels import BatchNorm1d, GroupNorm
+from normlab_kernels.row_norm import SampleRMSNorm
+
+
+class TakesMask(nn.Module):
+    """Its `forward` has the keyword `mask`, and what the padding holds changes no real position."""
+
+
+def call_masked(layer: nn.Module, x: Tensor, mask: Tensor | None, *more: Tensor) -> Tensor:
+    """Any other layer finds zeros in the padding, as a convolution does past the end of a lone signal."""
+    y: Tensor
+    if mask is None or x.dim() != 3 or isinstance(layer, nn.Identity):
+        y = layer(x, *more)
+    elif isinstance(layer, TakesMask | BatchNorm1d | GroupNorm | SampleRMSNorm):
+        y = layer(x, *more, mask=mask)
+    else:
+        y = layer(x.where(mask[:, None], 0), *more)
+    return y
+
+
+def run_masked(layers: Iterable[nn.Module], x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The output, and its own mask."""
+    for layer in layers:
+        x = call_masked(layer, x, mask)
+        if mask is not None and (shrinks_by := getattr(layer, "shrinks_by", 1)) > 1:
+            mask = mask[:, ::shrinks_by]
+    return x, mask
