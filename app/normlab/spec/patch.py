@@ -46,6 +46,8 @@ def patch_experiment(document: Document, patch: Mapping[str, Any]) -> Document:
             if overrides(other, path):
                 message = f"the {name} over {other} would undo it; set {other} too, or edit the {name}"
                 raise Invalid.at(path, message)
+    if isinstance(apart := document.get("one_at_a_time"), list):
+        document["one_at_a_time"] = [path for path in apart if not (isinstance(path, str) and path in patch)]
     if document.get("tune") == {}:
         document.pop("trials", None)
     return apply_patch(document, patch)
