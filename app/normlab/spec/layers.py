@@ -166,10 +166,13 @@ class Conv(BaseLayer):
         return (self.channels, *self._slide(shape, self.kernel, self.stride, self.padding, self.kernel // 2))
 
     def parameter_count(self, shape: Shape) -> int:
-        return (shape[0] * self.kernel ** len(shape[1:]) + self.bias) * self.channels
+        return (shape[0] * self._window(shape) + self.bias) * self.channels
 
     def multiply_adds(self, shape: Shape) -> int:
-        return shape[0] * self.kernel ** len(shape[1:]) * math.prod(self.output_shape(shape))
+        return shape[0] * self._window(shape) * math.prod(self.output_shape(shape))
+
+    def _window(self, shape: Shape) -> int:
+        return math.prod(self.kernel for _ in shape[1:])
 
     def build(self, shape: Shape) -> Module:
         if len(shape) == 2:

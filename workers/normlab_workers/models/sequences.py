@@ -1,9 +1,11 @@
 """What surrounds the layers of a network for text, signals or series: their inputs' norms, and any length."""
 
+import math
 from collections import OrderedDict
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from normlab.datasets.format import Manifest
 from normlab.spec import NetworkPlan
@@ -39,11 +41,9 @@ class SequenceNetwork(nn.Sequential):
         self.takes_any_length = plan.fixed_length is None
 
     def example(self) -> Tensor:
-        """A batch to trace it with. A size of 1 would be taken for a constant, after any stride too."""
-        return torch.zeros(2, self._shape[0], _TRACED_LENGTH if self.takes_any_length else self._shape[1])
-
-
-_TRACED_LENGTH = 2**16 + 1
+        """A batch to trace it with. A size of 1 would be taken for a constant."""
+        channels, length = self._shape
+        return torch.zeros(2, channels, length + self.takes_any_length)
 
 
 class TextNetwork(SequenceNetwork):
@@ -54,14 +54,13 @@ class TextNetwork(SequenceNetwork):
 
     def forward(self, tokens: Tensor) -> Tensor:
         if not torch.compiler.is_exporting() and tokens.shape[1] <= self._context:
-            logits: Tensor = super().forward(tokens)
-            return logits
+            return run_masked(self, tokens, None)[0]
         # Windows overlap, so that each position sees at least half a context.
         (samples, length), context, device = tokens.shape, self._context, tokens.device
         hop = max(context // 2, 1)
         windows = (torch.sym_max(length - context, 0) + hop - 1) // hop + 1
         places = torch.arange(windows, device=device)[:, None] * hop + torch.arange(context, device=device)
-        logits = super().forward(tokens[:, places.clamp(max=length - 1)].flatten(0, 1))
+        logits, _ = run_masked(self, tokens[:, places.clamp(max=length - 1)].flatten(0, 1), None)
         positions = torch.arange(length, device=device)
         window = (positions - (context - hop)).clamp(min=0) // hop
         return logits[
@@ -74,6 +73,10 @@ class SignalNetwork(SequenceNetwork):
 
     def forward(self, signals: Tensor) -> Tensor:
         scaling, *layers = self
+        if self.takes_any_length and torch.compiler.is_exporting():
+            # An exported model would refuse a signal that the strides leave fewer than three positions of.
+            shrinks_by = math.prod(getattr(layer, "shrinks_by", 1) for layer in layers)
+            signals = functional.pad(signals, (0, 2 * shrinks_by), value=math.nan)
         x, missing = scaling(signals), signals.isnan()
         mask: Tensor | None = None
         if self._has_padding or not self.training:

@@ -14,13 +14,13 @@ class TakesMask(nn.Module):
 
 def call_masked(layer: nn.Module, x: Tensor, mask: Tensor | None, *more: Tensor) -> Tensor:
     """Any other layer finds zeros in the padding, as a convolution does past the end of a lone signal."""
-    y: Tensor
-    if mask is None or x.dim() != 3 or isinstance(layer, nn.Identity):
-        y = layer(x, *more)
-    elif isinstance(layer, TakesMask | BatchNorm1d | GroupNorm | SampleRMSNorm):
-        y = layer(x, *more, mask=mask)
-    else:
-        y = layer(x.where(mask[:, None], 0), *more)
+    keywords = {}
+    if mask is not None and x.dim() == 3 and not isinstance(layer, nn.Identity):
+        if isinstance(layer, TakesMask | BatchNorm1d | GroupNorm | SampleRMSNorm):
+            keywords["mask"] = mask
+        else:
+            x = x.where(mask[:, None], 0)
+    y: Tensor = layer(x, *more, **keywords)
     return y
 
 
