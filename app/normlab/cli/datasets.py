@@ -24,6 +24,7 @@ app = typer.Typer(
 )
 
 MOST_ROWS_SHOWN = 40
+MOST_CHARACTERS_SHOWN = 200
 
 Seed = Annotated[
     int | None, typer.Option(min=0, help="Picks the rows of the splits that the data does not give.")
@@ -35,7 +36,7 @@ def add(
     path: Annotated[
         Path | None,
         typer.Argument(
-            exists=True, help="A table, an .npz, or a zip or folder of images, tables or IDX files."
+            exists=True, help="A table, text, a .ts, an .npz, or a zip or folder of these or of images."
         ),
     ] = None,
     like: Annotated[
@@ -50,7 +51,21 @@ def add(
     ] = None,
     task: Annotated[
         str | None,
-        typer.Option(help="classification or regression. Default: as the label's values suggest."),
+        typer.Option(help="classification, regression, text or forecast. Default: as the label suggests."),
+    ] = None,
+    kind: Annotated[
+        Literal["table", "image", "signal"] | None,
+        typer.Option(help="What an array or a table holds. Default: as the data suggests."),
+    ] = None,
+    horizon: Annotated[int | None, typer.Option(help="How many steps ahead to forecast.")] = None,
+    lookback: Annotated[
+        int | None, typer.Option(help="How many steps a forecast goes by. Default: three horizons or more.")
+    ] = None,
+    season: Annotated[
+        int | None, typer.Option(help="After how many steps a series repeats. Default: as its times suggest.")
+    ] = None,
+    shares: Annotated[
+        str | None, typer.Option(help="For text and forecasts: train, val and test, such as 80/10/10.")
     ] = None,
     sheet: reading.Sheet = None,
     ignore: Annotated[list[str] | None, typer.Option(help="A column to leave out. Repeatable.")] = None,
@@ -65,7 +80,7 @@ def add(
         typer.Option(help="How rows are held out. Default: as the table suggests."),
     ] = None,
     group: Annotated[
-        str | None, typer.Option(help="The column whose rows stay in one split, such as a patient's id.")
+        str | None, typer.Option(help="The column whose rows stay in one split, or that names each series.")
     ] = None,
     time: Annotated[str | None, typer.Option(help="The column whose latest rows are held out.")] = None,
     categorical: Annotated[
@@ -93,6 +108,11 @@ def add(
     options: dict[str, Any] = {
         "label": label,
         "task": task,
+        "kind": kind,
+        "horizon": horizon,
+        "lookback": lookback,
+        "season": season,
+        "shares": shares,
         "ignore": ignore,
         "keep": keep,
         "categorical": categorical,
@@ -159,7 +179,7 @@ def list_datasets(
         (
             each.name,
             each.kind,
-            _shape(each),
+            "×".join(map(str, each.shape)),
             len(each.classes) or each.task,
             *each.splits.model_dump().values(),
         )
@@ -187,7 +207,7 @@ def download(
 
     client = connect(url)
     dataset = client.dataset(name)
-    folder, suffix = output or Path(f"{dataset.name}-splits"), "npz" if dataset.image else "csv"
+    folder, suffix = output or Path(f"{dataset.name}-splits"), dataset.export_suffix
     folder.mkdir(parents=True, exist_ok=True)
     for split in SPLITS:
         say(f"Saved {client.download_split(name, split, folder / f'{split}.{suffix}')}")
@@ -226,25 +246,23 @@ def upload(client: "Client", path: Path, name: str, **options: Any) -> "Dataset"
         return client.add_dataset(path, name, on_progress=on_progress, **options)
 
 
-def _shape(dataset: "Dataset") -> str:
-    return "×".join(map(str, dataset.shape))
-
-
 def show_dataset(dataset: "Dataset", as_json: bool) -> None:
     if as_json:
         print_json(dataset)
         return
     splits = dataset.splits
-    samples = f"images of {_shape(dataset)}" if dataset.image else f"rows of {_shape(dataset)} columns"
     say(
-        f"{dataset.name}: {splits.train + splits.val + splits.test:,} {samples} "
+        f"{dataset.name}: {splits.train + splits.val + splits.test:,} {dataset.samples} "
         f"(train {splits.train:,}, val {splits.val:,}, test {splits.test:,})"
     )
     if target := dataset.target:
         say(
-            f"Regression of {dataset.label or 'y'}: from {target.min:.6g} to {target.max:.6g} in train, "
+            f"{'Forecast' if dataset.horizon else 'Regression'} of {dataset.label or 'y'}: "
+            f"from {target.min:.6g} to {target.max:.6g} in train, "
             f"with mean {target.mean:.6g} and standard deviation {target.std:.6g}"
         )
+    elif dataset.kind == "text":
+        say(f"Characters: {''.join(dataset.classes[:MOST_CHARACTERS_SHOWN])!r}")
     else:
         _print_first_rows((dataset.label or "class", "rows"), list(dataset.class_counts.items()))
     if dataset.columns:

@@ -20,6 +20,4 @@ DateOrder = Annotated[
 Header = Annotated[
     Literal["true", "false"] | None, typer.Option(help="Whether the first row holds the columns' names.")
 ]
-Channels = Annotated[
-    Literal["first", "last"] | None, typer.Option(help="Whether arrays are N×C×H×W or N×H×W×C.")
-]
+Channels = Annotated[Literal["first", "last"] | None, typer.Option(help="Where an array has its channels.")]

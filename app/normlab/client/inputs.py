@@ -44,7 +44,7 @@ class Inputs(BaseClient):
         return self._connection.ask(Dataset, "POST", "/datasets", data=fields, timeout=None)
 
     def download_split(self, name: str, split: SplitName, output: FilePath) -> Path:
-        """Save `train`, `val` or `test` as a model gets it: a table as CSV, and images as an .npz."""
+        """Save `train`, `val` or `test` as a model gets it: as CSV, as text, or else as an .npz."""
         with (
             self._connection.stream("GET", f"/datasets/{segment(name)}/splits/{split}") as response,
             replacing(Path(output)) as partial,

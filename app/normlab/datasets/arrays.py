@@ -21,6 +21,8 @@ from normlab.datasets.task_choice import choose_task
 from normlab.datasets.writer import Samples, rows_in_a_chunk
 from normlab.errors import Invalid
 
+MANY_CHANNELS = 32
+
 
 @dataclass(frozen=True)
 class StoredArray:
@@ -68,22 +70,98 @@ class Arrays:
 
 
 def read_pairs(pairs: Mapping[SplitName, Pair], options: DatasetOptions) -> Samples:
-    """Rows of numbers make a table, and anything with more axes makes images."""
+    """Rows of numbers make a table, and anything with more axes makes images or signals."""
     xs = [pair.x for pair in pairs.values()]
     for x in xs:
-        _check_samples(x, like=xs[0])
+        _check_samples(x)
     labels = _read_labels(pairs, options)
-    return _as_table(xs, labels) if len(xs[0].shape) == 2 else _as_images(xs, labels, options)
+    kind, decisions = _find_kind(xs, options)
+    for x in xs:
+        _check_shape(x, like=xs[0], may_be_longer=kind == "signal")
+    labels = replace(labels, decisions=[*decisions, *labels.decisions])
+    return {"table": _as_table, "image": _as_images, "signal": _as_signals}[kind](xs, labels, options)
 
 
-def _check_samples(x: StoredArray, like: StoredArray) -> None:
+def _find_kind(xs: list[StoredArray], options: DatasetOptions) -> tuple[str, list[str]]:
+    """Also the decision in words. Three axes can be grey images or signals."""
+    x = xs[0]
+    kinds = {2: ("table", "signal"), 3: ("image", "signal"), 4: ("image",)}[len(x.shape)]
+    if options.kind and options.kind not in kinds:
+        raise Invalid.at("kind", f"{x.name} has the shape {x.shape}, so `kind` can be {' or '.join(kinds)}.")
+    if options.kind or len(x.shape) != 3:
+        return options.kind or kinds[0], []
+    short, long = sorted(x.shape[1:])
+    are_bytes = x.dtype in (np.uint8, np.bool)
+    seen = f"The samples of {x.shape[1]}×{x.shape[2]} are"
+    if (long >= 4 * short and short <= (3 if are_bytes else MANY_CHANNELS)) or _end_in_nan(xs):
+        return "signal", [f"{seen} signals. For grey images, set `kind` to image."]
+    if are_bytes or long <= 1.5 * short:
+        return "image", [] if are_bytes else [f"{seen} grey images. For signals, set `kind` to signal."]
+    raise Invalid.at(
+        "kind",
+        f"{x.name} has the shape {x.shape}, which could be N×H×W or N×C×L. Set `kind` to image or signal.",
+    )
+
+
+def _end_in_nan(xs: list[StoredArray]) -> bool:
+    """As padded signals do, and no image."""
+    chunks = (chunk for x in xs if x.dtype.kind == "f" for chunk in x.chunks(x.dtype))
+    return any(np.isnan(chunk[:, -1, -1]).any() for chunk in chunks)
+
+
+def _as_signals(xs: list[StoredArray], labels: Labels, options: DatasetOptions) -> Samples:
+    """The splits may be padded to different lengths."""
+    dtype, channels = np.dtype(np.float32), options.channels or _find_signal_channels(xs[0])
+    axes = (0, 1, 2) if channels == "first" or len(xs[0].shape) == 2 else (0, 2, 1)
+
+    def as_signals(chunk: NDArray[Any]) -> NDArray[Any]:
+        return (chunk[:, None] if chunk.ndim == 2 else chunk).transpose(axes)
+
+    shapes = [as_signals(x.mapped()).shape[1:] for x in xs]
+    if len({count for count, _ in shapes}) > 1:
+        raise Invalid.at("file", f"The splits differ in their channels: {[count for count, _ in shapes]}.")
+    shape = max(shapes)
+
+    def chunks() -> Iterator[NDArray[Any]]:
+        for x, (_, length) in zip(xs, shapes, strict=True):
+            start = 0
+            for chunk in map(as_signals, _finite([x], dtype, allow_nan=True)):
+                for row in np.flatnonzero(np.isnan(chunk).all(axis=(1, 2)))[:1]:
+                    raise Invalid.at("file", f"{x.name}[{start + row}] has no values.")
+                start += len(chunk)
+                for part in np.array_split(chunk, min(len(chunk), shape[1] // length)):
+                    yield np.pad(part, ((0, 0), (0, 0), (0, shape[1] - length)), constant_values=np.nan)
+
+    decisions = (
+        []
+        if options.channels or axes[1] == 1
+        else ["The last axis has the channels, unless `channels` is first."]
+    )
+    return Samples(labels, shape, dtype, chunks(), reading=Reading(channels=channels), decisions=decisions)
+
+
+def _find_signal_channels(x: StoredArray) -> Literal["first", "last"]:
+    if x.shape[1] <= x.shape[-1]:
+        return "first"
+    if 4 * x.shape[2] <= x.shape[1] and x.shape[2] <= MANY_CHANNELS:
+        return "last"
+    raise Invalid.at(
+        "channels",
+        f"{x.name} has the shape {x.shape}, which could be N×C×L or N×L×C. Set `channels` to first or last.",
+    )
+
+
+def _check_samples(x: StoredArray) -> None:
     if x.dtype.kind not in "buif":
         raise Invalid.at("file", f"{x.name} holds {x.dtype}, but samples must be real numbers.")
     if len(x.shape) not in (2, 3, 4):
         raise Invalid.at(
-            "file", f"{x.name} has the shape {x.shape}. Use N×features, N×H×W, N×C×H×W or N×H×W×C."
+            "file", f"{x.name} has the shape {x.shape}. Use N×features, N×C×L, N×H×W, N×C×H×W or N×H×W×C."
         )
-    if x.shape[1:] != like.shape[1:]:
+
+
+def _check_shape(x: StoredArray, like: StoredArray, may_be_longer: bool) -> None:
+    if len(x.shape) != len(like.shape) or (x.shape[1:] != like.shape[1:] and not may_be_longer):
         raise Invalid.at(
             "file", f"A sample of {x.name} is {x.shape[1:]}, but one of {like.name} is {like.shape[1:]}."
         )
@@ -92,9 +170,12 @@ def _check_samples(x: StoredArray, like: StoredArray) -> None:
 def _read_labels(pairs: Mapping[SplitName, Pair], options: DatasetOptions) -> Labels:
     ys = [label_of_each_row(pair.y, pair.x) for pair in pairs.values()]
     given = np.repeat([SPLITS.index(split) for split in pairs], [len(y) for y in ys]).astype(np.int8)
-    y = np.concatenate(ys)
+    return labels_of(np.concatenate(ys), given, options.task)
+
+
+def labels_of(y: NDArray[Any], given: NDArray[np.int8], task: str | None) -> Labels:
     values, inverse = np.unique(y, return_inverse=True)
-    task, decisions = options.task, list[str]()
+    decisions = list[str]()
     if task is None and y.dtype.kind != "U":
         task, decisions = choose_task(y) if y.dtype.kind == "i" else ("regression", [])
     if task == "regression":
@@ -128,11 +209,15 @@ def label_of_each_row(labels: StoredArray, x: StoredArray) -> NDArray[Any]:
         return np.strings.decode(y, "utf-8", "replace") if y.dtype.kind == "S" else np.array(y)
     if y.dtype.kind not in "buif" or not (np.abs(y.astype(np.float64)) <= np.finfo(np.float32).max).all():
         raise Invalid.at("file", f"{name} must hold text, or numbers within float32, with none missing.")
+    return whole_if_possible(y)
+
+
+def whole_if_possible(y: NDArray[Any]) -> NDArray[Any]:
     are_whole = ((np.abs(y.astype(np.float64)) < 2**53) & (y == np.floor(y))).all()
     return y.astype(np.int64) if are_whole else np.array(y)
 
 
-def _as_table(xs: list[StoredArray], labels: Labels) -> Samples:
+def _as_table(xs: list[StoredArray], labels: Labels, _: DatasetOptions) -> Samples:
     dtype = np.dtype(np.float32)
     missing = sum(np.isnan(chunk).sum(axis=0) for x in xs for chunk in x.chunks(dtype))
     columns = [

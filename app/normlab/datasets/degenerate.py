@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from normlab.datasets.format import Column
+from normlab.datasets.format import Column, Kind
 from normlab.datasets.names import some_of
 
 
@@ -20,8 +20,9 @@ def flat_images(chunk: NDArray[Any]) -> NDArray[np.bool]:
 class Inspection:
     """Sees the samples go by in chunks."""
 
-    def __init__(self, columns: Sequence[Column]) -> None:
-        self._columns = columns
+    def __init__(self, kind: Kind, columns: Sequence[Column]) -> None:
+        self._kind, self._columns = kind, columns
+        self.has_padding = False
         self._seen = self._flat = 0
         self._first: NDArray[Any] | None = None
         self._varies: NDArray[np.bool] = np.array(False)
@@ -30,17 +31,19 @@ class Inspection:
         if self._first is None:
             self._first = chunk[0].copy()
         same = chunk == self._first
-        if self._columns:
-            same |= np.isnan(chunk) & np.isnan(self._first)
-        else:
+        if self._kind == "image":
             self._flat += int(flat_images(chunk).sum())
+        else:
+            same |= np.isnan(chunk) & np.isnan(self._first)
+        if self._kind == "signal":
+            self.has_padding |= bool(np.isnan(chunk[:, :, -1]).all(axis=1).any())
         self._varies = self._varies | ~same.all(axis=0)
         self._seen += len(chunk)
 
     def warnings(self) -> list[str]:
-        return self._table_warnings() if self._columns else self._image_warnings()
+        return self._table_warnings() if self._columns else self._sample_warnings()
 
-    def _image_warnings(self) -> list[str]:
+    def _sample_warnings(self) -> list[str]:
         warnings = []
         if self._flat:
             warnings.append(
@@ -48,7 +51,7 @@ class Inspection:
                 "Check that the preview shows what the files do."
             )
         if not self._varies.any():
-            warnings.append("All the images are the same, so there is nothing to learn from them.")
+            warnings.append(f"All the {self._kind}s are the same, so there is nothing to learn from them.")
         return warnings
 
     def _table_warnings(self) -> list[str]:

@@ -28,7 +28,9 @@ class Sample(Description):
     cells: list[float | str | None] | None = None
     """For a table: a number, a category, a date or null for each of the dataset's `columns`."""
     image: str | None = Field(default=None, examples=["data:image/png;base64,iVBORw0KGgo…"])
-    """For images: a small PNG, as a data URL."""
+    """For images: a small PNG, as a data URL. For signals and series: a drawing, as that of an SVG."""
+    text: str | None = None
+    """For text: a passage."""
 
 
 class Preview(Description):

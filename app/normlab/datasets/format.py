@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict
 from normlab.spec import DataFacts
 from normlab.spec.memory import MAX_RESIDENT_BYTES
 from normlab.spec.training import TaskName
+from normlab.text import counted
 
 SplitName = Literal["train", "val", "test"]
 SPLITS: tuple[SplitName, ...] = ("train", "val", "test")
@@ -23,6 +24,7 @@ DateOrder = Literal["day-first", "month-first"]
 Fit = Literal["stretch", "crop", "pad"]
 Kind = Literal["table", "image", "text", "signal", "series"]
 SplitBy = Literal["random", "group", "time", "given"]
+TimePart = Literal["date", "clock", "year", "month", "day", "hour", "minute", "number"]
 Cycle = Literal["hour", "weekday", "season"]
 CYCLE_FEATURES: dict[Cycle, tuple[str, ...]] = {
     "hour": ("hour's sine", "hour's cosine"),
@@ -31,6 +33,7 @@ CYCLE_FEATURES: dict[Cycle, tuple[str, ...]] = {
 }
 MANIFEST_FILE = "manifest.json"
 GROUPS_FILE = "groups.npy"
+SERIES_FILE = "series.npy"
 
 
 def rounded_outward(low: float, high: float) -> tuple[float, float]:
@@ -111,6 +114,8 @@ class Reading(Description):
     names: list[str] = []
     """Every column of the file in order, the label and the ignored ones included."""
     has_header: bool = False
+    ignored: list[str] = []
+    """Of a table of signals: the columns that are neither the label nor a value."""
     verbatim: list[str] = []
     """The columns in which NA and the like are values."""
     dash_is_zero: list[str] = []
@@ -125,6 +130,28 @@ class Reading(Description):
     delimiter: Delimiter | None = None
     sheet: str | None = None
     channels: Literal["first", "last"] | None = None
+
+
+class Timing(Description):
+    """How the rows of series follow each other."""
+
+    parts: dict[TimePart, str]
+    """The columns that give the time together. Without any, the rows are numbered from 1."""
+    groups: list[str]
+    """The columns that tell one series from another."""
+    series: int = 1
+    unit: Literal["seconds", "weekdays", "months", "numbers"]
+    step: float = 1
+    """How many of `unit` lie between two rows."""
+    is_utc: bool = False
+    """Whether the times named their zone."""
+    learned_until: float = 0
+    """The latest time of train and val, as a number or in seconds since 1970."""
+
+    @property
+    def name(self) -> str:
+        """For a column of its times."""
+        return next(iter(self.parts.values())) if len(self.parts) == 1 else "time"
 
 
 class Scaling(Description):
@@ -190,11 +217,29 @@ class Contents(Description):
     """Of series: how many steps are forecast."""
     season: int | None = None
     """Of series: the steps in a day, a week or a year, as the spacing of their times suggests."""
+    timing: Timing | None = None
     content_hash: str
     """SHA-256 of the samples, their labels and splits, and the names of classes and categories."""
     decisions: list[str] = []
     """What normlab decided about the data, each with the option that decides otherwise."""
     warnings: list[str]
+
+    @property
+    def export_suffix(self) -> str:
+        """Of the file in which a split is downloaded."""
+        return {"table": "csv", "series": "csv", "text": "txt"}.get(self.kind, "npz")
+
+    @property
+    def samples(self) -> str:
+        """What `splits` counts."""
+        channels, last = counted(self.shape[0], "channel"), f"{self.shape[-1]:,}"
+        return {
+            "table": f"rows of {self.shape[0]} columns",
+            "image": f"images of {'×'.join(map(str, self.shape))}",
+            "text": f"characters of {len(self.classes):,} kinds",
+            "signal": f"signals of {channels} and {'up to ' * self.has_padding}{last} steps",
+            "series": f"windows of {channels} and {last} steps, with the next {self.horizon:,} to forecast",
+        }[self.kind]
 
 
 class Manifest(Contents):
@@ -282,6 +327,9 @@ class Windows(Split):
 
     lookback: int
     horizon: int
+    places: NDArray[np.float64]
+    """For each step: its series, as an index into `names`, and its time, which is NaN if it was skipped."""
+    names: NDArray[np.str_]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -322,7 +370,7 @@ class PreparedDataset:
     """For the samples of train and then val, if some must stay together: equal numbers say which."""
 
 
-def array_path(folder: Path, split: SplitName, array: Literal["x", "y"]) -> Path:
+def array_path(folder: Path, split: SplitName, array: Literal["x", "y", "places"]) -> Path:
     return folder / f"{split}_{array}.npy"
 
 
@@ -342,5 +390,8 @@ def _open_split(folder: Path, name: SplitName, manifest: Manifest) -> Split:
     if manifest.kind == "text":
         return Tokens(x, x)
     if manifest.kind == "series":
-        return Windows(x, np.load(labels, mmap_mode="r"), manifest.shape[1], manifest.horizon)
+        starts, places = (
+            np.load(path, mmap_mode="r") for path in (labels, array_path(folder, name, "places"))
+        )
+        return Windows(x, starts, manifest.shape[1], manifest.horizon, places, np.load(folder / SERIES_FILE))
     return Split(x, np.load(labels))

@@ -11,6 +11,7 @@ from normlab.datasets.description import PREVIEW_FILE, Preview
 from normlab.datasets.format import (
     GROUPS_FILE,
     MANIFEST_FILE,
+    SERIES_FILE,
     SPLITS,
     Column,
     Manifest,
@@ -48,5 +49,7 @@ def find_damage(folder: Path, expected: Manifest) -> str | None:
 
 
 def _arrays(folder: Path) -> list[Path]:
-    samples = sorted(array_path(folder, split, array) for split in SPLITS for array in ("x", "y"))
-    return [*samples, *folder.glob(GROUPS_FILE)]
+    """A missing file of labels changes the checksum, since text has none."""
+    samples = {array_path(folder, split, "x") for split in SPLITS}
+    samples.update(*(folder.glob(name) for name in ("*_y.npy", "*_places.npy", SERIES_FILE)))
+    return [*sorted(samples), *folder.glob(GROUPS_FILE)]

@@ -1,6 +1,7 @@
 """What an upload may say about its file. Only an ambiguous file needs more than `label`."""
 
 import io
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
@@ -9,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from normlab.datasets.format import DateOrder, DecimalMark, Delimiter, Fit
 from normlab.errors import Invalid
 from normlab.spec.training import TaskName
+
+FORECAST_OPTIONS = ("horizon", "lookback", "season", "shares")
 
 
 class ReadingOptions(BaseModel):
@@ -19,7 +22,7 @@ class ReadingOptions(BaseModel):
     missing: list[str] = []
     """Tables: further spellings of a missing value, such as -999."""
     encoding: str | None = None
-    """Text tables: the character encoding, such as cp1252 or utf-16, if it is not UTF-8."""
+    """Text and text tables: the character encoding, such as cp1252 or utf-16, if it is not UTF-8."""
     delimiter: Delimiter | None = None
     """Text tables: what separates the cells."""
     decimal: DecimalMark | None = None
@@ -31,7 +34,7 @@ class ReadingOptions(BaseModel):
     sheet: str | None = None
     """Workbooks: the sheet to read, by name or by position from 1. Default: the first with data."""
     channels: Literal["first", "last"] | None = None
-    """Arrays: whether images are N×C×H×W or N×H×W×C."""
+    """Arrays: whether images are N×C×H×W or N×H×W×C, and signals N×C×L or N×L×C."""
 
     @field_validator("encoding")
     @classmethod
@@ -59,7 +62,18 @@ class DatasetOptions(ReadingOptions):
     """Tables: the column to predict, by name or by position (1 is the first, -1 the last). Folders of
     images: the level that has the classes, if several could."""
     task: TaskName | None = None
-    """Whether the label is a class or a quantity. Default: as its name and values suggest."""
+    """Whether the label is a class or a quantity. Default: as its name and values suggest. `text` learns the
+    next character, and `forecast` the label's next values."""
+    kind: Literal["table", "image", "signal"] | None = None
+    """What a sample is, where an array or a table could hold signals. Default: as the data suggests."""
+    horizon: int | None = Field(default=None, ge=1, le=100_000)
+    """Forecasts: how many steps ahead to predict."""
+    lookback: int | None = Field(default=None, ge=1, le=100_000)
+    """Forecasts: how many steps the model sees. Default: three horizons, or two seasons if that is more."""
+    season: int | None = Field(default=None, ge=1)
+    """Forecasts: the steps after which values repeat. Default: those of a day, a week or a year."""
+    shares: str | None = None
+    """Text and forecasts: the proportions of train, val and test, such as 80/10/10."""
     ignore: list[str] = []
     """Tables: columns to leave out."""
     keep: list[str] = []
@@ -71,7 +85,8 @@ class DatasetOptions(ReadingOptions):
     """Tables: how rows are held out. Default: by group if a column identifies who or what repeats, by time if
     the rows are in the order of a date, and else at random."""
     group: str | None = None
-    """Tables: the column, such as a patient's id, whose rows stay in one split. It is no input."""
+    """Tables: the column, such as a patient's id, whose rows stay in one split. It is no input. Forecasts:
+    the column that names each series, or several with commas between them."""
     time: str | None = None
     """Tables: the column of dates or numbers whose latest rows are held out."""
     image_size: int | None = Field(default=None, ge=1, le=1024)
@@ -81,12 +96,34 @@ class DatasetOptions(ReadingOptions):
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Picks the rows of the splits that the data does not give."""
 
+    @field_validator("shares")
+    @classmethod
+    def _are_three_numbers(cls, shares: str | None) -> str | None:
+        if shares:
+            _proportions(shares)
+        return shares
+
+    @property
+    def proportions(self) -> list[float] | None:
+        return _proportions(self.shares) if self.shares else None
+
+
+def _proportions(shares: str) -> list[float]:
+    parts = re.split(r"\s*[/,:]\s*|\s+", shares.replace("%", "").strip())
+    numbers = [float(part) for part in parts if re.fullmatch(r"[0-9]{0,12}\.?[0-9]{1,12}", part)]
+    if not len(parts) == len(numbers) == 3 or not numbers[0]:
+        raise ValueError("Give three numbers, for train, val and test, such as 80/10/10.")
+    return [number / sum(numbers) for number in numbers]
+
 
 def revised_options(earlier: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Lists grow, and a change drops the earlier options that it contradicts."""
     changes = {name: value for name, value in changes.items() if value not in (None, [], ())}
     options = dict(earlier)
-    for related in ({"split", "group", "time"}, {"label", "task"}):
+    is_forecast = changes.get("task", earlier.get("task")) == "forecast"
+    if not is_forecast:
+        options = {name: value for name, value in options.items() if name not in FORECAST_OPTIONS}
+    for related in () if is_forecast else ({"split", "group", "time"}, {"label", "task"}):
         if related & changes.keys() - {"task"}:
             options = {name: value for name, value in options.items() if name not in related}
     for name, value in changes.items():

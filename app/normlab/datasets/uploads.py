@@ -20,11 +20,11 @@ from normlab.datasets.tables.reader import TableFile, naming
 from normlab.errors import Invalid
 
 ACCEPTED = (
-    "Give a table (CSV, TSV, Excel, Parquet, JSON or ARFF), an .npz, "
-    "or a zip or folder of images, tables or IDX files."
+    "Give a table (CSV, TSV, Excel, Parquet, JSON or ARFF), an .npz, a .ts, "
+    "a zip or folder of images, tables or IDX files, or text with `task` set to text."
 )
 IMAGE = rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II[*+]\0|MM\0[*+]|RIFF....WEBP|BM....\0\0\0\0|....ftypavi|P[4-6]\n"
-UNSUPPORTED = {
+MARKUP = {
     "a web page (HTML), as a failed download or a link to a preview gives": (
         rb"(?i:(\xef\xbb\xbf)?\s*(<(\?xml|!--)[^>]*>\s*)*<(!doctype html|html|head|body|table|meta)[\s>])"
     ),
@@ -32,6 +32,8 @@ UNSUPPORTED = {
     "JSON under a line that is not JSON, which must be removed": (
         rb'(\xef\xbb\xbf)?((```|//|#)[^\n]*\n)+\s*(\[\s*)?\{\s*"'
     ),
+}
+UNSUPPORTED = {
     "a PDF document": rb"\s*%PDF-",
     "a Git LFS pointer, not the file that it stands for": rb"version https://git-lfs",
     "a pickle, which is never loaded": rb"\x80[\x02-\x05]",
@@ -54,7 +56,7 @@ class SingleFile:
 
 
 @contextmanager
-def open_upload(path: Path, scratch: Scratch) -> Iterator[SingleFile | Files]:
+def open_upload(path: Path, scratch: Scratch, is_text: bool = False) -> Iterator[SingleFile | Files]:
     """Damage that shows only while an archive is read is reported here too."""
     try:
         if path.is_dir():
@@ -65,7 +67,7 @@ def open_upload(path: Path, scratch: Scratch) -> Iterator[SingleFile | Files]:
         with path.open("rb") as file:
             head = file.read(4096)
         if not head.startswith(ZIP_MAGICS):
-            yield SingleFile(_recognise(head), path)
+            yield SingleFile(_recognise(head, is_text), path)
             return
         with open_zip(path, scratch) as files:
             if "word/document.xml" in files.names or "ppt/presentation.xml" in files.names:
@@ -88,8 +90,8 @@ def table_files(files: Files, tables: Mapping[str, SplitName]) -> list[TableFile
     ]
 
 
-def _recognise(head: bytes) -> Literal["table", "image", "npy", "idx"]:
-    for description, pattern in UNSUPPORTED.items():
+def _recognise(head: bytes, is_text: bool = False) -> Literal["table", "image", "npy", "idx"]:
+    for description, pattern in (UNSUPPORTED if is_text else MARKUP | UNSUPPORTED).items():
         if re.match(pattern, head, re.DOTALL):
             raise Invalid.at("file", f"This is {description}. {ACCEPTED}")
     if re.match(IMAGE, head, re.DOTALL):

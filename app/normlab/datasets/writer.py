@@ -20,6 +20,7 @@ from normlab.datasets.format import (
     SPLITS,
     Column,
     ImageFormat,
+    Kind,
     Manifest,
     Reading,
     Scaling,
@@ -57,6 +58,10 @@ class Samples:
     decisions: Sequence[str] = ()
     warnings: Sequence[str] = ()
 
+    @property
+    def kind(self) -> Kind:
+        return "image" if self.image else "table" if self.columns else "signal"
+
     def with_warnings(self, warnings: Sequence[str]) -> "Samples":
         return replace(self, warnings=[*self.warnings, *warnings])
 
@@ -71,7 +76,7 @@ def write_dataset(
     labels = samples.labels
     check_unpacked_size(len(labels.y) * math.prod(samples.shape) * samples.dtype.itemsize, limits)
     folder.mkdir(parents=True, exist_ok=True)
-    inspection = Inspection(samples.columns)
+    inspection = Inspection(samples.kind, samples.columns)
     if samples.splits:
         splits = samples.splits
         scaling = _write_samples(samples, splits, folder, inspection)
@@ -91,7 +96,8 @@ def write_dataset(
         np.save(folder / GROUPS_FILE, groups)
         group_count = len(np.unique(groups))
     manifest = Manifest(
-        kind="table" if samples.image is None else "image",
+        kind=samples.kind,
+        has_padding=inspection.has_padding,
         shape=samples.shape,
         task=task or ("classification" if labels.classes else "regression"),
         classes=labels.classes,
@@ -109,6 +115,11 @@ def write_dataset(
         decisions=[*labels.decisions, *samples.decisions, *splits.decisions],
         warnings=[*samples.warnings, *class_warnings(labels, split), *inspection.warnings()],
     )
+    return describe(folder, manifest)
+
+
+def describe(folder: Path, manifest: Manifest) -> Manifest:
+    """Completes a folder whose arrays are written."""
     (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
     (folder / PREVIEW_FILE).write_text(make_preview(open_dataset(folder)).model_dump_json(), encoding="utf-8")
     return manifest
@@ -129,7 +140,7 @@ def _spool(samples: Samples, path: Path) -> Ids | None:
         for chunk in samples.chunks:
             file.write(chunk.tobytes())
             hashes.append(fingerprints(chunk))
-    if samples.image:
+    if samples.kind != "table":
         return equal_images(np.concatenate(hashes))
     if len(np.unique(np.concatenate(hashes))) == len(samples.labels.y):
         return None

@@ -97,7 +97,9 @@ def _size_of(folder: Path) -> int:
 
 def _keeps_upload(manifest: dict[str, Any]) -> bool:
     """Only tables: images and arrays are large, and leave little to decide."""
-    return bool(manifest["format_version"] >= 3 and manifest["kind"] == "table" and manifest["label"])
+    return bool(
+        manifest["format_version"] >= 3 and manifest["kind"] in ("table", "series") and manifest["label"]
+    )
 
 
 def install_builtin(database: Database, storage: Storage) -> None:

@@ -10,6 +10,7 @@ from normlab.errors import Invalid
 
 # Beside a CSV, a workbook or JSON tends to describe the data, and text to be its manual.
 SUFFIXES_BY_LIKELIHOOD = (
+    {".ts"},
     {".csv", ".tsv", ".data", ".parquet", ".train", ".trn", ".test", ".tst", ".val", ".valid"},
     {".arff", ".jsonl", ".ndjson"},
     {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"},
@@ -42,7 +43,7 @@ def choose_tables(names: Sequence[str]) -> dict[str, SplitName]:
             raise Invalid.at(
                 "file",
                 f"It is unclear which of {some_of(found or tables)} is the {split} split. "
-                "Upload one table, or name them train, val and test.",
+                "Upload one table, or name them train, val and test. For text, set `task` to text.",
             )
         chosen |= dict.fromkeys(found, split)
     return chosen

@@ -56,7 +56,7 @@ def keep_labelled(
 
 def may_be_a_quantity(table: Table, survey: Survey, options: DatasetOptions) -> bool:
     if options.task or not survey.is_mostly_numbers:
-        return options.task == "regression"
+        return options.task in ("regression", "forecast")
     return table.has_more_values_than(2, survey.name)
 
 

@@ -47,6 +47,7 @@ class Expected:
     values: frozenset[str] = frozenset()
     """Known classes and categories."""
     sheet: str | None = None
+    may_be_one_column: bool = False
     keeps_empty_rows: bool = False
     """For predictions, which must line up with the rows that they are for."""
 
@@ -72,7 +73,7 @@ def lay_out(
 ) -> RawTable:
     """`sample` is the beginning of `rows`, without the empty ones."""
     word = "line" if delimiter else "row"
-    if not sample or not (expected.names or usual_width(sample)):
+    if not sample or not (expected.names or expected.may_be_one_column or usual_width(sample)):
         found = "only one column" if sample else "no rows"
         raise Invalid.at("file", f"The table has {found}. It needs a label, and columns to predict it from.")
     start, named = expected.find_header(sample)

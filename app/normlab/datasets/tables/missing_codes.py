@@ -13,6 +13,7 @@ from normlab.datasets.tables.table import Table
 from normlab.errors import Invalid
 
 FEWEST_ROWS = 3
+EXTREMES = 32
 _USUAL_CODE = re.compile(
     r"-?(9{2,}[0-9]?|8{3,}|7{3,})(\.9+)?|-9(\.9+)?|3276[78]|-32768|65535|-?214748364[78]"
 )
@@ -27,15 +28,12 @@ def find_codes_of_columns(
 ) -> tuple[dict[str, list[float]], list[str]]:
     """The codes of each column that has some, and the decisions in words."""
     numeric = [column for column in columns if column.type == "number" and not column.time]
+    extremes = {column.name: _extremes(table, ColumnEncoder(column, reading)) for column in numeric}
 
     def search(known: Collection[float]) -> dict[str, list[float]]:
         found = {}
         for column in numeric:
-            values = ColumnEncoder(column, reading).whole_column(table)
-            for row in np.flatnonzero(values == UNREADABLE)[:1]:
-                place = f"{table.place(row)} of {some_of([column.name])}"
-                raise Invalid.at("file", f"The number in {place} is past float32.")
-            if column.name not in kept and (codes := find_missing_codes(values, known)):
+            if column.name not in kept and (codes := find_missing_codes(extremes[column.name], known)):
                 found[column.name] = codes
         return found
 
@@ -48,6 +46,21 @@ def find_codes_of_columns(
         if (names := [name for name in found if code in found[name]])
     ]
     return found, decisions
+
+
+def _extremes(table: Table, encode: ColumnEncoder) -> NDArray[np.float64]:
+    """The lowest and highest values of a column, which are all that its codes depend on."""
+    name, kept = encode.column.name, np.empty(0)
+    for batch in table.batches([name]):
+        values = encode(batch.columns[name])
+        for row in np.flatnonzero(values == UNREADABLE)[:1]:
+            raise Invalid.at(
+                "file", f"The number in {batch.place(row)} of {some_of([name])} is past float32."
+            )
+        distinct, counts = np.unique(np.append(kept, values[~np.isnan(values)]), return_counts=True)
+        counts[EXTREMES:-EXTREMES] = 0
+        kept = distinct.repeat(counts.clip(max=FEWEST_ROWS))
+    return kept
 
 
 def find_missing_codes(values: NDArray[np.float64], known: Collection[float] = ()) -> list[float]:

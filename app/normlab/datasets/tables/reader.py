@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -46,11 +46,23 @@ class TableFile:
     split: SplitName = "train"
 
 
-def read_tables(files: Sequence[TableFile], options: DatasetOptions, scratch: Scratch) -> Samples:
+@dataclass(frozen=True)
+class Loaded:
+    """An upload's cells, before anything is known of what they hold."""
+
+    table: Table
+    raw: RawTable
+    selection: Selection
+    reading: Reading
+    warnings: list[str]
+
+
+def load_tables(files: Sequence[TableFile], options: DatasetOptions, scratch: Scratch) -> Loaded:
     """The first file says which columns there are, and the others must have them too."""
     first, *others = files
     with naming(first.name):
-        raw = open_table(first.path, options, Expected(label=options.label), scratch)
+        expected = Expected(label=options.label, may_be_one_column=options.task == "forecast")
+        raw = open_table(first.path, options, expected, scratch)
         selection = select_columns(raw, options)
         reading = first_reading(raw, options, selection.categorical)
         batches = raw.batches(selection.positions, first.name)
@@ -63,7 +75,7 @@ def read_tables(files: Sequence[TableFile], options: DatasetOptions, scratch: Sc
     for file in others:
         with naming(file.name):
             warnings += _append(table, file, selection, reading, options, scratch)
-    return _fit(keep_labelled(table, selection.label, warnings), raw, selection, reading, options, warnings)
+    return Loaded(table, raw, selection, reading, warnings)
 
 
 def first_reading(raw: RawTable, options: DatasetOptions, verbatim: list[str]) -> Reading:
@@ -121,16 +133,11 @@ def _append(
     return named(file.name, [*own, *left_out("columns, which train lacks,", unknown)])
 
 
-def _fit(
-    table: Table,
-    raw: RawTable,
-    selection: Selection,
-    reading: Reading,
-    options: DatasetOptions,
-    warnings: list[str],
-) -> Samples:
+def read_table(loaded: Loaded, options: DatasetOptions) -> Samples:
+    raw, selection, warnings = loaded.raw, loaded.selection, loaded.warnings
+    table = keep_labelled(loaded.table, selection.label, warnings)
     surveys = survey_columns(table, selection.positions)
-    reading = _find_formats(table, raw, selection, surveys, reading, options)
+    reading = find_formats(replace(loaded, table=table), surveys, options)
     typer = ColumnTyper(table, reading, warnings)
     columns = [typer.column_of(surveys[name], name in raw.declared_text) for name in selection.features]
     ignored = [_ignored_column(table, surveys[name], reading) for name in selection.ignored]
@@ -157,15 +164,9 @@ def _fit(
     )
 
 
-def _find_formats(
-    table: Table,
-    raw: RawTable,
-    selection: Selection,
-    surveys: Mapping[str, Survey],
-    reading: Reading,
-    options: DatasetOptions,
-) -> Reading:
+def find_formats(loaded: Loaded, surveys: Mapping[str, Survey], options: DatasetOptions) -> Reading:
     """How numbers and dates are written."""
+    table, raw, selection, reading = loaded.table, loaded.raw, loaded.selection, loaded.reading
     loose = [surveys[name] for name in selection.features if name not in selection.categorical]
     numeric = [
         survey for survey in loose if survey.is_mostly_numbers and survey.name not in raw.declared_text

@@ -26,7 +26,7 @@ router = APIRouter(prefix="/datasets", tags=["Datasets"])
 
 class Upload(DatasetOptions):
     file: UploadFile | None = None
-    """A table (CSV, TSV, Excel, Parquet, JSON, ARFF), an .npz, or a zip of images, tables or IDX files."""
+    """A table (CSV, TSV, Excel, Parquet, JSON, ARFF), text, a .ts, an .npz, or a zip of these or images."""
     like: str | None = None
     """In place of `file`: the dataset whose stored file is read again, with just the options given here."""
     name: str
@@ -80,19 +80,23 @@ def preview_dataset(name: str, session: Reading, service: CurrentService) -> Pre
 @router.get(
     "/{name}/splits/{split}",
     response_class=StreamingResponse,
-    responses={200: {"content": {"text/csv": {}, BINARY: {}}}, **problems(NotFound, Conflict)},
+    responses={
+        200: {"content": {"text/csv": {}, "text/plain": {}, BINARY: {}}},
+        **problems(NotFound, Conflict),
+    },
 )
 def download_split(name: str, split: SplitName, session: Reading, service: CurrentService) -> Response:
-    """The samples of one split as a model gets them: a table as CSV, and images as an .npz."""
+    """One split as a model gets it: a table or series as CSV, text as it is, and the rest as an .npz."""
     dataset = datasets.open_stored(service, datasets.find(session, name))
-    write, suffix, media_type = (
-        (export.as_npz, "npz", BINARY) if dataset.manifest.image else (export.as_csv, "csv", "text/csv")
-    )
+    suffix = dataset.manifest.export_suffix
+    media_type = {"csv": "text/csv", "txt": "text/plain", "npz": BINARY}[suffix]
     headers = {
         "Content-Disposition": f"attachment; filename*=UTF-8''{quote(f'{name}-{split}.{suffix}')}",
         "X-Content-Type-Options": "nosniff",
     }
-    return StreamingResponse(write(dataset.manifest, getattr(dataset, split)), 200, headers, media_type)
+    return StreamingResponse(
+        export.exported(dataset.manifest, getattr(dataset, split)), 200, headers, media_type
+    )
 
 
 @router.delete(

@@ -1,0 +1,1 @@
+"""Series to forecast: tables whose rows follow each other in time."""

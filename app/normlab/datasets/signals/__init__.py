@@ -1,0 +1,1 @@
+"""Signals: recordings of one or more channels, each with a label."""
