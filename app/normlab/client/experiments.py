@@ -52,6 +52,12 @@ class Experiments(BaseClient):
             Experiment, "POST", f"/datasets/{segment(dataset)}/compare", json=question
         )
 
+    def train(self, dataset: str, *, patch: Mapping[str, Any] | None = None) -> Experiment:
+        """Queue a run of the default model for a dataset. `patch` changes its spec, by dotted paths."""
+        return self._connection.ask(
+            Experiment, "POST", f"/datasets/{segment(dataset)}/train", json={"patch": dict(patch or {})}
+        )
+
     def wait(
         self,
         experiment_id: int,
