@@ -14,7 +14,8 @@ app = typer.Typer()
 def compare(
     dataset: Annotated[str, typer.Argument(metavar="DATASET", help="digits, or an uploaded dataset.")],
     batch_size: Annotated[
-        list[int] | None, typer.Option(min=1, help="Compare at this batch size, instead of 32. Repeatable.")
+        list[int] | None,
+        typer.Option(min=1, help="Compare at this batch size, instead of 32, or 16 for text. Repeatable."),
     ] = None,
     pretrained: Annotated[
         str | None, typer.Option(help="Fine-tune this stored model, and compare what its batch norms become.")
@@ -36,7 +37,9 @@ def compare(
     )
     announce(client, experiment, quiet=as_json)
     if not as_json:
-        say(f"\n{to_yaml(without_defaults(Spec.model_validate(experiment.spec)))}")
+        say(f"\n{to_yaml(without_defaults(Spec.model_validate(experiment.spec | {'notes': ''})))}")
+        if experiment.notes:
+            say(f"{experiment.notes}\n")
     if not wait:
         if as_json:
             print_json(experiment)

@@ -79,6 +79,7 @@ def _row(summary: Summary, item: SummaryItem, contender: Contender | None) -> li
         ("variant", spoken(name_of({path: item.parameters[path] for path in compared})) or None),
         *((_short(path), item.labels[path]) for path in best),
         *((_short(path), label_value(item.tuned[path]) if item.tuned else None) for path in tuned),
+        ("trains at", contender and contender.trains_at and str(contender.trains_at)),
         ("runs", f"{item.succeeded}/{item.runs}"),
         ("val", metric.show(item.val_score.mean) if item.rank else None),
         ("95% interval", interval and "–".join(map(metric.show, interval))),

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field, JsonValue
 
 from normlab.comparison.intervals import ERROR_RATE, Differences, Variant
+from normlab.comparison.learning_rates import RateRange, rate_points, rate_range
 from normlab.comparison.points import SummaryItem
 from normlab.comparison.roles import Role, grouped, key_of, name_of, paths_with, spoken
 from normlab.comparison.ties import Reason, break_tie
@@ -34,6 +35,8 @@ class Contender(Record):
     """By how much the leader's mean validation score is better. Null for the leader."""
     ci95: tuple[float, float] | None = None
     """For `behind`. All such intervals of a summary hold together, 95 times in 100."""
+    trains_at: RateRange | None = None
+    """The learning rates at which it trains. It takes three or more rates, with no trial pruned."""
 
     @property
     def name(self) -> str:
@@ -127,6 +130,9 @@ def compare(
         )
         _judge(scored, [variants[each.item] for each in scored], pairs, is_complete=comparison.complete)
         _recommend(comparison, items)
+        for each in contenders if scored and comparison.complete else ():
+            rates = rate_points(items, items[each.item], each.chosen, metric := variants[each.item].metric)
+            each.trains_at = rate_range(rates, items[scored[0].item], metric)
         comparisons.append(comparison)
     return comparisons
 

@@ -73,6 +73,7 @@ def _standings(summary: Summary) -> dict[int, Cells]:
 def _standing(comparison: Comparison | None = None, contender: Contender | None = None) -> Cells:
     """Empty cells for a point at which its variant is not judged."""
     low, high = (contender and contender.ci95) or _NONE
+    rates = contender and contender.trains_at
     return [
         ("standing", contender and contender.standing),
         ("behind", contender and contender.behind),
@@ -80,6 +81,8 @@ def _standing(comparison: Comparison | None = None, contender: Contender | None 
         ("behind_ci95_high", high),
         ("recommended", comparison and contender and comparison.recommended == contender.item),
         ("comparison_complete", comparison and comparison.complete),
+        ("trains_from_lr", rates and rates.low),
+        ("trains_to_lr", rates and rates.high),
     ]
 
 

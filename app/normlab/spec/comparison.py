@@ -10,7 +10,10 @@ from normlab.spec.checks import obstacle_to_folds
 from normlab.spec.defaults import default_steps
 from normlab.spec.document import Document
 from normlab.spec.facts import DataFacts
+from normlab.spec.input_norms import INPUT_NORM_PLACE, INPUT_NORMS
+from normlab.spec.network_plan import NORM_PLACE
 from normlab.spec.norms import NORMS
+from normlab.spec.presets.transformer import TRANSFORMER_OPTIMIZER
 from normlab.spec.sources import ModelFacts
 
 _BATCH_SIZE = 32
@@ -23,7 +26,8 @@ _LAST_SIDE = 7
 _SMALL_TABLE_ROWS = 2000
 # With fewer validation rows than this, one row more or less would decide the comparison.
 _FEWEST_VALIDATION_ROWS = 500
-_SEEDS, _FINE_TUNING_SEEDS = 5, 3
+_SEEDS, _SEEDS_OF_SLOW_RUNS = 5, 3
+_TEXT_STEPS, _TEXT_BATCH_SIZE = 500, 16
 
 
 def comparison_spec(
@@ -34,7 +38,9 @@ def comparison_spec(
     model: ModelFacts | None,
 ) -> Document:
     """Without its norms, which `candidate_norms` proposes."""
-    seeds = _FINE_TUNING_SEEDS if pretrained else _SEEDS
+    if facts.kind == "text" and not pretrained:
+        return _text_spec(dataset, batch_sizes or [_TEXT_BATCH_SIZE])
+    seeds = _SEEDS_OF_SLOW_RUNS if pretrained else _SEEDS
     folds = {"folds": seeds} if _needs_folds(facts, seeds) else {}
     # Well below the rows, since one fold may have fewer than another.
     batch_sizes = batch_sizes or [min(_BATCH_SIZE, max(3 * facts.train_rows // 4, 2))]
@@ -42,16 +48,46 @@ def comparison_spec(
     steps = round(min(usual, _MOST_FINE_TUNING_STEPS if pretrained else _MOST_STEPS), -2)
     training = {"steps": steps, "warmup_steps": round(_WARM_UP_SHARE * steps), "optimizer": {"type": "adamw"}}
     lr = {"low": 1e-5, "high": 0.01} if pretrained else {"low": 1e-4, "high": 1.0}
-    several = len(batch_sizes) > 1
-    return {
+    inputs = INPUT_NORMS[facts.kind] if facts.kind in ("series",) else ()
+    document = {
         "name": f"Norms for {dataset}" + (f", from {pretrained}" if pretrained else ""),
         "dataset": dataset,
         "network": _fine_tuned(pretrained, model, facts) if model else {"preset": _preset(facts)},
-        "training": training | folds | ({} if several else {"batch_size": batch_sizes[0]}),
+        "training": training | folds,
         "seeds": list(range(seeds)),
-        "sweep": {"training.batch_size": list(batch_sizes)} if several else {},
+        "sweep": {INPUT_NORM_PLACE: list(inputs)} if inputs else {},
+        **({"one_at_a_time": [NORM_PLACE, INPUT_NORM_PLACE]} if inputs else {}),
         "tune": {"training.optimizer.lr": lr | {"log": True, "widen": True}},
     }
+    return _at_batch_sizes(document, batch_sizes)
+
+
+def _text_spec(dataset: str, batch_sizes: Sequence[int]) -> Document:
+    """Every variant trains to the end at the same rates, since the range that works is half of the answer."""
+    placement = "network.preset.placement"
+    optimizer = TRANSFORMER_OPTIMIZER.model_dump(mode="json", exclude_unset=True, exclude={"lr"})
+    document = {
+        "name": f"Norms for {dataset}",
+        "dataset": dataset,
+        "network": {"preset": {"type": "transformer", "width": 64}},
+        "training": {
+            "steps": _TEXT_STEPS,
+            "warmup_steps": round(_WARM_UP_SHARE * _TEXT_STEPS),
+            "optimizer": {"type": "adamw", **optimizer},
+        },
+        "seeds": list(range(_SEEDS_OF_SLOW_RUNS)),
+        "sweep": {placement: ["pre", "post", "peri", "output"], "network.preset.qk_norm": [False, True]},
+        "one_at_a_time": [NORM_PLACE, placement],
+        "tune": {"training.optimizer.lr": [1e-3, 3e-3, 0.01, 0.03, 0.1]},
+        "prune": False,
+    }
+    return _at_batch_sizes(document, batch_sizes)
+
+
+def _at_batch_sizes(document: Document, sizes: Sequence[int]) -> Document:
+    if len(sizes) > 1:
+        return document | {"sweep": document["sweep"] | {"training.batch_size": list(sizes)}}
+    return document | {"training": document["training"] | {"batch_size": sizes[0]}}
 
 
 def candidate_norms(facts: DataFacts, model: ModelFacts | None) -> list[JsonValue]:
@@ -60,6 +96,10 @@ def candidate_norms(facts: DataFacts, model: ModelFacts | None) -> list[JsonValu
         # The other norms would drop the shifts that the model has learned.
         frozen: list[JsonValue] = [{"type": "batch_norm", "frozen": True}]
         return ["batch_norm", *frozen * model.has_trained_statistics, "online_batch_norm", "group_norm"]
+    if facts.kind == "text":  # The first is the one with which the placements are compared.
+        return ["rms_norm", "layer_norm", "dynamic_tanh"]
+    if facts.kind == "series":
+        return ["none", "layer_norm", "rms_norm", "batch_norm"]
     return [name for name, norm in NORMS.items() if norm.is_compared(facts.features)]
 
 
@@ -78,7 +118,11 @@ def _fine_tuned(name: str | None, model: ModelFacts, facts: DataFacts) -> Docume
 
 
 def _preset(facts: DataFacts) -> Document:
-    if len(facts.features) == 1:
+    if facts.kind == "series":
+        return {"type": "mlp", "hidden_channels": [128]}
+    if facts.kind == "signal":
+        return {"type": "fcn", "channels": [32, 64, 32]}
+    if facts.kind == "table":
         width = 64 if facts.train_rows < _SMALL_TABLE_ROWS else 128
         return {"type": "mlp", "hidden_channels": [width, width]}
     stages = max(math.ceil(math.log2(max(facts.features[1:]) / _LAST_SIDE)), 2)

@@ -16,6 +16,7 @@ from normlab.spec.training import AdamW
 
 Parts = Mapping[str, tuple[Sequence[BaseLayer], Shape]]
 _MLP_RATIO = 4
+TRANSFORMER_OPTIMIZER = AdamW(lr=1e-3, betas=(0.9, 0.99), weight_decay=0.1, norm_weight_decay=0)
 
 
 @PRESETS.register
@@ -68,8 +69,12 @@ class Transformer(Preset):
 
     def default_training(self, data: DataFacts) -> dict[str, object]:
         """nanoGPT's, for a run on the CPU."""
-        optimizer = AdamW(lr=1e-3, betas=(0.9, 0.99), weight_decay=0.1, norm_weight_decay=0)
-        usual = {"optimizer": optimizer, "warmup_steps": 100, "clip_grad_norm": 1.0}
+        usual = {
+            "optimizer": TRANSFORMER_OPTIMIZER,
+            "warmup_steps": 100,
+            "final_lr_factor": 0.1,
+            "clip_grad_norm": 1.0,
+        }
         return usual | (
             {"batch_size": 12, "steps": 2000} if data.kind == "text" else {"batch_size": 16, "steps": 1000}
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sqlalchemy.orm import Session
 
 from normlab.comparison import Comparison, Contender, SummaryItem
-from normlab.comparison.roles import is_learning_rate
+from normlab.comparison.learning_rates import rate_path, rate_points
 from normlab.service.scores import recommended_first
 from normlab.service.store.checkpoints import list_checkpoints
 from normlab.service.store.tables import Checkpoint, Run
@@ -59,12 +59,10 @@ def _download(session: Session, run: Run) -> Checkpoint | None:
 
 
 def learning_rate_chart(sweep: Sweep, comparison: Comparison, entries: list[Entry]) -> LineChart | None:
-    """From the trials where the learning rate is tuned, and from the grid where it is swept."""
-    tried = (path for entry in entries for trial in entry.item.trials[:1] for path in trial.values)
-    path = next(filter(is_learning_rate, [*tried, *comparison.chosen_paths]), None)
+    path = next(filter(None, (rate_path(entry.item, entry.contender.chosen) for entry in entries)), None)
     if path is None:
         return None
-    lines = [line for entry in entries if (line := _line(sweep, entry, path)).x]
+    lines = [line for entry in entries if (line := _line(sweep, entry)).x]
     if not lines:
         return None
     metric, rates = sweep.summary.metric, [rate for line in lines for rate in line.x]
@@ -82,42 +80,12 @@ def learning_rate_chart(sweep: Sweep, comparison: Comparison, entries: list[Entr
     )
 
 
-def _line(sweep: Sweep, entry: Entry, path: str) -> Line:
-    """The best score at each learning rate. One that only diverged is drawn at the baseline."""
-    summary, floor = sweep.summary, entry.item.val_baseline
-    if path in entry.item.parameters:
-        shared = [each for each in sweep.paths if each not in entry.contender.chosen]
-        siblings = [
-            item
-            for item in summary.items
-            if all(item.labels[each] == entry.item.labels[each] for each in shared)
-        ]
-        found = [
-            (item.parameters[path], item.val_score.mean if item.rank else floor, not item.rank)
-            for item in siblings
-            if item.rank or item.failed == item.runs
-        ]
-    else:
-        found = [
-            (
-                trial.values[path],
-                floor if trial.score is None else trial.score,
-                trial.result.outcome != "completed",
-            )
-            for trial in entry.item.trials
-            if trial.result
-        ]
-    worst_first = sorted(found, key=lambda point: summary.metric.sort_key(point[1]), reverse=True)
-    points = {
-        float(rate): (score, is_partial)
-        for rate, score, is_partial in worst_first
-        if isinstance(rate, int | float) and rate > 0 and score is not None
-    }
-    rates = sorted(points)
-    return Line(
-        name=entry.contender.name or "score",
-        style=entry.style,
-        x=rates,
-        y=[points[rate][0] for rate in rates],
-        hollow=[points[rate][1] for rate in rates],
-    )
+def _line(sweep: Sweep, entry: Entry) -> Line:
+    """A rate that only diverged is drawn at the baseline."""
+    line = Line(name=entry.contender.name or "score", style=entry.style, x=[])
+    for point in rate_points(sweep.summary.items, entry.item, entry.contender.chosen, sweep.summary.metric):
+        if (score := entry.item.val_baseline if point.score is None else point.score) is not None:
+            line.x.append(point.rate)
+            line.y.append(score)
+            line.hollow.append(point.is_pruned or point.score is None)
+    return line
