@@ -165,6 +165,8 @@ class ForecastExample(Record):
 
     index: int
     """The window's place in the test split, from 0."""
+    name: str = ""
+    """Its series, and the time at which it starts."""
     history: list[float | None]
     """The last values that the model saw."""
     true: list[float | None]

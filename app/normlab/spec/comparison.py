@@ -48,7 +48,7 @@ def comparison_spec(
     steps = round(min(usual, _MOST_FINE_TUNING_STEPS if pretrained else _MOST_STEPS), -2)
     training = {"steps": steps, "warmup_steps": round(_WARM_UP_SHARE * steps), "optimizer": {"type": "adamw"}}
     lr = {"low": 1e-5, "high": 0.01} if pretrained else {"low": 1e-4, "high": 1.0}
-    inputs = INPUT_NORMS[facts.kind] if facts.kind in ("series",) else ()
+    inputs = INPUT_NORMS[facts.kind] if facts.kind == "series" else ()
     document = {
         "name": f"Norms for {dataset}" + (f", from {pretrained}" if pretrained else ""),
         "dataset": dataset,

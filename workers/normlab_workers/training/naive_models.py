@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from normlab.datasets.preview import show_sample
 from normlab.records import ForecastExample, Results, SplitScores
 from normlab_workers.training.data.samples import DeviceSplit
 from normlab_workers.training.ranks.group import Ranks
@@ -43,7 +44,11 @@ def forecast_examples(setup: Setup, model: nn.Module, test_split: DeviceSplit) -
     shown = max(3 * targets.shape[1], 50)
     return [
         ForecastExample(
-            index=row, history=_values(window[0, -shown:]), true=_values(true), predicted=_values(own)
+            index=row,
+            name=str(show_sample(setup.dataset.manifest, setup.dataset.test, row).label),
+            history=_values(window[0, -shown:]),
+            true=_values(true),
+            predicted=_values(own),
         )
         for row, window, true, own in zip(rows.tolist(), windows, targets, model.eval()(windows), strict=True)
     ]
