@@ -260,6 +260,8 @@ class PredictionSummary(Record):
     """The first ten rows."""
     scored_rows: int
     """Those that came with a label that the model knows."""
+    scored_unit: Literal["row", "window", "character"] = "row"
+    """What `scored_rows` counts: a forecast is scored on windows, and a text on characters."""
     scores: dict[str, float]
     baseline: dict[str, float]
     """What always predicting the dataset's commonest class, or its mean, scores on the same rows."""
