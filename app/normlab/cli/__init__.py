@@ -20,6 +20,7 @@ from normlab.cli import (
     syncing,
     tagging,
     team,
+    training,
     trash,
 )
 from normlab.cli.failures import explain
@@ -39,6 +40,7 @@ app = typer.Typer(
 for module in (
     demo,
     services,
+    training,
     comparing,
     submitting,
     syncing,

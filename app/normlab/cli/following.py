@@ -7,6 +7,8 @@ from normlab.cli.summaries import print_summary
 from normlab.cli.terminal import complain, print_json, progress_bar, say, warn
 from normlab.client import Client
 from normlab.schema.answers import WAITING_FOR_TRIALS, Experiment
+from normlab.spec import Spec
+from normlab.spec.writing import to_yaml, without_defaults
 from normlab.text import printable
 
 
@@ -32,6 +34,10 @@ def announce(client: Client, experiment: Experiment, *, quiet: bool) -> None:
         trials = f", after {counted(experiment.trials, 'trial')}" if experiment.trials else ""
         say(f"Queued experiment {experiment.id}, {experiment.name}: {count} ({ids}){trials}.")
         say(f"{client.url}/experiments/{experiment.id}")
+
+
+def print_spec(experiment: Experiment) -> None:
+    say(f"\n{to_yaml(without_defaults(Spec.model_validate(experiment.spec)))}")
 
 
 def follow(client: Client, experiment_id: int, *, quiet: bool) -> Experiment:

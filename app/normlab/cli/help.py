@@ -9,7 +9,7 @@ from typer.core import TyperGroup
 SECTIONS = {
     "Run the service": ["demo", "serve", "worker", "workers", "migrate", "doctor"],
     "Add data and models": ["datasets", "models", "sync"],
-    "Train": ["compare", "submit", "validate", "rerun", "continue"],
+    "Train": ["train", "compare", "submit", "validate", "rerun", "continue"],
     "Read the results": ["experiments", "runs", "summary", "scores", "diagnose", "curves", "logs"],
     "Use a trained model": ["predict", "download", "publish", "published", "rollback", "unpublish"],
     "Manage runs": ["pause", "resume", "cancel", "edit", "delete", "trash"],

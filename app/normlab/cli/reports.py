@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 from normlab.cli.terminal import NOTHING, percent, print_listing, print_table, say, warn
 from normlab.diagnosis import Diagnosis
-from normlab.records import Evaluation, Results, SplitScores
+from normlab.records import Evaluation, Importance, Results, SplitScores
 from normlab.schema.answers import Run, Validation
 from normlab.scores.metrics import ACCURACY, F1, Metric, metrics_in
 from normlab.spec import label_point
 from normlab.spec.base import show_shape
 from normlab.text import show_bytes
+
+MOST_COLUMNS_SHOWN = 10
 
 
 def counted(count: int, noun: str) -> str:
@@ -135,6 +137,19 @@ def print_scores(results: Results, deciding: Metric | None, evaluation: Evaluati
             for each in evaluation.classes
         ]
         print_table(("class", "test samples", "precision", "recall", "f1"), by_class)
+    if evaluation.importances and deciding:
+        _print_importances(evaluation.importances, deciding)
+
+
+def _print_importances(importances: Sequence[Importance], metric: Metric) -> None:
+    rows = [
+        (each.column, f"{metric.show_difference(each.loss, 1)} ± {metric.show_spread(each.error, 0)}")
+        for each in importances[:MOST_COLUMNS_SHOWN]
+    ]
+    say()
+    print_table(("column", f"{metric.on('test')} is worse by, if it is shuffled"), rows)
+    if (more := len(importances) - len(rows)) > 0:
+        say(f"… and {counted(more, 'column')} with less effect.")
 
 
 def print_diagnosis(run_id: int, diagnosis: Diagnosis) -> None:

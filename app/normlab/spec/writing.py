@@ -61,7 +61,9 @@ def _write_other_defaults(spec: Spec, written: dict[str, Any]) -> None:
     network = spec.network
     names = list(network.preset.default_training(_ANY_DATA)) if network.preset else []
     if network.pretrained:
-        written["network"]["norm"], names = without_defaults(network.norm), ["optimizer"]
+        names = ["optimizer"]
+    if network.pretrained or (network.preset and network.preset.default_norm):
+        written["network"]["norm"] = without_defaults(network.norm)
     for name, value in spec.training:
         if name in names and name != "steps":
             written.setdefault("training", {})[name] = without_defaults(value)

@@ -29,6 +29,7 @@ from normlab.web.api import (
     summary,
     team,
     tracking,
+    training,
     trash,
     workers,
 )
@@ -89,6 +90,7 @@ def create_app(service: Service, is_owner: Callable[[Scope], bool] = is_from_thi
     )
     for module in (
         experiments,
+        training,
         comparisons,
         summary,
         runs,

@@ -29,7 +29,7 @@ _ROUTES: dict[Role, str] = {
         start_prediction cancel_prediction delete_prediction start_tracking report_events upload_weights
         publish roll_back unpublish start_published_prediction predict_directly export_onnx
         add_dataset delete_dataset add_model delete_model restore_from_trash purge_from_trash empty_trash
-        show_new_experiment write_spec preview_spec
+        train_default show_new_experiment write_spec preview_spec
     """,
     "admin": "list_users add_user update_user remove_user read_audit_log",
 }

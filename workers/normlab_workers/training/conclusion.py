@@ -17,6 +17,9 @@ from normlab_workers.runtime.channel import Channel
 from normlab_workers.runtime.failures import Diverged
 from normlab_workers.training.data.samples import DeviceSplit
 from normlab_workers.training.examination import examine, examine_divergence
+from normlab_workers.training.importance import importances
+from normlab_workers.training.linear_baseline import linear_baseline
+from normlab_workers.training.naive_models import forecast_examples, with_naive_models
 from normlab_workers.training.ranks.group import Ranks
 from normlab_workers.training.setup import ScoredSplit, Setup
 from normlab_workers.training.state import Snapshot
@@ -37,7 +40,7 @@ def conclude(
         tuned = setup.with_thresholds(val.task.thresholds)
         return val, tuned.evaluate(scored, test_split, Ranks(), channel.check_stop)
 
-    val, test = evaluate(_copy_with(model, best))
+    val, test = evaluate(best_model := _copy_with(model, best))
     best = replace(
         best, scores=Scores(val=best.scores.val, test=test.scores, thresholds=test.task.thresholds)
     )
@@ -57,12 +60,18 @@ def conclude(
         activation_bytes=final.state.position.activation_bytes,
         scores=SplitScores(val=best.scores.val, test=best.scores.test),
         baseline=SplitScores(val=setup.val_baseline, test=setup.task.baseline(test.targets)),
+        other_baselines=linear_baseline(setup, channel.check_stop),
         val_samples=len(val.targets),
         test_samples=len(test.targets),
         test_gain_error=test.task.gain_error(test.outputs, test.targets),
     )
+    results = with_naive_models(results, setup, test_split, test)
     channel.log(_describe(setup, results))
     evaluation, confusion = test.task.inspect(test.outputs, test.targets)
+    evaluation.forecasts = forecast_examples(setup, best_model, test_split)
+    evaluation.importances = importances(
+        setup.with_thresholds(test.task.thresholds), best_model, channel.check_stop
+    )
     manifest = setup.dataset.manifest
     for mistake in evaluation.worst:
         sample = show_sample(manifest, setup.dataset.test, mistake.index)
@@ -114,6 +123,6 @@ def _describe(setup: Setup, results: Results) -> str:
     )
     return (
         f"The best checkpoint, at step {results.best_step:,}, scores {val} {metric.label} on val and {test} "
-        f"on test, where the baseline scores {baseline}. "
+        f"on test, where {results.baseline_name or 'the baseline'} scores {baseline}. "
         f"Trained at {results.samples_per_second:,.0f} samples a second."
     )

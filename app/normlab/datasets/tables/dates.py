@@ -5,7 +5,10 @@ from collections import Counter
 from collections.abc import Iterable
 from datetime import date
 
-from normlab.datasets.format import DateOrder
+import numpy as np
+from numpy.typing import NDArray
+
+from normlab.datasets.format import Cycle, DateOrder
 from normlab.datasets.tables.cells import Cell
 
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
@@ -93,3 +96,16 @@ class OrderEvidence:
     @property
     def order(self) -> DateOrder | None:
         return self._votes.most_common(1)[0][0] if self._votes else None
+
+
+def cycles_in(days: NDArray[np.floating]) -> list[Cycle]:
+    """Those that these dates go round often enough to learn from. A season never seen would be a guess."""
+    days = days[np.isfinite(days)]
+    distinct = np.unique(np.floor(days))
+    span = distinct[-1] - distinct[0] if len(distinct) else 0
+    found: dict[Cycle, bool] = {
+        "hour": len(np.unique(np.round(days % 1 * 24))) > 2,  # Summer time moves midnight by an hour.
+        "weekday": span >= 14 and np.median(np.diff(distinct)) < 7,
+        "season": span >= 330 and np.median(np.diff(distinct)) < 180,
+    }
+    return [cycle for cycle, is_found in found.items() if is_found]
