@@ -20,4 +20,6 @@ with Path(sys.argv[2]).open("w", newline="") as file:
     for index, name in enumerate(header[1:], 1):
         values = np.array([float(row[index]) for row in rows])
         values = (values - values[: 12 * MONTH].mean()) / values[: 12 * MONTH].std()
-        writer.writerows([row[0], name, value, split] for row, value, split in zip(rows, values, SPLITS, strict=True))
+        writer.writerows(
+            [row[0], name, value, split] for row, value, split in zip(rows, values, SPLITS, strict=True)
+        )

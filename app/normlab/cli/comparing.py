@@ -26,10 +26,8 @@ def compare(
     url: Url = None,
 ) -> None:
     """Tune every norm that suits a dataset, and recommend one."""
-    from normlab.cli.following import announce, follow
+    from normlab.cli.following import announce, follow, print_spec
     from normlab.cli.summaries import print_downloads, print_summary
-    from normlab.spec import Spec
-    from normlab.spec.writing import to_yaml, without_defaults
 
     client = connect(url)
     experiment = client.compare(
@@ -37,7 +35,7 @@ def compare(
     )
     announce(client, experiment, quiet=as_json)
     if not as_json:
-        say(f"\n{to_yaml(without_defaults(Spec.model_validate(experiment.spec | {'notes': ''})))}")
+        print_spec(experiment.model_copy(update={"spec": experiment.spec | {"notes": ""}}))
         if experiment.notes:
             say(f"{experiment.notes}\n")
     if not wait:

@@ -27,6 +27,8 @@ _SMALL_TABLE_ROWS = 2000
 # With fewer validation rows than this, one row more or less would decide the comparison.
 _FEWEST_VALIDATION_ROWS = 500
 _SEEDS, _SEEDS_OF_SLOW_RUNS = 5, 3
+# The layers are compared with the first.
+_INPUT_NORMS = {"table": ("robust", "standard", "quantile", "none"), "series": INPUT_NORMS["series"]}
 _TEXT_STEPS, _TEXT_BATCH_SIZE = 500, 16
 
 
@@ -48,7 +50,7 @@ def comparison_spec(
     steps = round(min(usual, _MOST_FINE_TUNING_STEPS if pretrained else _MOST_STEPS), -2)
     training = {"steps": steps, "warmup_steps": round(_WARM_UP_SHARE * steps), "optimizer": {"type": "adamw"}}
     lr = {"low": 1e-5, "high": 0.01} if pretrained else {"low": 1e-4, "high": 1.0}
-    inputs = INPUT_NORMS[facts.kind] if facts.kind == "series" else ()
+    inputs = _INPUT_NORMS.get(facts.kind, ())
     document = {
         "name": f"Norms for {dataset}" + (f", from {pretrained}" if pretrained else ""),
         "dataset": dataset,

@@ -14,8 +14,9 @@ from normlab.spec import NetworkPlan, PlannedLayer
 from normlab.spec.layers import Block
 from normlab_kernels import GroupNorm
 from normlab_workers.models.fusion import fuse
-from normlab_workers.models.inputs import ImageInput, TableInput, TargetOutput
+from normlab_workers.models.inputs import ImageInput, TargetOutput
 from normlab_workers.models.sequences import NETWORKS, ChannelScaling
+from normlab_workers.models.table_input import TableInput
 from normlab_workers.runtime.devices import CPU
 from normlab_workers.runtime.failures import CannotTrain
 
@@ -53,7 +54,7 @@ def _from_layers(plan: NetworkPlan, manifest: Manifest) -> nn.Module:
 def _input_layer(plan: NetworkPlan, manifest: Manifest) -> dict[str, nn.Module]:
     match plan.kind:
         case "table":
-            return {INPUT_KEY: TableInput(manifest)}
+            return {INPUT_KEY: TableInput(manifest, plan.input_norm)}
         case "image":
             return {INPUT_KEY: ImageInput(plan, manifest)}
         case "text":

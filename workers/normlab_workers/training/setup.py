@@ -12,6 +12,7 @@ from normlab.datasets.format import PreparedDataset, open_dataset
 from normlab.spec import Spec, plan_network, total_steps
 from normlab.spec.tasks import Task, task_of
 from normlab_workers.models.inputs import resizing_for
+from normlab_workers.models.table_input import with_quantiles
 from normlab_workers.protocol import Train
 from normlab_workers.runtime.failures import CannotTrain
 from normlab_workers.training.data.batches import Batches
@@ -38,6 +39,7 @@ class Setup:
             stored.manifest.facts().in_folds(self.spec.training.folds).in_windows(self.spec.network.context)
         )
         self.plan = plan_network(self.spec.network, facts, architecture=command.architecture)
+        stored = with_quantiles(stored, self.plan.input_norm)
         self.dataset = in_windows(_own_fold(stored, self.spec), self.plan.context)
         # From the stored splits, so that the runs on all folds have the same loss.
         self.task = task_of(facts)(facts, self.spec.training, stored.train.y, device)

@@ -23,10 +23,11 @@ class Rows(NamedTuple):
 
 
 class TokenEmbedding(nn.Module):
-    def __init__(self, vocabulary: int, width: int, context: int) -> None:
+    def __init__(self, vocabulary: int, width: int, context: int, init: str) -> None:
         super().__init__()
-        self.tokens = nn.Parameter(INITIAL_STD * torch.randn(vocabulary, width))
-        self.positions = nn.Parameter(INITIAL_STD * torch.randn(context, width))
+        std = INITIAL_STD if init == "gpt2" else 1
+        self.tokens = nn.Parameter(std * torch.randn(vocabulary, width))
+        self.positions = nn.Parameter(std * torch.randn(context, width))
 
     def forward(self, tokens: Tensor) -> Tensor:
         return (functional.embedding(tokens, self.tokens) + self.positions[: tokens.shape[1]]).mT
@@ -86,13 +87,17 @@ class Sublayer(nn.Module):
 
 
 class Encoder(TakesMask):
-    def __init__(self, layers: nn.Sequential, final: nn.Sequential, adds_positions: bool) -> None:
+    def __init__(self, layers: nn.Sequential, final: nn.Sequential, init: str, adds_positions: bool) -> None:
         super().__init__()
         self.layers, self.final, self.adds_positions = layers, final, adds_positions
         for sublayer in layers:
             first, last = (each for each in sublayer.modules() if isinstance(each, nn.Linear))
-            nn.init.normal_(first.weight, std=INITIAL_STD)
-            nn.init.normal_(last.weight, std=INITIAL_STD / math.sqrt(len(layers)))
+            if init == "gpt2":
+                nn.init.normal_(first.weight, std=INITIAL_STD)
+                nn.init.normal_(last.weight, std=INITIAL_STD / math.sqrt(len(layers)))
+            else:
+                nn.init.xavier_uniform_(first.weight)
+                nn.init.xavier_uniform_(last.weight)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         samples, width, length = x.shape

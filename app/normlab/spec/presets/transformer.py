@@ -42,6 +42,9 @@ class Transformer(Preset):
     is x + N(f(N(x))) and `output` is x + N(f(x)). All but `post` end in one more norm."""
     qk_norm: bool = False
     """Whether each head's queries and keys go through the norm too."""
+    init: Annotated[Literal["gpt2", "xavier"], AnyCase] = "gpt2"
+    """The first weights. GPT-2's are small, so each block starts out close to doing nothing. `xavier` is the
+    first transformer's, with which post-norm needs a warm-up."""
     dropout: ProperFraction = 0.0
     """The probability of dropout on the output of attention and of the MLP."""
 
@@ -94,7 +97,7 @@ class Embedding(BaseLayer):
         return (self.vocabulary + self.preset.context) * self.preset.width
 
     def build(self, shape: Shape) -> Module:
-        return modules.TokenEmbedding(self.vocabulary, *self.output_shape(shape))
+        return modules.TokenEmbedding(self.vocabulary, *self.output_shape(shape), self.preset.init)
 
 
 class TokenHead(BaseLayer):
@@ -139,7 +142,9 @@ class Encoder(Block):
         return {"layers": (sublayers, (width,)), "final": (_slot(preset.placement != "post"), (width,))}
 
     def assemble(self, shape: Shape, parts: Mapping[str, "nn.Sequential"]) -> Module:
-        return modules.Encoder(parts["layers"], parts["final"], adds_positions=not self.causal)
+        return modules.Encoder(
+            parts["layers"], parts["final"], self.preset.init, adds_positions=not self.causal
+        )
 
 
 class Sublayer(Block):
