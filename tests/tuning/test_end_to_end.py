@@ -98,7 +98,7 @@ def test_compare_cross_validates_a_small_table(changes, folds):
 
     planned = plan_experiment(document, lambda _: facts, Limits())
 
-    assert (len(planned.runs), planned.spec.training.folds) == (45, folds)
+    assert (len(planned.runs), planned.spec.training.folds) == ((9 + 3) * 5, folds)
 
 
 def test_compare_names_what_is_wrong(client):

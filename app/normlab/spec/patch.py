@@ -46,11 +46,13 @@ def patch_experiment(document: Document, patch: Mapping[str, Any]) -> Document:
             if overrides(other, path):
                 message = f"the {name} over {other} would undo it; set {other} too, or edit the {name}"
                 raise Invalid.at(path, message)
-    if isinstance(apart := document.get("one_at_a_time"), list):
-        document["one_at_a_time"] = [path for path in apart if not (isinstance(path, str) and path in patch)]
     if document.get("tune") == {}:
         document.pop("trials", None)
-    return apply_patch(document, patch)
+    document = apply_patch(document, patch)
+    apart, swept = document.get("one_at_a_time"), document.get("sweep", {})
+    if isinstance(apart, list) and isinstance(swept, dict) and "one_at_a_time" not in patch:
+        document["one_at_a_time"] = [path for path in apart if path in list(swept)]
+    return document
 
 
 def overrides(later: str, earlier: str) -> bool:
