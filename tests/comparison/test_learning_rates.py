@@ -60,7 +60,9 @@ def summary_of(losses, pruned=()):
 
 
 def ranges(summary):
-    return {each.label: each.trains_at and str(each.trains_at) for each in summary.comparisons[0].contenders}
+    return {
+        each.label[5:]: each.trains_at and str(each.trains_at) for each in summary.comparisons[0].contenders
+    }
 
 
 def test_a_variant_trains_where_it_gets_most_of_the_leaders_gain():
