@@ -9,14 +9,14 @@ RUN python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb
 extras = project['optional-dependencies']; \
 print(*project['dependencies'], *extras['postgres'], *extras['s3'], *extras['onnx'], *extras['pretrained'], \
 sep='\n')" > /worker.txt \
-    && grep -vE '^(torch|numba|cuda-|onnx|timm|huggingface)' /worker.txt > /api.txt
+    && grep -vE '^(torch|numba|cuda-|onnx|timm|huggingface|uv>)' /worker.txt > /api.txt
 
 
 FROM ${PYTHON_IMAGE} AS base
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/etc/normlab/constraints.txt PYTHONUNBUFFERED=1 NORMLAB_DATA_DIR=/data
 COPY constraints.txt /etc/normlab/
 RUN useradd --uid 1000 --create-home normlab \
-    && install --directory --owner normlab --group normlab /data /files
+    && install --directory --mode 700 --owner normlab --group normlab /data /files
 ENTRYPOINT ["normlab"]
 
 

@@ -10,6 +10,7 @@ x-settings: &settings
   NORMLAB_WORKER_MEMORY_BYTES:
   NORMLAB_WORKER_MAX_CPU_RUNS:
   NORMLAB_WORKER_BACKEND:
+  NORMLAB_MAX_OUTPUT_BYTES:
   NORMLAB_CACHE_BYTES:
   NORMLAB_PREDICTION_HOURS:
   NORMLAB_LOG_LEVEL:
@@ -116,6 +117,32 @@ services:
       args: {TORCH_INDEX: "https://download.pytorch.org/whl/cpu"}
     command: [worker, --device, cpu]
 
+  # It runs users' scripts, each as a user of its own. For that it keeps six of root's capabilities.
+  script-worker:
+    <<: *worker
+    profiles: [scripts]
+    build:
+      context: .
+      target: worker
+      args: {TORCH_INDEX: "${SCRIPT_TORCH_INDEX-https://download.pytorch.org/whl/cpu}"}
+    user: root
+    entrypoint:
+      - setpriv
+      - --reuid=normlab
+      - --regid=normlab
+      - --init-groups
+      - --inh-caps=+setuid,+setgid,+chown,+fowner,+dac_override,+kill
+      - --ambient-caps=+setuid,+setgid,+chown,+fowner,+dac_override,+kill
+      - normlab
+    command: [worker]
+    environment:
+      <<: *settings
+      HOME: /home/normlab
+      NORMLAB_RUN_CODE: "1"
+      NORMLAB_SCRIPT_DIR: /var/tmp/scripts
+      NORMLAB_URL: http://api:8000
+    volumes: [files:/files, scripts:/var/tmp]
+
   gpu-worker:
     <<: *worker
     profiles: [gpu]
@@ -132,3 +159,4 @@ services:
 volumes:
   database:
   files:
+  scripts:

@@ -55,6 +55,12 @@ class Settings(BaseSettings, Limits):
     """The most runs, or stacks of runs, that a worker trains at once on the CPU. Each takes a process."""
     worker_backend: Literal["auto", "reference"] = "auto"
     """`reference` makes a worker train on PyTorch's operators, and never run normlab's kernels."""
+    run_code: bool = False
+    """Whether a worker runs [users' own scripts](scripts.md)."""
+    script_dir: Path | None = None
+    """Where a worker runs scripts and keeps their environments. Unset: `/var/tmp/normlab-UID`."""
+    max_output_bytes: PositiveInt = 20_000_000_000
+    """What is kept of one script's output folder."""
     cache_bytes: PositiveInt = 20_000_000_000
     """The datasets and models from S3 that a machine keeps on its disk. Those in use always stay."""
     prediction_hours: float = Field(default=24, gt=0, le=87_600)

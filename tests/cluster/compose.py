@@ -22,7 +22,8 @@ SECRETS = {
 
 def compose_config(variables):
     # An empty file stands in for .env, which may hold a developer's own secrets.
-    options = ["--env-file", Path(__file__).with_name("__init__.py"), "--profile", "gpu", "config"]
+    options = ["--env-file", Path(__file__).with_name("__init__.py"), "--profile", "gpu"]
+    options += ["--profile", "scripts", "config"]
     return subprocess.run(
         [*_compose(), *options],
         cwd=ROOT,

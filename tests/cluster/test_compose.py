@@ -37,7 +37,14 @@ def test_only_the_api_is_published_and_whatever_stays_up_is_checked(services):
 
 def test_every_setting_reaches_the_containers(services):
     settings = {setting_name(name) for name in Settings.model_fields} - {"NORMLAB_DATA_DIR"}
-    assert settings <= services["api"]["environment"].keys()
+    assert settings <= services["api"]["environment"].keys() | services["script-worker"]["environment"].keys()
+
+
+def test_only_the_worker_of_the_scripts_profile_runs_code(services):
+    running = [name for name, each in services.items() if "NORMLAB_RUN_CODE" in each.get("environment", ())]
+    assert running == ["script-worker"]
+    assert services["script-worker"]["profiles"] == ["scripts"]
+    assert "NORMLAB_TOKEN" not in services["script-worker"]["environment"]
 
 
 def test_no_image_runs_as_root(services):

@@ -9,8 +9,8 @@ from typer.core import TyperGroup
 SECTIONS = {
     "Run the service": ["demo", "serve", "worker", "workers", "migrate", "doctor"],
     "Add data and models": ["datasets", "models", "sync"],
-    "Train": ["train", "compare", "submit", "validate", "rerun", "continue"],
-    "Read the results": ["experiments", "runs", "summary", "scores", "diagnose", "curves", "logs"],
+    "Train": ["train", "compare", "submit", "run", "validate", "rerun", "continue"],
+    "Read the results": ["experiments", "runs", "summary", "scores", "diagnose", "curves", "logs", "outputs"],
     "Use a trained model": ["predict", "download", "publish", "published", "rollback", "unpublish"],
     "Manage runs": ["pause", "resume", "cancel", "edit", "delete", "trash"],
     "Share it with a team": ["users", "tokens", "whoami", "audit"],

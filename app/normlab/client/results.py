@@ -1,6 +1,6 @@
 """What a run has recorded, and its checkpoints."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from normlab.client.base import FilePath, is_name, segment
@@ -65,6 +65,18 @@ class Results(Publishing):
     def logs(self, run_id: int) -> str:
         """The training log."""
         return self._connection.send("GET", f"/runs/{run_id}/logs").decode()
+
+    def follow_log(self, run_id: int) -> Callable[[], str]:
+        """A function that returns what the log has gained since it was last called."""
+        after = "0"
+
+        def read() -> str:
+            nonlocal after
+            with self._connection.stream("GET", f"/runs/{run_id}/logs", {"after": after}) as response:
+                text, after = response.read().decode(), response.headers["X-Last-Line"]
+            return text
+
+        return read
 
     def checkpoints(self, run_id: int) -> list[Checkpoint]:
         """Each with its step, scores and files."""

@@ -30,6 +30,7 @@ from normlab.records import (
     StoredFile,
 )
 from normlab.schema.events import Provenance
+from normlab.schema.scripts import ScriptsFrom
 from normlab.schema.tags import ADMIN
 from normlab.scores.metrics import Metric
 from normlab.spec import LayerSummary
@@ -78,7 +79,7 @@ class Run(FromRow):
     experiment_id: int
     experiment_name: str = Field(validation_alias=AliasPath("experiment", "name"))
     kind: RunKind = "trained"
-    """Whether a worker trains it, or its user does. A tracked run's `spec` and `dataset` are empty."""
+    """Whether a worker trains a network, a worker runs a script, or its user trains it and has no `spec`."""
     name: str | None = None
     owner: str = ADMIN
     tags: list[str] = Field(default_factory=list)
@@ -134,7 +135,7 @@ class Run(FromRow):
     backend: Backend | None
     """What really ran the project's layers. Null where the network has none."""
     versions: dict[str, str] | None
-    """Of normlab and PyTorch, on the worker that trained it last."""
+    """Of normlab and PyTorch, on the worker that trained it last. Of a script: of every package."""
     provenance: Provenance | None = None
     """Of a tracked run: its host, command line and git commit."""
     results: Results | None
@@ -387,6 +388,8 @@ class Worker(FromRow):
     memory_bytes: int
     """What it shares among its jobs."""
     devices: list[DeviceReport]
+    scripts_from: ScriptsFrom = "nobody"
+    """Whose scripts it runs. `admins` means that it cannot run them as a separate user."""
     run_ids: list[int] = Field(default_factory=list)
     """The runs that it is training now."""
     started_at: datetime

@@ -17,7 +17,7 @@ from normlab.service.caller import Caller
 from normlab.service.context import Service
 from normlab.service.quotas import stored_bytes
 from normlab.service.store.columns import now
-from normlab.service.store.tables import Login, Token, User
+from normlab.service.store.tables import Login, Run, Script, Token, User
 
 TOKEN_PREFIX = "nlt_"
 MOST_TOKENS = 100
@@ -107,7 +107,28 @@ def caller_with_token(service: Service, token: str) -> Caller | None:
     query = select(User.name, User.role, Token.id).join(Token).where(Token.digest == _digest(token))
     with service.database.reading() as session:
         row = session.execute(query).first()
-    return Caller(row.name, row.role, row.id) if row else None
+        return Caller(row.name, row.role, row.id) if row else _script_with_token(session, token)
+
+
+def issue_script_token(run: Run) -> str:
+    assert run.script is not None
+    secret = TOKEN_PREFIX + secrets.token_hex(24)
+    run.script.token_digest, run.script.token_attempt = _digest(secret), run.attempt
+    return secret
+
+
+def script_caller(run: Run) -> Caller:
+    return Caller(run.owner, "member", attempt=(run.id, run.attempt))
+
+
+def _script_with_token(session: Session, token: str) -> Caller | None:
+    holds = (
+        Script.token_digest == _digest(token),
+        Script.token_attempt == Run.attempt,
+        Run.status == "running",
+    )
+    run = session.scalar(select(Run).join(Script).where(*holds))
+    return script_caller(run) if run else None
 
 
 def caller_with_login(service: Service, digest: str) -> Caller | None:

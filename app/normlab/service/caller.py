@@ -19,6 +19,8 @@ class Caller:
     """Of the account's token that let them in, directly or through a login."""
     login: str | None = None
     """The digest of the dashboard's login that let them in."""
+    attempt: tuple[int, int] | None = None
+    """Set if a script is asking: its run's id and attempt. It may do nothing beyond that run."""
 
     def is_at_least(self, role: Role) -> bool:
         return get_args(Role).index(self.role) >= get_args(Role).index(role)

@@ -33,7 +33,7 @@ def describe_runs(session: Session, rows: Sequence[tables.Run]) -> list[Run]:
     runs = [Run.model_validate(row) for row in rows]
     places, limits = fairness.places(session, rows), fairness.at_their_limit(session) if any_queued else {}
     for run, row in zip(runs, rows, strict=True):
-        run.waiting_for, run.queue_place = _waiting_for(row, workers), places.get(row.id)
+        run.waiting_for, run.queue_place = _waiting_for(session, row, workers), places.get(row.id)
         if row.status == "queued" and row.owner in limits:
             run.waiting_for = f"{row.owner} may train {counted(limits[row.owner], 'run')} at a time."
     by_id = {run.id: run for run in runs}
@@ -90,9 +90,15 @@ def _reported_diagnosis(tracking: tables.Tracking) -> Diagnosis | None:
     return (tracking.diagnosis or Diagnosis(findings=[])).after(tracking.findings)
 
 
-def _waiting_for(run: tables.Run, workers: Sequence[tables.Worker]) -> str | None:
+def _waiting_for(session: Session, run: tables.Run, workers: Sequence[tables.Worker]) -> str | None:
     if run.status != "queued":
         return None
+    if run.kind == "script":
+        if not (workers := [each for each in workers if each.scripts_from != "nobody"]):
+            return "Waiting for a worker that runs scripts: start one with NORMLAB_RUN_CODE=1."
+        is_admins = session.get_one(tables.User, run.owner).role == "admin"
+        if not (workers := [each for each in workers if is_admins or each.scripts_from == "members"]):
+            return "Waiting for a worker that runs scripts as a separate user, as a member's need."
     if run.wanted_device == "cuda" and run.ranks > (most := max((each.gpus for each in workers), default=0)):
         wanted = "a GPU" if run.ranks == 1 else f"{run.ranks} GPUs"
         available = f"the most that one has is {most}" if most else "none that is running has one"

@@ -19,19 +19,34 @@ from normlab.service import datasets, quotas, sources
 from normlab.service.context import Service
 from normlab.service.queue import transitions
 from normlab.service.queue.claims import threads_for
+from normlab.service.scripts import runs as scripts
 from normlab.service.store.checkpoints import tidy_up_after
 from normlab.service.store.runs import find_run
 from normlab.service.store.tables import Experiment, Owned, Run
 from normlab.spec import DataFacts, ExperimentPlan, RunPlan, Spec, apply_patch, plan_experiment
 from normlab.spec.document import clean_document
+from normlab.spec.script import ScriptPlan, ScriptSpec, is_script
+from normlab.spec.short_names import shorten
 from normlab.spec.stacking import stack_key
+from normlab.text import printable
 
 
 def data_facts(session: Session, dataset: str) -> DataFacts:
     return Manifest.model_validate(datasets.find(session, dataset).manifest).facts()
 
 
+def validate(service: Service, document: dict[str, Any]) -> ExperimentPlan | ScriptPlan:
+    if not is_script(document):
+        return plan(service, document)
+    planned = scripts.plan(service, document)
+    _labels_in(planned.spec)
+    return planned
+
+
 def plan(service: Service, document: dict[str, Any]) -> ExperimentPlan:
+    if is_script(document):
+        raise Invalid.at("script", "has no network to show; `normlab run` sends it together with its folder")
+
     @cache
     def find_dataset(name: str) -> DataFacts:
         with service.database.reading() as session:
@@ -52,11 +67,13 @@ def submit(
     warnings: Sequence[Fault] = (),
 ) -> int:
     """Queue every run of a spec, or none, and return the experiment's id."""
-    planned = plan(service, document)
+    planned = validate(service, document)
     quotas.require_room(service)
-    sources.keep_starting_points(service, (run.spec for run in planned.runs))
+    if isinstance(planned, ExperimentPlan):
+        sources.keep_starting_points(service, (run.spec for run in planned.runs))
     experiment = Experiment(
-        name=planned.spec.name or planned.spec.dataset,
+        name=planned.spec.name or _default_name(planned.spec),
+        kind="script" if isinstance(planned, ScriptPlan) else "trained",
         tags=sorted(set(_labels_in(planned.spec).tags or ())),
         notes=planned.spec.notes,
         spec=_as_document(planned.spec),
@@ -70,9 +87,7 @@ def submit(
     )
     try:
         with service.database.writing() as session:
-            names = {run.spec.dataset for run in planned.runs}
-            hashes = {name: datasets.find(session, name).content_hash for name in names}
-            experiment.runs = [_new_run(session, run, hashes[run.spec.dataset]) for run in planned.runs]
+            experiment.runs = _new_runs(session, planned)
             for run in experiment.runs:
                 run.owner = experiment.owner
                 run.admin_priority = run.priority if service.caller.role == "admin" else 0
@@ -86,7 +101,9 @@ def submit(
 def rerun(service: Service, run_id: int, patch: dict[str, Any], *, idempotency_key: str | None = None) -> int:
     with service.database.reading() as session:
         run = find_run(session, run_id)
-    transitions.require_trained(run, "run again")
+    transitions.require_on_workers(run, "run again")
+    if run.kind == "script":
+        patch = scripts.with_whole_paths(patch, run)
     document = apply_patch(run.spec, {"name": f"rerun of run {run_id}"} | patch)
     return submit(service, document, idempotency_key=idempotency_key, origin_run_id=run_id)
 
@@ -138,6 +155,18 @@ def lock_own_runs(service: Service, session: Session, experiment_id: int) -> lis
     return list(session.scalars(query)) if any(run.trials_awaited for run in runs) else runs
 
 
+def _default_name(spec: Spec | ScriptSpec) -> str:
+    return spec.dataset if isinstance(spec, Spec) else shorten(printable(" ".join(spec.script.command)))
+
+
+def _new_runs(session: Session, planned: ExperimentPlan | ScriptPlan) -> list[Run]:
+    if isinstance(planned, ScriptPlan):
+        return scripts.new_runs(session, planned)
+    names = {run.spec.dataset for run in planned.runs}
+    hashes = {name: datasets.find(session, name).content_hash for name in names}
+    return [_new_run(session, run, hashes[run.spec.dataset]) for run in planned.runs]
+
+
 def _new_run(session: Session, planned: RunPlan, dataset_hash: str) -> Run:
     spec = planned.spec
     run = Run(
@@ -167,14 +196,14 @@ def follow_plan(run: Run, planned: RunPlan) -> None:
     run.stack_key = stack_key(planned)
 
 
-def _labels_in(spec: Spec) -> LabelChanges:
+def _labels_in(spec: Spec | ScriptSpec) -> LabelChanges:
     try:
         return LabelChanges(tags=spec.tags, notes=spec.notes)
     except ValidationError as error:
         raise Invalid.from_validation(error.errors()) from None
 
 
-def _as_document(spec: Spec) -> dict[str, Any]:
+def _as_document(spec: Spec | ScriptSpec) -> dict[str, Any]:
     document: dict[str, Any] = json.loads(spec.model_dump_json())
     return document
 
@@ -188,7 +217,10 @@ def _submitted_earlier(service: Service, refused: Experiment) -> int:
             "Its dataset, model or checkpoint was deleted while this experiment was being submitted."
         )
     # As models, since a spec that an older version stored lacks the newer fields.
-    if Spec.model_validate(earlier.spec) != Spec.model_validate(refused.spec):
+    shape = ScriptSpec if earlier.kind == "script" else Spec
+    if earlier.kind != refused.kind or shape.model_validate(earlier.spec) != shape.model_validate(
+        refused.spec
+    ):
         message = f"This key was used for experiment {earlier.id}, whose spec differs. Send a new key."
         raise Invalid.at("Idempotency-Key", message)
     return earlier.id

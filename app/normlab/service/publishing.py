@@ -109,10 +109,9 @@ def _first_name(session: Session, checkpoint: tables.Checkpoint) -> CheckpointRe
 
 
 def _settled_checkpoint(session: Session, run: tables.Run, ref: str, action: str) -> tables.Checkpoint:
-    if run.kind == "tracked":
-        raise Conflict(
-            f"Run {run.id} cannot be {action}: it is tracked, so only its own script has its network."
-        )
+    if run.kind != "trained":
+        cause = "it is tracked, so " * (run.kind == "tracked")
+        raise Conflict(f"Run {run.id} cannot be {action}: {cause}only its own script has its network.")
     if run.status not in ("succeeded", "cancelled"):
         raise Conflict(f"Run {run.id} cannot be {action}: its status is {run.status}.")
     return find_checkpoint(session, run.id, ref)

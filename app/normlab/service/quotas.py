@@ -6,7 +6,17 @@ from sqlalchemy.orm import Session
 from normlab.errors import TooLarge
 from normlab.service.context import Service
 from normlab.service.store.database import including_trash
-from normlab.service.store.tables import Checkpoint, Dataset, Model, Prediction, ResumeState, Run, User
+from normlab.service.store.tables import (
+    Checkpoint,
+    Code,
+    Dataset,
+    Model,
+    Output,
+    Prediction,
+    ResumeState,
+    Run,
+    User,
+)
 from normlab.text import show_bytes
 
 
@@ -20,6 +30,8 @@ def _stored_bytes(session: Session, owner: str) -> int:
     uploads = (
         select(func.sum(Dataset.size)).filter_by(owner=owner),
         select(func.sum(Model.size)).filter_by(owner=owner),
+        select(func.sum(Code.size)).filter_by(owner=owner),
+        select(func.sum(Output.size)).join(Run).where(Run.owner == owner),
         select(func.sum(Prediction.input_bytes)).filter_by(owner=owner, finished_at=None),
     )
     folders = {  # Two checkpoints may share one.

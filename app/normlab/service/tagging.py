@@ -56,7 +56,7 @@ def _prioritize(
     service: Service, session: Session, runs: list[Run], subject: Run | Experiment, priority: int
 ) -> None:
     name = audited(subject)[0]
-    if not (unfinished := [run.id for run in runs if run.status not in FINISHED and run.kind == "trained"]):
+    if not (unfinished := [run.id for run in runs if run.status not in FINISHED and run.kind != "tracked"]):
         raise Conflict(f"Nothing of {name} waits for a worker, so it has no use for a priority.")
     change = update(Run).where(Run.id.in_(unfinished)).values(priority=priority)
     if service.caller.role == "admin":

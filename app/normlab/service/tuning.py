@@ -5,8 +5,9 @@ database, and writes only if that still holds. So any number of workers may take
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from sqlalchemy import exists, select
 from sqlalchemy.orm import Session, aliased
@@ -15,22 +16,29 @@ from normlab.comparison.tuning.range_edges import search_warnings
 from normlab.comparison.tuning.trials import Values
 from normlab.errors import Fault, Invalid
 from normlab.records import FINISHED, RunError
+from normlab.scores.metrics import LOSS
 from normlab.service import experiments, sources
 from normlab.service.context import Service
 from normlab.service.queue import transitions
+from normlab.service.scripts import runs as scripts
+from normlab.service.scripts.trials import NothingToTune, metric_of
 from normlab.service.store import logs
 from normlab.service.store.database import OUTAGES
 from normlab.service.store.tables import Experiment, Run
 from normlab.service.summaries import describe_trial
 from normlab.spec import Document, RunPlan, Spec, label_point
 from normlab.spec.experiment import document_of_run, settled_in, whole_number_paths
+from normlab.spec.script import ScriptSpec
 
 logger = logging.getLogger(__name__)
 
 _SHARED_WITH_TRIALS = (
     *("experiment_id", "point", "parameters", "seed", "dataset", "dataset_hash", "metric"),
     *("owner", "priority", "admin_priority", "wanted_device", "ranks", "spec", "total_steps"),
+    *("threads", "cpu_memory_bytes", "gpu_host_memory_bytes"),
 )
+
+Plan = RunPlan | ScriptSpec | RunError
 
 _Trial = aliased(Run)
 _HAS_UNFINISHED_TRIAL = exists().where(
@@ -71,11 +79,17 @@ def advance(service: Service) -> None:
             _advance_point(service, experiment_id, index)
         except OUTAGES:
             raise
+        except NothingToTune as error:
+            _give_up(service, experiment_id, index, RunError(code="crashed", message=str(error)))
         except Exception as error:  # The same would happen at every try, and the experiment would never end.
             logger.exception("experiment=%d could not be tuned", experiment_id)
-            with service.database.writing() as session:
-                for run in _read_point(session, experiment_id, index, lock=True).waiting:
-                    transitions.fail(session, run, _error(f"Tuning met {type(error).__name__}: {error}"))
+            _give_up(service, experiment_id, index, _error(f"Tuning met {type(error).__name__}: {error}"))
+
+
+def _give_up(service: Service, experiment_id: int, index: int | None, error: RunError) -> None:
+    with service.database.writing() as session:
+        for run in _read_point(session, experiment_id, index, lock=True).waiting:
+            transitions.fail(session, run, error)
 
 
 def _advance_point(service: Service, experiment_id: int, index: int | None) -> None:
@@ -85,20 +99,26 @@ def _advance_point(service: Service, experiment_id: int, index: int | None) -> N
         if not (point := _read_point(session, experiment_id, index)).is_due:
             return
         first = point.waiting[0]
-        document, spec = first.experiment.document, Spec.model_validate(first.experiment.spec)
+        document, stored = first.experiment.document, first.experiment.spec
     assert document is not None
-    assert first.metric is not None
-    run_spec = Spec.model_validate(first.spec)
-    whole = whole_number_paths(spec.tune, first.parameters, run_spec)
-    fixed = settled_in(run_spec, spec.tune) | first.parameters
+
+    planner: Callable[[Values], Plan]
+    spec: Spec | ScriptSpec
+    if first.kind == "script":
+        spec, run_script = ScriptSpec.model_validate(stored), ScriptSpec.model_validate(first.spec)
+        whole, planner = spec.whole_numbers, lambda _: run_script
+        metric = metric_of(point.trials) if point.trials else LOSS  # The first round needs none.
+    else:
+        assert first.metric is not None
+        spec, run_spec, metric = Spec.model_validate(stored), Spec.model_validate(first.spec), first.metric
+        whole = whole_number_paths(spec.tune, first.parameters, run_spec)
+        fixed = settled_in(run_spec, spec.tune) | first.parameters
+        planner = partial(_plan, service, document, fixed, spec.seeds[0])
     trials = [describe_trial(trial) for trial in point.trials]
-    search = Search(spec.tune, whole, first.trials_awaited, first.metric)
+    search = Search(spec.tune, whole, first.trials_awaited, metric)
     proposals = search.next_round(trials)
     ranked = [] if proposals else search.ranked(trials)
-    plans = [
-        (values, _plan(service, document_of_run(document, fixed | values, spec.seeds[0])))
-        for values in proposals or [ranked[0].values]
-    ]
+    plans = [(values, planner(values)) for values in proposals or [ranked[0].values]]
 
     with service.database.writing() as session:
         if not (now := _read_point(session, experiment_id, index, lock=True)).is_as(point):
@@ -122,25 +142,28 @@ def _read_point(session: Session, experiment_id: int, index: int | None, *, lock
     return _Point(runs, list(session.scalars(of_point.where(Run.trial.is_not(None)))))
 
 
-def _plan(service: Service, document: Document) -> RunPlan | RunError:
+def _plan(service: Service, document: Document, fixed: Values, seed: int, values: Values) -> Plan:
     """The ends of each range were checked at submission, but not all that lies between them."""
     try:
-        return experiments.plan(service, document).runs[0]
+        return experiments.plan(service, document_of_run(document, fixed | values, seed)).runs[0]
     except Invalid as error:
         return _error(f"These values cannot be trained: {error}")
 
 
-def _add_trials(session: Session, point: _Point, plans: Sequence[tuple[Values, RunPlan | RunError]]) -> None:
+def _add_trials(session: Session, point: _Point, plans: Sequence[tuple[Values, Plan]]) -> None:
     first = point.waiting[0]
     start = max((trial.trial or 0 for trial in point.trials), default=0) + 1
     for number, (values, plan) in enumerate(plans, start):
         trial = Run(
             **{column: getattr(first, column) for column in _SHARED_WITH_TRIALS},
-            source=sources.source_of(session, Spec.model_validate(first.spec).network),
             trial=number,
             round_start=start,
             tuned=values,
         )
+        if isinstance(plan, ScriptSpec):
+            session.add(scripts.make_script(trial, plan, values))
+            continue
+        trial.source = sources.source_of(session, Spec.model_validate(first.spec).network)
         session.add(trial)
         if isinstance(plan, RunPlan):
             trial.seed = plan.seed
@@ -150,14 +173,17 @@ def _add_trials(session: Session, point: _Point, plans: Sequence[tuple[Values, R
             transitions.fail(session, trial, plan)
 
 
-def _release(session: Session, runs: Sequence[Run], values: Values, plan: RunPlan | RunError) -> None:
+def _release(session: Session, runs: Sequence[Run], values: Values, plan: Plan) -> None:
     for run in runs:
         run.trials_awaited, run.tuned = 0, values
-        if isinstance(plan, RunPlan):
-            experiments.follow_plan(run, plan)
-            logs.write(session, run.id, f"Tuning chose {label_point(values)}.")
-        else:
+        if isinstance(plan, RunError):
             transitions.fail(session, run, plan)
+            continue
+        if isinstance(plan, ScriptSpec):
+            scripts.give_values(run, plan, values)
+        else:
+            experiments.follow_plan(run, plan)
+        logs.write(session, run.id, f"Tuning chose {label_point(values)}.")
 
 
 def _warn(session: Session, experiment_id: int, warnings: list[Fault]) -> None:

@@ -1,10 +1,9 @@
 """From a document to its runs, each of them checked."""
 
-import itertools
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,13 +15,14 @@ from normlab.limits import Limits, setting_name
 from normlab.scores.metrics import Metric
 from normlab.spec.advice import run_warnings, uneven_steps_warning
 from normlab.spec.checks import find_faults, training_faults
+from normlab.spec.combinations import combinations, count_combinations
 from normlab.spec.defaults import suited_to, with_shared_choices
 from normlab.spec.document import Document, clean_document
 from normlab.spec.facts import DataFacts
 from normlab.spec.faults import Malformed, parse_spec
 from normlab.spec.hidden_faults import with_hidden_faults
 from normlab.spec.memory import Memory, estimate_memory, memory_fault
-from normlab.spec.model import Spec
+from normlab.spec.model import Expanding, Spec
 from normlab.spec.network_plan import NORM_PLACE, NetworkPlan, TooManyLayers, plan_network
 from normlab.spec.patch import apply_patch, overrides
 from normlab.spec.short_names import label_value, shorten
@@ -31,9 +31,9 @@ from normlab.spec.sources import NO_WEIGHTS, Source, Weights, find_source, sourc
 from normlab.spec.sweep_faults import Findings, Point
 from normlab.spec.tasks import task_of
 from normlab.spec.training import total_steps
-from normlab.spec.tuning import DEFAULT_TRIALS, Range, trial_budget
+from normlab.spec.tuning import DEFAULT_TRIALS, Dimension, Range, trial_budget
 
-_EXPANSIONS = ("seeds", "sweep", "tune", "trials")
+_EXPANSIONS = ("seeds", "sweep", "one_at_a_time", "tune", "trials")
 """The keys that say which runs there are, and so are no part of any one of them."""
 _LABELS = ("tags", "notes")
 """These are the experiment's alone too."""
@@ -88,8 +88,10 @@ def _plan_runs(
     document: Document, find_dataset: Callable[[str], DataFacts], limits: Limits, weights: Weights
 ) -> ExperimentPlan:
     spec = parse_spec(document)
-    points = _points(spec, limits)
-    _check_tuning(spec, len(points), limits)
+    points = sweep_points(spec, limits)
+    _check_swept_paths(spec)
+    check_trials(spec, len(points), limits)
+    _check_tuned_paths(spec)
     check_stored_size(spec, len(points), limits)
     per_network = limits_per_network(spec, len(points), limits)
     planner = _PointPlanner(document, find_dataset, per_network, weights)
@@ -156,9 +158,13 @@ def settled_in(run: Spec, tuned: Iterable[str]) -> Point:
     return settled
 
 
-def whole_number_paths(paths: Iterable[str], point: Point, spec: Spec) -> set[str]:
+def whole_number_paths(space: Mapping[str, Dimension], point: Point, spec: Spec) -> set[str]:
     """Those that take only whole numbers. `spec` is a run's at this point, with a value at each path."""
-    return {path for path in paths if isinstance(_value_at(path, point, spec), int)}
+    return {
+        path
+        for path, values in space.items()
+        if (isinstance(values, Range) and values.whole) or isinstance(_value_at(path, point, spec), int)
+    }
 
 
 def _without_expansions(document: Document) -> Document:
@@ -169,17 +175,20 @@ def _seeded(run: RunPlan, seed: int) -> RunPlan:
     return replace(run, spec=run.spec.model_copy(update={"seeds": [seed]}), seed=seed)
 
 
-def _points(spec: Spec, limits: Limits) -> list[Point]:
-    count = len(spec.seeds)
-    for values in spec.sweep.values():
-        count = min(count * len(values), limits.max_runs_per_experiment + 1)
-    if count > limits.max_runs_per_experiment:
+def sweep_points(spec: Expanding, limits: Limits) -> list[Point]:
+    if len(spec.seeds) * count_combinations(spec.sweep, spec.one_at_a_time) > limits.max_runs_per_experiment:
         raise Invalid.at(
             "sweep" if spec.sweep else "seeds",
             f"an experiment may have {limits.max_runs_per_experiment:,} runs, counting each seed at each "
             f"sweep point ({setting_name('max_runs_per_experiment')}); split it",
         )
     for path, values in spec.sweep.items():
+        _refuse_repeats(f"sweep.{shorten(path)}", values)
+    return list(combinations(spec.sweep, spec.one_at_a_time))
+
+
+def _check_swept_paths(spec: Spec) -> None:
+    for path in spec.sweep:
         place = f"sweep.{shorten(path)}"
         if path.partition(".")[0] in ("seed", "seeds", "sweep"):
             raise Invalid.at(place, "cannot be swept; list the seeds under the top-level key seeds")
@@ -187,8 +196,6 @@ def _points(spec: Spec, limits: Limits) -> list[Point]:
             raise Invalid.at(place, "cannot be swept, since every point is tuned alike")
         if path.partition(".")[0] in _LABELS:
             raise Invalid.at(place, "cannot be swept, since it belongs to the whole experiment")
-        _refuse_repeats(place, values)
-    return [dict(zip(spec.sweep, values, strict=True)) for values in itertools.product(*spec.sweep.values())]
 
 
 def _refuse_repeats(place: str, values: list[JsonValue]) -> None:
@@ -197,7 +204,7 @@ def _refuse_repeats(place: str, values: list[JsonValue]) -> None:
         raise Invalid.at(place, f"{shorten(label_value(json.loads(value)))} is listed twice; keep one")
 
 
-def _check_tuning(spec: Spec, points: int, limits: Limits) -> None:
+def check_trials(spec: Expanding, points: int, limits: Limits) -> None:
     if not spec.tune:
         if spec.trials != DEFAULT_TRIALS:
             raise Invalid.at("trials", "has nothing to try; say what to search under tune, or remove it")
@@ -209,6 +216,12 @@ def _check_tuning(spec: Spec, points: int, limits: Limits) -> None:
             limit = setting_name("max_runs_per_experiment")
             raise Invalid.at(place, f"an experiment may have {most:,} {what} over all its points ({limit})")
     for path, values in spec.tune.items():
+        if isinstance(values, list):
+            _refuse_repeats(f"tune.{shorten(path)}", values)
+
+
+def _check_tuned_paths(spec: Spec) -> None:
+    for path in spec.tune:
         place = f"tune.{shorten(path)}"
         if path.partition(".")[0] not in ("network", "training") or overrides(path, "training.metric"):
             raise Invalid.at(
@@ -220,8 +233,6 @@ def _check_tuning(spec: Spec, points: int, limits: Limits) -> None:
             )
         if swept := next((each for each in spec.sweep if overrides(path, each)), None):
             raise Invalid.at(place, f"would undo the sweep over {shorten(swept)}; either sweep it or tune it")
-        if isinstance(values, list):
-            _refuse_repeats(place, values)
 
 
 def _plan_tuned(planner: "_PointPlanner", point: Point, spec: Spec) -> tuple[RunPlan, list[Fault]]:

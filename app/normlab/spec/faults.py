@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -31,6 +31,8 @@ _SYNONYMS = {
     "max": "high",
     "n_trials": "trials",
 }
+Root = TypeVar("Root", bound=SpecModel)
+
 _MAPPING_ERRORS = {"model_type", "model_attributes_type", "dict_type"}
 
 
@@ -39,10 +41,14 @@ class Malformed(Invalid):
 
 
 def parse_spec(document: Mapping[str, Any]) -> Spec:
+    return parse_as(Spec, document)
+
+
+def parse_as(root: type[Root], document: Mapping[str, Any]) -> Root:
     try:
-        return Spec.model_validate(document)
+        return root.model_validate(document)
     except ValidationError as error:
-        raise Malformed([_explain(cause) for cause in _causes(error)]) from None
+        raise Malformed([_explain(cause, root) for cause in _causes(error)]) from None
 
 
 @dataclass(frozen=True)
@@ -66,12 +72,12 @@ def corrections(document: Mapping[str, Any]) -> list[Correction]:
 
 
 def _correction(error: ErrorDetails) -> Correction:
-    path, owner, choices = _locate(error["loc"])
+    path, owner, choices = _locate(error["loc"], Spec)
     if error["type"] == "union_tag_invalid":
         return Correction(path, type=_guess(label_value(error["input"]["type"]), list(map(tag_of, choices))))
     if error["type"] != "extra_forbidden":
         return Correction(path)
-    if homes := _homes(path[-1], owner):
+    if homes := _homes(path[-1], owner, Spec):
         return Correction(path, homes[0].split(".") if len(homes) == 1 else None)
     key = _guess(path[-1], list(owner.model_fields))
     return Correction(path, [*path[:-1], key] if key else None, is_unknown_key=True)
@@ -93,13 +99,13 @@ def _causes(error: ValidationError) -> list[ErrorDetails]:
     ]
 
 
-def _explain(error: ErrorDetails) -> Fault:
-    path, owner, choices = _locate(error["loc"])
+def _explain(error: ErrorDetails, root: type[SpecModel]) -> Fault:
+    path, owner, choices = _locate(error["loc"], root)
     kind, given = error["type"], error["input"]
     if path[:1] == ["tune"] and len(path) > 2:
         owner = Range
     if kind == "extra_forbidden":
-        message = _unknown_key(path[-1], owner)
+        message = _unknown_key(path[-1], owner, root)
     elif kind == "union_tag_invalid":
         message = _unknown("type", label_value(given["type"]), [tag_of(model) for model in choices])
     elif kind == "union_tag_not_found":
@@ -133,10 +139,12 @@ def _expectation(error: ErrorDetails) -> str:
     return "must" + requirement.partition("should")[2] if "should" in requirement else requirement
 
 
-def _locate(location: tuple[int | str, ...]) -> tuple[list[str], type[SpecModel], list[type[SpecModel]]]:
+def _locate(
+    location: tuple[int | str, ...], root: type[SpecModel]
+) -> tuple[list[str], type[SpecModel], list[type[SpecModel]]]:
     """The path without pydantic's union tags, the model with its last key, and the models allowed there."""
     path: list[str] = []
-    owner: type[SpecModel] = Spec
+    owner = root
     choices = [owner]
     for part in location:
         if isinstance(part, str) and len(choices) > 1:
@@ -150,17 +158,17 @@ def _locate(location: tuple[int | str, ...]) -> tuple[list[str], type[SpecModel]
     return path, owner, choices
 
 
-def _homes(key: str, owner: type[SpecModel]) -> list[str]:
+def _homes(key: str, owner: type[SpecModel], root: type[SpecModel]) -> list[str]:
     """The dotted paths at which a key belongs that stands in the wrong section."""
     wanted = _SYNONYMS.get(key, key)
     if wanted in owner.model_fields or "type" in owner.model_fields:
         return []
-    return [path for path in _paths(Spec) if wanted in (path, path.rpartition(".")[2])]
+    return [path for path in _paths(root) if wanted in (path, path.rpartition(".")[2])]
 
 
-def _unknown_key(key: str, owner: type[SpecModel]) -> str:
+def _unknown_key(key: str, owner: type[SpecModel], root: type[SpecModel]) -> str:
     known = list(owner.model_fields)
-    if (homes := _homes(key, owner)) == [key] and "." in key:
+    if (homes := _homes(key, owner, root)) == [key] and "." in key:
         return f"unknown key '{key}'; only sweep and tune take dotted paths, so nest its parts"
     if homes:
         return f"unknown key '{key}'; did you mean {' or '.join(homes)}?"

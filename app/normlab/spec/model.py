@@ -1,9 +1,9 @@
 """The spec as a whole."""
 
 from collections import Counter
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Protocol
 
-from pydantic import Field, JsonValue, field_validator
+from pydantic import AfterValidator, Field, JsonValue
 
 from normlab.spec.base import (
     INT32_MAX,
@@ -17,6 +17,35 @@ from normlab.spec.base import (
 from normlab.spec.network import Network
 from normlab.spec.training import Training
 from normlab.spec.tuning import DEFAULT_TRIALS, Dimension
+
+
+def _without_repeats(seeds: list[int]) -> list[int]:
+    seed, count = Counter(seeds).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"seed {seed} is repeated, and would give the same run again; remove it")
+    return seeds
+
+
+Title = Annotated[str, Field(min_length=1, max_length=200)]
+Priority = Annotated[int, Field(ge=-INT32_MAX, le=INT32_MAX), NoBoolean]
+Seeds = Annotated[list[CountOrZero], Field(min_length=1), AfterValidator(_without_repeats)]
+Sweep = dict[str, Annotated[list[JsonValue], Field(min_length=1)]]
+
+
+class Expanding(Protocol):
+    """What says which runs there are, in a network's spec and in a script's."""
+
+    @property
+    def seeds(self) -> list[int]: ...
+    @property
+    def sweep(self) -> Sweep: ...
+    @property
+    def one_at_a_time(self) -> list[str]: ...
+    @property
+    def tune(self) -> dict[str, Dimension]: ...
+    @property
+    def trials(self) -> int: ...
+    def model_dump_json(self, *, exclude: set[str]) -> str: ...
 
 
 class Resources(SpecModel):
@@ -44,7 +73,7 @@ class Checkpoints(SpecModel):
 class Spec(SpecModel):
     """An experiment: it expands into one run for each combination of `sweep` and `seeds`."""
 
-    name: Annotated[str, Field(min_length=1, max_length=200)] | None = None
+    name: Title | None = None
     """A title for the experiment."""
     tags: list[str] = Field(default=[])
     """The experiment's tags, by which it and its runs can be found. A rerun does not inherit them."""
@@ -60,22 +89,19 @@ class Spec(SpecModel):
     """Where to train it."""
     checkpoints: Checkpoints = Checkpoints()
     """What to save."""
-    priority: Annotated[int, Field(ge=-INT32_MAX, le=INT32_MAX), NoBoolean] = 0
+    priority: Priority = 0
     """Your runs with a higher priority start first. Only an administrator's counts across people."""
-    seeds: list[CountOrZero] = Field(default=[0], min_length=1)
+    seeds: Seeds = Field(default=[0])
     """One run is trained for each seed, at each point of the sweep."""
-    sweep: dict[str, Annotated[list[JsonValue], Field(min_length=1)]] = Field(default={})
+    sweep: Sweep = Field(default={})
     """Dotted paths into this spec, each with the values to try. Every combination is trained."""
+    one_at_a_time: list[str] = Field(default=[], max_length=100)
+    """Swept paths that are not crossed with each other: while one of them tries its values, the others keep
+    their first."""
     tune: dict[str, Dimension] = Field(default={})
     """Dotted paths, each with a range or a list of values. [Tuning](tuning.md) finds the best for each point
     of the sweep, and the point's seeds are trained with those."""
     trials: Count = DEFAULT_TRIALS
     """How many sets of values `tune` tries at each point."""
-
-    @field_validator("seeds")
-    @classmethod
-    def _check_seeds(cls, seeds: list[int]) -> list[int]:
-        seed, count = Counter(seeds).most_common(1)[0]
-        if count > 1:
-            raise ValueError(f"seed {seed} is repeated, and would give the same run again; remove it")
-        return seeds
+    prune: bool = True
+    """Whether a trial that is far behind is stopped early. Without it, every trial's score is a final one."""

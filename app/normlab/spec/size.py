@@ -4,14 +4,14 @@ import json
 
 from normlab.errors import Fault, Invalid
 from normlab.limits import Limits, setting_name
-from normlab.spec.model import Spec
+from normlab.spec.model import Expanding, Spec
 from normlab.spec.tuning import Range
 
 
-def check_stored_size(spec: Spec, points: int, limits: Limits) -> None:
+def check_stored_size(spec: Expanding, points: int, limits: Limits) -> None:
     """Each run stores a complete spec, and each that is checked is parsed whole."""
     swept = sum(max(len(json.dumps(value)) for value in values) for values in spec.sweep.values())
-    size = len(spec.model_dump_json(exclude={"seeds", "sweep", "tune"})) + swept
+    size = len(spec.model_dump_json(exclude={"seeds", "sweep", "one_at_a_time", "tune"})) + swept
     count = points * max(_checks_per_point(spec), len(spec.seeds) + (spec.trials if spec.tune else 0))
     if count > 1 and size * count > limits.max_experiment_bytes:
         raise Invalid.at(
@@ -36,6 +36,6 @@ def too_many_layers(limits: Limits, per_network: Limits) -> Fault:
     )
 
 
-def _checks_per_point(spec: Spec) -> int:
+def _checks_per_point(spec: Expanding) -> int:
     """The first of each tuned path's values together, and then each other one. A range has two ends."""
     return 1 + sum(1 if isinstance(values, Range) else len(values) - 1 for values in spec.tune.values())

@@ -23,6 +23,8 @@ class Range(SpecModel):
     widen: bool = False
     """Whether the search goes on past an end, with a few more trials, while the best value lies there. It
     needs `log`."""
+    whole: bool = False
+    """Whether to try only whole numbers. A script's parameter needs it, since it has no field to say so."""
 
     @model_validator(mode="after")
     def _check_ends(self) -> Self:
@@ -32,6 +34,8 @@ class Range(SpecModel):
             raise ValueError("a logarithmic range cannot reach 0; raise low, or list the values to try")
         if self.widen and not self.log:
             raise ValueError("only a logarithmic range can widen; add log: true")
+        if self.whole and not (self.low.is_integer() and self.high.is_integer()):
+            raise ValueError("a range of whole numbers needs whole numbers as low and high")
         return self
 
     def at(self, position: float) -> float:

@@ -30,6 +30,7 @@ from normlab.diagnosis.report.report import Report
 from normlab.errors import Invalid
 from normlab.schema.events import LARGEST_STEP, Diagnosed, Noticed, TrackingRequest
 from normlab.schema.tags import Name
+from normlab.tracking import surroundings
 from normlab.tracking.exits import ScriptExit
 from normlab.tracking.history import History
 from normlab.tracking.host_copies import HostCopies
@@ -67,6 +68,8 @@ def track(
 ) -> "TrackedRun":
     """Starts a run that you train yourself. Use it in a `with` block, or call its `finish`.
 
+    In a script that a worker runs, it is the queued run, which keeps its own name, parameters and seed.
+
     name: of its experiment, which all runs with this name share. By default the model's class.
     parameters: a mapping, dataclass or argparse namespace. Runs with equal ones are seeds of one variant.
         Credentials among them are hidden.
@@ -94,7 +97,9 @@ def track(
         tags=[tags] if isinstance(tags, str) else tags,
         notes=notes,
     )
-    if offline is None:
+    if surroundings.queued_run_id() is not None:  # Its worker reads the spool.
+        offline, spool_dir = True, None
+    elif offline is None:
         offline = os.environ.get("NORMLAB_OFFLINE", "").strip().lower() not in ("", "0", "false", "no", "off")
     # Keys sort by time, so `normlab sync` sends runs in the order in which they began.
     folder = spool_root(spool_dir) / f"{request.started_at:%Y%m%d-%H%M%S}-{uuid.uuid4().hex}"
@@ -115,6 +120,11 @@ class TrackedRun:
     ) -> None:
         self.findings: list[Finding] = []
         """What it has noticed in training so far."""
+        self.parameters: dict[str, Any] = request.parameters | surroundings.queued_parameters()
+        """Those given to `track` and, on a worker, the swept, tuned and set ones."""
+        self.seed = int(os.environ.get("NORMLAB_SEED", request.seed))
+        self.dataset_dir = Path(given) if (given := os.environ.get("NORMLAB_DATASET_DIR")) else None
+        """On a worker, the folder of the dataset that the run has asked for."""
         self._model, self._folder, self._connect = model, folder, connect
         self._header, self._last_serial, self._redactor = Header(request=request), 0, redactor
         self._current_diagnosis: Diagnosed | None = None
@@ -146,12 +156,18 @@ class TrackedRun:
     @property
     def id(self) -> int | None:
         """None until the service has been reached, and on any rank but the first."""
-        return self._outbox.run_id if self._is_reporting else None
+        return (surroundings.queued_run_id() or self._outbox.run_id) if self._is_reporting else None
 
     @property
     def url(self) -> str | None:
         """Of its page on the dashboard."""
-        return None if self.id is None else f"{self._service_url}/runs/{self.id}"
+        service = self._service_url or os.environ.get("NORMLAB_URL")
+        return f"{service}/runs/{self.id}" if service and self.id is not None else None
+
+    @property
+    def output_dir(self) -> Path:
+        """On a worker, the folder that is kept and that a restart finds again. Elsewhere, `outputs`."""
+        return surroundings.output_dir()
 
     @property
     def step(self) -> int:
@@ -184,6 +200,14 @@ class TrackedRun:
         if step >= self._logged_step:
             self._logged_step, self._steps_since_log = step, 0
         self._watch(self._after_log, self.step)
+
+    def log_image(self, name: str, image: Any, step: int | None = None) -> None:
+        """Saves a tensor, an array or a PIL image under `output_dir`. A worker's run shows it on its page.
+
+        Channels may come first or last. Values that are not bytes, and leave 0 to 1, are scaled to fit.
+        """
+        if self._is_wanted():
+            surroundings.save_image(name, image, _checked_step(self.step if step is None else step))
 
     def diagnose(
         self, train_loader: Iterable[Any], val_loader: Iterable[Any] | None = None, **options: Any
@@ -288,7 +312,7 @@ class TrackedRun:
         return outbox
 
     def _close_outbox(self) -> None:
-        if not self._outbox.close():
+        if not self._outbox.close() and surroundings.queued_run_id() is None:
             logger.warning(
                 "normlab: this run's records wait on disk. Send them with: normlab sync %s", self._folder
             )

@@ -101,6 +101,7 @@ class AccessControl:
             return None
         request.state.caller = await _identify(request)
         if request.state.caller is not None:
+            _confine_script(request.state.caller, request.method, path)
             return None
         if request.method == "GET" and "text/html" in request.headers.get("accept", ""):
             query = request.scope["query_string"].decode("latin-1")
@@ -108,6 +109,19 @@ class AccessControl:
             return RedirectResponse(f"/login?{urlencode({'next': here})}", 303)
         message = SEND_THE_TOKEN if token_is_set else ONLY_THE_OWNER
         return problem_response(Unauthorized(message), {"WWW-Authenticate": "Bearer"})
+
+
+def _confine_script(caller: Caller, method: str, path: str) -> None:
+    """Streams are left out, since they would outlast its token. `reports.find` checks whose key it names."""
+    if caller.attempt is None:
+        return
+    run_id = caller.attempt[0]
+    allowed = (
+        rf"(GET|HEAD) /api/v1/runs/{run_id}(/(?!events)[^/].*)?"
+        r"|POST /api/v1/tracking/[^/]+/events|PUT /api/v1/tracking/[^/]+/checkpoints/[^/]+"
+    )
+    if not re.fullmatch(allowed, f"{method} {path}"):
+        raise Forbidden(f"A script's token can only read its own run, {run_id}, and report to it.")
 
 
 async def _identify(request: Request) -> Caller | None:

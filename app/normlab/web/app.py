@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
-from functools import partial
 
 from fastapi import APIRouter, FastAPI
 from fastapi_offline import FastAPIOffline
@@ -11,6 +10,7 @@ from starlette.types import Scope
 from normlab.errors import Forbidden, Invalid, Unauthorized, Unavailable
 from normlab.service.context import Service
 from normlab.service.data_folder import token_of
+from normlab.service.scripts import code
 from normlab.service.trash import empty
 from normlab.version import __version__
 from normlab.web.access import AccessControl, check_proxy
@@ -26,6 +26,7 @@ from normlab.web.api import (
     publishing,
     results,
     runs,
+    scripts,
     summary,
     team,
     tracking,
@@ -47,7 +48,7 @@ from normlab.web.watcher import Watcher
 
 PREFIX = "/api/v1"
 BODY_LIMITS = {
-    f"{PREFIX}/(datasets|models)": "max_upload_bytes",
+    f"{PREFIX}/(datasets|models|code)": "max_upload_bytes",
     f"{PREFIX}/(runs|published)/[^/]+/predictions": "max_upload_bytes",
     f"{PREFIX}/published/[^/]+/predict": "max_direct_prediction_bytes",
     f"{PREFIX}/tracking/[^/]+/checkpoints/[^/]+": "max_upload_bytes",
@@ -59,10 +60,13 @@ def create_app(service: Service, is_owner: Callable[[Scope], bool] = is_from_thi
     """`is_owner` says whether a connection is that of the user who started the service."""
     check_proxy(service.settings)
 
+    def sweep() -> None:
+        empty(service, only_expired=True)
+        code.remove_unused(service)
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        empty_trash = partial(empty, service, only_expired=True)
-        with service.reconciler.running(sweep=empty_trash), closing(app.state.direct_predictions):
+        with service.reconciler.running(sweep=sweep), closing(app.state.direct_predictions):
             yield
 
     app = FastAPIOffline(
@@ -100,6 +104,7 @@ def create_app(service: Service, is_owner: Callable[[Scope], bool] = is_from_thi
         publishing,
         events,
         tracking,
+        scripts,
         datasets,
         models,
         workers,

@@ -18,6 +18,7 @@ _ROUTES: dict[Role, str] = {
         list_checkpoints download_checkpoint_file list_predictions get_prediction download_prediction
         list_datasets get_dataset preview_dataset download_split list_models get_model
         list_published get_published download_published
+        download_code list_outputs download_output
         list_workers get_prometheus_metrics
         list_trash show_trash get_me list_tokens add_token revoke_token
         show_experiments show_experiment show_runs show_run show_comparison find_deleted
@@ -29,7 +30,7 @@ _ROUTES: dict[Role, str] = {
         start_prediction cancel_prediction delete_prediction start_tracking report_events upload_weights
         publish roll_back unpublish start_published_prediction predict_directly export_onnx
         add_dataset delete_dataset add_model delete_model restore_from_trash purge_from_trash empty_trash
-        train_default show_new_experiment write_spec preview_spec
+        train_default show_new_experiment write_spec preview_spec upload_code
     """,
     "admin": "list_users add_user update_user remove_user read_audit_log",
 }

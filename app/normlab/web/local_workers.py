@@ -25,7 +25,7 @@ STOP_SECONDS = 60
 
 @contextmanager
 def local_workers(
-    service: Service, count: int, device: DeviceChoice, stop_serving: Callable[[], None]
+    service: Service, url: str, count: int, device: DeviceChoice, stop_serving: Callable[[], None]
 ) -> Iterator[None]:
     """A worker that dies is replaced. One that lacks the GPU it was asked to use stops the service."""
     stopping, lacks_gpu = threading.Event(), threading.Event()
@@ -33,7 +33,7 @@ def local_workers(
     def keep_alive(share: str) -> None:
         while not stopping.is_set():
             name = workers.new_worker_name()
-            status = _run(service, [name, device, share], stopping)
+            status = _run(service, url, [name, device, share], stopping)
             _forget(service, name)
             if status == os.EX_UNAVAILABLE:
                 lacks_gpu.set()
@@ -57,12 +57,12 @@ def local_workers(
         raise CannotStart("--device cuda needs a GPU for each worker. Leave it out to train on the CPU.")
 
 
-def _run(service: Service, arguments: list[str], stopping: threading.Event) -> int:
+def _run(service: Service, url: str, arguments: list[str], stopping: threading.Event) -> int:
     """One worker's life, to its exit status."""
     # It stops when its input closes, so it cannot outlive this process. Ctrl-C reaches only this one.
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "normlab_workers.supervisor", *arguments],
-        env=os.environ | service.settings.as_environment(),
+        env=os.environ | service.settings.as_environment() | {"NORMLAB_URL": url},
         stdin=subprocess.PIPE,
         start_new_session=True,
     ) as worker:

@@ -61,7 +61,7 @@ def serve(
             if reserve := service.database.reserve:
                 schema.require_current(service.database)  # Opens it, before the reserve takes the last space.
                 reserve.create()
-        with local_workers(service, workers, device, server.stop):
+        with local_workers(service, _address(listener), workers, device, server.stop):
             server.run([listener])
 
 

@@ -33,7 +33,7 @@ class CannotBegin(Exception):
         self.outcome = outcome
 
 
-class Attempt(ABC, Generic[J]):
+class LeasedAttempt(ABC, Generic[J]):
     _journal: Journal[J]
 
     def __init__(self, service: Service, job: J, worker_stopping: threading.Event) -> None:
@@ -59,6 +59,29 @@ class Attempt(ABC, Generic[J]):
             logger.warning("%s left files behind: %s", label, error)
 
     @abstractmethod
+    def _work(self, host: Host, allocation: Allocation, scratch: Path) -> J: ...
+
+    @abstractmethod
+    def _interrupt(self, cause: InterruptionCause, explanation: str) -> J: ...
+
+    @abstractmethod
+    def _tidy(self) -> None:
+        """Remove the stored files that nothing needs any more."""
+
+    def _hand_back(self) -> J:
+        if self._watch.reason == "shutdown":
+            return self._interrupt("shutdown", "Its worker was shut down.")
+        if self._watch.reason is None:
+            return self._interrupt(
+                "pause", "Its stack made room for a colleague, or is shared out to an idle device."
+            )
+        return self._interrupt("pause", "It was paused.")
+
+
+class Attempt(LeasedAttempt[J]):
+    """One whose job is done by a warm child process."""
+
+    @abstractmethod
     def _prepare(self, allocation: Allocation, folder: Path) -> JobCommand:
         """Bring the job's files to this machine. `folder` is the attempt's own, with an empty `work`."""
 
@@ -74,9 +97,6 @@ class Attempt(ABC, Generic[J]):
         """Store that the job has succeeded or failed."""
 
     @abstractmethod
-    def _interrupt(self, cause: InterruptionCause, explanation: str) -> J: ...
-
-    @abstractmethod
     def _explain(self, exited: Exited) -> str: ...
 
     def _overflow(self, taken: int, allocation: Allocation, memory_bytes: int) -> J:
@@ -84,10 +104,6 @@ class Attempt(ABC, Generic[J]):
         return self._interrupt(
             "crash", f"It was stopped at {show_bytes(taken)}, when its worker's memory ran out."
         )
-
-    @abstractmethod
-    def _tidy(self) -> None:
-        """Remove the stored files that nothing needs any more."""
 
     def _change(self, change: Callable[[J], None]) -> J:
         def apply(_: Session, job: Any) -> Any:
@@ -122,13 +138,7 @@ class Attempt(ABC, Generic[J]):
 
         if isinstance(ending, Exited) and not self._watch.out_of_time.is_set():
             return self._interrupt("crash", self._explain(ending))
-        if self._watch.reason == "shutdown":
-            return self._interrupt("shutdown", "Its worker was shut down.")
-        if self._watch.reason is None:
-            return self._interrupt(
-                "pause", "Its stack made room for a colleague, or is shared out to an idle device."
-            )
-        return self._interrupt("pause", "It was paused.")
+        return self._hand_back()
 
     def _follow(self, job: Running, write_seconds: float) -> Outcome | Exited:
         for batch in job.inbox.batches(write_seconds):

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from normlab.schema.scripts import ScriptsFrom
 from normlab.service.queue.claims import (
     EXPORTS,
     OTHER_PREDICTIONS,
@@ -68,14 +69,22 @@ class Capacity:
     That takes a free GPU, or else the free cores, or else one core beside the runs.
     """
 
-    def __init__(self, cores: int, gpus: Sequence[int], max_cpu_runs: int, memory_bytes: int) -> None:
+    def __init__(
+        self,
+        cores: int,
+        gpus: Sequence[int],
+        max_cpu_runs: int,
+        memory_bytes: int,
+        scripts_from: ScriptsFrom = "nobody",
+    ) -> None:
         self.cores = cores
         self.gpus = list(gpus)
+        self.scripts_from = scripts_from
         self.guard = MemoryGuard(memory_bytes)
         self.memory_bytes = memory_bytes
         self._max_cpu_runs = max_cpu_runs
-        self.gpu_runs = gpu_runs(cores, len(gpus), memory_bytes)
-        self._cpu_runs = cpu_runs(cores, len(gpus), memory_bytes)
+        self.gpu_runs = gpu_runs(cores, len(gpus), memory_bytes, scripts_from)
+        self._cpu_runs = cpu_runs(cores, len(gpus), memory_bytes, scripts_from)
         self._allocations: set[Allocation] = set()
         self._lock = threading.Lock()
 

@@ -15,13 +15,15 @@ from normlab.service.queue.stacks import claim_companions, is_hoarding
 from normlab.service.store.database import OUTAGES, describe_outage
 from normlab.service.store.tables import Export, Job, Prediction, Run
 from normlab.spec.memory import PROCESS_BYTES
-from normlab_workers.supervisor.attempt import Attempt
+from normlab_workers.supervisor.attempt import Attempt, LeasedAttempt
 from normlab_workers.supervisor.capacity import Allocation, Capacity
 from normlab_workers.supervisor.export_attempt import ExportAttempt
 from normlab_workers.supervisor.hosts import Host, OwnProcess
 from normlab_workers.supervisor.pool import ProcessPool
 from normlab_workers.supervisor.prediction_attempt import PredictionAttempt
 from normlab_workers.supervisor.run_attempt import RunAttempt
+from normlab_workers.supervisor.scripts.attempt import ScriptAttempt
+from normlab_workers.supervisor.scripts.isolation import Sandbox
 from normlab_workers.supervisor.stack import run_stack
 
 logger = logging.getLogger(__name__)
@@ -44,6 +46,7 @@ class Dispatcher:
         pool: ProcessPool,
         reserved: ProcessPool,
         scratch: Path,
+        sandbox: Sandbox | None,
     ) -> None:
         """`reserved` has the process that stays warm for small predictions while the others train."""
         self.stopping = threading.Event()
@@ -53,6 +56,7 @@ class Dispatcher:
         self._pool = pool
         self._reserved = reserved
         self._scratch = scratch
+        self._sandbox = sandbox
         self._job_ended = threading.Event()
 
     def claim_jobs(self) -> None:
@@ -120,4 +124,10 @@ class Dispatcher:
         return False
 
     def _attempt(self, job: Job, host: Host, allocation: Allocation) -> None:
-        ATTEMPTS[type(job)](self._service, job, self.stopping).run(host, allocation, self._scratch)
+        attempt: LeasedAttempt[Job]
+        if isinstance(job, Run) and job.kind == "script":
+            assert self._sandbox is not None, "only a worker with one claims scripts"
+            attempt = ScriptAttempt(self._service, job, self.stopping, self._sandbox, self._capacity.guard)
+        else:
+            attempt = ATTEMPTS[type(job)](self._service, job, self.stopping)
+        attempt.run(host, allocation, self._scratch)

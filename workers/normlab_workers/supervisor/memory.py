@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import psutil
-
-from normlab_workers.supervisor.process import JobProcess
 
 # The rest is for the supervisor, the API and the system.
 SHARE_FOR_JOBS = 0.85
@@ -26,9 +25,17 @@ def usable_memory() -> int:
     )
 
 
+class Family(Protocol):
+    """A job's processes."""
+
+    def ranks(self) -> list[psutil.Process]: ...
+
+    def kill(self) -> None: ...
+
+
 @dataclass(eq=False)
 class Usage:
-    process: JobProcess
+    process: Family
     estimate: int
     limit: int
     """Of all of its worker's jobs together."""
@@ -45,7 +52,7 @@ class MemoryGuard:
         self._lock = threading.Lock()
 
     @contextmanager
-    def watching(self, process: JobProcess, estimate: int) -> Iterator[Usage]:
+    def watching(self, process: Family, estimate: int) -> Iterator[Usage]:
         usage, done = Usage(process, estimate, self.memory_bytes), threading.Event()
 
         def loop() -> None:

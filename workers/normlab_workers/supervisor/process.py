@@ -30,14 +30,16 @@ ALL_JOBS = "normlab_workers.process"
 PREDICTIONS_ONLY = "normlab_workers.process.predictions"
 
 
-class Running(Protocol):
-    """A job in progress, as its attempt sees it."""
-
-    inbox: Inbox
-
+class Stoppable(Protocol):
     def send(self, command: Stop) -> None: ...
 
     def kill(self) -> None: ...
+
+
+class Running(Stoppable, Protocol):
+    """A job in progress, as its attempt sees it."""
+
+    inbox: Inbox
 
 
 class JobProcess:

@@ -91,22 +91,28 @@ class RunAttempt(Attempt[Run]):
         return exited.explain()
 
     def _overflow(self, taken: int, allocation: Allocation, memory_bytes: int) -> Run:
-        """It tries again with more room, unless it has had all that there is."""
-        if max(taken, allocation.memory_bytes) >= memory_bytes:
-            message = (
-                f"The run took more than its worker's {show_bytes(memory_bytes)} of memory. "
-                "Lower training.batch_size, or use a smaller network."
-            )
-            return self._journal.fail(RunError(code="out_of_memory", message=message), None)
-
-        def ask_for_more(_: Session, run: Run) -> None:
-            if allocation.gpus:
-                run.gpu_host_memory_bytes = min(2 * taken, memory_bytes)
-            else:
-                run.cpu_memory_bytes = min(2 * taken, memory_bytes)
-
-        self._journal.write(ask_for_more)
-        return super()._overflow(taken, allocation, memory_bytes)
+        remedy = "Lower training.batch_size, or use a smaller network."
+        return store_overflow(self._journal, taken, allocation, memory_bytes, remedy)
 
     def _tidy(self) -> None:
         remove_unused_folders(self._service.database, self._service.storage, self._job.id, self._job.attempt)
+
+
+def store_overflow(
+    journal: RunJournal, taken: int, allocation: Allocation, memory_bytes: int, remedy: str
+) -> Run:
+    """The run tries again with more room, unless it has had all that there is."""
+    if max(taken, allocation.memory_bytes) >= memory_bytes:
+        message = f"The run took more than its worker's {show_bytes(memory_bytes)} of memory. {remedy}"
+        return journal.fail(RunError(code="out_of_memory", message=message), None)
+
+    def ask_for_more(_: Session, run: Run) -> None:
+        if allocation.gpus:
+            run.gpu_host_memory_bytes = min(2 * taken, memory_bytes)
+        else:
+            run.cpu_memory_bytes = min(2 * taken, memory_bytes)
+
+    journal.write(ask_for_more)
+    return journal.interrupt(
+        "crash", f"It was stopped at {show_bytes(taken)}, when its worker's memory ran out."
+    )

@@ -10,7 +10,7 @@ from normlab.service.queue.leases import Lease, LeaseLost
 from normlab.service.store.database import OUTAGES, Database
 from normlab.service.store.tables import Job
 from normlab_workers.protocol import Stop
-from normlab_workers.supervisor.process import Running
+from normlab_workers.supervisor.process import Stoppable
 
 Reason = Literal["cancel", "pause", "shutdown", "lease_lost"]
 
@@ -28,7 +28,7 @@ class Watch:
         self._worker_stopping = worker_stopping
         self._deadline = float("inf")
         self._renewed_at = time.monotonic()
-        self._process: Running | None = None
+        self._process: Stoppable | None = None
         self._has_asked = False
         self._lock = threading.Lock()
 
@@ -49,7 +49,7 @@ class Watch:
             done.set()
 
     @contextmanager
-    def steering(self, process: Running) -> Iterator[None]:
+    def steering(self, process: Stoppable) -> Iterator[None]:
         """Outside this block the process may be at another job, and must be left alone."""
         self._process = process
         try:
@@ -57,6 +57,10 @@ class Watch:
         finally:
             with self._lock:
                 self._process = None
+
+    def lease_end(self) -> float:
+        """On the monotonic clock: a little before another worker could be given the job."""
+        return self._renewed_at + 0.95 * self._lease.seconds
 
     def _look(self) -> None:
         for reason in self._reasons_to_stop():
@@ -87,7 +91,7 @@ class Watch:
         return reasons
 
     def _renew_if_due(self) -> None:
-        if time.monotonic() - self._renewed_at > self._lease.seconds / 4:
+        if (asked_at := time.monotonic()) - self._renewed_at > self._lease.seconds / 4:
             with self._database.writing() as session:
                 self._lease.hold(session)
-            self._renewed_at = time.monotonic()
+            self._renewed_at = asked_at

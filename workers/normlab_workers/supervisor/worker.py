@@ -29,6 +29,7 @@ from normlab_workers.supervisor.dispatcher import Dispatcher
 from normlab_workers.supervisor.inbox import Exited
 from normlab_workers.supervisor.pool import ProcessPool
 from normlab_workers.supervisor.process import PREDICTIONS_ONLY, JobProcess
+from normlab_workers.supervisor.scripts.isolation import Sandbox
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ def run_worker(
         service = Service.open(settings)
         schema.require_current(service.database)
         service.storage.require_writable(RUNS_FOLDER)
+        sandbox = Sandbox.arrange(service) if settings.run_code else None
 
     with (
         closing(ProcessPool()) as pool,
@@ -65,13 +67,14 @@ def run_worker(
             settings.worker_cores or share.cores(),
             settings.worker_memory_bytes or share.memory_bytes(),
         )
-        capacity = Capacity(cores, gpus, settings.worker_max_cpu_runs, memory)
-        dispatcher = Dispatcher(service, name, capacity, pool, reserved, scratch)
+        scripts_from = sandbox.scripts_from if sandbox else "nobody"
+        capacity = Capacity(cores, gpus, settings.worker_max_cpu_runs, memory, scripts_from)
+        dispatcher = Dispatcher(service, name, capacity, pool, reserved, scratch, sandbox)
         broker = Broker(settings)
-        broker.declare(len(gpus))
+        broker.declare(len(gpus), scripts_from)
         reconciling = service.reconciler.running(partial(tuning.advance, service))
         with _announced(service, name, capacity, devices, dispatcher.stopping), reconciling:
-            _consume(broker, name, len(gpus), dispatcher)
+            _consume(broker, name, queue_name(len(gpus), scripts_from), dispatcher)
 
 
 def _warm_up(pool: ProcessPool, device: DeviceChoice, share: Share) -> tuple[list[DeviceReport], list[int]]:
@@ -122,6 +125,7 @@ def _announced(
                     memory_bytes=capacity.memory_bytes,
                     devices=devices,
                     seconds=seconds,
+                    scripts_from=capacity.scripts_from,
                 )
             service.reconciler.nudge()
             stopping.wait(seconds / 4)
@@ -139,7 +143,7 @@ def _announced(
         thread.join()
 
 
-def _consume(broker: Broker, name: str, gpus: int, dispatcher: Dispatcher) -> None:
+def _consume(broker: Broker, name: str, queue: str, dispatcher: Dispatcher) -> None:
     def claim_jobs() -> None:
         dispatcher.claim_jobs()
 
@@ -164,7 +168,7 @@ def _consume(broker: Broker, name: str, gpus: int, dispatcher: Dispatcher) -> No
     QuietWorker(
         app=broker.celery,
         hostname=name,
-        queues=[queue_name(gpus)],
+        queues=[queue],
         pool="threads",
         concurrency=1,
         without_mingle=True,

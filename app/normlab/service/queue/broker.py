@@ -9,6 +9,7 @@ from contextlib import closing
 from celery import Celery
 from kombu.transport import sqlalchemy as sqlalchemy_transport
 
+from normlab.schema.scripts import ScriptsFrom
 from normlab.settings import Settings
 
 WAKE_UP_TASK = "normlab.claim_runs"
@@ -17,9 +18,9 @@ WAKE_UP_TASK = "normlab.claim_runs"
 sqlalchemy_transport.Transport.polling_interval = 0.1
 
 
-def queue_name(gpus: int) -> str:
-    """Workers with as many GPUs can take the same jobs, so they share a queue."""
-    return f"normlab.gpus-{gpus}"
+def queue_name(gpus: int, scripts_from: ScriptsFrom = "nobody") -> str:
+    """Workers that can take the same jobs share a queue."""
+    return f"normlab.gpus-{gpus}.scripts-from-{scripts_from}"
 
 
 class Broker:
@@ -63,7 +64,7 @@ class Broker:
                 },
             )
 
-    def declare(self, gpus: int) -> None:
+    def declare(self, gpus: int, scripts_from: ScriptsFrom = "nobody") -> None:
         """Create the embedded broker's file and queue, one process at a time: kombu's own way races."""
         if self._file is None:
             return
@@ -72,10 +73,10 @@ class Broker:
             with closing(sqlite3.connect(self._file, timeout=30)) as database:
                 database.execute("PRAGMA journal_mode=WAL")
             with self.celery.connection_for_write() as connection:
-                connection.default_channel.queue_declare(queue_name(gpus))
+                connection.default_channel.queue_declare(queue_name(gpus, scripts_from))
 
-    def wake_up(self, gpus: int) -> None:
-        self.celery.send_task(WAKE_UP_TASK, queue=queue_name(gpus))
+    def wake_up(self, gpus: int, scripts_from: ScriptsFrom = "nobody") -> None:
+        self.celery.send_task(WAKE_UP_TASK, queue=queue_name(gpus, scripts_from))
         if self._file is not None:
             # This transport only hides the messages that it has delivered.
             with closing(sqlite3.connect(self._file, timeout=30)) as database, database:

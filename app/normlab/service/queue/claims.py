@@ -18,12 +18,13 @@ from sqlalchemy import (
     true,
     update,
 )
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, aliased
 
+from normlab.schema.scripts import ScriptsFrom
 from normlab.service.queue import fairness
 from normlab.service.queue.fairness import IS_READY
 from normlab.service.store.columns import now
-from normlab.service.store.tables import Export, Job, Prediction, Run
+from normlab.service.store.tables import Export, Job, Prediction, Run, User
 
 J = TypeVar("J", bound=Job, covariant=True)
 
@@ -67,23 +68,30 @@ class JobQueue(Generic[J]):
         return waiting.order_by(self.table.id).limit(1)
 
 
-def gpu_runs(cores: int, gpus: int, memory_bytes: int) -> JobQueue[Run]:
+def gpu_runs(cores: int, gpus: int, memory_bytes: int, scripts_from: ScriptsFrom = "nobody") -> JobQueue[Run]:
     memory = Run.gpu_host_memory_bytes.expression
     threads = func.coalesce(Run.threads, max(cores // max(gpus, 1), 1))
-    accepts, takes = _suits_gpus(gpus, memory_bytes), Run.ranks.expression
+    accepts, takes = _suits_gpus(gpus, memory_bytes) & _is_allowed(scripts_from), Run.ranks.expression
     return JobQueue(Run, accepts, takes, _settled(threads), memory)
 
 
-def cpu_runs(cores: int, gpus: int, memory_bytes: int) -> JobQueue[Run]:
+def cpu_runs(cores: int, gpus: int, memory_bytes: int, scripts_from: ScriptsFrom = "nobody") -> JobQueue[Run]:
     memory = Run.cpu_memory_bytes.expression
     threads = func.coalesce(Run.threads, case((Run.ranks < cores, cores // Run.ranks), else_=1))
     takes = case((threads * Run.ranks < cores, threads * Run.ranks), else_=cores)
-    accepts = and_(_suits_cores(memory_bytes), ~_suits_gpus(gpus, memory_bytes))
+    accepts = and_(_suits_cores(memory_bytes), ~_suits_gpus(gpus, memory_bytes), _is_allowed(scripts_from))
     return JobQueue(Run, accepts, takes, _settled(threads), memory)
 
 
 def _settled(threads: ColumnElement[Any]) -> dict[str, ColumnElement[Any]]:
     return {"threads": threads, "stack_size": literal(1)}
+
+
+def _is_allowed(scripts_from: ScriptsFrom) -> ColumnElement[bool]:
+    """By its owner's role now, which may not be the one with which they submitted it."""
+    roles = {"nobody": [], "admins": ["admin"], "members": ["admin", "member"]}[scripts_from]
+    user = aliased(User)
+    return or_(Run.kind != "script", Run.owner.in_(select(user.name).where(user.role.in_(roles))))
 
 
 def _suits_gpus(gpus: int, memory_bytes: int) -> ColumnElement[bool]:
@@ -103,10 +111,10 @@ OTHER_PREDICTIONS = JobQueue(Prediction, or_(~_IS_SMALL, _IS_OVERDUE), takes=lit
 EXPORTS = JobQueue(Export, true(), takes=literal(1))
 
 
-def any_waits(session: Session, gpus: int, memory_bytes: int) -> bool:
+def any_waits(session: Session, gpus: int, memory_bytes: int, scripts_from: ScriptsFrom = "nobody") -> bool:
     """Whether a job waits that a worker with so many GPUs and so much memory could take."""
     could_take = {
-        Run: or_(_suits_cores(memory_bytes), _suits_gpus(gpus, memory_bytes)),
+        Run: or_(_suits_cores(memory_bytes), _suits_gpus(gpus, memory_bytes)) & _is_allowed(scripts_from),
         Prediction: true(),
         Export: true(),
     }

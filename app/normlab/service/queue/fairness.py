@@ -17,7 +17,7 @@ IS_READY = Run.trials_awaited == 0
 """A run is queued from the start, but is for no worker to take until its values are tuned."""
 OWN_ORDER = (Run.admin_priority.desc(), Run.priority.desc(), Run.id)
 
-_IS_TRAINING = (Run.status == "running") & (Run.kind == "trained")
+_IS_TRAINING = (Run.status == "running") & (Run.kind != "tracked")
 
 
 @dataclass(frozen=True, order=True)

@@ -112,9 +112,11 @@ class Reconciler:
         """A busy worker needs no message: it looks for more work by itself."""
         with self._database.reading() as session:
             idle = leases.idle_workers(session)
-            needed = [worker for worker in idle if any_waits(session, worker.gpus, worker.memory_bytes)]
+            needed = [
+                each for each in idle if any_waits(session, each.gpus, each.memory_bytes, each.scripts_from)
+            ]
         for worker in needed:
-            self._broker.wake_up(worker.gpus)
+            self._broker.wake_up(worker.gpus, worker.scripts_from)
 
     @cached_property
     def _broker(self) -> "Broker":

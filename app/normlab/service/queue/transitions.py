@@ -33,7 +33,7 @@ def count_crash(job: Job, cause: InterruptionCause) -> bool:
 
 
 def cancel(session: Session, run: Run) -> None:
-    require_trained(run, "cancelled")
+    require_on_workers(run, "cancelled")
     if run.status in FINISHED:
         raise _forbidden(run, "cancelled")
     if run.status == "running":
@@ -44,7 +44,7 @@ def cancel(session: Session, run: Run) -> None:
 
 def cancel_all(session: Session, runs: Sequence[Run]) -> None:
     """As `cancel` does, in a few statements. The objects of those that were waiting keep their old status."""
-    waiting = {run.id: run for run in runs if run.kind == "trained" and run.status in ("queued", "paused")}
+    waiting = {run.id: run for run in runs if run.kind != "tracked" and run.status in ("queued", "paused")}
     for run in runs:
         if run.id not in waiting:
             cancel(session, run)
@@ -58,7 +58,7 @@ def cancel_all(session: Session, runs: Sequence[Run]) -> None:
 
 
 def pause(session: Session, run: Run) -> None:
-    require_trained(run, "paused")
+    require_on_workers(run, "paused")
     if run.status == "queued":
         _enter(session, run, "paused", "Paused while it was queued.")
     elif run.status == "running" and run.stop_request != "cancel":
@@ -68,7 +68,7 @@ def pause(session: Session, run: Run) -> None:
 
 
 def resume(session: Session, run: Run) -> None:
-    require_trained(run, "resumed")
+    require_on_workers(run, "resumed")
     if run.status == "paused":
         _enter(session, run, "queued", "Queued again.")
     elif run.stop_request == "pause":
@@ -78,7 +78,8 @@ def resume(session: Session, run: Run) -> None:
 
 
 def succeed(session: Session, run: Run) -> None:
-    _enter(session, run, "succeeded", f"Succeeded after {counted(run.step, 'step')}.")
+    steps = f" after {counted(run.step, 'step')}" if run.step or run.kind != "script" else ""
+    _enter(session, run, "succeeded", f"Succeeded{steps}.")
 
 
 def fail(session: Session, run: Run, error: RunError) -> None:
@@ -142,9 +143,15 @@ def end_tracked(session: Session, run: Run, ended: Ended) -> None:
         run.finished_at = ended.at
 
 
-def require_trained(run: Run, action: str) -> None:
+def require_on_workers(run: Run, action: str) -> None:
     if run.kind == "tracked":
         raise Conflict(f"Run {run.id} cannot be {action}: it is tracked, so only its own script controls it.")
+
+
+def require_trained(run: Run, action: str) -> None:
+    require_on_workers(run, action)
+    if run.kind == "script":
+        raise Conflict(f"Run {run.id} cannot be {action}: only its own script has its network.")
 
 
 def _end_cancelled(session: Session, run: Run) -> None:

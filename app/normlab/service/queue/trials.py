@@ -17,6 +17,8 @@ def end(session: Session, trial: Run, result: TrialResult) -> None:
 
 def completed_curves(session: Session, trial: Run) -> list[list[float]]:
     """Those of the earlier rounds, which decide whether this trial is stopped early."""
+    if not trial.spec.get("prune", True):
+        return []
     earlier = select(Run.trial_result).where(
         Run.experiment_id == trial.experiment_id, Run.point == trial.point, Run.trial < trial.round_start
     )

@@ -13,7 +13,7 @@ from normlab.records import RECOMMENDED
 from normlab.service.scores import recommended_first
 from normlab.service.store.database import Database, including_trash
 from normlab.service.store.files import Storage
-from normlab.service.store.tables import Checkpoint, Job, Publication, ResumeState, Run
+from normlab.service.store.tables import Checkpoint, Job, Output, Publication, ResumeState, Run
 
 # The older one is the way back when the newer turns out to be corrupt.
 STATES_KEPT = 2
@@ -69,7 +69,8 @@ def drop_states_after(session: Session, run_id: int, step: int) -> None:
 
 def remove_unused_folders(database: Database, storage: Storage, run_id: int, up_to_attempt: int) -> None:
     """Remove what no row names. A later attempt's folders are spared: their rows may be on the way."""
-    named = union(*(select(table.folder).filter_by(run_id=run_id) for table in (Checkpoint, ResumeState)))
+    tables = (Checkpoint, ResumeState, Output)
+    named = union(*(select(table.folder).filter_by(run_id=run_id) for table in tables))
     with database.reading() as session, including_trash(session):
         in_use = set(session.scalars(named))
         is_deleted = session.scalar(select(Run.id).filter_by(id=run_id)) is None

@@ -93,6 +93,10 @@ class Storage:
         if self._is_local:
             Path(self._root).mkdir(0o700, parents=True, exist_ok=True)
 
+    def local_folders(self) -> list[Path]:
+        """Where this machine's disk has stored files, or copies of them."""
+        return [Path(self._root) if self._is_local else self._cache]
+
     def require_writable(self, folder: str) -> None:
         """A backup that root has copied back can be read, but every run would fail at its first save."""
         path = Path(self._path(folder))
@@ -131,6 +135,13 @@ class Storage:
         except FileNotFoundError:
             return False
         return _describe(target / file.name) == file
+
+    def has_whole(self, folder: str, file: StoredFile) -> bool:
+        """Going by its size alone."""
+        try:
+            return self.size(f"{folder}/{file.name}") == file.size
+        except FileNotFoundError:
+            return False
 
     def local(self, folder: str) -> Path:
         """The folder on this machine, to be read only. A remote one is downloaded into the cache."""

@@ -8,6 +8,7 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from normlab.records import DeviceReport
+from normlab.schema.scripts import ScriptsFrom
 from normlab.service.store.columns import now
 from normlab.service.store.tables import Worker
 
@@ -30,6 +31,7 @@ def announce(
     memory_bytes: int,
     devices: list[DeviceReport],
     seconds: float,
+    scripts_from: ScriptsFrom = "nobody",
 ) -> None:
     """Say that a worker is alive, and will say so again within `seconds`."""
     # Its own row may have expired too, and must not be deleted by another worker half-way through this.
@@ -43,6 +45,7 @@ def announce(
             gpus=gpus,
             memory_bytes=memory_bytes,
             devices=devices,
+            scripts_from=scripts_from,
             expires_at=now(seconds),
         )
     )

@@ -27,10 +27,10 @@ LOWER_IS_BETTER = {"loss", "error", "err", "mse", "rmse", "mae", "mape", "nll", 
 
 def update_score(session: Session, run: Run, tracking: Tracking, events: Sequence[TrackedEvent]) -> None:
     logged = {name for event in events if isinstance(event, Progress) for name in event.series}
-    name = tracking.rank_by or default_series(tracking.series)
+    name = ranking_series(tracking)
     if name in logged:
         values = metrics.read_values(session, run.id, name)
-        run.metric, run.score = _best_of(name, values, tracking.higher_is_better)
+        run.metric, run.score = best_of(name, values, tracking.higher_is_better)
         run.val_accuracy = run.score if run.metric == ACCURACY else None
     elif name is None and tracking.diagnosis and any(isinstance(event, Diagnosed) for event in events):
         scores = tracking.diagnosis.scores
@@ -42,6 +42,10 @@ def update_score(session: Session, run: Run, tracking: Tracking, events: Sequenc
         run.test_accuracy = last if 0 <= last <= 1 else None
     if run.metric:
         run.rank_by(run.metric, run.score)
+
+
+def ranking_series(tracking: Tracking) -> str | None:
+    return tracking.rank_by or default_series(tracking.series)
 
 
 def shared_ranking(session: Session, runs: Sequence[Run]) -> Ranking:
@@ -60,7 +64,7 @@ def shared_ranking(session: Session, runs: Sequence[Run]) -> Ranking:
     if (name := next(reversed(stated), None) or default_series(shared)) is None:
         return Ranking.of(runs)
     bests = {
-        run_id: _best_of(name, metrics.read_values(session, run_id, name), stated.get(name))
+        run_id: best_of(name, metrics.read_values(session, run_id, name), stated.get(name))
         for run_id, row in rows.items()
         if name in row.series
     }
@@ -80,7 +84,7 @@ def default_series(names: Iterable[str]) -> str | None:
     )
 
 
-def _best_of(
+def best_of(
     name: str, values: NDArray[np.float64], higher_is_better: bool | None
 ) -> tuple[Metric, float | None]:
     rises = _rises(name) if higher_is_better is None else higher_is_better

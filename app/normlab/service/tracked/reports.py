@@ -9,7 +9,7 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from normlab.diagnosis import Finding
-from normlab.errors import Deleted, Invalid, NotFound
+from normlab.errors import Deleted, Forbidden, Invalid, NotFound
 from normlab.records import WEIGHTS_FILE, CheckpointRef, Scores
 from normlab.schema.events import (
     Diagnosed,
@@ -17,6 +17,7 @@ from normlab.schema.events import (
     Missing,
     Noticed,
     Progress,
+    Started,
     TrackedEvent,
     TrackingRequest,
     Unfinished,
@@ -63,7 +64,7 @@ def report(
     skipped: dict[str, str] = {}
     with service.database.writing() as session:
         run, tracking = find(service, session, key, lock=True)
-        if not tracking.has_ended:
+        if run.kind == "tracked" and not tracking.has_ended:
             transitions.hear_from(session, run, service.settings.lease_seconds)
         stored = []
         for event in events:
@@ -120,6 +121,9 @@ def find(service: Service, session: Session, key: str, *, lock: bool = False) ->
             raise Deleted(f"The run with the key {key} was deleted.")
         raise NotFound(f"No run has the key {key}. It was started on another service, or not at all.")
     service.caller.require_own(run, f"Run {run.id}")
+    attempt = (run.id, run.attempt) if run.kind == "script" else None
+    if service.caller.attempt != attempt or (attempt and run.status != "running"):
+        raise Forbidden(f"Only its own script can report to run {run.id}, and only while it runs.")
     return run, run.tracking
 
 
@@ -166,6 +170,10 @@ def _record(session: Session, run: Run, tracking: Tracking, event: TrackedEvent)
             tracking.diagnosis = diagnosis.model_copy(update={"findings": findings})
             run.measurements = event.measurements
             _update_health(run, tracking)
+        case Ended() | Unfinished() if run.kind == "script":
+            pass  # Its exit status decides.
+        case Started() if run.kind == "script":
+            run.device = event.device  # Its worker knows the rest better.
         case Ended():
             if not tracking.has_ended:
                 tracking.has_ended = True
@@ -182,6 +190,12 @@ def _record(session: Session, run: Run, tracking: Tracking, event: TrackedEvent)
             ingest.record(session, run, event)
         case _:
             ingest.record(session, run, event)
+
+
+def note_end_of_script(run: Run) -> None:
+    assert run.tracking is not None
+    run.tracking.has_ended = True
+    _update_health(run, run.tracking)
 
 
 def _update_health(run: Run, tracking: Tracking) -> None:

@@ -13,6 +13,7 @@ from normlab.service.context import Service
 from normlab.service.describe import describe_experiment
 from normlab.service.store import experiments as stored
 from normlab.service.store.paging import PageRequest
+from normlab.spec.script import ScriptPlan
 from normlab.web.api.openapi import LABELS_BODY, SPEC_BODY
 from normlab.web.concurrency import limited
 from normlab.web.dependencies import (
@@ -52,7 +53,18 @@ def submit_experiment(
 @router.post("/validate", responses=problems(TooLarge), openapi_extra=SPEC_BODY)
 def validate_experiment(document: Document, service: CurrentService) -> Validation:
     """Check a spec as submitting it would, and queue nothing."""
-    plan = experiments.plan(service, document)
+    plan = experiments.validate(service, document)
+    if isinstance(plan, ScriptPlan):
+        return Validation(
+            spec=plan.spec.model_dump(mode="json"),
+            runs=len(plan.points) * len(plan.spec.seeds),
+            trials=len(plan.points) * plan.trials,
+            layers=[],
+            parameter_count=0,
+            total_steps=0,
+            memory_bytes=plan.spec.resources.memory,
+            warnings=plan.warnings,
+        )
     first = plan.runs[0]
     return Validation(
         spec=plan.spec.model_dump(mode="json"),

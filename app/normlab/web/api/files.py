@@ -43,7 +43,7 @@ def send_stored_file(
         return Response(status_code=304, headers=headers)
 
     key = f"{folder}/{file.name}"
-    if not _is_whole(storage, key, file):
+    if not storage.has_whole(folder, file):
         raise Conflict(f"{file.name} is missing from storage or damaged. {remedy}")
     is_same_file = request.headers.get("if-range", etag) == etag
     part = _requested_part(request.headers.get("range", ""), file.size) if is_same_file else None
@@ -53,13 +53,6 @@ def send_stored_file(
         headers["Content-Range"] = f"bytes {part[0]}-{part[-1]}/{file.size}"
     content = storage.read(key, sent.start, sent.stop) if request.method == "GET" else iter(())
     return StreamingResponse(content, 206 if part else 200, headers, media_type)
-
-
-def _is_whole(storage: Storage, key: str, file: StoredFile) -> bool:
-    try:
-        return storage.size(key) == file.size
-    except FileNotFoundError:
-        return False
 
 
 def _requested_part(header: str, size: int) -> range | None:

@@ -11,6 +11,7 @@ from normlab.schema.answers import Problem
 from normlab.schema.events import Events, TrackingRequest
 from normlab.schema.tags import LabelChanges
 from normlab.spec import Spec
+from normlab.spec.script import ScriptSpec
 
 SCHEMAS = "#/components/schemas/{model}"
 
@@ -54,7 +55,9 @@ def _body(schema: dict[str, Any], examples: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-SPEC_BODY = _body({"$ref": SCHEMAS.format(model="Spec")}, SPEC_EXAMPLES)
+SPEC_BODY = _body(
+    {"anyOf": [{"$ref": SCHEMAS.format(model=name)} for name in ("Spec", "ScriptSpec")]}, SPEC_EXAMPLES
+)
 _PATCH = {"patch": {"type": "object", "description": "Dotted paths and their values; null unsets."}}
 _LENGTH = {"type": "integer", "minimum": 1, "description": "How many more. The default is as many again."}
 _REF = {"enum": [RECOMMENDED, *get_args(CheckpointRef)], "default": "last"}
@@ -91,7 +94,7 @@ EVENTS_BODY = json_request(
         {"kind": "end", "status": "succeeded"},
     ],
 )
-WEIGHTS_BODY = {
+BINARY_BODY = {
     "requestBody": {
         "required": True,
         "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
@@ -107,7 +110,8 @@ def complete_openapi(app: FastAPI, *, needs_token: bool) -> None:
             return app.openapi_schema
         document = derive()
         _, definitions = models_json_schema(
-            [(Spec, "validation"), (Problem, "serialization")], ref_template=SCHEMAS
+            [(Spec, "validation"), (ScriptSpec, "validation"), (Problem, "serialization")],
+            ref_template=SCHEMAS,
         )
         components = document["components"]
         _, bodies = models_json_schema(

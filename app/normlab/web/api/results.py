@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
@@ -107,7 +107,7 @@ def get_diagnosis(run: FoundRun) -> Diagnosis:
     """What the running statistics say about a run that succeeded or diverged, the root cause first."""
     if diagnosis := diagnosis_of(run):
         return diagnosis
-    if run.kind == "tracked":
+    if run.kind != "trained":
         raise Conflict(f"Run {run.id} has no diagnosis: its script makes one with `run.diagnose(...)`.")
     raise _not_measured(run, "A diagnosis is made when a run succeeds or diverges")
 
@@ -121,7 +121,7 @@ def get_diagnosis(run: FoundRun) -> Diagnosis:
 @router.get("/confusion-matrix", responses=problems(Conflict))
 def get_confusion_matrix(run: FoundRun) -> ConfusionMatrix:
     """The best checkpoint's predictions on the test split. `/sparse` leaves out the grid, `counts`."""
-    if run.kind == "tracked":
+    if run.kind != "trained":
         raise _tracked(run, "test split")
     if run.confusion_matrix is None and run.results:
         raise Conflict(
@@ -135,7 +135,7 @@ def get_confusion_matrix(run: FoundRun) -> ConfusionMatrix:
 @router.get("/evaluation", responses=problems(Conflict))
 def get_evaluation(run: FoundRun) -> Evaluation:
     """Where the best checkpoint goes wrong on the test split: by class, by threshold and by sample."""
-    if run.kind == "tracked":
+    if run.kind != "trained":
         raise _tracked(run, "test split")
     if run.evaluation is None:
         raise _not_measured(run, "The test split is scored when a run succeeds")
@@ -145,21 +145,30 @@ def get_evaluation(run: FoundRun) -> Evaluation:
 @router.get("/network", responses=problems(Conflict))
 def get_network(run: FoundRun, session: Reading) -> Network:
     """Each layer with its output shape and parameter count."""
-    if run.dataset is None:
+    if run.kind != "trained" or run.dataset is None:
         raise _tracked(run, "network")
     network = plan_of(session, run, data_facts(session, run.dataset))
     return Network(layers=network.describe(), parameter_count=network.parameter_count)
 
 
 @router.get("/logs", response_class=PlainTextResponse)
-def get_logs(run: FoundRun, session: Reading) -> str:
+def get_logs(
+    run: FoundRun,
+    session: Reading,
+    response: Response,
+    after: Annotated[
+        int, Query(ge=0, le=LARGEST_INTEGER, description="The `X-Last-Line` of an earlier answer.")
+    ] = 0,
+) -> str:
     """The training log, with times in UTC."""
-    lines = logs.read(session, run.id)
+    lines = logs.read(session, run.id, after)
+    response.headers["X-Last-Line"] = str(lines[-1].id if lines else after)
     return printable("".join(f"{line.at:%Y-%m-%d %H:%M:%S} {line.message}\n" for line in lines))
 
 
 def _tracked(run: tables.Run, what: str) -> Conflict:
-    return Conflict(f"Run {run.id} is tracked, so the service does not know its {what}.")
+    cause = "is tracked" if run.kind == "tracked" else "runs a script"
+    return Conflict(f"Run {run.id} {cause}, so the service does not know its {what}.")
 
 
 def _not_measured(run: tables.Run, rule: str) -> Conflict:

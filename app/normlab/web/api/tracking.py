@@ -14,7 +14,7 @@ from normlab.service.scratch import scratch_folder
 from normlab.service.store.runs import find_run
 from normlab.service.tracked import reports
 from normlab.web.api.files import save_body
-from normlab.web.api.openapi import EVENTS_BODY, TRACKING_BODY, WEIGHTS_BODY
+from normlab.web.api.openapi import BINARY_BODY, EVENTS_BODY, TRACKING_BODY
 from normlab.web.concurrency import slot
 from normlab.web.dependencies import CurrentService, json_body
 from normlab.web.problems import problems
@@ -50,7 +50,7 @@ def report_events(key: Key, body: Annotated[Events, json_body(Events)], service:
     return _receipt(service, run_id).model_copy(update={"skipped": skipped})
 
 
-@router.put("/checkpoints/{ref}", openapi_extra=WEIGHTS_BODY)
+@router.put("/checkpoints/{ref}", openapi_extra=BINARY_BODY)
 async def upload_weights(
     key: Key,
     ref: Literal["last", "best"],

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
@@ -135,12 +135,12 @@ def _logged_test_scores(session: Session, runs: list[Run], shown: list[ScoreRow]
 
 def _differences(runs: list[Run]) -> dict[str, list[Row]]:
     """A tracked run has parameters in place of a spec, so each kind is compared with its own."""
-    trained, tracked = ([run for run in runs if run.kind == kind] for kind in ("trained", "tracked"))
+    trained, tracked = [run for run in runs if run.kind == "trained"], [run for run in runs if run.tracking]
     groups = {
         "specs": (trained, differences([Spec.model_validate(run.spec | {"name": None}) for run in trained])),
         "parameters": (
             tracked,
-            parameter_differences([run.parameters | {"seed": run.seed} for run in tracked]),
+            parameter_differences([_parameters(run) | {"seed": run.seed} for run in tracked]),
         ),
     }
     return {
@@ -183,3 +183,10 @@ def _overlaid_curves(
     for metric, chart in charts.items():
         chart.percent = is_fraction(metric, chart.lines)
     return [chart for chart in charts.values() if chart.lines]
+
+
+def _parameters(run: Run) -> dict[str, Any]:
+    if run.kind == "tracked":
+        return run.parameters
+    script = run.spec["script"]
+    return {**script["parameters"], "command": " ".join(script["command"]), "code": script["code"][:12]}

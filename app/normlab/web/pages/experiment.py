@@ -66,7 +66,7 @@ def show_experiment(
     experiment_id: RowId, request: Request, session: Reading, view: Annotated[View, Query()]
 ) -> Response:
     experiment = find_experiment(session, experiment_id)
-    is_tracked = experiment.kind == "tracked"
+    is_tracked = experiment.kind != "trained"
     norm_type = "" if is_tracked else experiment.spec["network"]["norm"]["type"]
     summary, is_tuned = summary_of(session, experiment, view), bool(experiment.spec.get("tune"))
     sweep = Sweep(summary, norm_type, varied_only=is_tracked)

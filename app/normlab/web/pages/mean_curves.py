@@ -42,7 +42,7 @@ class MeanCurves:
 
 def telling_metric(session: Session, runs: Sequence[Run]) -> str:
     """Validation follows each epoch, so runs of few epochs have no validation curve to speak of."""
-    if runs[0].kind == "tracked":
+    if runs[0].kind != "trained":
         names = logged_series(runs)
         return (
             (runs[-1].tracking and runs[-1].tracking.rank_by)
@@ -59,7 +59,7 @@ def telling_metric(session: Session, runs: Sequence[Run]) -> str:
 
 def series_of(session: Session, runs: Sequence[Run]) -> list[str]:
     """Those that an experiment's page offers."""
-    if runs[0].dataset is None:
+    if runs[0].kind != "trained" or runs[0].dataset is None:
         return logged_series(runs)
     return trained_series(ranking_metric(runs), data_facts(session, runs[0].dataset).task)
 

@@ -28,6 +28,7 @@ from normlab.web.pages.evaluation import Confusion, EvaluationView, evaluation_v
 from normlab.web.pages.layers import LayerView, layer_view
 from normlab.web.pages.predicting import PredictingView, predicting_view
 from normlab.web.pages.rendering import render
+from normlab.web.pages.script import ScriptView, script_view
 from normlab.web.pages.series import MOST_CHARTS, tracked_curves
 from normlab.web.pages.styles import NEUTRAL, run_style
 
@@ -61,6 +62,7 @@ class RunPage:
     confusion: Confusion | None
     evaluation: EvaluationView | None
     predicting: PredictingView | None
+    script: ScriptView | None
     log: Sequence[LogLine]
 
     def files(self, ref: str) -> list[str]:
@@ -77,7 +79,7 @@ def show_run(
     series: str = "",
     prediction: Annotated[int | None, Query(ge=0, le=LARGEST_INTEGER)] = None,
 ) -> Response:
-    facts = data_facts(session, run.dataset) if run.dataset else None
+    facts = data_facts(session, run.dataset) if run.dataset and run.kind == "trained" else None
     log_loss = loss == "log"
     curves = (
         _curves(run, facts.task, log_loss=log_loss)
@@ -105,7 +107,8 @@ def show_run(
         network=plan_of(session, run, facts) if facts else None,
         confusion=most_confused(run.confusion_matrix) if run.confusion_matrix else None,
         evaluation=evaluation_view(evaluation, run_style(run.id)) if evaluation else None,
-        predicting=predicting_view(session, run, prediction),
+        predicting=predicting_view(session, run, prediction) if facts else None,
+        script=script_view(session, run) if run.script else None,
         log=_end_of_log(session, run.id),
     )
     return render(request, "run.html", page)
@@ -115,6 +118,8 @@ def _fixed_by(session: Session, run: answers.Run, diagnosis: Diagnosis) -> list[
     def unnamed(document: Document) -> Spec:
         return Spec.model_validate(document | {"name": None})
 
+    if run.kind != "trained":
+        return [None] * len(diagnosis.findings)
     newest_first = select(Run.id, Run.spec).where(Run.id.in_(run.reruns[-RERUNS_SEARCHED:])).order_by(-Run.id)
     reruns = {run_id: unnamed(spec) for run_id, spec in session.execute(newest_first)}
     fixed = (

@@ -30,7 +30,7 @@ class WorkersPage:
 
 @router.get("/workers")
 def show_workers(request: Request, session: Reading) -> Response:
-    running = select(Run).filter_by(status="running", kind="trained").order_by(Run.id)
+    running = select(Run).where(Run.status == "running", Run.kind != "tracked").order_by(Run.id)
     queued = [
         run
         for turn in line(session, IS_READY, Run.ranks.expression)[:QUEUE_SHOWN]

@@ -22,6 +22,7 @@ from normlab.service.store.tables.runs import (
     Tracking,
     TrackingKey,
 )
+from normlab.service.store.tables.scripts import Code, Output, Script
 from normlab.service.store.tables.team import AuditEntry, Login, Token, User
 from normlab.service.store.tables.upkeep import Discard, TrashEntry, Worker
 
@@ -30,6 +31,7 @@ __all__ = [
     "ActivationReading",
     "AuditEntry",
     "Checkpoint",
+    "Code",
     "Dataset",
     "Discard",
     "Experiment",
@@ -42,6 +44,7 @@ __all__ = [
     "Login",
     "MetricBlock",
     "Model",
+    "Output",
     "Owned",
     "Prediction",
     "Publication",
@@ -49,6 +52,7 @@ __all__ = [
     "Run",
     "RunSource",
     "RunTag",
+    "Script",
     "StartingPoint",
     "Table",
     "Token",

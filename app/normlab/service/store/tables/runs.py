@@ -38,6 +38,7 @@ from normlab.service.store.tables.base import (
     run_key,
 )
 from normlab.service.store.tables.inputs import RunSource
+from normlab.service.store.tables.scripts import Script
 from normlab.text import caseless
 
 
@@ -201,6 +202,7 @@ class Run(Job, Trashable):
         order_by="Interruption.attempt", cascade="all, delete-orphan", passive_deletes=True
     )
     tracking: Mapped["Tracking | None"] = relationship(cascade="all, delete-orphan", passive_deletes=True)
+    script: Mapped[Script | None] = relationship(cascade="all, delete-orphan", passive_deletes=True)
     source: Mapped[RunSource | None] = relationship(cascade="all, delete-orphan", passive_deletes=True)
     tag_rows: Mapped[list[RunTag]] = relationship(cascade="all, delete-orphan", passive_deletes=True)
 
@@ -262,7 +264,7 @@ Index("ix_runs_trial", Run.experiment_id, Run.point, Run.trial, unique=True)
 
 
 class Tracking(Table):
-    """What only a tracked run has."""
+    """What a run has that reports from its user's own loop: a tracked one, or a script's."""
 
     __tablename__ = "trackings"
 

@@ -8,6 +8,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 from normlab.records import (
     DeviceReport,
 )
+from normlab.schema.scripts import ScriptsFrom
 from normlab.schema.team import TrashKind
 from normlab.service.store.columns import Id, Serialized, now
 from normlab.service.store.tables.base import NEVER_REUSE_IDS, Owned, Table
@@ -20,6 +21,7 @@ class Worker(Table):
     cores: Mapped[int]
     gpus: Mapped[int]
     memory_bytes: Mapped[int] = mapped_column(server_default="0")
+    scripts_from: Mapped[ScriptsFrom] = mapped_column(Text, server_default="nobody")
     devices: Mapped[list[DeviceReport]] = mapped_column(Serialized(list[DeviceReport]))
     started_at: Mapped[datetime] = mapped_column(default=now())
     expires_at: Mapped[datetime]
