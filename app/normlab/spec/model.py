@@ -60,6 +60,11 @@ class Resources(SpecModel):
     stack: bool = True
     """Whether a worker may train it in one wide network with like runs, which changes only its speed."""
 
+    @property
+    def world_size(self) -> int:
+        """The ranks of the whole run."""
+        return self.ranks
+
 
 class Checkpoints(SpecModel):
     """What a run saves."""
