@@ -1,21 +1,25 @@
-"""Peak resident memory of a dataset of 28×28 images and of a CSV table, as each grows tenfold.
+"""Peak resident memory of 28×28 images, a CSV table, text, signals and a series, as each grows tenfold.
 
-The peers load the same files with NumPy and pandas. Run: python -m benchmarks.datasets [IMAGES ROWS]
+The peers load the same files with NumPy and pandas.
+Run: python -m benchmarks.datasets [IMAGES ROWS | sequences]
 """
 
+import itertools
 import multiprocessing
 import re
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from normlab.datasets.format import open_dataset, read_manifest
+from normlab.datasets.format import Tokens, open_dataset, read_manifest
 from normlab.datasets.new_data import encode
+from normlab.datasets.options import DatasetOptions
 from normlab.datasets.prepare import prepare_file
 
 SIDE = 28
@@ -103,8 +107,66 @@ def measure_tables(counts: list[int]) -> None:
             print(f"| {count:,} | {path.stat().st_size / 1e6:.0f} MB | {cells} |", flush=True)
 
 
+def text_lines(random: np.random.Generator) -> Iterator[str]:
+    words = ["".join(map(chr, random.integers(97, 123, size))) for size in random.integers(1, 9, 5000)]
+    while True:
+        yield " ".join(words[index] for index in random.integers(0, len(words), 1000)) + "\n"
+
+
+def signal_lines(random: np.random.Generator) -> Iterator[str]:
+    yield "@classLabel true 0 1\n@data\n"
+    while True:
+        channels = random.normal(size=(3, random.integers(100, 200))).round(4).tolist()
+        yield ":".join(",".join(map(str, channel)) for channel in channels) + f":{random.integers(2)}\n"
+
+
+def series_lines(random: np.random.Generator) -> Iterator[str]:
+    yield "time,shop,label,heat\n"
+    for hour in itertools.count():
+        for shop, (label, heat) in enumerate(random.random((20, 2)).tolist()):
+            yield f"{np.datetime64('2000-01-01T00:00') + 60 * hour},shop{shop},{label:.4f},{heat:.4f}\n"
+
+
+SEQUENCES = {
+    "Text": (text_lines, DatasetOptions(task="text")),
+    "Signals": (signal_lines, DatasetOptions()),
+    "20 series": (series_lines, DatasetOptions(task="forecast", group="shop", horizon=24, lookback=168)),
+}
+
+
+def prepare_sequences(options: DatasetOptions, folder: Path) -> None:
+    prepare_file(folder / "upload", folder / "prepared", options)
+
+
+def read_batches(folder: Path) -> None:
+    train, random = open_dataset(folder / "prepared").train, np.random.default_rng(0)
+    for _ in range(2000):
+        if isinstance(train, Tokens):
+            train.stretches(random.integers(len(train) - 65, size=32), 65)
+        else:
+            train.take(random.integers(len(train), size=32))
+
+
+def measure_sequences(sizes: list[int]) -> None:
+    print("| Data | File | Preparing | Reading 2,000 batches |")
+    print("| --- " + "| ---: " * 3 + "|")
+    for (kind, (lines, options)), size in itertools.product(SEQUENCES.items(), sizes):
+        with tempfile.TemporaryDirectory() as name:
+            with Path(name, "upload").open("w") as file:
+                written = 0
+                for line in lines(np.random.default_rng(0)):
+                    if (written := written + file.write(line)) >= size:
+                        break
+            costs = [cost(job, Path(name)) for job in (partial(prepare_sequences, options), read_batches)]
+            cells = " | ".join(f"{megabytes:.0f} MB, {seconds:.1f} s" for megabytes, seconds in costs)
+            print(f"| {kind} | {size / 1e6:.0f} MB | {cells} |", flush=True)
+
+
 if __name__ == "__main__":
-    images, rows = map(int, sys.argv[1:] or (600_000, 1_000_000))
-    measure_images([images // 10, images])
-    print()
-    measure_tables([rows // 10, rows])
+    if sys.argv[1:] == ["sequences"]:
+        measure_sequences([10**7, 10**8])
+    else:
+        images, rows = map(int, sys.argv[1:] or (600_000, 1_000_000))
+        measure_images([images // 10, images])
+        print()
+        measure_tables([rows // 10, rows])

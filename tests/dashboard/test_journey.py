@@ -29,7 +29,7 @@ def test_from_an_upload_to_a_ranking_and_a_download(page, service):
         [re.compile(r"<i>a</i>\s+60"), re.compile(r"b\s+60")]
     )
 
-    page.get_by_role("link", name="Train on it").click()
+    page.get_by_role("link", name="Write a spec").click()
     page.get_by_label("group_norm").uncheck()
     page.get_by_label("Batch sizes").fill("8")
     page.get_by_label("Seeds").fill("0 1")

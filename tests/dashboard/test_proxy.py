@@ -63,7 +63,7 @@ def test_from_a_login_through_an_upload_and_a_live_run_to_the_logout(page, proxy
     page.get_by_label("File").set_input_files(table_of_two_classes())
     page.get_by_label("Label column").fill("kind")
     page.get_by_role("button", name="Upload", exact=True).click()
-    page.get_by_role("link", name="Train on it").click()
+    page.get_by_role("link", name="Write a spec").click()
     page.wait_for_url("**/experiments/new?*")
     page.locator("#spec").fill(str(tiny_spec(dataset="two-kinds")))
     expect(page.locator("#run-count")).to_have_text("1")

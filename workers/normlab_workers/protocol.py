@@ -77,6 +77,7 @@ class Predict(Message):
     gpu: int | None
     threads: int
     keep_model: bool = Field(default=False, description="For later jobs. Its path then names its content.")
+    generates: bool = Field(default=False, description="Whether `data` is a `Generation` as JSON.")
 
 
 class ExportOnnx(Message):

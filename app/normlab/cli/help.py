@@ -11,7 +11,15 @@ SECTIONS = {
     "Add data and models": ["datasets", "models", "sync"],
     "Train": ["train", "compare", "submit", "run", "validate", "rerun", "continue"],
     "Read the results": ["experiments", "runs", "summary", "scores", "diagnose", "curves", "logs", "outputs"],
-    "Use a trained model": ["predict", "download", "publish", "published", "rollback", "unpublish"],
+    "Use a trained model": [
+        "predict",
+        "generate",
+        "download",
+        "publish",
+        "published",
+        "rollback",
+        "unpublish",
+    ],
     "Manage runs": ["pause", "resume", "cancel", "edit", "delete", "trash"],
     "Share it with a team": ["users", "tokens", "whoami", "audit"],
 }

@@ -1,4 +1,4 @@
-"""`normlab predict`: new data through a run's model."""
+"""`normlab predict` and `normlab generate`: new data or a prompt through a run's model."""
 
 import tempfile
 from contextlib import suppress
@@ -27,6 +27,11 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+Ref = Annotated[
+    str | None,
+    typer.Option(help="best, last, recalibrated, adapted or a step. Default: the recommended one."),
+]
+
 
 @app.command()
 def predict(
@@ -36,17 +41,14 @@ def predict(
         typer.Argument(
             metavar="DATA...",
             exists=True,
-            help="A table, an .npz, a zip or folder of images, or image files.",
+            help="A table, text, a .ts, an .npz, a zip or folder, or image files.",
         ),
     ],
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", dir_okay=False, help="A .csv or .jsonl. The default is to print CSV."),
     ] = None,
-    ref: Annotated[
-        str | None,
-        typer.Option(help="best, last, recalibrated, adapted or a step. Default: the recommended one."),
-    ] = None,
+    ref: Ref = None,
     sheet: reading.Sheet = None,
     missing: reading.Missing = None,
     encoding: reading.Encoding = None,
@@ -98,6 +100,24 @@ def predict(
         _print_summary(prediction, summary, output)
 
 
+@app.command()
+def generate(
+    run_id: RunOrName,
+    prompt: Annotated[str, typer.Argument(help="The text to continue. Default: a new line.")] = "",
+    length: Annotated[int | None, typer.Option(help="How many characters to add. Default: 500.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="Lower is more predictable, and 0 the likeliest. Default: 0.8.")
+    ] = None,
+    top_k: Annotated[int | None, typer.Option(help="Draw among so many of the likeliest characters.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Gives the same text again. Default: a new one.")] = None,
+    ref: Ref = None,
+    url: Url = None,
+) -> None:
+    """Continue a prompt with a run that was trained on text."""
+    options = {"length": length, "temperature": temperature, "top_k": top_k, "seed": seed}
+    say(connect(url).generate(run_id, prompt, ref=ref, **options))
+
+
 def _follow(client: "Client", started: "Prediction") -> "Prediction":
     from rich.progress import TaskProgressColumn, TimeElapsedColumn
 
@@ -138,7 +158,8 @@ def _print_summary(prediction: "Prediction", summary: "PredictionSummary", outpu
     made = f"{count} by run {prediction.run_id}'s {prediction.ref} checkpoint"
     if summary.refused:
         made += f" (and {counted(summary.refused, 'row')} without one)"
-    scored = f"Scores of the {counted(summary.scored_rows, 'row')} with a label"
+    scored = f"Scores of the {counted(summary.scored_rows, summary.scored_unit)}"
+    scored += {"row": " with a label", "window": " whose future the data has"}.get(summary.scored_unit, "")
     rows = [
         (
             metric.name,

@@ -13,6 +13,7 @@ from normlab.client.transfers import OnProgress, open_upload, save_verified
 from normlab.client.waiting import until_finished
 from normlab.datasets.options import ReadingOptions, checked_options
 from normlab.errors import Conflict, Invalid, TooLarge
+from normlab.predictions.generation import Generated, Generation
 from normlab.predictions.results import Predictions, format_of, read_json_lines, warn_about
 from normlab.records import PredictionSummary, ResultFormat, StoredFile
 from normlab.schema.answers import (
@@ -21,14 +22,14 @@ from normlab.schema.answers import (
     error_of,
 )
 from normlab.schema.listings import Listing
-from normlab.schema.publishing import PredictedRows
+from normlab.schema.publishing import PredictedRows, Publication
 
 
 class Predicting(BaseClient):
     def predict(
         self, run_id: int | str, data: object, *, ref: str | int | None = None, **options: Any
     ) -> Predictions:
-        """One prediction for each row or image, by a worker. It takes what `normlab.load(…).predict` does.
+        """One prediction for each sample, by a worker. It takes what `normlab.load(…).predict` does.
 
         `ref` is the checkpoint, by default the recommended one. A published name may stand for the run, and
         then answers at once for a dict, or a list of up to 100.
@@ -70,6 +71,23 @@ class Predicting(BaseClient):
         self.download_prediction(started.id, output)
         warn_about(summary)
         return summary
+
+    def generate(
+        self, run_id: int | str, prompt: str = "", *, ref: str | int | None = None, **options: Any
+    ) -> str:
+        """The prompt and a language model's continuation of it, by a worker.
+
+        `options` are `length` (500 characters), `temperature` (0.8), `top_k` and `seed`. A published name may
+        stand for the run.
+        """
+        generation = checked_options({"prompt": prompt, **options}, Generation)
+        if is_name(run_id):
+            published = self._get(Publication, f"/published/{segment(str(run_id))}")
+            run_id, ref = published.run_id, published.ref if ref is None else ref
+        path, body = f"/runs/{run_id}/generate", generation.model_dump()
+        return self._connection.ask(
+            Generated, "POST", path, params={"ref": ref}, json=body, timeout=None
+        ).text
 
     def start_prediction(
         self,

@@ -89,13 +89,17 @@ def _read(upload: SingleFile | Files, options: DatasetOptions, scratch: Scratch)
     tables, warnings = _tables(upload, ACCEPTED)
     if holds_signals(tables[0], options):
         return read_signals(tables, options, scratch).with_warnings(warnings)
+    may_be_text = not (options.label or options.task) and is_prose(tables[0].path)
     try:
-        return read_table(load_tables(tables, options, scratch), options).with_warnings(warnings)
+        loaded = load_tables(tables, options, scratch)
+        if may_be_text and not loaded.reading.has_header:
+            raise Invalid.at(
+                "label", "If it is a table, set `label` to the position of the column to predict."
+            )
     except Invalid as error:
-        if options.label or not is_prose(tables[0].path):
-            raise
         advice = Fault(place="task", message="This looks like prose. To learn from it, set `task` to text.")
-        raise Invalid([advice, *error.faults]) from None
+        raise Invalid([*[advice] * may_be_text, *error.faults]) from None
+    return read_table(loaded, options).with_warnings(warnings)
 
 
 def _tables(upload: SingleFile | Files, wanted: str) -> tuple[list[TableFile], list[str]]:

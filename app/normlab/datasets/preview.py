@@ -28,7 +28,7 @@ def make_preview(dataset: PreparedDataset) -> Preview:
         length = min(PASSAGE, len(train))
         starts = np.linspace(0, len(train) - length, min(PASSAGES, len(train) // length)).astype(np.int64)
         texts = [as_text(ids, manifest.classes) for ids in train.stretches(starts, length)]
-        places = (f"from character {start + 1:,}" for start in starts)
+        places = (f"From character {start + 1:,}" for start in starts)
         return Preview(items=[Sample(label=at, text=text) for at, text in zip(places, texts, strict=True)])
     if isinstance(train, Windows):
         windows = np.linspace(0, len(train) - 1, min(WINDOWS, len(train))).astype(np.intp)
@@ -64,7 +64,7 @@ def _window_name(manifest: Manifest, windows: Windows, row: int) -> str:
     known = int(np.isnan(places[:, 1]).argmin())
     start = show_time(manifest.timing, later(manifest.timing, float(places[known, 1]), -known))
     name = windows.names[int(places[0, 0])]
-    return f"{name}, from {start}" if name else f"from {start}"
+    return f"{name}, from {start}" if name else f"From {start}"
 
 
 def _rows_from_each_class(y: NDArray[np.int64]) -> list[int]:

@@ -85,10 +85,11 @@ def _decoded(path: Path, encoding: str | None) -> Iterator[str]:
 
 
 def is_prose(path: Path) -> bool:
-    """Whether a file that is no table starts with words, and hardly any numbers."""
+    """Whether a file starts with words, and hardly any numbers."""
     with path.open("rb") as file:
         head = file.read(2**14)
-    return b"\0" not in head and head.count(b" ") > len(head) / 12 > 4 * len(re.findall(rb"[0-9]", head))
+    words, digits = (len(re.findall(pattern, head)) for pattern in (rb"(?<=\w) \w", rb"[0-9]"))
+    return b"\0" not in head and words > len(head) / 12 > 4 * digits
 
 
 def code_points(text: str) -> NDArray[np.uint32]:

@@ -18,7 +18,7 @@ SUFFIXES: dict[str, ResultFormat] = {".csv": "csv", ".jsonl": "jsonl", ".ndjson"
 
 
 class Predictions(Tabular):
-    """One row for each row or image of the input, in order. Index it by a column's name or a row's number."""
+    """One row for each sample or forecast step, in order. Index it by a column's name or a row's number."""
 
     def __init__(self, parts: Iterable[Columns], summary: PredictionSummary) -> None:
         self.summary = summary
@@ -92,7 +92,7 @@ def warn_about(summary: PredictionSummary) -> None:
 
 def _write_csv(file: TextIO, parts: Iterable[Columns]) -> None:
     writer = csv.writer(file, lineterminator="\r\n")
-    for number, part in enumerate(parts):
+    for number, part in enumerate(filter(None, parts)):
         if number == 0:
             writer.writerow(map(csv_cell, part))
         safe = (cells if isinstance(cells[0], float) else map(csv_cell, cells) for cells in part.values())

@@ -1,6 +1,8 @@
 """Sends encoded data through a model one batch at a time, so that memory does not grow with the rows."""
 
-from collections.abc import Callable, Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,86 +22,114 @@ PREVIEW_COLUMNS = 4
 PREVIEW_CLASSES = 5
 PREVIEW_CHARACTERS = 100
 
+Forward = Callable[[Array], Array]
 
-class PredictionStream:
+
+class Stream(ABC):
     """Iterate over it once for the rows, and then take its `summary`."""
 
-    def __init__(
-        self,
-        manifest: Manifest,
-        encoded: Encoded,
-        forward: Callable[[Array], Array],
-        batch_size: int,
-        scorer: Scorer,
-    ) -> None:
-        self.rows, self.rows_done = encoded.rows, 0
-        self._classes, self._encoded, self._scorer = manifest.classes, encoded, scorer
-        self._forward, self._batch_size = forward, batch_size
-        self._predicted = list(scorer.task.prediction_columns(scorer.task.baseline_output.numpy()[None]))
-        self.columns = [*_apart_from([*self._predicted, NOTE], encoded.carried), *self._predicted, NOTE]
-        self._inputs = manifest.columns if encoded.rows == 1 else []
+    def __init__(self, rows: int, carried: list[str], predicted: list[str]) -> None:
+        self.rows, self.rows_done = rows, 0
+        self._carried, self._predicted = _apart_from([*predicted, NOTE], carried), predicted
+        self.columns = [*self._carried, *predicted, NOTE]
         self._preview: list[PredictedRow] = []
         self._refused = self._not_finite = 0
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Columns]:
+        """Work that makes no rows gives empty parts, between which it can be stopped."""
+
+    @abstractmethod
+    def summary(self) -> PredictionSummary: ...
+
+    def _part(
+        self, carried: Iterable[list[str]], predicted: list[list[Any]], notes: Sequence[Note | None]
+    ) -> Columns:
+        for row, note in enumerate(notes):
+            if note and note.refuses:
+                self._refused += 1
+                self._not_finite += note is NOT_FINITE
+                for cells in predicted:
+                    cells[row] = None
+        texts = [note.text if note else "" for note in notes]
+        part = dict(zip(self.columns, [*carried, *predicted, texts], strict=True))
+        wanted = min(PREVIEW_ROWS - len(self._preview), len(notes))
+        self._preview += [self._preview_of(part, row) for row in range(wanted)]
+        self.rows_done += len(notes)
+        return part
+
+    def _preview_of(self, part: Columns, row: int) -> PredictedRow:
+        carried = self._carried[:PREVIEW_COLUMNS]
+        return PredictedRow(
+            carried={_printable(name): _printable(part[name][row][:PREVIEW_CHARACTERS]) for name in carried},
+            prediction=part[self._predicted[0]][row],
+            note=_printable(part[NOTE][row]),
+            probabilities={},
+        )
+
+    def _summary(self, warnings: list[str]) -> PredictionSummary:
+        """Without scores."""
+        if self._not_finite:
+            warnings.append(
+                f"{self._not_finite:,} of {self.rows:,} rows are neither predicted nor scored, because the "
+                "model's output is not finite. They hold extreme values, or its training diverged."
+            )
+        return PredictionSummary(
+            rows=self.rows,
+            refused=self._refused,
+            preview=self._preview,
+            scored_rows=0,
+            scores={},
+            baseline={},
+            unseen={},
+            unreadable={},
+            warnings=[_printable(warning) for warning in warnings],
+        )
+
+
+class SampleStream(Stream):
+    """A row for each row of a table, image or signal."""
+
+    def __init__(
+        self, manifest: Manifest, encoded: Encoded, forward: Forward, batch_size: int, scorer: Scorer
+    ) -> None:
+        predicted = scorer.task.prediction_columns(scorer.task.baseline_output.numpy()[None])
+        super().__init__(encoded.rows, encoded.carried, list(predicted))
+        self._classes, self._encoded, self._scorer = manifest.classes, encoded, scorer
+        self._forward, self._batch_size = forward, batch_size
+        self._inputs = manifest.columns if encoded.rows == 1 else []
 
     def __iter__(self) -> Iterator[Columns]:
         for batch in in_batches(self._encoded, self._batch_size):
             outputs = self._forward(batch.x)
             notes = list(batch.notes or [None] * len(outputs))
             for row in np.flatnonzero(~np.isfinite(outputs).all(axis=1)).tolist():
-                self._not_finite += 1
                 notes[row] = NOT_FINITE
-            refused = np.array([note is not None and note.refuses for note in notes])
-            self._refused += int(refused.sum())
-            predicted = list(self._scorer.task.prediction_columns(outputs).values())
-            for row in np.flatnonzero(refused).tolist():
-                for cells in predicted:
-                    cells[row] = None
             if batch.y is not None:
-                self._scorer.add(outputs[~refused & batch.labelled], batch.y[~refused & batch.labelled])
-
-            texts = [note.text if note else "" for note in notes]
-            part = dict(zip(self.columns, [*batch.carried.values(), *predicted, texts], strict=True))
-            wanted = min(PREVIEW_ROWS - len(self._preview), len(outputs))
-            self._preview += [self._preview_of(part, row, batch.x[row]) for row in range(wanted)]
-            self.rows_done += len(outputs)
+                scored = batch.labelled & np.array([not (note and note.refuses) for note in notes])
+                self._scorer.add(outputs[scored], batch.y[scored])
+            predicted = list(self._scorer.task.prediction_columns(outputs).values())
+            part = self._part(batch.carried.values(), predicted, notes)
+            if self._inputs:
+                cells = zip(self._inputs, cells_of(batch.x[0], self._inputs), strict=True)
+                self._preview[0].inputs = {_printable(column.name): cell for column, cell in cells}
             yield part
 
     def summary(self) -> PredictionSummary:
         report = self._encoded.report
-        warnings = report.messages()
-        if self._not_finite:
-            warnings.append(
-                f"{self._not_finite:,} of {self.rows:,} rows are neither predicted nor scored, because the "
-                "model's output is not finite. They hold extreme values, or its training diverged."
-            )
-        scores, baseline = self._scorer.scores()
-        return PredictionSummary(
-            rows=self.rows,
-            refused=self._refused,
-            preview=self._preview,
-            scored_rows=self._scorer.rows,
-            scores=scores,
-            baseline=baseline,
-            unseen={name: tally.count for name, tally in report.unseen.items()},
-            unreadable={name: tally.count for name, tally in report.unreadable.items()},
-            warnings=[_printable(warning) for warning in warnings],
-        )
+        summary = self._summary(report.messages())
+        summary.scored_rows, (summary.scores, summary.baseline) = self._scorer.rows, self._scorer.scores()
+        summary.unseen = {name: tally.count for name, tally in report.unseen.items()}
+        summary.unreadable = {name: tally.count for name, tally in report.unreadable.items()}
+        return summary
 
-    def _preview_of(self, part: Columns, row: int, x: Array) -> PredictedRow:
-        cells = cells_of(x, self._inputs) if self._inputs else []
-        inputs = {_printable(column.name): cell for column, cell in zip(self._inputs, cells, strict=True)}
-        carried = self.columns[: len(self._encoded.carried)][:PREVIEW_COLUMNS]
-        prediction, *probabilities = (part[name][row] for name in self._predicted)
-        by_class = [] if prediction is None else list(zip(self._classes, probabilities, strict=False))
-        return PredictedRow(
-            carried={_printable(name): _printable(part[name][row][:PREVIEW_CHARACTERS]) for name in carried},
-            prediction=prediction,
-            note=_printable(part[NOTE][row]),
-            inputs=inputs,
-            probabilities=dict(
-                sorted(by_class, key=lambda pair: (pair[0] != prediction, -pair[1]))[:PREVIEW_CLASSES]
-            ),
-        )
+    def _preview_of(self, part: Columns, row: int) -> PredictedRow:
+        shown = super()._preview_of(part, row)
+        if shown.prediction is not None:
+            by_class = zip(self._classes, (part[name][row] for name in self._predicted[1:]), strict=False)
+            likeliest = sorted(by_class, key=lambda pair: (pair[0] != shown.prediction, -pair[1]))
+            shown.probabilities = dict(likeliest[:PREVIEW_CLASSES])
+        return shown
 
 
 def _apart_from(taken: list[str], names: list[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from pydantic import Field
 from sqlalchemy import func, select
@@ -12,14 +13,16 @@ from sqlalchemy.orm import Session
 from normlab.datasets.options import ReadingOptions
 from normlab.errors import Conflict, Invalid, NotFound, Unavailable
 from normlab.limits import setting_name
+from normlab.predictions.generation import Generation
 from normlab.records import CheckpointRef, ResultFormat
 from normlab.schema import answers
-from normlab.service import quotas
+from normlab.service import datasets, quotas
 from normlab.service.context import Service
 from normlab.service.deleting import delete_with_files
 from normlab.service.describe import NO_WORKER
 from normlab.service.queue import prediction_transitions
 from normlab.service.scores import recommended_first
+from normlab.service.scratch import scratch_folder
 from normlab.service.store import discards
 from normlab.service.store import predictions as stored
 from normlab.service.store.checkpoints import find_checkpoint, list_checkpoints
@@ -29,6 +32,8 @@ from normlab.service.store.tables import Prediction
 from normlab.service.store.workers import list_workers
 
 SECONDS_IN_AN_HOUR = 3600
+GENERATING = {"generates": True}
+"""The stored options of a prediction whose data is a `Generation`."""
 
 
 class PredictionRequest(ReadingOptions):
@@ -38,6 +43,14 @@ class PredictionRequest(ReadingOptions):
     """Of the result: CSV, or a JSON object on each line."""
     name: str = Field(default="data", min_length=1, max_length=1000)
     """What to call the data. A single image's name is carried into the result."""
+
+    def stored_options(self) -> dict[str, Any]:
+        return self.model_dump(include=set(ReadingOptions.model_fields), exclude_defaults=True)
+
+
+class _GenerationRequest(PredictionRequest):
+    def stored_options(self) -> dict[str, Any]:
+        return GENERATING
 
 
 def _choose_checkpoint(session: Session, run_id: int, ref: str | None) -> CheckpointRef:
@@ -86,7 +99,7 @@ def submit(
         input_name=request.name,
         input_bytes=data.size,
         input_sha256=data.sha256,
-        options=request.model_dump(include=set(ReadingOptions.model_fields), exclude_defaults=True),
+        options=request.stored_options(),
         format=request.format,
     )
     input_folder = stored.input_folder(prediction)
@@ -100,6 +113,19 @@ def submit(
         return _submitted_earlier(service, prediction, request.ref)
     service.reconciler.nudge()
     return prediction.id
+
+
+def submit_generation(service: Service, run_id: int, generation: Generation, ref: str | None) -> int:
+    """Queue it as a prediction of one row, and return that one's id."""
+    admit(service, run_id, ref)
+    with service.database.reading() as session:
+        task = datasets.find(session, find_run(session, run_id).dataset or "").manifest.get("task")
+    if task != "text":
+        raise Conflict(f"Run {run_id} cannot generate: it was not trained on text. It can predict.")
+    with scratch_folder(service.settings) as scratch:
+        (upload := scratch / "upload").mkdir()
+        (upload / stored.INPUT_FILE).write_text(generation.model_dump_json(), encoding="utf-8")
+        return submit(service, run_id, upload, _GenerationRequest(ref=ref, name="Generated text"))
 
 
 def cancel(service: Service, prediction_id: int) -> None:

@@ -28,7 +28,7 @@ _ROUTES: dict[Role, str] = {
         submit_experiment validate_experiment compare_norms update_experiment cancel_experiment
         delete_experiment update_run cancel_run pause_run resume_run rerun continue_run delete_run
         start_prediction cancel_prediction delete_prediction start_tracking report_events upload_weights
-        publish roll_back unpublish start_published_prediction predict_directly export_onnx
+        publish roll_back unpublish start_published_prediction predict_directly generate_text export_onnx
         add_dataset delete_dataset add_model delete_model restore_from_trash purge_from_trash empty_trash
         train_default show_new_experiment write_spec preview_spec upload_code
     """,

@@ -4,16 +4,19 @@ import functools
 import time
 import traceback
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 from normlab.datasets.archive import check_limit
 from normlab.errors import Invalid, TooLarge
+from normlab.predictions.generation import Generation
 from normlab.predictions.results import Columns, write_rows
-from normlab.predictions.stream import PredictionStream
+from normlab.predictions.stream import Stream
+from normlab.predictions.text import GenerationStream
 from normlab.records import PredictionError
 from normlab_workers.models.files import new_folder
-from normlab_workers.models.predictor import load
+from normlab_workers.models.predictor import Predictor, load
 from normlab_workers.protocol import Outcome, Predict, Predicted, PredictionFailed, RowsPredicted, Stopped
 from normlab_workers.runtime.channel import Channel, Interrupted
 from normlab_workers.runtime.devices import CPU, job_environment
@@ -42,20 +45,27 @@ def predict(command: Predict, channel: Channel) -> Outcome:
 
 def _predict(command: Predict, device: torch.device, channel: Channel) -> Predicted:
     model = (_load_and_keep if command.keep_model else load)(command.weights, device)
-    work, limits = command.work_folder, command.limits
-    with (
-        model.stream(
-            command.data, command.options, name=command.name, limits=limits, scratch_dir=work
-        ) as stream,
-        new_folder(work, "result") as folder,
-    ):
+    with _stream(model, command) as stream, new_folder(command.work_folder, "result") as folder:
         cells = stream.rows * len(stream.columns)
-        check_limit(cells, "max_prediction_cells", limits, "The result would have {} cells")
+        check_limit(cells, "max_prediction_cells", command.limits, "The result would have {} cells")
         write_rows(folder / f"predictions.{command.format}", _with_progress(stream, channel), command.format)
         return Predicted(summary=stream.summary(), folder=folder)
 
 
-def _with_progress(stream: PredictionStream, channel: Channel) -> Iterator[Columns]:
+def _stream(model: Predictor, command: Predict) -> AbstractContextManager[Stream]:
+    if command.generates:
+        generation = Generation.model_validate_json(command.data.read_bytes())
+        return nullcontext(GenerationStream(model.language_model(), generation))
+    return model.stream(
+        command.data,
+        command.options,
+        name=command.name,
+        limits=command.limits,
+        scratch_dir=command.work_folder,
+    )
+
+
+def _with_progress(stream: Stream, channel: Channel) -> Iterator[Columns]:
     reported_at = time.monotonic()
     for part in stream:
         channel.check_stop()

@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 from normlab.datasets.options import ReadingOptions
 from normlab.records import WEIGHTS_FILE, InterruptionCause, PredictionError, StoredFile
 from normlab.service.context import Service
+from normlab.service.predictions import GENERATING
 from normlab.service.queue import prediction_transitions as transitions
 from normlab.service.store import predictions
 from normlab.service.store.checkpoints import find_checkpoint
@@ -44,11 +45,13 @@ class PredictionAttempt(Attempt[Prediction]):
         if not self._fetch(predictions.input_folder(job), data, folder):
             raise _damaged("The data", "Send it again.")
         self._fetch_weights(folder, "cpu" if gpu is None else f"cuda:{gpu}")
+        generates = job.options == GENERATING
         return Predict(
             weights=folder / WEIGHTS_FILE,
             data=folder / data.name,
             name=job.input_name,
-            options=ReadingOptions(**job.options),
+            options=ReadingOptions() if generates else ReadingOptions(**job.options),
+            generates=generates,
             format=job.format,
             limits=self._service.settings,
             work_folder=folder / "work",

@@ -10,7 +10,10 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from normlab.datasets import idx, npz
 from normlab.datasets.archive import Files, Scratch
@@ -18,19 +21,21 @@ from normlab.datasets.arrays import Arrays
 from normlab.datasets.format import Manifest
 from normlab.datasets.images.pixels import is_image_name
 from normlab.datasets.names import left_out, some_of
-from normlab.datasets.new_data import arrays, images, tables
+from normlab.datasets.new_data import arrays, images, series, tables
 from normlab.datasets.new_data.encoded import Chunk, Encoded, Note, Report, Tally
-from normlab.datasets.new_data.in_memory import image_names, recognise
+from normlab.datasets.new_data.in_memory import RAGGED, Ragged, as_numbers, image_names, recognise
+from normlab.datasets.new_data.signals import NewSignals
 from normlab.datasets.options import ReadingOptions
 from normlab.datasets.packing import ORDER_FILE
 from normlab.datasets.tables.bundle import choose_tables
 from normlab.datasets.tables.reader import TableFile
 from normlab.datasets.tables.table import RawTable
+from normlab.datasets.text import Corpus, open_corpus
 from normlab.datasets.uploads import SingleFile, open_upload, table_files
 from normlab.errors import Invalid
 from normlab.limits import Limits
 
-__all__ = ["Chunk", "Encoded", "Note", "Report", "Tally", "encode"]
+__all__ = ["Chunk", "Encoded", "Note", "Report", "Tally", "encode", "open_text"]
 
 
 @contextmanager
@@ -43,78 +48,135 @@ def encode(
     limits: Limits | None = None,
     scratch_dir: Path | None = None,
 ) -> Iterator[Encoded]:
-    """Gives one sample for each row or image of `data`, in order and in bounded memory.
+    """Gives one sample for each row, image or signal of `data`, in order and in bounded memory.
 
     `data` is the path of any file or folder that an upload may be, or of one image or array; a DataFrame;
-    a dict or a list of them; a NumPy array; or a PIL image, or a list of images or their paths.
-    `options` override how the upload was read, and `name` is what to call a single image file.
-    Raises `Invalid` or `TooLarge`: for a table on entering, and for images and arrays also while iterating.
+    a dict or a list of them; a NumPy array or a list of them; or a PIL image, or a list of images or their
+    paths. `options` override how the upload was read, and `name` is what to call a single image file.
+    Raises `Invalid` or `TooLarge`: for a table on entering, and for the others also while iterating.
     """
     with tempfile.TemporaryDirectory(dir=scratch_dir) as folder, ExitStack() as stack:
-        scratch, options = Scratch(Path(folder), limits or Limits()), options or ReadingOptions()
+        reader = _Reader(
+            manifest, options or ReadingOptions(), Scratch(Path(folder), limits or Limits()), stack
+        )
         if not isinstance(data, str | os.PathLike):
-            yield _from_memory(manifest, data, options, scratch)
+            yield reader.from_memory(data)
             return
         if not (path := Path(data)).exists():
             raise Invalid.at("file", f"There is no file or folder {str(path)!r}.")
-        upload = stack.enter_context(open_upload(path, scratch))
+        upload = stack.enter_context(open_upload(path, reader.scratch))
         if isinstance(upload, SingleFile):
-            yield _from_file(manifest, upload, name or path.name, options, scratch)
+            yield reader.from_file(upload, name or path.name)
         else:
-            yield _from_files(manifest, upload, options)
+            yield reader.from_files(upload)
 
 
-def _from_file(
-    manifest: Manifest, file: SingleFile, name: str, options: ReadingOptions, scratch: Scratch
-) -> Encoded:
-    if file.kind in ("npy", "idx"):
-        open_array = npz.open_array if file.kind == "npy" else idx.open_array
-        return arrays.from_stored(manifest, Arrays({"test": open_array(file.path, name)}, {}, []), options)
-    _require(manifest, file.kind)
-    if file.kind == "image":
-        return images.from_list(manifest, [file.path], [name], scratch)
-    return tables.from_files(manifest, [TableFile(file.path)], options, scratch)
-
-
-def _from_files(manifest: Manifest, files: Files, options: ReadingOptions) -> Encoded:
-    names = files.names
-    if ORDER_FILE in names:
-        _require(manifest, "image")
-        return images.from_ordered_zip(manifest, files)
-    if npz.holds_samples(files):
-        return arrays.from_stored(manifest, npz.find_arrays(files), options)
-    if any(map(idx.is_idx_name, names)):
-        return arrays.from_stored(manifest, idx.find_arrays(files), options)
-    if len(names) == 1 and names[0].endswith(".npy"):  # np.savez calls an unnamed array arr_0.
-        return _from_file(manifest, SingleFile("npy", files.path(names[0])), names[0], options, files.scratch)
-    if manifest.image and any(map(is_image_name, names)):
-        return images.from_files(manifest, files, options)
-    if not manifest.image and (found := choose_tables(names)):
-        encoded = tables.from_files(manifest, table_files(files, found), options, files.scratch)
-        encoded.report.warnings += left_out("files", [name for name in names if name not in found])
-        return encoded
-    wanted = "images" if manifest.image else "a table"
-    raise Invalid.at(
-        "file", f"The model takes {wanted}, or an array named x, and got {some_of(names) or 'no files'}."
-    )
-
-
-def _from_memory(manifest: Manifest, data: object, options: ReadingOptions, scratch: Scratch) -> Encoded:
-    match recognise(data, manifest.reading.names):
-        case RawTable() as table:
-            _require(manifest, "table")
-            return tables.from_tables(manifest, {"": table}, options, scratch)
-        case list() as listed:
-            _require(manifest, "image")
-            return images.from_list(manifest, listed, image_names(listed), scratch)
-        case array:
-            return arrays.from_array(manifest, array, options)
-
-
-def _require(manifest: Manifest, kind: str) -> None:
-    if kind != manifest.kind:
-        columns = some_of([column.name for column in manifest.columns], 30)
-        wanted = (
-            "images, not a table" if manifest.image else f"one table, or rows, with the columns {columns}"
+@contextmanager
+def open_text(
+    data: object, options: ReadingOptions, limits: Limits | None = None, scratch_dir: Path | None = None
+) -> Iterator[Corpus]:
+    """For a language model, in place of `encode`."""
+    if not isinstance(data, str | os.PathLike) or not os.path.exists(data):  # noqa: PTH110
+        raise Invalid.at(
+            "file", "The model scores a file or a folder of text. `generate` continues a prompt."
         )
-        raise Invalid.at("file", f"The model takes {wanted}.")
+    with (
+        tempfile.TemporaryDirectory(dir=scratch_dir) as folder,
+        open_upload(Path(data), Scratch(Path(folder), limits or Limits()), is_text=True) as upload,
+    ):
+        if isinstance(upload, SingleFile) and upload.kind != "table":
+            raise Invalid.at("file", "The model takes text.")
+        yield open_corpus(upload, options.encoding)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    manifest: Manifest
+    options: ReadingOptions
+    scratch: Scratch
+    stack: ExitStack
+
+    def from_file(self, file: SingleFile, name: str) -> Encoded:
+        if file.kind in ("npy", "idx"):
+            open_array = npz.open_array if file.kind == "npy" else idx.open_array
+            return self._from_stored(Arrays({"test": open_array(file.path, name)}, {}, []))
+        self._require(file.kind)
+        if file.kind == "image":
+            return images.from_list(self.manifest, [file.path], [name], self.scratch)
+        return self._from_table_files([TableFile(file.path)])
+
+    def from_files(self, files: Files) -> Encoded:
+        manifest, names = self.manifest, files.names
+        if ORDER_FILE in names:
+            self._require("image")
+            return images.from_ordered_zip(manifest, files)
+        if npz.holds_samples(files):
+            return self._from_stored(npz.find_arrays(files))
+        if any(map(idx.is_idx_name, names)):
+            return self._from_stored(idx.find_arrays(files))
+        if len(names) == 1 and names[0].endswith(".npy"):  # np.savez calls an unnamed array arr_0.
+            return self.from_file(SingleFile("npy", files.path(names[0])), names[0])
+        if manifest.image and any(map(is_image_name, names)):
+            return images.from_files(manifest, files, self.options)
+        if not manifest.image and (found := choose_tables(names)):
+            encoded = self._from_table_files(table_files(files, found))
+            encoded.report.warnings += left_out("files", [name for name in names if name not in found])
+            return encoded
+        wanted = {"image": "images", "signal": "signals"}.get(manifest.kind, "a table")
+        raise Invalid.at(
+            "file", f"The model takes {wanted}, or an array named x, and got {some_of(names) or 'no files'}."
+        )
+
+    def from_memory(self, data: object) -> Encoded:
+        manifest = self.manifest
+        match recognise(data, manifest.reading.names), manifest.kind:
+            case RawTable() as table, "signal" | "series" if not any(table.header):
+                return self.from_memory(as_numbers(table))
+            case RawTable() as table, "signal":
+                return self._signals().from_table(table)
+            case RawTable() as table, _:
+                self._require("table")
+                return self._from_tables({"": table})
+            case list() as listed, _:
+                self._require("image")
+                return images.from_list(manifest, listed, image_names(listed), self.scratch)
+            case Ragged(signals), "signal":
+                return self._signals().from_arrays(signals)
+            case np.ndarray() as array, "signal":
+                return self._signals().from_arrays([array])
+            case np.ndarray() as array, "series":
+                return self._from_tables(series.as_table(manifest, array))
+            case np.ndarray() as array, _:
+                return arrays.from_array(manifest, array, self.options)
+        raise Invalid.at("file", RAGGED)
+
+    def _from_stored(self, stored: Arrays) -> Encoded:
+        if self.manifest.kind == "signal":
+            return self._signals().from_stored(stored)
+        if self.manifest.kind == "series":
+            x = np.concatenate([each.mapped() for each in stored.xs.values()] or [np.empty(0)])
+            return self._from_tables(series.as_table(self.manifest, x))
+        return arrays.from_stored(self.manifest, stored, self.options)
+
+    def _from_table_files(self, files: list[TableFile]) -> Encoded:
+        if self.manifest.kind == "signal":
+            return self._signals().from_files(files)
+        return self._from_tables(tables.open_files(self.manifest, files, self.options, self.scratch))
+
+    def _from_tables(self, opened: dict[str, RawTable]) -> Encoded:
+        if self.manifest.kind == "series":
+            return series.from_tables(self.manifest, opened, self.options, self.scratch, self.stack)
+        return tables.from_tables(self.manifest, opened, self.options, self.scratch)
+
+    def _signals(self) -> NewSignals:
+        return NewSignals(self.manifest, self.options, self.scratch)
+
+    def _require(self, given: str) -> None:
+        """`table` stands for any file of text."""
+        kind, columns = self.manifest.kind, some_of([column.name for column in self.manifest.columns], 30)
+        if (given == "image") == (kind == "image"):
+            return
+        wanted = {"image": "images, not a table", "signal": "signals: a .ts file, a table or an array"}
+        raise Invalid.at(
+            "file", f"The model takes {wanted.get(kind, f'one table, or rows, with the columns {columns}')}."
+        )

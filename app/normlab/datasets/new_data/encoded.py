@@ -1,5 +1,6 @@
 """New data as a model takes it, and the report of what did not fit."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from pydantic import BaseModel, ConfigDict
 
 from normlab.datasets.labels import NO_CLASS
 from normlab.datasets.names import some_of
+
+MOST_NOTES = 10
 
 
 class Tally(BaseModel):
@@ -36,6 +39,8 @@ class Report(BaseModel):
     empty_rows: int = 0
     unknown_labels: Tally | None = None
     """Labels that are none of the model's classes, or no numbers. Their rows cannot be scored."""
+    notes: dict[str, list[str]] = {}
+    """By what is wrong with them: the names of series."""
     warnings: list[str] = []
 
     def messages(self) -> list[str]:
@@ -43,6 +48,10 @@ class Report(BaseModel):
         refused = "Those rows have no prediction."
         messages = [
             *self.warnings,
+            *(
+                f"For {some_of(names) if any(names) else 'this series'}, {note}."
+                for note, names in itertools.islice(self.notes.items(), MOST_NOTES)
+            ),
             *(
                 f"{name!r} has values that cannot be read: {cells}. {refused}"
                 for name, cells in self.unreadable.items()
@@ -76,7 +85,7 @@ class Note(NamedTuple):
 @dataclass(frozen=True)
 class Chunk:
     x: NDArray[Any]
-    """As the dataset stores its samples: N×C×H×W in uint8 or float32, or N×columns in float32."""
+    """As the dataset stores its samples: N×C×H×W in uint8 or float32, or else float32."""
     carried: dict[str, list[str]]
     """For each name in `Encoded.carried`, a text for each sample."""
     y: NDArray[Any] | None = None

@@ -4,6 +4,7 @@ import io
 import json
 import os
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,11 +20,23 @@ from normlab.errors import Invalid
 
 ImageSource = Image.Image | str | os.PathLike[str]
 
+RAGGED = "The arrays differ in their shapes."
 PNG_MODES = {"1", "L", "LA", "P", "RGB", "RGBA", "I;16"}
 
 
-def recognise(data: object, known_names: Collection[str] = ()) -> RawTable | NDArray[Any] | list[ImageSource]:
+@dataclass(frozen=True)
+class Ragged:
+    """Arrays that differ in their shapes, as only signals may."""
+
+    arrays: list[NDArray[Any]]
+
+
+def recognise(
+    data: object, known_names: Collection[str] = ()
+) -> RawTable | NDArray[Any] | Ragged | list[ImageSource]:
     """`known_names` are the upload's columns. Unless they are numbers too, 0, 1, 2… are no names."""
+    if hasattr(data, "to_frame") and hasattr(getattr(data, "index", None), "tz"):  # A pandas Series in time.
+        data = data.to_frame()
     if hasattr(data, "columns"):
         return _from_frame(data, known_names)
     if isinstance(data, Image.Image | Mapping):
@@ -37,9 +50,11 @@ def recognise(data: object, known_names: Collection[str] = ()) -> RawTable | NDA
     if not (items := list(data)):
         raise Invalid.at("file", "There are no rows or images to predict for.")
     if all(isinstance(item, np.ndarray) and item.dtype.kind in "buif" for item in items):
-        if len({item.shape for item in items}) > 1:
-            raise Invalid.at("file", "The arrays differ in their shapes.")
-        return np.stack(items)
+        if len({item.shape for item in items}) == 1:
+            return np.stack(items)
+        if all(item.ndim in (1, 2) for item in items):
+            return Ragged(items)
+        raise Invalid.at("file", RAGGED)
     if all(isinstance(item, Image.Image | str | os.PathLike) for item in items):
         return items
     return _from_rows(items)
@@ -59,7 +74,9 @@ def write_file(data: object, folder: Path) -> Path:
         case RawTable() as table if any(table.header):
             return _write_records(table, folder / "rows.jsonl")
         case RawTable() as table:
-            array = _as_numbers(table)
+            array = as_numbers(table)
+        case Ragged(arrays):
+            return _write_ts(arrays, folder / "signals.ts")
         case list() as images:
             zip_in_order(zip(image_names(images), map(_open, images), strict=True), folder / "images.zip")
             return folder / "images.zip"
@@ -105,7 +122,18 @@ def _write_records(table: RawTable, path: Path) -> Path:
     return path
 
 
-def _as_numbers(table: RawTable) -> NDArray[np.float64]:
+def _write_ts(signals: list[NDArray[Any]], path: Path) -> Path:
+    """The axis in which they differ is the time."""
+    is_last = len({signal.shape[-1] for signal in signals}) == 1
+    with path.open("w", encoding="ascii") as file:
+        file.write("@classLabel false\n@data\n")
+        for signal in signals:
+            channels = np.atleast_2d(signal.T if is_last else signal).astype(float).tolist()
+            file.write(":".join(",".join(map(str, channel)) for channel in channels) + "\n")
+    return path
+
+
+def as_numbers(table: RawTable) -> NDArray[np.float64]:
     try:
         return np.array([[np.nan if cell == "" else cell for cell in row.cells] for row in table.rows], float)
     except ValueError:

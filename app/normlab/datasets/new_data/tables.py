@@ -8,6 +8,7 @@ from normlab.datasets.format import Column, Manifest, Reading
 from normlab.datasets.new_data.encoded import Chunk, Encoded, Report
 from normlab.datasets.new_data.rows import RowEncoder
 from normlab.datasets.options import ReadingOptions
+from normlab.datasets.signals.recordings import is_ts
 from normlab.datasets.tables.cells import MISSING, is_symbol, text_of
 from normlab.datasets.tables.columns import find_date_orders
 from normlab.datasets.tables.formats import open_table
@@ -31,20 +32,27 @@ FROM_0_1_0 = (
 )
 
 
-def from_files(
+def open_files(
     manifest: Manifest, files: Sequence[TableFile], options: ReadingOptions, scratch: Scratch
-) -> Encoded:
+) -> dict[str, RawTable]:
     reading = stored_reading(manifest, options)
     values = {*manifest.classes, *(each for column in manifest.columns for each in column.categories or ())}
     expected = Expected(
-        names=reading.names, values=frozenset(values), sheet=reading.sheet, keeps_empty_rows=True
+        names=reading.names,
+        values=frozenset(values),
+        sheet=reading.sheet,
+        keeps_empty_rows=True,
     )
     opening = as_uploaded(options, reading)
     tables = {}
     for file in files:
         with naming(file.name):
+            if is_ts(file.path, options.encoding):
+                raise Invalid.at(
+                    "file", "The model takes a table, not signals or arrays that differ in their shapes."
+                )
             tables[file.name] = open_table(file.path, opening, expected, scratch)
-    return from_tables(manifest, tables, options, scratch)
+    return tables
 
 
 def as_uploaded(options: ReadingOptions, reading: Reading) -> ReadingOptions:
@@ -93,7 +101,7 @@ def from_tables(
 
     has_labels = any(cell != "" for cell in table.cells(label))
     delimiter = next(iter(tables.values())).delimiter
-    manifest, reading = _adapted(manifest, reading, table, options, delimiter)
+    manifest, reading = adapted(manifest, reading, table, options, delimiter)
     encoder = RowEncoder(manifest, reading, report, from_workbook=any(raw.sheet for raw in tables.values()))
 
     def chunks() -> Iterator[Chunk]:
@@ -120,7 +128,7 @@ def _unused_columns(raw: RawTable, used: dict[str, int], taken: set[str]) -> dic
     return others
 
 
-def _adapted(
+def adapted(
     manifest: Manifest,
     reading: Reading,
     table: Table,

@@ -12,6 +12,7 @@ from normlab.datasets.series.times import find_time, has_zone
 from normlab.datasets.tables.categories import FEWEST_ROWS
 from normlab.datasets.tables.cells import text_of
 from normlab.datasets.tables.columns import ColumnTyper
+from normlab.datasets.tables.grouping import TIME_WORDS
 from normlab.datasets.tables.leaks import ID_WORDS, INDEX_NAMES
 from normlab.datasets.tables.missing_codes import find_codes_of_columns
 from normlab.datasets.tables.number_formats import NUMBERS, WORDS, Survey, survey_columns
@@ -44,6 +45,7 @@ def read_series(loaded: Loaded, options: DatasetOptions) -> Series:
     surveys = survey_columns(table, selection.positions)
     reading = find_formats(loaded, surveys, options)
     timing = _find_timing(next(table.batches()), selection.label, names, options)
+    table = without_empty_rows(table, timing)
     others = [name for name in selection.features if name not in (*timing.groups, *timing.parts.values())]
     kept, decisions = {*find_columns(names, options.keep, "keep"), *reading.verbatim}, list[str]()
 
@@ -68,6 +70,10 @@ def read_series(loaded: Loaded, options: DatasetOptions) -> Series:
             f"Left out: {some_of(unused)}. An input is a column of numbers that do not count the rows, or "
             f"of 2 to {MOST_CATEGORIES} recurring categories."
         )
+    if not timing.parts and (times := [name for name in unused if TIME_WORDS & set(words_of(name))]):
+        loaded.warnings.append(
+            f"{some_of(times)} cannot be read as times, so the first row is taken for the oldest."
+        )
     codes, decided = find_codes_of_columns(table, columns, reading, kept)
     zeros = [*reading.dash_is_zero, *[label.name] * label.is_accounting]
     reading = reading.model_copy(update={"missing_codes": codes, "dash_is_zero": zeros})
@@ -91,6 +97,18 @@ def _find_timing(first: Batch, label: str, names: Sequence[str], options: Datase
     parts = find_time(first, time, groups)
     unit = "seconds" if parts.keys() - {"number"} else "numbers"
     return Timing(parts=parts, groups=groups, unit=unit, is_utc=has_zone(first, parts))
+
+
+def without_empty_rows(table: Table, timing: Timing) -> Table:
+    """Where only its place tells a row's time, an empty one is a step without values."""
+
+    def filled(batch: Batch) -> list[bool]:
+        return [row.count("") < len(row) for row in zip(*batch.columns.values(), strict=True)]
+
+    names = [*timing.parts.values(), *timing.groups]
+    if not names or "" not in table.cells(names[0]):
+        return table
+    return Table(table.scratch, (batch.where(filled(batch)) for batch in table.batches()))
 
 
 def _names_splits(table: Table, name: str) -> bool:

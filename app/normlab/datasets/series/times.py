@@ -19,6 +19,7 @@ from normlab.datasets.tables.table import Batch
 from normlab.errors import Invalid
 from normlab.text import counted
 
+ROWS_JUDGED = 200
 DAY = 86_400
 MONTH = 365.25 * DAY / 12
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -32,6 +33,7 @@ PART_NAMES: dict[TimePart, frozenset[str]] = {
 }
 _PACKED_DATE = re.compile(r"((?:1[89]|20)\d\d)M?(0[1-9]|1[0-2])([0-3]\d)?")
 _QUARTER = re.compile(r"(\d{4})[- ]?Q([1-4])|Q([1-4])[- /]?(\d{4})", re.IGNORECASE)
+_YEAR_FIRST = re.compile(r"^(\d{4})[- ]([A-Za-z]{3,9})$")
 _ZONE = re.compile(r":\d\d(?:[.,]\d+)? ?(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)$")
 
 
@@ -40,14 +42,14 @@ def find_time(batch: Batch, wanted: str | None, groups: Sequence[str]) -> dict[T
     filled = {
         name: cells
         for name, column in batch.columns.items()
-        if name not in groups and (cells := [cell for cell in column[:200] if not is_blank(cell)])
+        if name not in groups and (cells := [cell for cell in column[:ROWS_JUDGED] if not is_blank(cell)])
     }
 
     def mostly(test: Callable[[Cell], bool]) -> list[str]:
         return [name for name, cells in filled.items() if 2 * sum(map(test, cells)) > len(cells)]
 
     dates = mostly(lambda cell: any(_days(cell, order) for order in ("day-first", "month-first")))
-    numbers = mostly(lambda cell: parse_number(cell) is not None)
+    numbers = mostly(lambda cell: (number := parse_number(cell)) is not None and not number.unit)
     # 20240131 is a date only if its column is named so, since it could be an amount.
     dates = [name for name in dates if name not in numbers or name == wanted or _is_named_as_time(name)]
     dates = [name for name in dates if name not in numbers or all(map(_is_packed, filled[name]))]
@@ -58,7 +60,7 @@ def find_time(batch: Batch, wanted: str | None, groups: Sequence[str]) -> dict[T
         raise Invalid.at("time", f"Set `time` to the column that orders the rows: one of {some_of(dates)}.")
     if dates and wanted in (None, *dates):
         date = wanted or dates[0]
-        days = list(zip(*(batch.columns[name] for name in [date, *groups]), strict=True))
+        days = [row for row in zip(*(batch.columns[name] for name in [date, *groups]), strict=True) if row[0]]
         if len(set(days)) == len(days) or any(":" in text_of(cell) for cell in filled[date]):
             return {"date": date}
         if clocks := mostly(lambda cell: parse_clock(cell) is not None):
@@ -70,6 +72,7 @@ def find_time(batch: Batch, wanted: str | None, groups: Sequence[str]) -> dict[T
         example = some_of([text_of(cell) for cell in filled.get(wanted, [""])], 1)
         raise Invalid.at("time", f"{wanted!r} holds neither dates nor numbers, but {example}.")
     counters = [wanted] if wanted else [name for name in numbers if _counts(name, batch, groups)]
+    counters += [name for name in numbers if not groups and _is_evenly_spaced(filled[name])]
     return {"number": counters[0]} if counters else {}
 
 
@@ -93,6 +96,13 @@ def _counts(name: str, batch: Batch, groups: Sequence[str]) -> bool:
     return _is_named_as_time(name) and not (is_cyclic and len(set(moments)) < 0.9 * len(moments))
 
 
+def _is_evenly_spaced(cells: Sequence[Cell]) -> bool:
+    numbers = [number.value("point") for number in map(parse_number, cells) if number]
+    gaps = np.diff(numbers)
+    is_monotonic = len(gaps) >= 10 and abs(np.sign(gaps).sum()) == len(gaps)
+    return bool(is_monotonic and np.isclose(gaps, np.median(gaps)).mean() > 0.9)
+
+
 def has_zone(batch: Batch, parts: dict[TimePart, str]) -> bool:
     return any(_ZONE.search(text_of(batch.columns[name][0])) for name in parts.values())
 
@@ -103,7 +113,7 @@ def _days(cell: Cell, order: DateOrder) -> float | None:
         text = "-".join(filter(None, packed.groups()))
     elif quarter := _QUARTER.fullmatch(text):
         text = f"{quarter[1] or quarter[4]}-{3 * int(quarter[2] or quarter[3]) - 2:02}"
-    return parse_date(text, order)
+    return parse_date(_YEAR_FIRST.sub(r"\2 \1", text), order)
 
 
 def read_times(batch: Batch, parts: dict[TimePart, str], reading: Reading) -> NDArray[np.float64]:

@@ -21,6 +21,7 @@ from normlab.datasets.tables.table import Batch, RawTable
 from normlab.datasets.tables.text import read_lines
 from normlab.datasets.writer import rows_in_a_chunk
 from normlab.errors import Invalid
+from normlab.text import counted
 
 TIMED_VALUE = re.compile(r"\([^()]*,([^(),]*)\)")
 ROWS_SURVEYED = 50
@@ -128,7 +129,8 @@ class Spool:
                 self.channels = self.channels or len(values)
                 if len(values) != self.channels:
                     raise Invalid.at(
-                        "file", f"The signal in {place} has {len(values)} channels, not {self.channels}."
+                        "file",
+                        f"The signal in {place} has {counted(len(values), 'channel')}, not {self.channels}.",
                     )
                 if not (length := int(lengths_of(values[None])[0])):
                     raise Invalid.at("file", f"The signal in {place} has no values.")

@@ -61,7 +61,8 @@ def load_tables(files: Sequence[TableFile], options: DatasetOptions, scratch: Sc
     """The first file says which columns there are, and the others must have them too."""
     first, *others = files
     with naming(first.name):
-        expected = Expected(label=options.label, may_be_one_column=options.task == "forecast")
+        is_series = options.task == "forecast"
+        expected = Expected(label=options.label, may_be_one_column=is_series, keeps_empty_rows=is_series)
         raw = open_table(first.path, options, expected, scratch)
         selection = select_columns(raw, options)
         reading = first_reading(raw, options, selection.categorical)

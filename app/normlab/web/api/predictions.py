@@ -14,9 +14,10 @@ from starlette.datastructures import UploadFile
 
 from normlab.datasets.options import checked_options
 from normlab.datasets.packing import zip_in_order
-from normlab.errors import Conflict, Invalid, NotFound, TooLarge
+from normlab.errors import Conflict, Invalid, NotFound, TooLarge, Unavailable
+from normlab.predictions.generation import Generated, Generation
 from normlab.records import FINISHED
-from normlab.schema.answers import Page, Prediction
+from normlab.schema.answers import Page, Prediction, error_of
 from normlab.service import predictions
 from normlab.service.context import Service
 from normlab.service.news import PredictionTopic
@@ -99,6 +100,27 @@ async def start_prediction(
             )
     response.headers["Location"] = request.app.url_path_for("get_prediction", prediction_id=made)
     return await get_prediction(made, request, service, submission.wait)
+
+
+@router.post("/runs/{run_id}/generate", responses=problems(Conflict))
+async def generate_text(
+    run_id: RowId, generation: Generation, request: Request, service: CurrentService, ref: str | None = None
+) -> Generated:
+    """Have a worker continue a prompt with a run's language model. `ref` names a checkpoint."""
+    async with slot(request, "storing"):
+        made = await run_in_threadpool(predictions.submit_generation, service, run_id, generation, ref)
+    prediction = await get_prediction(made, request, service, LONGEST_WAIT_SECONDS)
+    if prediction.error and prediction.error.code == "invalid":
+        raise Invalid.at("prompt", prediction.error.message)
+    if prediction.error:
+        raise error_of(prediction.error)
+    if prediction.status == "cancelled":
+        raise Conflict(f"It was cancelled, as prediction {made}.")
+    if prediction.summary is None:
+        raise Unavailable(f"No worker has finished it yet. It goes on as prediction {made}.")
+    return Generated(
+        text=f"{generation.prompt}{prediction.summary.preview[0].prediction}", seed=generation.seed
+    )
 
 
 @router.get("/runs/{run_id}/predictions")

@@ -18,6 +18,11 @@ router = APIRouter(prefix="/datasets")
 OPTION_LABELS = {
     "label": "Label column",
     "task": "Task",
+    "kind": "Kind of sample",
+    "horizon": "Horizon",
+    "lookback": "Lookback",
+    "season": "Season",
+    "shares": "Shares of the splits",
     "sheet": "Sheet",
     "ignore": "Columns to leave out",
     "keep": "Columns to keep as they are",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from normlab.records import ClassScores, ConfusionMatrix, Evaluation
+from normlab.records import ClassScores, ConfusionMatrix, Evaluation, ForecastExample
 from normlab.scores.formulas import class_totals
 from normlab.web.pages.charts import Line, LineChart
 from normlab.web.pages.styles import NEUTRAL, Style, numbered_style
@@ -45,6 +45,8 @@ def evaluation_view(evaluation: Evaluation, style: Style) -> EvaluationView:
     classes = evaluation.classes
     if len(classes) > MOST_CLASSES:
         classes = sorted(classes, key=lambda each: 1 if each.f1 is None else each.f1)[:MOST_CLASSES]
+    if evaluation.forecasts:
+        return EvaluationView(evaluation, classes, [_forecast(each, style) for each in evaluation.forecasts])
     charts = [_predicted_against_true(evaluation, style)] if evaluation.true else _curves(evaluation, style)
     return EvaluationView(evaluation, classes, charts)
 
@@ -79,6 +81,19 @@ def _predicted_against_true(evaluation: Evaluation, style: Style) -> LineChart:
         x_title="true",
         y_title="predicted",
         x_is_step=False,
+    )
+
+
+def _forecast(example: ForecastExample, style: Style) -> LineChart:
+    def line(name: str, style: Style, values: list[float | None], first: int) -> Line:
+        known = {step: value for step, value in enumerate(values, first) if value is not None}
+        return Line(name=name, style=style, x=list(known), y=list(known.values()))
+
+    truth = line("true", NEUTRAL, [*example.history, *example.true], 1 - len(example.history))
+    return LineChart(
+        title=example.name,
+        lines=[truth, line("forecast", style, example.predicted, 1)],
+        x_title="steps ahead",
     )
 
 

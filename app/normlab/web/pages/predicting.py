@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 from sqlalchemy.orm import Session
 
-from normlab.datasets.format import Column, DecimalMark, Manifest
+from normlab.datasets.format import Column, DecimalMark, Kind, Manifest
 from normlab.schema import answers
 from normlab.service import datasets, predictions
 from normlab.service.store.paging import PageRequest
@@ -29,7 +29,9 @@ class RowField:
 
 @dataclass(frozen=True)
 class PredictingView:
-    takes_images: bool
+    kind: Kind
+    lookback: int
+    horizon: int
     label: str | None
     fields: list[RowField]
     """Empty where no row can be typed."""
@@ -43,11 +45,13 @@ def predicting_view(session: Session, run: Run, shown_id: int | None) -> Predict
     if run.dataset is None:
         return None
     manifest = Manifest.model_validate(datasets.find(session, run.dataset).manifest)
-    columns = manifest.columns if len(manifest.columns) <= MOST_FIELDS else []
+    columns = manifest.columns if manifest.kind == "table" and len(manifest.columns) <= MOST_FIELDS else []
     shown = session.get(Prediction, shown_id) if shown_id is not None else None
     recent, _ = list_predictions(session, run.id, PageRequest(limit=MOST_RECENT))
     return PredictingView(
-        takes_images=manifest.image is not None,
+        kind=manifest.kind,
+        lookback=manifest.shape[-1],
+        horizon=manifest.horizon,
         label=manifest.label,
         fields=[
             _field(*pair, manifest.reading.decimal)

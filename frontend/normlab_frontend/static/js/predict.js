@@ -1,6 +1,6 @@
-// Sends a file or a typed row to a run's model. The server renders the prediction that the address names.
+// Sends a file, a typed row or a prompt to a run's model. The server renders the prediction that the address names.
 
-import { getJson, upload } from "./api.js";
+import { getJson, request, upload } from "./api.js";
 import { clearFailure, showFailure } from "./failures.js";
 import { refresh } from "./refresh.js";
 
@@ -41,6 +41,22 @@ async function predict(body, query = {}) {
   progress.hidden = true;
 }
 
+async function generate(form) {
+  const [button, output] = form.querySelectorAll("button, output");
+  const ref = document.querySelector("#predict-ref").value;
+  const body = JSON.stringify(Object.fromEntries([...new FormData(form)].filter(([, value]) => value)));
+  const address = `${form.dataset.address}?${new URLSearchParams(ref && { ref })}`;
+  clearFailure();
+  button.disabled = true;
+  try {
+    const answer = await request("POST", address, { body, headers: { "Content-Type": "application/json" } });
+    output.textContent = (await answer.json()).text;
+  } catch (error) {
+    showFailure(error);
+  }
+  button.disabled = false;
+}
+
 async function follow() {
   if (following) return;
   following = true;
@@ -59,8 +75,9 @@ document.addEventListener("change", ({ target }) => {
 });
 
 document.addEventListener("submit", (event) => {
-  if (!event.target.matches("#predict-row")) return;
+  if (!event.target.matches("#predict-row, #generate")) return;
   event.preventDefault();
+  if (event.target.matches("#generate")) return generate(event.target);
   const cells = [...event.target.querySelectorAll("[data-column]")].map((field) => [field.dataset.column, field.value]);
   predict(JSON.stringify([Object.fromEntries(cells)]), { name: "Typed row" });
 });

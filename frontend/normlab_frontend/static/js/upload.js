@@ -24,6 +24,7 @@ file.addEventListener("change", () => {
 function filledFields() {
   const fields = new FormData();
   for (const [field, value] of new FormData(form)) {
+    if (!form.elements[field].checkVisibility() && form.elements[field].closest("#forecast-options")) continue;
     const values = form.elements[field].matches("textarea") ? value.split(/\r?\n/) : [value];
     for (const each of values) if (each !== "") fields.append(field, each);
   }
