@@ -1,7 +1,7 @@
 """The input norms of a table, and the cycles of its dates."""
 
 import math
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pytest
@@ -59,7 +59,8 @@ def test_none_only_fills_the_gaps(skewed):
 def test_a_date_gives_its_hour_weekday_and_season(tmp_path):
     random = np.random.default_rng(0)
     times = [
-        datetime(2021, 3, 1) + timedelta(hours=hour) for hour in random.integers(20_000, size=200).tolist()
+        datetime(2021, 3, 1, tzinfo=UTC) + timedelta(hours=hour)
+        for hour in random.integers(20_000, size=200).tolist()
     ]
     from_content(tmp_path, "at,y\n" + "\n".join(f"{each},{random.normal()}" for each in times), label="y")
     manifest = open_dataset(tmp_path).manifest
@@ -67,12 +68,20 @@ def test_a_date_gives_its_hour_weekday_and_season(tmp_path):
     module = TableInput(manifest.model_copy(update={"columns": [column]}))
 
     def active(time):
-        days = (time - datetime(2021, 1, 1)) / timedelta(days=1) if time else math.nan
+        days = (time - datetime(2021, 1, 1, tzinfo=UTC)) / timedelta(days=1) if time else math.nan
         named = zip(column.feature_names[1:], module(torch.tensor([[days]]))[0, 1:].tolist(), strict=True)
         return {name.removeprefix("at: "): round(value) for name, value in named if abs(value) > 0.05}
 
-    assert active(datetime(2031, 7, 2, 6)) == {"hour's sine": 1, "Wednesday": 1, "season's cosine": -1}
-    assert active(datetime(2019, 3, 31, 12)) == {"hour's cosine": -1, "Sunday": 1, "season's sine": 1}
+    assert active(datetime(2031, 7, 2, 6, tzinfo=UTC)) == {
+        "hour's sine": 1,
+        "Wednesday": 1,
+        "season's cosine": -1,
+    }
+    assert active(datetime(2019, 3, 31, 12, tzinfo=UTC)) == {
+        "hour's cosine": -1,
+        "Sunday": 1,
+        "season's sine": 1,
+    }
     assert active(None) == {}
 
 

@@ -1,6 +1,5 @@
 """The modules that let a network take a batch, and predict a quantity, in the data's own units."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +11,6 @@ from normlab.spec import NetworkPlan
 
 # Of ImageNet's pixels, from 0 to 1.
 PHOTO_MEAN, PHOTO_STD = 0.449, 0.226
-MISSING = -1.0
 
 
 @dataclass(frozen=True)
@@ -90,44 +88,6 @@ def _pixel_range(manifest: Manifest) -> tuple[Tensor, Tensor]:
         return torch.tensor(0.0), torch.tensor(255.0)
     contrast = torch.tensor(manifest.scaling.std) / PHOTO_STD
     return torch.tensor(manifest.scaling.mean) - contrast * PHOTO_MEAN, contrast
-
-
-class TableInput(nn.Module):
-    """Scales numbers and one-hot encodes categories. What is missing becomes 0, and may have a flag."""
-
-    mean: Tensor
-    std: Tensor
-    column: Tensor
-    """For each feature, the column that it comes from."""
-    category: Tensor
-    """For each feature, the category that it marks; NaN for a number, and MISSING for a number's flag."""
-
-    def __init__(self, manifest: Manifest) -> None:
-        super().__init__()
-        features = [
-            (index, category)
-            for index, column in enumerate(manifest.columns)
-            for category in (
-                [math.nan, MISSING][: column.width]
-                if column.categories is None
-                else map(float, range(column.width))
-            )
-        ]
-        self.register_buffer("mean", torch.tensor(manifest.scaling.mean))
-        self.register_buffer("std", torch.tensor(manifest.scaling.std))
-        self.register_buffer("column", torch.tensor([index for index, _ in features]))
-        self.register_buffer("category", torch.tensor([category for _, category in features]))
-        self._is_plain = all(math.isnan(category) for _, category in features)
-
-    def forward(self, rows: Tensor) -> Tensor:
-        scaled = ((rows - self.mean) / self.std).masked_fill(rows.isnan(), 0)
-        if self._is_plain:
-            return scaled
-        cells = rows.index_select(1, self.column)
-        # Of floats, since ONNX Runtime has no Where for booleans.
-        flags, matches = cells.isnan().to(scaled.dtype), (cells == self.category).to(scaled.dtype)
-        one_hot = torch.where(self.category == MISSING, flags, matches)
-        return torch.where(self.category.isnan(), scaled.index_select(1, self.column), one_hot)
 
 
 class TargetOutput(nn.Module):
