@@ -21,6 +21,7 @@ from normlab.settings import Settings
 from normlab.spec import Network, Spec
 from normlab.spec.base import SpecModel, models_in, tag_of
 from normlab.spec.norms import BaseNorm
+from normlab.spec.script import ScriptSpec
 
 DOCS = Path(__file__).parent
 MARKER = "<!-- The rest is written by docs/generate.py. -->"
@@ -62,8 +63,8 @@ def values_of(schema: dict[str, Any]) -> str:
 
 
 def model_section(title: str, model: type[SpecModel], hidden: Sequence[str] = ()) -> Iterator[str]:
-    schemas = Spec.model_json_schema()
-    properties = schemas["$defs"].get(model.__name__, schemas)["properties"]
+    schemas = model.model_json_schema()
+    properties = schemas.get("$defs", {}).get(model.__name__, schemas)["properties"]
     rows = [
         (f"`{name}`", values_of(properties[name]), default_of(field), field.description or "")
         for name, field in model.model_fields.items()
@@ -93,6 +94,11 @@ def spec_reference() -> Iterator[str]:
         for layer in layers:
             if issubclass(layer, BaseNorm) == is_norm:
                 yield from model_section(f"### `{tag_of(layer)}`", layer, hidden=["type", "name"])
+    yield "## A script's spec"
+    yield f"{inspect.getdoc(ScriptSpec)} It has no `dataset`, `network`, `training` or `checkpoints`."
+    for name in ("script", "resources"):
+        (model,) = models_in(ScriptSpec.model_fields[name].annotation)
+        yield from model_section(f"### A script's `{name}`", model)
 
 
 def command_sections(command: Any, words: str) -> Iterator[str]:

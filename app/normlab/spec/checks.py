@@ -78,7 +78,7 @@ def _text_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
 
 
 def _batch_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
-    batch_size, ranks = spec.training.batch_size, spec.resources.ranks
+    batch_size, ranks = spec.training.batch_size, spec.resources.world_size
     if batch_size > facts.train_rows:
         yield Fault(
             place="training.batch_size",
@@ -121,12 +121,12 @@ def _augmentation_faults(spec: Spec, facts: DataFacts) -> Iterator[Fault]:
 
 
 def _batch_norm_faults(spec: Spec, planned: PlannedLayer, norm: BatchNorm) -> Iterator[Fault]:
-    batch_size, ranks = spec.training.batch_size, spec.resources.ranks
+    batch_size, ranks = spec.training.batch_size, spec.resources.world_size
     ghost, sharing = norm.ghost_batch_size, norm.statistics_group_size or ranks
     if ranks % sharing:
         yield Fault(
             place=f"{planned.options_place}.statistics_group_size",
-            message=f"{sharing} does not divide resources.ranks ({ranks}); use a divisor, or 0 for all",
+            message=f"{sharing} does not divide the {ranks} ranks; use a divisor, or 0 for all",
         )
         return
     if ghost is not None and not spec.training.drop_last:

@@ -61,7 +61,8 @@ def estimate_memory(spec: Spec, network: NetworkPlan, facts: DataFacts) -> Memor
     )
     largest = network.largest_activation
     # The ranks share a batch in training, but each validates a whole one.
-    training = (kept + LARGEST_ACTIVATION_COPIES * largest * ranks) * spec.training.batch_size
+    own_batch = math.ceil(spec.training.batch_size * ranks / spec.resources.world_size)
+    training = (kept + LARGEST_ACTIVATION_COPIES * largest * ranks) * own_batch
     activations = max(training, PROBED_ACTIVATION_COPIES * largest * SMALLEST_PROBE)
     copies = WEIGHT_COPIES + (2 if isinstance(optimizer, AdamW) else 1)
     return Memory(

@@ -129,7 +129,7 @@ def _catch_up(spec: Spec, remedy: Remedy) -> Advice:
 
 
 def _larger_batches(spec: Spec, measured: Measurements) -> Advice:
-    training, ranks = spec.training, spec.resources.ranks
+    training, ranks = spec.training, spec.resources.world_size
     split = [
         layer
         for layer in measured.layers
