@@ -16,6 +16,7 @@ from normlab.datasets.tables import grouping, leaks
 from normlab.datasets.tables.categories import OTHER, fewest_rows, fit_categories
 from normlab.datasets.tables.cells import text_of
 from normlab.datasets.tables.columns import category_column
+from normlab.datasets.tables.dates import cycles_in
 from normlab.datasets.tables.label_column import Labelled
 from normlab.datasets.tables.selection import find_column, find_columns
 from normlab.datasets.tables.values import Values, read_values
@@ -223,6 +224,8 @@ class _Chooser:
                     )
             else:
                 column = column.model_copy(update={"flags_missing": int(missing[in_train].sum()) >= fewest})
+            if column.time == "date":
+                column = column.model_copy(update={"cycles": cycles_in(values.load()[in_train])})
             is_too_rare = column.categories == [OTHER] or (~missing[in_train]).sum() < fewest
             if column.categories == [] or (is_too_rare and values.name not in self._kept):
                 sparse.append(values)
