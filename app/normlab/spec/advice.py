@@ -34,7 +34,7 @@ def run_warnings(spec: Spec, source: Source, network: NetworkPlan, facts: DataFa
     for place, planned in layers.items():
         layer, is_trained = planned.layer, planned.name in trained
         if isinstance(layer, OnlineBatchNorm):
-            samples = steps * (spec.training.batch_size // spec.resources.ranks)
+            samples = steps * (spec.training.batch_size // spec.resources.world_size)
             yield from _momentum_warnings(place, layer.momentum, samples, "sample", is_trained)
         elif isinstance(layer, BatchNorm) and layer.frozen and not is_trained:
             yield Fault(
