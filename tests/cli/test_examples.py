@@ -11,6 +11,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from normlab.limits import Limits
+from normlab.spec import plan_experiment, read_document
+from tests.comparison.test_learning_rates import SERIES, SIGNALS, TEXT
 from tests.support.live import Command, is_gone
 from tests.support.waiting import PATIENCE_SECONDS, eventually
 
@@ -52,7 +55,24 @@ def test_the_images(normlab, client):
     assert ") succeeded with" in normlab("submit", EXAMPLES / "images.yaml", *small, "--wait").out
 
 
-@pytest.mark.parametrize("spec", sorted(EXAMPLES.glob("papers/*.yaml")), ids=lambda path: path.stem)
+PAPERS = sorted(EXAMPLES.glob("papers/*.yaml"))
+ON_IMAGES = [path for path in PAPERS if "dataset: fashion-mnist" in path.read_text()]
+
+
+@pytest.mark.parametrize(
+    "spec", [each for each in PAPERS if each not in ON_IMAGES], ids=lambda path: path.stem
+)
+def test_a_paper_on_sequences_is_planned_without_a_warning(spec):
+    planned = plan_experiment(
+        read_document(spec.read_bytes(), Limits()),
+        lambda name: {"shakespeare": TEXT, "etth2": SERIES}.get(name, SIGNALS),
+        Limits(),
+    )
+
+    assert planned.warnings == []
+
+
+@pytest.mark.parametrize("spec", ON_IMAGES, ids=lambda path: path.stem)
 def test_a_paper(normlab, client, spec):
     small = changes("dataset=digits", "training.steps=3", "training.warmup_steps=1", "seeds=[0]")
     if "tune:" in spec.read_text():

@@ -173,6 +173,18 @@ def test_echoes_of_the_root_cause_are_left_out(findings):
     assert [finding.code for finding in findings(small)] == ["batches_not_shuffled"]
 
 
+def test_renormalization_is_advised_only_where_it_helps_and_is_not_in_use(findings):
+    def is_advised(batch_size, patch=None):
+        (finding,) = findings(measured(layer(batch_size=batch_size), batch=0.5), patch)
+        return "renorm: true" in finding.model_dump_json()
+
+    assert [is_advised(2), is_advised(4), is_advised(2, {"network.norm.renorm": True})] == [
+        True,
+        False,
+        False,
+    ]
+
+
 def test_a_second_fault_is_no_echo(findings):
     also_slow = layer({"momentum": 0.0001}, batch_size=2, true_var=[0.1] * 4, val_var=[0.1] * 4)
     found = findings(measured(also_slow, running=0.2, precise=0.5, batch=0.3))

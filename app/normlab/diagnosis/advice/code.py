@@ -40,11 +40,12 @@ def _words(measured: Measurements, remedy: Remedy) -> str:
                 "norms of their own, or GroupNorm."
             )
         case "enlarge_batches":
+            renorm = " To keep batch norm, normlab_kernels' renorm=True wins back a part of the loss."
             return (
                 "Raise the DataLoader's batch_size: accumulating gradients does not help, since each "
                 "forward pass is normalized by itself. Or use SyncBatchNorm across GPUs, keep pretrained "
                 "norms in eval mode while you train, or use GroupNorm."
-            )
+            ) + renorm * remedies.renorm_helps(layers)
         case "normalize_each_sample":
             return (
                 "Replace these norms with InstanceNorm(affine=True, track_running_stats=False), which takes "

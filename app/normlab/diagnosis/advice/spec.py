@@ -149,9 +149,13 @@ def _larger_batches(spec: Spec, measured: Measurements) -> Advice:
         if training.epochs is not None and training.epochs * (measured.train_rows // wanted) < needed:
             fix["training.steps"] = needed
     freezing = "keep the pretrained statistics with frozen: true, or " if spec.network.pretrained else ""
+    renorm = ""
+    if remedies.renorm_helps(measured.layers) and not getattr(spec.network.norm, "renorm", False):
+        renorm = " To keep batch norm, renorm: true wins back a part of the loss."
     return Advice(
         f"To normalize more samples together, {' and '.join(ways) or 'add more data'}. Where batches must "
-        f"stay small, {freezing}use online_batch_norm, group_norm or layer_norm, which need no batch.",
+        f"stay small, {freezing}use online_batch_norm, group_norm or layer_norm, which need no batch."
+        + renorm,
         fix,
     )
 

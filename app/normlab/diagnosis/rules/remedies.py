@@ -140,3 +140,8 @@ def _rounded_up(value: float) -> float:
     """To one significant digit."""
     unit = 10.0 ** math.floor(math.log10(value))
     return float(f"{math.ceil(round(value / unit, 6)) * unit:.1g}")
+
+
+def renorm_helps(layers: Iterable[LayerMeasurements]) -> bool:
+    """It did where a layer had two values for each channel, and not with four: see docs/eval-mode.md."""
+    return any(layer.batch_size == 2 and layer.positions == 1 for layer in layers)
