@@ -162,6 +162,7 @@ def with_cell(row, column, cell):
         (HOURLY.assign(demand=1), {}, "is 1 throughout"),
         (HOURLY.assign(split=["train", "test"] * 50), {}, "must follow each other"),
         (HOURLY.assign(sent=HOURLY.when), {}, "Set `time`"),
+        (HOURLY.assign(shop=["a"] + [""] * 99), {"group": "shop"}, "names no series in line 3"),
         (HOURLY, {"lookback": 90}, "The train split has 70 steps"),
         (HOURLY, {"horizon": None}, "Set `horizon`"),
         (HOURLY, {"split": "random"}, "can only be time"),

@@ -17,7 +17,7 @@ class ForecastStream(Stream):
     def __init__(self, encoded: Encoded, forward: Forward, batch_size: int, task: Forecast) -> None:
         super().__init__(encoded.rows, encoded.carried, ["prediction"])
         self._encoded, self._forward, self._batch_size, self._task = encoded, forward, batch_size, task
-        self._baselines = list(task.naive_models().values())
+        self._baselines = [*task.naive_models().values(), lambda x: task.baseline_output.expand(len(x), -1)]
         self._sums = torch.zeros(1 + len(self._baselines), task.condensed_width, dtype=torch.float64)
         self._windows = 0
 

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from normlab.datasets.format import Manifest
 from normlab.datasets.names import some_of
 from normlab.datasets.new_data import Note
-from normlab.datasets.preview import as_text
 from normlab.datasets.text import Corpus, Vocabulary
 from normlab.errors import Invalid
 from normlab.predictions.generation import Generation
@@ -88,10 +87,10 @@ class GenerationStream(Stream):
 
 
 class TextStream(Stream):
-    """A row for each line, with the likeliest character at each of its places and its mean loss."""
+    """A row for each line, with the mean loss of its characters."""
 
     def __init__(self, model: LanguageModel, corpus: Corpus) -> None:
-        super().__init__(sum(map(len, _lines(corpus))), ["text"], ["prediction", LOSS.name])
+        super().__init__(sum(map(len, _lines(corpus))), ["text"], [LOSS.name])
         if not self.rows:
             raise Invalid.at("file", "The text is empty.")
         self._model, self._corpus = model, corpus
@@ -104,20 +103,19 @@ class TextStream(Stream):
         for lines in _lines(self._corpus):
             ids = self._model.vocabulary("".join(lines))
             is_known = ids >= 0
-            guesses, losses = np.zeros(len(ids), np.int64), np.zeros(len(ids))
+            losses = np.zeros(len(ids))
             if is_known.any():
-                guesses[is_known], losses[is_known] = self._score(ids[is_known])
-            predictions, means, notes = list[str](), list[float | None](), list[Note | None]()
+                losses[is_known] = self._score(ids[is_known])
+            means, notes = list[float | None](), list[Note | None]()
             for line, end in zip(lines, np.cumsum(list(map(len, lines))).tolist(), strict=True):
                 own = np.flatnonzero(is_known[end - len(line) : end]) + end - len(line)
-                predictions.append(as_text(guesses[own], self._model.manifest.classes).removesuffix("\n"))
                 means.append(round(float(losses[own].mean()), 5) if len(own) else None)
                 unknown = set(line) - set(self._model.manifest.classes) if len(own) < len(line) else set()
                 notes.append(Note(f"skipped {some_of(sorted(unknown))}", refuses=False) if unknown else None)
                 self._unknown |= unknown
-            yield self._part([[line.removesuffix("\n") for line in lines]], [predictions, means], notes)
+            yield self._part([[line.removesuffix("\n") for line in lines]], [means], notes)
 
-    def _score(self, targets: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    def _score(self, targets: NDArray[np.int64]) -> NDArray[np.float64]:
         """In consecutive windows of the model's context, as its run was scored."""
         model, count = self._model, len(targets)
         padded = np.pad(np.append(self._previous, targets), (0, -count % model.context))
@@ -137,7 +135,7 @@ class TextStream(Stream):
             [usual[targets].sum(), np.sum(targets == usual.argmin())],
         ]
         self._previous, self._scored = targets[-1], self._scored + count
-        return guessed, lost
+        return lost
 
     def summary(self) -> PredictionSummary:
         skipped = f"The model's text lacked {counted(len(self._unknown), 'character')} of this one"

@@ -74,6 +74,9 @@ class Timeline:
         done, lengths = 0, Counter[int]()
         for batch in self._table.batches():
             count = len(batch.lines)
+            for name in self.timing.groups:
+                if "" in (names := batch.columns[name]):
+                    raise Invalid.at("group", f"{name!r} names no series in {batch.place(names.index(''))}.")
             keys = zip(*(map(text_of, batch.columns[name]) for name in self.timing.groups), strict=True)
             series = [self._series.setdefault(key, len(self._series)) for key in list(keys) or [()] * count]
             if self.timing.parts:

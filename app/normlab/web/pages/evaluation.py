@@ -86,8 +86,8 @@ def _predicted_against_true(evaluation: Evaluation, style: Style) -> LineChart:
 
 def _forecast(example: ForecastExample, style: Style) -> LineChart:
     def line(name: str, style: Style, values: list[float | None], first: int) -> Line:
-        known = {step: value for step, value in enumerate(values, first) if value is not None}
-        return Line(name=name, style=style, x=list(known), y=list(known.values()))
+        y = [np.nan if value is None else value for value in values]
+        return Line(name=name, style=style, x=list(range(first, first + len(y))), y=y)
 
     truth = line("true", NEUTRAL, [*example.history, *example.true], 1 - len(example.history))
     return LineChart(
