@@ -1,11 +1,11 @@
 """A sweep of small runs through a real `normlab serve`, beside a script that trains them in turn.
 
-    python -m benchmarks.sweeps [--cases mlp-32 convnet-4] [--steps 2000] [--seeds 8]
+    python -m benchmarks.sweeps [--cases mlp-32 convnet-4 compare] [--steps 2000] [--seeds 8] [--one-by-one]
 
 Each sweep has four learning rates of AdamW, on `digits`. The service is timed from the submission to the last
-result, with validation, statistics, diagnosis and export, once with stacking and once without. The script is
-the plain loop of PyTorch's tutorials: it only trains, with the data already scaled and in memory. Its runs
-all take as long, so a few are timed and the sum is scaled up.
+result, with validation, statistics, diagnosis and export; `--one-by-one` also times it without stacking. The
+script is the plain loop of PyTorch's tutorials: it only trains, with the data already scaled and in memory.
+Its runs all take as long, so a few are timed and the sum is scaled up.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -102,32 +103,52 @@ def service(client: Client, case: Case, steps: int, seeds: int, stack: bool) -> 
     return seconds
 
 
+def compare(client: Client) -> float:
+    started = time.perf_counter()
+    runs = client.wait(client.compare("digits").id).runs
+    assert {run.status for run in runs} == {"succeeded"}
+    return time.perf_counter() - started
+
+
+def timed(live: LiveService, work: Callable[[], float]) -> tuple[float, str]:
+    """Its seconds, and those beside the CPU time of all the service's processes."""
+
+    def core_seconds() -> float:
+        return sum(sum(process.cpu_times()[:4]) for process in live.family())
+
+    before, seconds = core_seconds(), work()
+    return seconds, f"{seconds:.1f} s ({core_seconds() - before:.0f} core-s)"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=[*CASES, "compare"], default=["mlp-32", "convnet-4"])
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--seeds", type=int, default=8)
     parser.add_argument("--script-runs", type=int, default=4, help="how many of its runs are timed")
+    parser.add_argument("--one-by-one", action="store_true")
     options = parser.parse_args()
-    print("| Network and batch | Script | One by one | Stacked | Sooner than the script | Than one by one |")
-    print("| --- " * 6 + "|")
+    print("| Network and batch | Script | One by one | Stacked | Sooner than the script |")
+    print("| --- " * 5 + "|")
     with tempfile.TemporaryDirectory() as scratch, LiveService(Path(scratch)) as live:
         client = Client(live.url)
         for name in options.cases:
+            if name == "compare":
+                print(
+                    f"| normlab compare digits | | | {timed(live, partial(compare, client))[1]} | |",
+                    flush=True,
+                )
+                continue
             case = CASES[name]
             service(
                 client, case, steps=10, seeds=2, stack=False
             )  # Compiles the kernels, and traces the export.
             script(case, steps=10, runs=1)
             plain = script(case, options.steps, options.script_runs) * len(RATES) * options.seeds
-            alone, stacked = (
-                service(client, case, options.steps, options.seeds, stack) for stack in (False, True)
-            )
-            cells = [f"{seconds:.1f} s" for seconds in (plain, alone, stacked)]
-            print(
-                f"| {name} | {' | '.join(cells)} | {plain / stacked:.1f}× | {alone / stacked:.1f}× |",
-                flush=True,
-            )
+            sweep = partial(service, client, case, options.steps, options.seeds)
+            alone = timed(live, partial(sweep, stack=False))[1] if options.one_by_one else ""
+            seconds, stacked = timed(live, partial(sweep, stack=True))
+            print(f"| {name} | {plain:.1f} s | {alone} | {stacked} | {plain / seconds:.1f}× |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 import math
+import random
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from normlab.records import Series
-from normlab.service.store import metrics
+from normlab.service.store import metrics, statistics
 from tests.support.stores import queue_runs
 
 
@@ -36,6 +38,37 @@ def test_points_come_back_whole_however_they_were_cut(series):
     assert series.read() == Series(steps=range(1, 4001), values=range(1, 4001))
     assert series.read(after={"loss": 3998, "other": 5000}).steps == [3999, 4000]
     assert series.read(names=["other"]) is None
+
+
+def test_several_series_take_points_in_any_order(store, monkeypatch):
+    monkeypatch.setattr(metrics, "POINTS_PER_BLOCK", 4)
+    (run_id,), draw, expected = queue_runs(store), random.Random(0), {"a": {}, "b": {}, "c": {}}
+    with store.database.writing() as session:
+        for write in range(60):
+            new = {}
+            for name in draw.sample(sorted(expected), 2):
+                start = draw.randrange(5 * write + 1)
+                steps = draw.sample(range(start, start + 12), draw.randrange(6))
+                new[name] = Series(steps=steps, values=[write] * len(steps))
+            late = [
+                name
+                for name, each in new.items()
+                if min(each.steps, default=math.inf) <= max(expected[name], default=-1)
+            ]
+
+            assert metrics.extend(session, run_id, new) == len(late)
+
+            for name, each in new.items():
+                expected[name] |= dict.fromkeys(each.steps, write)
+                assert metrics.read_points(session, run_id, name).tolist() == sorted(expected[name].items())
+
+
+def test_statistics_are_packed_as_safetensors_would():
+    series = {"weight": [1.5, -2.0], "bias": [math.inf], "Gap": [0.1, 3.0, 4.0], "none": [], "é": [7.0]}
+
+    assert statistics._pack(series) == safetensors.numpy.save(
+        {name: np.float32(row) for name, row in series.items()}
+    )
 
 
 def test_non_finite_values_and_large_steps_survive(series):

@@ -1,12 +1,16 @@
 """A run in a stack ends with the bits that it has alone, whatever happens to the others."""
 
+import math
 import random
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
 from normlab_workers import protocol
 from normlab_workers.training.stacking import layers, stack
+from tests.datasets.prepared import from_arrays
 from tests.support.specs import MLP
 from tests.training.runs import CONVNET, assert_same_run, make_command, run_here, run_stacked, statistics_at
 
@@ -26,13 +30,13 @@ STEPS = 72
 @pytest.fixture
 def widths(monkeypatch):
     """The number of runs in each stacked step."""
-    seen, step = [], stack.Stack.step
+    seen, step = [], stack.Stack._step
 
-    def counting(self):
+    def counting(self, *arguments):
         seen.append(len(self.members))
-        return step(self)
+        return step(self, *arguments)
 
-    monkeypatch.setattr(stack.Stack, "step", counting)
+    monkeypatch.setattr(stack.Stack, "_step", counting)
     return seen
 
 
@@ -57,7 +61,7 @@ def assert_as_alone(make, patches, runs):
 def test_each_run_has_the_bits_of_its_lone_twin(command, widths, name):
     patches = [variant(NETWORKS[name], seed) for seed in range(3)]
     runs = run_stacked([command(patch) for patch in patches])
-    assert widths == [3] * (STEPS - 51)
+    assert widths == [3] * (STEPS - 1)
     assert_as_alone(command, patches[1:], runs[1:])  # One shares its update, and one does not.
 
 
@@ -85,6 +89,27 @@ def test_so_it_has_at_any_width_batch_size_and_length(table, tmp_path, widths, s
     assert_as_alone(make, patches, runs)
 
 
+def test_so_it_has_in_long_stretches_of_augmented_batches(command, monkeypatch):
+    monkeypatch.setattr(stack, "STRETCH_SECONDS", math.inf)
+    training = {"steps": 430, "batch_size": 16, "random_crop": {"padding": 1}, "random_horizontal_flip": {}}
+    patches = [variant({"layers": MLP}, seed, **training) for seed in range(2)]
+    runs = run_stacked([command(patch) for patch in patches])
+    monkeypatch.setattr(stack, "STRETCH_SECONDS", 0)
+    cut_short = run_stacked([command(patch) for patch in patches])
+    assert_as_alone(command, patches[1:], runs[1:])
+    assert_same_run(cut_short[1], runs[1])
+
+
+def test_so_it_has_when_it_predicts_a_quantity(tmp_path, widths):
+    values = np.random.default_rng(0).normal(5, 2, size=(200, 3)).astype(np.float32)
+    from_arrays(tmp_path, x=values, y=values.prod(1))
+    make = partial(make_command, tmp_path, tmp_path)
+    patches = [variant({"layers": MLP}, seed) for seed in range(2)]
+    runs = run_stacked([make(patch) for patch in patches])
+    assert set(widths) == {2}
+    assert_as_alone(make, patches[1:], runs[1:])
+
+
 def test_one_that_diverges_one_that_fails_and_one_that_is_paused_leave_the_rest_alone(command, widths):
     def pause_the_third(member, event, channel):
         if member == 2 and statistics_at(40)(event):
@@ -104,7 +129,7 @@ def test_one_that_diverges_one_that_fails_and_one_that_is_paused_leave_the_rest_
     assert_as_alone(command, patches[2:], [paused.resumed(state, rest), *others])
 
 
-def test_a_run_and_a_trial_of_one_optimizer_part_company_when_only_the_run_is_watched(command):
+def test_a_run_and_a_trial_share_an_update_although_only_the_run_is_watched(command):
     patches = [variant({"layers": MLP}, seed, steps=200) for seed in range(2)]
     trials = [
         command(patches[1]).model_copy(update={"trial": protocol.TrialOrders(completed_curves=[])})

@@ -23,25 +23,24 @@ from normlab.service.store.tables import Checkpoint, Run
 
 
 def record(
-    session: Session, run: Run, event: Started | Progress | StatisticsRecorded | ActivationsRecorded | Logged
+    session: Session,
+    run: Run,
+    *events: Started | Progress | StatisticsRecorded | ActivationsRecorded | Logged,
 ) -> None:
-    match event:
-        case Started():
-            run.device, run.backend, run.versions = event.device, event.backend, event.versions
-            run.provenance = event.provenance
-        case Progress():
-            for name, series in event.series.items():
-                if metrics.append(session, run.id, name, series):
-                    run.rewrites += 1
-            if event.step >= run.step:
-                run.step = event.step
-                run.seconds_left = event.seconds_left if run.status == "running" else None
-        case StatisticsRecorded():
-            statistics.record(session, run.id, event.step, event.layers)
-        case ActivationsRecorded():
-            activations.record(session, run.id, event)
-        case Logged():
-            logs.write(session, run.id, event.message)
+    statistics.record(session, run.id, [each for each in events if isinstance(each, StatisticsRecorded)])
+    activations.record(session, run.id, [each for each in events if isinstance(each, ActivationsRecorded)])
+    for event in events:
+        match event:
+            case Started():
+                run.device, run.backend, run.versions = event.device, event.backend, event.versions
+                run.provenance = event.provenance
+            case Progress():
+                run.rewrites += metrics.extend(session, run.id, event.series)
+                if event.step >= run.step:
+                    run.step = event.step
+                    run.seconds_left = event.seconds_left if run.status == "running" else None
+            case Logged():
+                logs.write(session, run.id, event.message)
 
 
 def keep_checkpoint(

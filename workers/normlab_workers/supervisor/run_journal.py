@@ -77,9 +77,7 @@ class RunJournal(Journal[Run]):
         return self.write(change)
 
     def _keep_notes(self, session: Session, run: Run, notes: Sequence[protocol.Note]) -> None:
-        for note in notes:
-            if not isinstance(note, protocol.Progress):
-                ingest.record(session, run, note)
+        ingest.record(session, run, *(note for note in notes if not isinstance(note, protocol.Progress)))
         if reports := [note for note in notes if isinstance(note, protocol.Progress)]:
             self._advance(session, run, _merged(reports))
 

@@ -62,7 +62,7 @@ def planned_norms(model: nn.Module, plan: NetworkPlan) -> list[Norm]:
 
 @torch.no_grad()
 def examine(setup: Setup, model: nn.Module, steps: int, check_stop: Callable[[], None]) -> Examination:
-    training, ranks, task = setup.spec.training, setup.spec.resources.ranks, setup.task
+    training, ranks, task = setup.spec.training, setup.spec.resources.world_size, setup.task
     limit = affordable_samples(steps * training.batch_size // ranks, setup.plan.multiply_adds)
 
     def split_of(samples: DeviceSplit, rows: Tensor) -> Split:
@@ -99,7 +99,10 @@ def examine_divergence(setup: Setup, model: nn.Module, inputs: Tensor, step: int
     measured = Measurements(steps=step, metric=setup.task.metric, divergence=Divergence(step=step))
     if not len(inputs):
         return measured
-    regime, copied = Regime(setup.spec.training.batch_size, setup.spec.resources.ranks), light_copy(model)
+    regime, copied = (
+        Regime(setup.spec.training.batch_size, setup.spec.resources.world_size),
+        light_copy(model),
+    )
     norms = [norm for norm in planned_norms(model, setup.plan) if norm.has_running_statistics]
     moments = {norm.name: ChannelMoments() for norm in norms}
     with watching_inputs([norm.within(copied) for norm in norms], lambda norm, x: moments[norm.name].add(x)):

@@ -25,6 +25,10 @@ class SeriesLog:
     def add(self, name: str, step: int, value: Tensor | float) -> None:
         self._points[name][step] = value
 
+    def extend(self, name: str, first_step: int, values: list[float]) -> None:
+        if values:
+            self._points[name].update(enumerate(values, first_step))
+
     def flush(self) -> None:
         """Sends what has gathered. At a loss that is not finite, the series end and `Diverged` is raised."""
         series = {name: _read(points) for name, points in self._points.items()}

@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from normlab.datasets.folds import fold_of
 from normlab.datasets.format import PreparedDataset, open_dataset
+from normlab.scores.metrics import LOSS, Metric
 from normlab.spec import Spec, plan_network, total_steps
 from normlab.spec.tasks import Task, task_of
 from normlab_workers.models.inputs import resizing_for
@@ -23,12 +25,20 @@ from normlab_workers.training.ranks.group import Ranks
 
 @dataclass(frozen=True)
 class ScoredSplit:
-    scores: dict[str, float]
+    loss: float
     outputs: Tensor
     """As the task condenses them. They and the targets are on the CPU, with a row for each sample."""
     targets: Tensor
     task: Task
-    """With the thresholds that gave the scores."""
+    """With the thresholds that give the scores."""
+
+    @cached_property
+    def scores(self) -> dict[str, float]:
+        return self.task.scores(self.outputs, self.targets) | {LOSS.name: self.loss}
+
+    def score(self, metric: Metric) -> float:
+        """Far quicker than all of them, for which the samples are sorted by each class."""
+        return self.loss if metric == LOSS else self.task.score(self.outputs, self.targets, metric)
 
 
 class Setup:
@@ -89,7 +99,7 @@ class Setup:
         outputs = ranks.total(outputs).cpu()  # Each rank has filled in its own rows.
         loss = ranks.total(losses.double().sum()).item() / len(split)
         task = self.task.tuned(outputs, split.targets) if split is self.val else self.task
-        return ScoredSplit(task.scores(outputs, split.targets) | {"loss": loss}, outputs, split.targets, task)
+        return ScoredSplit(loss, outputs, split.targets, task)
 
 
 def _own_fold(dataset: PreparedDataset, spec: Spec) -> PreparedDataset:

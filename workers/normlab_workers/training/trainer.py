@@ -3,7 +3,8 @@
 import enum
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -30,6 +31,7 @@ from normlab_workers.training.validation import Validation
 REPORT_SECONDS = 0.5
 # The training score and the learning rate get about this many points, and at least one in so many steps.
 SUMMARY_POINTS, MOST_STEPS_IN_A_SUMMARY = 200, 100
+_NOT_WATCHING = nullcontext()
 
 
 class Action(enum.IntEnum):
@@ -97,9 +99,7 @@ class Trainer:
         try:
             self.start()
             while not self.is_finished:
-                step = self.next_step()
-                outputs, loss = self.learn(step)
-                self.after_step(step, outputs, loss)
+                self.take_step()
         except (Interrupted, Diverged) as cause:
             self.close(cause)
             raise
@@ -115,21 +115,56 @@ class Trainer:
     def is_finished(self) -> bool:
         return self.step >= self.setup.total_steps or self.validation.has_given_up
 
+    def take_step(self) -> None:
+        step = self.next_step()
+        outputs, loss = self.learn(step)
+        self.after_step(step, outputs, loss)
+
     def next_step(self) -> Step:
         with self.training_time:
-            number, setup = self.step + 1, self.setup
-            lr = learning_rate(setup.spec.training, number, setup.total_steps)
-            return Step(number, setup.batches.at(number, self._ranks), lr)
+            number = self.step + 1
+            return Step(number, self.setup.batches.at(number, self._ranks), self.lr_at(number))
 
-    def is_watched(self, step: Step) -> bool:
-        """Whether `learn` looks inside the model during this step."""
-        return step.number == 1 or self._recorder.is_due(step.number)
+    def lr_at(self, number: int) -> float:
+        return learning_rate(self.setup.spec.training, number, self.setup.total_steps)
+
+    def is_watched(self, number: int) -> bool:
+        """Whether this step's statistics are recorded."""
+        return self._recorder.is_due(number)
+
+    @contextmanager
+    def watching(self, number: int) -> Iterator[None]:
+        """To put around the forward and backward pass of a step that `is_watched`."""
+        with self._recorder.watching(number), self._activations.watching(number):
+            yield
+
+    def stretch_ahead(self) -> int:
+        """How many steps with whole batches follow, of which only the last may be watched or validated."""
+        most = self.setup.batches.whole_ahead(self.step + 1) if self.step else 0  # The first is measured.
+        numbers = range(self.step + 1, self.step + most)
+        ends = (each - self.step for each in numbers if self.is_watched(each) or self._is_scored(each))
+        return next(ends, most)
+
+    def after_stretch(self, batch: Batch, outputs: Tensor, losses: list[float]) -> None:
+        """As `after_step` for each of those steps, whose rows follow one another."""
+        first, last, size = self.step + 1, self.step + len(losses), batch.samples // len(losses)
+        with self.training_time:
+            self._series.extend(TRAIN_LOSS, first, losses[:-1])
+            start = 0
+            for number in range(first + -first % self._summary_steps, last, self._summary_steps):
+                end = (number + 1 - first) * size
+                self._train_score.add(outputs[start:end], batch.targets[start:end], end - start)
+                self._summarize(number)
+                start = end
+            rest = Batch(batch.inputs[start:], batch.targets[start:], batch.samples - start)
+        self.step = last - 1
+        self.after_step(Step(last, rest, self.lr_at(last)), outputs[start:], losses[-1])
 
     def learn(self, step: Step) -> tuple[Tensor, Tensor | float]:
         """The outputs and the loss. The weights are updated, unless the loss is not finite."""
         number, batch, lr = step
         with self.training_time:
-            with self._recorder.watching(number), self._activations.watching(number):
+            with self.watching(number) if self.is_watched(number) else _NOT_WATCHING:
                 outputs, loss = self.learner.differentiate(batch) if number > 1 else self._measured(batch)
             if not _has_diverged(loss):
                 self.learner.update(lr)
@@ -140,7 +175,7 @@ class Trainer:
         with self.training_time:
             self._record(step, outputs, loss)
             action = self._ranks.agree(self._due_action())
-            if action or self.validation.is_due(self.step) or self.validation.is_check_due(self.step):
+            if action or self._is_scored(self.step):
                 self.report()
         if action == Action.STOP:
             raise Interrupted
@@ -159,17 +194,23 @@ class Trainer:
         self.final = self._snapshot()
 
     def _record(self, step: Step, outputs: Tensor, loss: Tensor | float) -> None:
-        number, batch, lr = step
+        number, batch, _ = step
         self._series.add(TRAIN_LOSS, number, loss)
         if _has_diverged(loss):
             self._series.flush()  # raises Diverged
         self.step = number
         self._train_score.add(outputs, batch.targets, batch.samples)
         if number % self._summary_steps == 0 or number == 1 or self.validation.is_due(number):
-            self._series.add(self._train_score.name, number, self._train_score.read())
-            self._series.add("lr", number, lr)
-        if self._recorder.is_due(number):
+            self._summarize(number)
+        if self.is_watched(number):
             self._record_statistics(number)
+
+    def _summarize(self, number: int) -> None:
+        self._series.add(self._train_score.name, number, self._train_score.read())
+        self._series.add("lr", number, self.lr_at(number))
+
+    def _is_scored(self, number: int) -> bool:
+        return self.validation.is_due(number) or self.validation.is_check_due(number)
 
     def _measured(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
         """Also counts the bytes that autograd saves, apart from the model's own tensors."""
@@ -231,6 +272,7 @@ class Trainer:
         return self.validation.checkpoints(self.step, copy_weights(self.model))
 
     def _snapshot(self) -> Snapshot:
+        self.validation.complete_scores()
         position = Position(
             step=self.step,
             training_seconds=self.training_time.seconds,

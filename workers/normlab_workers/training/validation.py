@@ -17,7 +17,7 @@ from normlab_workers.protocol import Progress, TrialOrders
 from normlab_workers.runtime.channel import Channel
 from normlab_workers.runtime.failures import Diverged
 from normlab_workers.training.ranks.group import Ranks
-from normlab_workers.training.setup import Setup
+from normlab_workers.training.setup import ScoredSplit, Setup
 from normlab_workers.training.state import ValidationHistory
 
 MOST_VALIDATIONS = 50
@@ -32,6 +32,7 @@ class Validation:
         self.history = ValidationHistory()
         self.best_weights: Tensors = {}
         self._setup, self._channel = setup, channel
+        self._partly_scored: dict[str, ScoredSplit] = {}
         self._metric, self._last_step = setup.task.metric, setup.total_steps
         self._early_stopping = setup.spec.training.early_stopping
         epoch = steps_per_epoch(setup.spec.training, len(setup.dataset.train))
@@ -65,10 +66,9 @@ class Validation:
 
     def score(self, model: nn.Module, step: int, ranks: Ranks, check_stop: Callable[[], None]) -> None:
         scored = self._setup.evaluate(model, self._setup.val, ranks, check_stop)
-        scores = scored.scores
-        followed = {
-            metric: scores[metric.name] for metric in (LOSS, self._setup.task.batch_metric, self._metric)
-        }
+        metrics = dict.fromkeys((LOSS, self._setup.task.batch_metric, self._metric))
+        followed = {metric: scored.score(metric) for metric in metrics}
+        scores = {metric.name: value for metric, value in followed.items()}
         series = {
             f"val/{each.name}": Series(steps=[step], values=[value]) for each, value in followed.items()
         }
@@ -78,13 +78,21 @@ class Validation:
 
         history = self.history
         history.latest_step, history.latest = step, Scores(val=scores, thresholds=scored.task.thresholds)
+        self._partly_scored["latest"] = scored
         if not history.best_step or self._sort_key(history.latest) < self._sort_key(history.best):
+            self._partly_scored["best"] = scored
             history.best_step, history.best, self.best_weights = step, history.latest, copy_weights(model)
         shown = ", ".join(f"val {metric.label} {metric.show(value)}" for metric, value in followed.items())
         self._channel.log(
             f"Step {step:,} of {self._last_step:,}: {shown}{' (best)' if history.best_step == step else ''}"
         )
         self._count_patience(scores[self._metric.name], step)
+
+    def complete_scores(self) -> None:
+        """Training follows a few scores. The others are worked out only for weights that are kept."""
+        for field, scored in self._partly_scored.items():
+            setattr(self.history, field, Scores(val=scored.scores, thresholds=scored.task.thresholds))
+        self._partly_scored.clear()
 
     def is_check_due(self, step: int) -> bool:
         return step in self._check_steps[len(self.history.checks) :]
@@ -95,7 +103,7 @@ class Validation:
         history, metric = self.history, self._metric
         seen = [*history.checks, *([history.best.val[metric.name]] if history.best_step else [])]
         if history.latest_step != step:
-            seen.append(self._setup.evaluate(model, self._setup.val, ranks, check_stop).scores[metric.name])
+            seen.append(self._setup.evaluate(model, self._setup.val, ranks, check_stop).score(metric))
         history.checks = [*history.checks, min(seen, key=metric.sort_key)]
         history.is_pruned = is_hopeless(history.checks, self._trial.completed_curves, metric)
         if history.is_pruned:
@@ -116,6 +124,7 @@ class Validation:
 
     def checkpoints(self, step: int, weights: Tensors) -> dict[CheckpointRef, Checkpoint]:
         """`last`, which has these weights, and `best`, as far as they exist yet."""
+        self.complete_scores()
         history = self.history
         checkpoints: dict[CheckpointRef, Checkpoint] = {}
         if history.best_step:

@@ -1,5 +1,7 @@
 """What flowed through a run's layers, at the steps at which that was measured."""
 
+from collections.abc import Sequence
+
 from sqlalchemy import bindparam, delete, func, insert, select
 from sqlalchemy.orm import Session
 
@@ -15,9 +17,11 @@ _DROP_STEP = delete(ActivationReading).filter_by(run_id=bindparam("of_run"), ste
 _ADD = insert(ActivationReading)
 
 
-def record(session: Session, run_id: int, event: ActivationsRecorded) -> None:
-    session.connection().execute(_DROP_STEP, {"of_run": run_id, "at_step": event.step})
-    session.connection().execute(_ADD, {"run_id": run_id, "step": event.step, "record": event})
+def record(session: Session, run_id: int, events: Sequence[ActivationsRecorded]) -> None:
+    """Each in place of any earlier one of its step."""
+    if rows := {each.step: {"run_id": run_id, "step": each.step, "record": each} for each in events}:
+        session.connection().execute(_DROP_STEP, [{"of_run": run_id, "at_step": step} for step in rows])
+        session.connection().execute(_ADD, list(rows.values()))
 
 
 def count_steps(session: Session, run_id: int) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sqlalchemy import bindparam, case, delete, func, insert, select
+from sqlalchemy import bindparam, case, delete, func, insert, select, tuple_
 from sqlalchemy.orm import Session
 
 from normlab.records import Series
@@ -26,31 +26,54 @@ _TOUCHED = MetricBlock.first_step.between(
     func.coalesce(_START.correlate(None).scalar_subquery(), bindparam("first")), bindparam("last")
 )
 _TAKE_BLOCKS = delete(MetricBlock).where(*_OF_SERIES, _TOUCHED).returning(MetricBlock.points)
-"""The block in or after which the first point falls, and those up to the last point: usually one."""
-_LAST_STEP = select(MetricBlock.last_step).where(*_OF_SERIES).order_by(MetricBlock.first_step.desc()).limit(1)
+"""The block in or after which the first point falls, and those up to the last point."""
+_LAST_STARTS = (
+    select(MetricBlock.name, func.max(MetricBlock.first_step))
+    .where(
+        MetricBlock.run_id == bindparam("of_run"), MetricBlock.name.in_(bindparam("names", expanding=True))
+    )
+    .group_by(MetricBlock.name)
+)
+_TAKE_LAST_BLOCKS = (
+    delete(MetricBlock)
+    .where(MetricBlock.run_id == bindparam("of_run"))
+    .where(tuple_(MetricBlock.name, MetricBlock.first_step).in_(_LAST_STARTS.correlate(None)))
+    .returning(MetricBlock.name, MetricBlock.points)
+)
 _ADD_BLOCKS = insert(MetricBlock)
 
 
-def append(session: Session, run_id: int, name: str, series: Series) -> bool:
+def extend(session: Session, run_id: int, series: Mapping[str, Series]) -> int:
     """Add points in any order. The latest at a step counts, so a repeated write changes nothing.
 
-    Returns whether any came at or before the series' last step.
+    Returns how many series got a point at or before their last step. Without such, it takes two statements.
     """
-    points = np.empty(len(series.steps), POINT)
-    points["step"], points["value"] = series.steps, series.values
-    if not len(points):
-        return False
+    new = {name: _points_of(each) for name, each in series.items() if each.steps}
+    if not new:
+        return 0
+    connection = session.connection()
+    last = dict(connection.execute(_TAKE_LAST_BLOCKS, {"of_run": run_id, "names": list(new)}).all())
+    blocks, rewritten = [], 0
+    for name, points in new.items():
+        stored, first = _unpack(last.get(name, b"")), int(points["step"].min())
+        rewritten += bool(len(stored) and first <= stored["step"][-1])
+        if len(stored) and first < stored["step"][0]:
+            span = {"of_run": run_id, "series": name, "first": first, "last": int(points["step"].max())}
+            earlier = _unpack(b"".join(connection.scalars(_TAKE_BLOCKS, span)))
+            if span["last"] < stored["step"][0]:  # Other blocks may lie between these and the last.
+                blocks.append({"run_id": run_id, "name": name, **_pack(stored)})
+                stored = stored[:0]
+            stored = np.concatenate([earlier, stored])
+        latest_first = np.concatenate([stored, points])[::-1]
+        points = latest_first[np.unique(latest_first["step"], return_index=True)[1]]
+        for start in range(0, len(points), POINTS_PER_BLOCK):
+            blocks.append({"run_id": run_id, "name": name, **_pack(points[start : start + POINTS_PER_BLOCK])})
+    connection.execute(_ADD_BLOCKS, blocks)
+    return rewritten
 
-    last = session.connection().scalar(_LAST_STEP, {"of_run": run_id, "series": name})
-    span = {"first": int(points["step"].min()), "last": int(points["step"].max())}
-    stored = session.connection().scalars(_TAKE_BLOCKS, {"of_run": run_id, "series": name, **span})
-    latest_first = np.concatenate([_unpack(b"".join(stored)), points])[::-1]
-    points = latest_first[np.unique(latest_first["step"], return_index=True)[1]]
-    blocks = np.split(points, range(POINTS_PER_BLOCK, len(points), POINTS_PER_BLOCK))
-    session.connection().execute(
-        _ADD_BLOCKS, [{"run_id": run_id, "name": name, **_pack(each)} for each in blocks]
-    )
-    return last is not None and last >= span["first"]
+
+def append(session: Session, run_id: int, name: str, series: Series) -> None:
+    extend(session, run_id, {name: series})
 
 
 def drop_after(session: Session, run_id: int, step: int) -> None:
@@ -122,6 +145,12 @@ def thin(points: Points, max_points: int) -> Points:
     # argmax and argmin both pick a NaN first, which is the point that a reader most needs to see.
     kept = np.concatenate([members[each, bucketed.argmax(1)], members[each, bucketed.argmin(1)], ends])
     return points[np.unique(kept[:max_points].astype(np.int64))]
+
+
+def _points_of(series: Series) -> Points:
+    points = np.empty(len(series.steps), POINT)
+    points["step"], points["value"] = series.steps, series.values
+    return points
 
 
 def _unpack(packed: bytes) -> Points:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 import safetensors.numpy
@@ -9,8 +11,8 @@ from sqlalchemy import bindparam, delete, func, insert, select
 from sqlalchemy.orm import Session
 
 from normlab.errors import NotFound
-from normlab.records import LayerStatistics
 from normlab.schema.answers import LayerHistory, RecordedLayer
+from normlab.schema.events import StatisticsRecorded
 from normlab.service.store.tables import ActivationReading, LayerSnapshot
 
 # Built once, since that takes longer than running them.
@@ -18,12 +20,14 @@ _DROP_STEP = delete(LayerSnapshot).filter_by(run_id=bindparam("of_run"), step=bi
 _ADD_LAYERS = insert(LayerSnapshot)
 
 
-def record(session: Session, run_id: int, step: int, layers: Sequence[LayerStatistics]) -> None:
-    """Store one step's snapshot, in place of any earlier one of that step."""
-    session.connection().execute(_DROP_STEP, {"of_run": run_id, "at_step": step})
+def record(session: Session, run_id: int, events: Sequence[StatisticsRecorded]) -> None:
+    """Store each snapshot, in place of any earlier one of its step."""
+    if snapshots := {each.step: each.layers for each in events}:
+        session.connection().execute(_DROP_STEP, [{"of_run": run_id, "at_step": step} for step in snapshots])
     rows = [
         {"run_id": run_id, "step": step, "position": position, "vectors": _pack(layer.series)}
-        | layer.model_dump(include={"layer", "type", "channels"})
+        | {"layer": layer.layer, "type": layer.type, "channels": layer.channels}
+        for step, layers in snapshots.items()
         for position, layer in enumerate(layers)
     ]
     if rows:
@@ -69,4 +73,13 @@ def read_history(session: Session, run_id: int, layer: str) -> LayerHistory:
 
 
 def _pack(series: dict[str, list[float]]) -> bytes:
-    return safetensors.numpy.save({name: np.array(row, np.float32) for name, row in series.items()})
+    """As `safetensors.numpy.save` would, which takes several times as long as storing the row."""
+    names = sorted(series)
+    values = np.fromiter(chain.from_iterable(series[name] for name in names), "<f4")
+    return _header(tuple((name, len(series[name])) for name in names)) + values.tobytes()
+
+
+@lru_cache(maxsize=256)
+def _header(lengths: tuple[tuple[str, int], ...]) -> bytes:
+    packed = safetensors.numpy.save({name: np.zeros(length, np.float32) for name, length in lengths})
+    return packed[: 8 + int.from_bytes(packed[:8], "little")]

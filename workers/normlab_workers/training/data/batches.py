@@ -105,6 +105,20 @@ class Batches:
         )
         return Batch(epoch.augmentation.apply(inputs, places), targets, samples)
 
+    def whole_ahead(self, step: int) -> int:
+        """How many whole batches `stretch` can give from this step on."""
+        whole = self._samples_per_epoch // self._training.batch_size - (step - 1) % self._steps_per_epoch
+        # Resizing need not round alike in a longer batch.
+        return min(whole, 1 if self._training.random_resized_crop else self._batches_at_once)
+
+    def stretch(self, step: int, count: int) -> Batch:
+        """The batches of so many steps on a single rank, one after another."""
+        number, index = divmod(step - 1, self._steps_per_epoch)
+        epoch, size = self._epoch(number), self._training.batch_size
+        places = slice(index * size, (index + count) * size)
+        inputs, targets = self.split.take(epoch.order[places])
+        return Batch(epoch.augmentation.apply(inputs, places), targets, count * size)
+
     def order_at(self, step: int) -> Tensor:
         """All rows, in the order of the epoch that this step belongs to."""
         return self._epoch((step - 1) // self._steps_per_epoch).order

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._prims_common import suggest_memory_format
 
 from normlab_workers.training.stacking.randomness import RandomStream
-from normlab_workers.training.stacking.tensors import StackedTensors, view_of
+from normlab_workers.training.stacking.tensors import VECTOR_VALUES, StackedTensors, view_of
 
 
 class WideLayer(nn.Module):
@@ -39,10 +40,36 @@ class WideLayer(nn.Module):
         return y
 
 
+class WideConvolution(WideLayer):
+    """A weight's strides choose the layout. With one input channel, stacking loses that choice."""
+
+    def __init__(self, layers: Sequence[nn.Module], stacked: StackedTensors) -> None:
+        super().__init__(layers, stacked)
+        self._layout = suggest_memory_format(layers[0].get_parameter("weight"))
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        y: Tensor = self._layer(inputs[0].contiguous(memory_format=self._layout))
+        return y
+
+
+class Shared(nn.Module):
+    """A layer of vectors that is the same in every network, and takes each row alone."""
+
+    def __init__(self, layers: Sequence[nn.Module], stacked: StackedTensors) -> None:
+        super().__init__()
+        self._layer, self._count = layers[0], len(layers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self._layer(x.reshape(len(x) * self._count, -1))
+        return y.reshape(len(x), -1)
+
+
 class WideLinear(nn.Module):
     def __init__(self, layers: Sequence[nn.Module], stacked: StackedTensors) -> None:
         super().__init__()
-        self._tensors = [view_of(wide, Tensor.detach) for wide in _rows(layers, stacked).values()]
+        rows = _rows(layers, stacked).values()
+        self._tensors = [view_of(wide, Tensor.detach) for wide in rows]
+        stacked.overwritten.update(rows)
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = _BatchedLinear.apply(x, *self._tensors)
@@ -91,7 +118,7 @@ def split(x: Tensor, count: int) -> tuple[Tensor, ...]:
     return parts
 
 
-def _dense_parts(x: Tensor, count: int) -> tuple[Tensor, ...]:
+def dense_parts(x: Tensor, count: int) -> tuple[Tensor, ...]:
     """Copies, since the order of a kernel's sums may follow a view's strides and alignment."""
     return tuple(part.clone() for part in x.chunk(count, 1))
 
@@ -99,7 +126,7 @@ def _dense_parts(x: Tensor, count: int) -> tuple[Tensor, ...]:
 class _Split(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, count: int) -> tuple[Tensor, ...]:
-        return _dense_parts(x, count)
+        return dense_parts(x, count)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
@@ -114,31 +141,40 @@ class _Join(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
-        return _dense_parts(gradients[0], context.count)
+        return dense_parts(gradients[0], context.count)
 
 
 class _BatchedLinear(torch.autograd.Function):
-    """The same three products as `nn.Linear`'s. `bmm`'s own gradient would transpose one of them."""
+    """The same three products as `nn.Linear`'s. `bmm`'s own gradient would transpose one of them.
+
+    It writes the parameters' gradients in place, which saves clearing them and adding to them.
+    """
 
     @staticmethod
     def forward(context: Any, x: Tensor, weights: Tensor, biases: Tensor | None = None) -> Tensor:
-        x = by_run(x, len(weights))
-        context.save_for_backward(x, weights)
+        x = context.input = _runs_of(x, len(weights)).detach()
+        context.weights, context.biases = weights, biases
         return _side_by_side(x.bmm(weights.mT) if biases is None else biases[:, None].baddbmm(x, weights.mT))
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        x, weights = context.saved_tensors
-        gradient, (of_input, _, *of_biases) = by_run(gradients[0], len(x)), context.needs_input_grad
-        return (
-            _side_by_side(gradient.bmm(weights)) if of_input else None,
-            gradient.mT.bmm(x),
-            gradient.sum(1) if any(of_biases) else None,
-        )
+        x, weights, biases = context.input, context.weights, context.biases
+        gradient = _runs_of(gradients[0], len(x))
+        if weights.requires_grad:
+            torch.bmm(gradient.mT, x, out=weights.grad)
+        if biases is not None and biases.requires_grad:
+            torch.sum(gradient.contiguous(), 1, out=biases.grad)
+        return _side_by_side(gradient.bmm(weights)) if context.needs_input_grad[0] else None, None, None
 
 
 def by_run(x: Tensor, count: int) -> Tensor:
-    return torch.unflatten(x, 1, (count, -1)).transpose(0, 1).contiguous()
+    return _runs_of(x, count).contiguous()
+
+
+def _runs_of(x: Tensor, count: int) -> Tensor:
+    """A view, if its rows are whole vectors. A product may round the others by where they lie in memory."""
+    runs = torch.unflatten(x, 1, (count, -1)).transpose(0, 1)
+    return runs.contiguous() if runs.shape[2] % VECTOR_VALUES else runs
 
 
 def _side_by_side(x: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from normlab_workers.models.network import INPUT_KEY, OUTPUT_KEY
 from normlab_workers.runtime.precision import training_precision
 from normlab_workers.training.data.batches import Batch
-from normlab_workers.training.stacking.network import Loss, StackedNetwork, widenable_parts
+from normlab_workers.training.stacking.network import Loss, StackedNetwork, by_step, widenable_parts
 from normlab_workers.training.stacking.randomness import RandomStream
 from normlab_workers.training.stacking.tensors import view_of
 
@@ -67,9 +67,9 @@ class _TrialStep:
     def _together(self, network: StackedNetwork) -> Passes:
         for run in range(len(self._models)):
             network.stacked.take(run)
-        outputs, losses = network.differentiate(self._batches)
+        outputs, losses = network.differentiate(*(each[0] for each in by_step(self._batches, 1)))
         for run, model in enumerate(self._models):
-            network.stacked.give_back(run)
+            network.stacked.give_back(run, "model")
             for parameter in model.parameters():
                 if parameter.requires_grad:
                     parameter.grad = view_of(network.stacked.rows_of(parameter), itemgetter(run)).grad

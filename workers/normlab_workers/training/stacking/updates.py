@@ -8,10 +8,7 @@ from torch import Tensor
 
 from normlab_workers.training.learner import Learner, clip_gradients
 from normlab_workers.training.optimizers import Optimizer, Slot
-from normlab_workers.training.stacking.tensors import StackedTensors, view_of
-
-# The fused optimizers round the values after a tensor's last whole vector in another way.
-VECTOR_VALUES = 16
+from normlab_workers.training.stacking.tensors import VECTOR_VALUES, StackedTensors, view_of
 
 
 class SharedUpdate:
@@ -31,6 +28,7 @@ class SharedUpdate:
         self._parameters = [
             [view_of(stacked.rows_of(each), itemgetter(run)) for each in learner.parameters]
             for run, learner in enumerate(learners, first)
+            if self._training.clip_grad_norm is not None
         ]
 
     def apply(self, lr: float) -> None:
@@ -39,6 +37,7 @@ class SharedUpdate:
         self._optimizer.step(lr)
 
     def _joined(self, slots: Sequence[Slot]) -> Iterator[Slot]:
+        # The fused optimizers round the values after a tensor's last whole vector in another way.
         if len(slots) > 1 and slots[0].parameter.numel() % VECTOR_VALUES:
             for run, slot in zip(self.runs, slots, strict=True):
                 yield self._slot([slot], run)
@@ -52,9 +51,9 @@ class SharedUpdate:
 
     def _state(self, tensors: Sequence[Tensor], first: int) -> Tensor:
         if tensors[0].dim():
-            return _flat_rows(self._stacked.rows(tensors, first), 0, len(tensors))
+            return _flat_rows(self._stacked.rows(tensors, first, "optimizer"), 0, len(tensors))
         steps = tensors[0].clone()
-        self._stacked.pair(tensors, [steps] * len(tensors), first)
+        self._stacked.pair(tensors, [steps] * len(tensors), first, "optimizer")
         return steps
 
 
