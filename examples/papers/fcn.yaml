@@ -8,5 +8,6 @@ network:
   preset: {type: fcn}
 training:
   metric: loss
+resources: {threads: 1}
 sweep:
   dataset: [gunpoint, italypowerdemand, arrowhead]

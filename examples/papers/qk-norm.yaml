@@ -8,6 +8,7 @@ training:
   batch_size: 16
   optimizer: {type: adamw, betas: [0.9, 0.95], weight_decay: 0}
   warmup_steps: 15
+resources: {threads: 1}
 seeds: [0, 1]
 sweep:
   network.preset.qk_norm: [false, true]

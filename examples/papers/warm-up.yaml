@@ -6,7 +6,8 @@ network:
 training:
   steps: 200
   batch_size: 16
-  optimizer: {type: adamw, lr: 3e-3, betas: [0.9, 0.98], weight_decay: 0}
+  optimizer: {type: adamw, lr: 1e-3, betas: [0.9, 0.98], weight_decay: 0}
+resources: {threads: 1}
 seeds: [0, 1]
 sweep:
   network.preset.placement: [post, pre]
