@@ -135,3 +135,17 @@ def test_the_route_answers_before_any_run_has_ended(api):
     assert table.headers["content-type"].startswith("text/csv")
     assert [row[0] for row in csv.reader(io.StringIO(table.text))] == ["training.batch_size", "16", "128"]
     assert api.get("/experiments/999/summary").status_code == 404
+
+
+def test_raw_inputs_are_neither_called_no_normalization_nor_preferred_in_a_tie():
+    scores = {"none": [0.91, 0.89, 0.905], "robust": [0.9, 0.905, 0.89]}
+    runs = [
+        scored_run(3 * index + seed + 1, {"network.input_norm": name}, score, score, seed=seed)
+        for index, (name, each) in enumerate(scores.items())
+        for seed, score in enumerate(each)
+    ]
+
+    (comparison,) = summarize(runs).comparisons
+
+    assert [each.name for each in comparison.contenders] == ["input_norm=none", "input_norm=robust"]
+    assert comparison.headline == "Use input_norm=robust"

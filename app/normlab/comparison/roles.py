@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, JsonValue
 
 from normlab.errors import Invalid
 from normlab.spec import label_point, label_value
+from normlab.spec.input_norms import INPUT_NORM_PLACE
 from normlab.spec.norms import NORMS
 from normlab.spec.short_names import shorten
 
@@ -82,7 +83,8 @@ def norm_type(value: JsonValue) -> str | None:
 def name_of(point: Point) -> str:
     """A norm on its own needs no "norm=" before it."""
     values = list(point.values())
-    return label_value(values[0]) if len(values) == 1 and norm_type(values[0]) else label_point(point)
+    is_norm = len(values) == 1 and norm_type(values[0]) and INPUT_NORM_PLACE not in point
+    return label_value(values[0]) if is_norm else label_point(point)
 
 
 def spoken(label: str) -> str:

@@ -7,6 +7,7 @@ from pydantic import JsonValue
 
 from normlab.comparison.points import SummaryItem
 from normlab.comparison.roles import norm_type
+from normlab.spec.input_norms import INPUT_NORM_PLACE
 from normlab.spec.norms import NORMS, BaseNorm
 
 Reason = Literal["health", "simplicity", "memory", "score"]
@@ -29,7 +30,11 @@ def _ill_health(item: SummaryItem) -> float:
 
 
 def _complexity(item: SummaryItem) -> float:
-    return sum(_norm_complexity(value) for value in item.parameters.values())
+    """Raw inputs are no simplification, since the model then depends on the data's units."""
+    return sum(
+        value == "none" if path == INPUT_NORM_PLACE else _norm_complexity(value)
+        for path, value in item.parameters.items()
+    )
 
 
 def _norm_complexity(value: JsonValue) -> int:
