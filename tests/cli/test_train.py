@@ -41,6 +41,22 @@ def test_a_file_is_uploaded_again_only_if_it_or_its_options_differ(normlab, idle
     assert "neither a file nor a dataset" in normlab("train", "rent.csv", status=1).err
 
 
+def test_a_change_to_one_field_keeps_the_rest_of_the_default(normlab, idle):
+    Path("lets.csv").write_text(price_table(102))
+    changes = ["network.preset.hidden_channels=[32]", "training.optimizer.lr=0.002", "training.epochs=3"]
+    spec = queued(normlab, "lets.csv", "--label", "price", *(f"--set={each}" for each in changes))
+
+    preset, optimizer = spec["network"]["preset"], spec["training"]["optimizer"]
+    assert (preset["hidden_channels"], preset["members"], spec["network"]["input_norm"]) == (
+        [32],
+        8,
+        "quantile",
+    )
+    assert (optimizer["type"], optimizer["lr"], spec["training"]["epochs"]) == ("adamw", 0.002, 3)
+    with_sgd = queued(normlab, "lets", "--set", "training.optimizer.type=sgd")
+    assert (with_sgd["training"]["optimizer"]["type"], with_sgd["network"]["preset"]["members"]) == ("sgd", 8)
+
+
 def test_images_get_their_own_default_unless_another_is_set(normlab, idle):
     assert queued(normlab, "digits")["network"]["preset"]["type"] == "convnet"
     spec = queued(normlab, "digits", "--set", "network.preset=mlp", "--set", "network.preset.dropout=0.25")

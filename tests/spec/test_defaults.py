@@ -12,9 +12,11 @@ from normlab.spec.tasks.classification import tunes_thresholds
 from normlab.spec.writing import as_given, without_defaults
 from tests.spec.planning import DATASETS
 
+PLAIN = {"type": "mlp", "hidden_channels": [128, 128]}
 
-def plan_on(facts, **training):
-    document = {"dataset": "table", "network": {"preset": "mlp"}, "training": training}
+
+def plan_on(facts, preset=PLAIN, **training):
+    document = {"dataset": "table", "network": {"preset": preset}, "training": training}
     return plan_experiment(document, lambda _: facts, Limits())
 
 
@@ -82,3 +84,46 @@ def test_a_spec_object_leaves_open_what_it_was_not_given(given, batch_size):
     planned = plan_experiment(json.loads(as_given(spec)), lambda _: table(train_rows=28), Limits())
 
     assert planned.runs[0].spec.training.batch_size == batch_size
+    assert planned.runs[0].spec.network.preset.embedding
+
+
+def test_a_table_gets_its_own_mlp_unless_the_spec_names_its_layers_or_optimizer():
+    facts = table(train_rows=10_000, number_features=(0, 1))
+    own, plain = (plan_on(facts, preset) for preset in ({"type": "mlp", "dropout": 0.1}, PLAIN))
+
+    types = [layer.type for layer in own.runs[0].network.describe()]
+    assert {"number_embedding", "to_members", "dropout"} < set(types)
+    assert (own.runs[0].network.input_norm, own.spec.training.optimizer.type) == ("quantile", "adamw")
+    assert (plain.runs[0].network.input_norm, plain.spec.training.optimizer.type) == ("standard", "sgd")
+    assert len(plain.runs[0].network.layers) == 7
+    assert plan_on(facts, "mlp", optimizer="sgd").spec.network == plain.spec.network
+    assert own.spec.network == own.runs[0].spec.network
+
+
+@pytest.mark.parametrize(
+    ("preset", "training"),
+    [
+        ("mlp", {}),
+        ("mlp", {"batch_size": 64, "warmup_steps": 0}),
+        ({**PLAIN, "members": 2}, {"optimizer": "sgd"}),
+        (PLAIN, {}),
+    ],
+)
+def test_a_spec_without_its_defaults_means_the_same(preset, training):
+    facts = table(train_rows=10_000)
+    (run,) = plan_on(facts, preset, **training).runs
+    (again,) = plan_experiment(without_defaults(run.spec), lambda _: facts, Limits()).runs
+
+    assert again.spec == run.spec
+
+
+@pytest.mark.parametrize(("least", "std", "has_link"), [(0, 150, True), (0, 30, False), (-1, 150, False)])
+def test_only_a_skewed_quantity_that_is_never_negative_gets_a_log_link(least, std, has_link):
+    facts = replace(DATASETS["prices"], target_min=least, target_mean=100, target_std=std)
+    assert plan_on(facts, "mlp").spec.network.preset.log_link == has_link
+
+
+def test_every_member_gets_a_row_of_every_batch():
+    assert plan_on(table(), "mlp", batch_size=4).spec.network.preset.members == 4
+    with pytest.raises(Invalid, match="members: each needs a row"):
+        plan_on(table(), {"type": "mlp", "members": 8}, batch_size=4)

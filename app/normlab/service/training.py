@@ -14,14 +14,7 @@ from normlab.spec.faults import parse_spec
 from normlab.spec.writing import without_defaults
 
 # The defaults of the rest follow from these.
-_CHOICES = {
-    "network",
-    "network.preset",
-    "network.layers",
-    "network.pretrained",
-    "training",
-    "training.optimizer",
-}
+_CHOICES = {"network", "network.preset", "network.layers", "network.pretrained"}
 
 
 class TrainingRequest(Request):
@@ -34,6 +27,8 @@ def train(service: Service, dataset: str, request: TrainingRequest, *, idempoten
     with service.database.reading() as session:
         facts = experiments.data_facts(session, dataset)
     changes = dict(request.patch)
+    if "training.optimizer.type" in changes:  # Another optimizer has other fields.
+        changes["training.optimizer"] = changes.pop("training.optimizer.type")
     choices = {
         path: changes.pop(path)
         for path in request.patch

@@ -1,10 +1,17 @@
-"""The training options that follow from the data, where a spec leaves them out."""
+"""The options that follow from the data, where a spec leaves them out."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
+from normlab.errors import Invalid
+from normlab.spec.base import SpecModel
 from normlab.spec.facts import DataFacts
 from normlab.spec.model import Spec
+from normlab.spec.network import Network
+from normlab.spec.presets import MLP
 from normlab.spec.training import AdamW, Training, total_steps
+
+Part = TypeVar("Part", bound=SpecModel)
 
 _EPOCHS, _FEWEST_STEPS = 10, 300
 _FINE_TUNING_EPOCHS, _FEWEST_FINE_TUNING_STEPS = 5, 100
@@ -14,8 +21,34 @@ _MOST_WARM_UP = 0.05
 
 
 def suited_to(spec: Spec, facts: DataFacts) -> Spec:
-    """With a batch size, a length and an optimizer that suit the data and network, unless it gave them."""
-    training, network, rows = spec.training, spec.network, facts.train_rows
+    """With what suits the data, wherever the spec leaves the choice open."""
+    network = _suited_network(spec, facts)
+    training = _suited_training(spec.training, network, facts)
+    if isinstance(given := spec.network.preset, MLP) and isinstance(preset := network.preset, MLP):
+        rows = max(training.batch_size // spec.resources.world_size, 1)
+        if preset.members > rows and "members" in given.model_fields_set:
+            message = f"each needs a row of every batch, which has {rows}; use fewer, or a larger batch"
+            raise Invalid.at("network.preset.members", message)
+        network = network.model_copy(
+            update={"preset": preset.model_copy(update={"members": min(preset.members, rows)})}
+        )
+    return spec.model_copy(update={"network": network, "training": training})
+
+
+def _suited_network(spec: Spec, facts: DataFacts) -> Network:
+    """A spec that names its layers or its optimizer keeps the plain MLP, and every stored spec names both."""
+    network, preset = spec.network, spec.network.preset
+    if facts.kind != "table" or network.start_from or not isinstance(preset, MLP):
+        return network
+    if "hidden_channels" in preset.model_fields_set or "optimizer" in spec.training.model_fields_set:
+        return network
+    return network.model_copy(
+        update={"preset": preset.for_table(facts), "input_norm": network.input_norm or "quantile"}
+    )
+
+
+def _suited_training(training: Training, network: Network, facts: DataFacts) -> Training:
+    rows = facts.train_rows
     given = training.model_fields_set - {"epochs", "steps"} | ({"steps"} if _has_length(training) else set())
     of_family = network.preset.default_training(facts) if network.preset else {}
     training = training.model_copy(update={name: of_family[name] for name in of_family.keys() - given})
@@ -33,7 +66,7 @@ def suited_to(spec: Spec, facts: DataFacts) -> Spec:
     if "warmup_steps" not in given:
         most = round(_MOST_WARM_UP * total_steps(training, rows))
         training = training.model_copy(update={"warmup_steps": min(training.warmup_steps, most)})
-    return spec.model_copy(update={"training": training})
+    return training
 
 
 def _has_length(training: Training) -> bool:
@@ -42,18 +75,26 @@ def _has_length(training: Training) -> bool:
 
 def with_shared_choices(spec: Spec, runs: Sequence[Spec]) -> Spec:
     """An experiment's spec, with what `suited_to` chose wherever its runs agree."""
-    shared: dict[str, object] = {}
+
+    def agreed(part: Part, place: str, of_runs: Sequence[object], *groups: list[str]) -> Part:
+        shared: dict[str, object] = {}
+        for names in groups:
+            first, *others = ({name: getattr(each, name) for name in names} for each in of_runs)
+            # Where a path is tuned, its runs hold only a stand-in.
+            is_tuned = any(f"{path}.".startswith(f"{place}.{name}.") for path in spec.tune for name in names)
+            if all(each == first for each in others) and not is_tuned:
+                shared |= first
+        return part.model_copy(update=shared)
+
     length = ["epochs", "steps"]
-    for names in (length, *([name] for name in Training.model_fields if name not in length)):
-        first, *others = ({name: getattr(run.training, name) for name in names} for run in runs)
-        if all(each == first for each in others) and not _is_tuned(spec, names):
-            shared |= first
-    return spec.model_copy(update={"training": spec.training.model_copy(update=shared)})
-
-
-def _is_tuned(spec: Spec, names: list[str]) -> bool:
-    """Its runs then hold only a stand-in."""
-    return any(f"{path}.".startswith(f"training.{name}.") for path in spec.tune for name in names)
+    others = ([name] for name in Training.model_fields if name not in length)
+    training = agreed(spec.training, "training", [run.training for run in runs], length, *others)
+    network = agreed(spec.network, "network", [run.network for run in runs], ["input_norm"])
+    presets = [run.network.preset for run in runs]
+    if isinstance(preset := network.preset, MLP) and all(isinstance(each, MLP) for each in presets):
+        preset = agreed(preset, "network.preset", presets, *([name] for name in MLP.model_fields))
+        network = network.model_copy(update={"preset": preset})
+    return spec.model_copy(update={"network": network, "training": training})
 
 
 def default_steps(epoch: int, *, is_pretrained: bool) -> int:

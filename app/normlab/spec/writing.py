@@ -7,6 +7,7 @@ import yaml
 from normlab.spec.base import SpecModel
 from normlab.spec.facts import DataFacts
 from normlab.spec.model import Spec
+from normlab.spec.presets import MLP
 from normlab.spec.training import Training
 
 LONGEST_INLINE_MAPPING = 64
@@ -64,6 +65,8 @@ def _write_other_defaults(spec: Spec, written: dict[str, Any]) -> None:
         names = ["optimizer"]
     if network.pretrained or (network.preset and network.preset.default_norm):
         written["network"]["norm"] = without_defaults(network.norm)
+    if isinstance(network.preset, MLP):
+        written["network"]["preset"]["hidden_channels"] = network.preset.hidden_channels
     for name, value in spec.training:
         if name in names and name != "steps":
             written.setdefault("training", {})[name] = without_defaults(value)
@@ -71,8 +74,13 @@ def _write_other_defaults(spec: Spec, written: dict[str, Any]) -> None:
 
 def as_given(spec: Spec) -> str:
     """Without what was not given, where the default depends on the data or on the first weights."""
-    open_fields = {
+    preset = spec.network.preset
+    open_fields: dict[str, Any] = {
         "training": Training.model_fields.keys() - spec.training.model_fields_set,
-        "network": {"norm", "freeze"} - spec.network.model_fields_set,
+        "network": dict.fromkeys({"norm", "freeze"} - spec.network.model_fields_set, True),
     }
+    if preset:
+        open_fields["network"]["preset"] = (
+            type(preset).model_fields.keys() - preset.model_fields_set - {"type"}
+        )
     return spec.model_dump_json(exclude=open_fields)
