@@ -9,7 +9,7 @@ from normlab.predictions.results import Columns
 from normlab.predictions.stream import NOT_FINITE, Forward, Stream
 from normlab.records import PredictionSummary
 from normlab.scores.metrics import LOSS
-from normlab.spec.lazy import torch
+from normlab.spec.lazy import Tensor, torch
 from normlab.spec.tasks.sequences import Forecast
 
 
@@ -17,7 +17,7 @@ class ForecastStream(Stream):
     def __init__(self, encoded: Encoded, forward: Forward, batch_size: int, task: Forecast) -> None:
         super().__init__(encoded.rows, encoded.carried, ["prediction"])
         self._encoded, self._forward, self._batch_size, self._task = encoded, forward, batch_size, task
-        self._baselines = [*task.naive_models().values(), lambda x: task.baseline_output.expand(len(x), -1)]
+        self._baselines = [*task.naive_models().values(), self._mean]
         self._sums = torch.zeros(1 + len(self._baselines), task.condensed_width, dtype=torch.float64)
         self._windows = 0
 
@@ -31,6 +31,9 @@ class ForecastStream(Stream):
             notes = chunk.notes if np.isfinite(outputs).all() else [NOT_FINITE] * len(outputs)
             assert notes
             yield self._part(chunk.carried.values(), [list(map(float, outputs.astype(str)))], notes)
+
+    def _mean(self, windows: Tensor) -> Tensor:
+        return self._task.baseline_output.expand(len(windows), -1)
 
     def _score(self, chunk: Chunk) -> None:
         windows, targets = torch.from_numpy(chunk.x), torch.from_numpy(np.asarray(chunk.y))
