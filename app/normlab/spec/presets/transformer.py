@@ -97,7 +97,9 @@ class Embedding(BaseLayer):
         return (self.vocabulary + self.preset.context) * self.preset.width
 
     def build(self, shape: Shape) -> Module:
-        return modules.TokenEmbedding(self.vocabulary, *self.output_shape(shape), self.preset.init)
+        return modules.TokenEmbedding(
+            self.vocabulary, self.preset.width, self.preset.context, self.preset.init
+        )
 
 
 class TokenHead(BaseLayer):
