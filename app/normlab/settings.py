@@ -55,6 +55,8 @@ class Settings(BaseSettings, Limits):
     """The most runs, or stacks of runs, that a worker trains at once on the CPU. Each takes a process."""
     worker_backend: Literal["auto", "reference"] = "auto"
     """`reference` makes a worker train on PyTorch's operators, and never run normlab's kernels."""
+    node_address: str | None = None
+    """The IPv4 address or interface on which a worker [meets its peers](nodes.md). Unset: it joins none."""
     run_code: bool = False
     """Whether a worker runs [users' own scripts](scripts.md)."""
     script_dir: Path | None = None

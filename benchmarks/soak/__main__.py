@@ -1,4 +1,4 @@
-"""Sweeps, tuning, predictions and tracked runs under random faults. It counts what was lost or doubled.
+"""Every kind of run, and predictions, under random faults. It counts what was lost or doubled.
 
     python -m benchmarks.soak [--faults 200] [--seconds-between-faults 0.6] [--seed 0]
 
@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.soak.faults import LEASE_SECONDS, deal
-from benchmarks.soak.workloads import Predictions, Sweeps, TrackedRuns, Tunings, Workload
+from benchmarks.soak.workloads import Nodes, Predictions, Scripts, Sweeps, TrackedRuns, Tunings, Workload
 from normlab.tracking import TrackingWarning
 from tests.support.cluster import Cluster, running_cluster
 
@@ -67,7 +67,8 @@ def judge(workload: Workload) -> bool:
 
 
 def soak(cluster: Cluster, folder: Path, options: argparse.Namespace) -> bool:
-    workloads = [kind(cluster.service, folder) for kind in (Sweeps, Tunings, Predictions, TrackedRuns)]
+    kinds = Sweeps, Tunings, Nodes, Scripts, Predictions, TrackedRuns
+    workloads = [kind(cluster.service, folder) for kind in kinds]
     with ThreadPoolExecutor() as users:
         list(users.map(lambda workload: workload.done.append(workload.work()), workloads))
 
@@ -97,7 +98,8 @@ def main() -> None:
     warnings.simplefilter("ignore", TrackingWarning)  # It tells of each outage.
     with tempfile.TemporaryDirectory() as temporary:
         (spools := (folder := options.keep or Path(temporary)) / "spools").mkdir(parents=True)
-        with running_cluster(folder, 2, lease_seconds=LEASE_SECONDS) as cluster:
+        offers = {"run_code": 1, "script_dir": folder / "scripts", "node_address": "127.0.0.1"}
+        with running_cluster(folder, 2, lease_seconds=LEASE_SECONDS, **offers) as cluster:
             is_whole = soak(cluster, spools, options)
     sys.exit(0 if is_whole else 1)
 

@@ -20,7 +20,9 @@ Fault = Callable[[Cluster, random.Random], None]
 # A job that crashes three times in a row fails, as it is meant to. So a third attempt is left alone.
 BUSY_WORKERS = """
     SELECT worker FROM (
-        SELECT worker, attempt, 'run' AS kind FROM runs WHERE status = 'running' AND kind = 'trained'
+        SELECT worker, attempt, 'run' AS kind FROM runs WHERE status = 'running' AND kind <> 'tracked'
+        UNION ALL SELECT worker, attempt, 'run' FROM seats WHERE rank > 0 AND lease_expires_at IS NOT NULL
+            AND (run_id, attempt) IN (SELECT id, attempt FROM runs WHERE status = 'running')
         UNION ALL SELECT worker, attempt, 'prediction' FROM predictions WHERE status = 'running'
     ) AS jobs GROUP BY worker HAVING max(attempt) < 3 AND bool_or(kind = %s)
 """
@@ -68,7 +70,8 @@ def _frozen(processes: list[psutil.Process]) -> Iterator[None]:
 
 
 def kill_training(cluster: Cluster, chance: random.Random) -> None:
-    kill(worker_with("run", cluster, chance).family("normlab_workers.process"))
+    worker = worker_with("run", cluster, chance)
+    kill([*worker.family("normlab_workers.process"), *worker.family("count.py")])
 
 
 def kill_predicting(cluster: Cluster, chance: random.Random) -> None:

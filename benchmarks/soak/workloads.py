@@ -3,6 +3,7 @@
 import hashlib
 import os
 import subprocess
+import tempfile
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -103,6 +104,42 @@ class Tunings(Sweeps):
         (point,) = self.service.get(f"/experiments/{piece}/summary")["items"]
         trials = [trial | {"run_id": None} for trial in point["trials"]]
         return (runs := super().outcome(piece)) and (runs, trials)
+
+
+class Nodes(Sweeps):
+    spec = sturdy_spec(300, name="nodes", resources={"nodes": 2})
+
+
+class Scripts(Sweeps):
+    """Each run counts in its output folder, and goes on from wherever that was last stored."""
+
+    SOURCE = """
+import os, pathlib, time
+count = pathlib.Path(os.environ["NORMLAB_OUTPUT_DIR"], "count")
+while len(counted := count.read_text().split() if count.exists() else []) < 30:
+    count.with_name("next").write_text(" ".join([*counted, str(len(counted))]))
+    count.with_name("next").replace(count)
+    time.sleep(0.1)
+"""
+
+    def __init__(self, service: LiveService, folder: Path) -> None:
+        super().__init__(service, folder)
+        with tempfile.TemporaryDirectory() as code, normlab.Client(service.url, TOKEN) as client:
+            Path(code, "count.py").write_text(self.SOURCE)
+            script = {"command": "python count.py", "code": client.upload_code(code)}
+        self.spec = {"name": "script", "script": script, "seeds": [0, 1]}
+
+    def outcome(self, piece: int) -> Any:
+        runs = self.service.get(f"/experiments/{piece}")["runs"]
+        if any(run["status"] != "succeeded" for run in runs):
+            return None
+        return [
+            (
+                self.service.get(f"/runs/{run['id']}/outputs"),
+                self.service.run_log(run["id"]).count("Succeeded"),
+            )
+            for run in runs
+        ]
 
 
 class Predictions(Workload):

@@ -4,6 +4,7 @@ Ranks exchange count, mean and M2 in float64. Sums of squares would be simpler t
 they lose the variance of data whose mean is a thousand times its spread.
 """
 
+import time
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,6 +21,22 @@ _all_gather: Any = getattr(dist, "all_gather_single", None) or getattr(dist, "al
 
 # For each default group, this rank's subgroup of each size. All layers share them.
 _subgroups: "WeakKeyDictionary[dist.ProcessGroup, dict[int, dist.ProcessGroup]]" = WeakKeyDictionary()
+
+
+class Stopwatch:
+    """Adds up the time within its blocks."""
+
+    seconds = 0.0
+
+    def __enter__(self) -> None:
+        self._started = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds += time.monotonic() - self._started
+
+
+waiting = Stopwatch()
+"""This process's time in collectives. On a GPU they return at once, so it says nothing there."""
 
 
 def statistics_group(size: int) -> "dist.ProcessGroup | None":
@@ -57,7 +74,8 @@ class SharedBatchNormFunction(Function):
     ) -> Tensor:
         own = backend.channel_moments(x, mask)
         moments = own.new_empty((group.size(), *own.shape))
-        _all_gather(moments.flatten(0, 1), own, group)
+        with waiting:
+            _all_gather(moments.flatten(0, 1), own, group)
         residual = None if residual is None else laid_out_like(residual, x)
         y, statistics = backend.batch_norm_forward(x, residual, weight, bias, running, options, moments, mask)
         save(ctx, x, y if options.relu and residual is not None else None, weight, bias, statistics, mask)
@@ -73,7 +91,8 @@ class SharedBatchNormFunction(Function):
         sums = ctx.backend.gradient_sums(grad, x, y, weight, bias, statistics, ctx.options, mask)
         # The parameters' gradients stay local: DistributedDataParallel averages them with all the others.
         grad_bias, grad_weight = (row.to(statistics.dtype, copy=True) for row in sums[1:])
-        dist.all_reduce(sums, group=ctx.group)
+        with waiting:
+            dist.all_reduce(sums, group=ctx.group)
         gradients = ctx.backend.batch_norm_backward(
             grad, x, y, weight, bias, statistics, ctx.options, sums, mask
         )

@@ -42,7 +42,7 @@ def test_another_applications_celery_variables_are_ignored(settings, monkeypatch
 def test_rediss_checks_the_certificate_and_its_name():
     def wake_up(url):
         kombu.pools.reset()  # It would reuse a connection that has other TLS options.
-        Broker(Settings(broker_url=url)).wake_up(0)
+        Broker(Settings(broker_url=url)).wake_up("any")
 
     with TlsRedis() as redis:
         trusted = redis.url()

@@ -4,15 +4,16 @@ from contextlib import closing
 
 import pytest
 
-from normlab.service.queue.broker import Broker, queue_name
+from normlab.service.queue.broker import Broker
 from normlab.service.store import workers
+from normlab.service.store.workers import queue_name
 from tests.support.stores import PLENTY, claim, queue_runs
 
 pytestmark = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
 
 def announce(store, name, gpus=0, seconds=60):
-    Broker(store.settings).declare(gpus)
+    Broker(store.settings).declare(queue_name(gpus))
     with store.database.writing() as session:
         workers.announce(session, name, cores=2, gpus=gpus, memory_bytes=PLENTY, devices=[], seconds=seconds)
 
@@ -44,9 +45,9 @@ def test_each_idle_worker_that_could_take_a_waiting_run_is_woken(store):
 
 def test_the_embedded_broker_is_declared_once_and_does_not_grow(store):
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: Broker(store.settings).declare(0), range(4)))
+        list(pool.map(lambda _: Broker(store.settings).declare(queue_name(0)), range(4)))
     for _ in range(5):
-        Broker(store.settings).wake_up(0)
+        Broker(store.settings).wake_up(queue_name(0))
         assert take_wake_ups(store, 0) == 1
 
     with closing(sqlite3.connect(store.settings.data_dir / "broker.sqlite")) as database:

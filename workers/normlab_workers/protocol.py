@@ -41,6 +41,15 @@ class TrialOrders(Message):
     completed_curves: list[list[float]] = Field(description="Of earlier trials, to be pruned against.")
 
 
+class NodeOrders(Message):
+    """Where the ranks of a run on several workers meet."""
+
+    rank: int = Field(description="Of this node.")
+    interface: str
+    store_host: str
+    store_port: int
+
+
 class Train(Message):
     """Train one attempt at a run. All folders are local, and the supervisor removes them."""
 
@@ -54,6 +63,14 @@ class Train(Message):
     resume_folder: Path | None
     gpus: list[int] = Field(description="One device index for each rank; empty on the CPU.")
     threads: int = Field(description="For each rank.")
+    node: NodeOrders | None = None
+
+
+class Follow(Message):
+    """Take part in a run that another worker leads. Its outcome is `Stopped`, unless it fails."""
+
+    kind: Literal["follow"] = "follow"
+    train: Train
 
 
 class TrainStack(Message):
@@ -144,6 +161,11 @@ class Stopped(Message):
     kind: Literal["stopped"] = "stopped"
 
 
+class Waited(Message):
+    kind: Literal["waited"] = "waited"
+    share: float = Field(description="Of a recent step: what went to collectives.")
+
+
 class RowsPredicted(Message):
     kind: Literal["rows"] = "rows"
     done: int
@@ -170,13 +192,13 @@ class PredictionFailed(Message):
     error: PredictionError
 
 
-JobCommand = Train | TrainStack | Predict | ExportOnnx
+JobCommand = Train | Follow | TrainStack | Predict | ExportOnnx
 Command = JobCommand | Stop
 Outcome = Succeeded | TrialEnded | Failed | Predicted | Exported | PredictionFailed | Stopped
 """A job's last event."""
 Note = Started | Progress | StatisticsRecorded | ActivationsRecorded | Logged
 """A report that goes to the database alone."""
-Report = Note | CheckpointWritten | StateSaved | RowsPredicted
+Report = Note | CheckpointWritten | StateSaved | Waited | RowsPredicted
 
 
 class FromMember(Message):

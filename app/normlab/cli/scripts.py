@@ -45,7 +45,10 @@ def run(
     requirements: Annotated[
         Path | None, typer.Option("--requirements", "-r", help="Install this file into a new environment.")
     ] = None,
-    gpus: Annotated[int, typer.Option(min=0, help="The cards that each run gets.")] = 0,
+    nodes: Annotated[
+        int | None, typer.Option(min=1, help="Start it with torchrun on so many workers, once for each GPU.")
+    ] = None,
+    gpus: Annotated[int, typer.Option(min=0, help="The cards that a run gets on each worker.")] = 0,
     threads: Annotated[
         int | None, typer.Option(help="Cores for each run. Default: 1, or all for a single run.")
     ] = None,
@@ -75,7 +78,7 @@ def run(
         "name": name,
         "tags": tag,
         "script": script,
-        "resources": {"gpus": gpus, "threads": threads, "memory": memory},
+        "resources": {"nodes": nodes, "gpus": gpus, "threads": threads, "memory": memory},
         "priority": priority,
         "seeds": list(range(seeds)),
         "sweep": {name: _values(text) for name, text in _assigned("--sweep", sweep).items()},

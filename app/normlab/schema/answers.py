@@ -74,6 +74,13 @@ class StartingPoint(FromRow):
     """SHA-256 of its model.safetensors."""
 
 
+class Node(FromRow):
+    rank: int
+    worker: str
+    waiting_share: float | None
+    """Of a training step, lately: what its first rank spent in collectives. Null for a script and on GPUs."""
+
+
 class Run(FromRow):
     id: int
     experiment_id: int
@@ -127,6 +134,8 @@ class Run(FromRow):
     stack_size: int = 1
     """How many runs, itself included, began its latest attempt together in one process."""
     worker: str | None
+    workers: list[Node] = Field(default_factory=list)
+    """Those of its latest attempt, if it spans several. `worker` is the first."""
     device: str | None
     """Such as `cpu` or `cuda:0`. Several ranks' GPUs are joined by commas."""
     threads: int | None
@@ -390,6 +399,8 @@ class Worker(FromRow):
     devices: list[DeviceReport]
     scripts_from: ScriptsFrom = "nobody"
     """Whose scripts it runs. `admins` means that it cannot run them as a separate user."""
+    node_group: str | None = None
+    """Only workers with the same one are joined for a run. Null if it has no address for its peers."""
     run_ids: list[int] = Field(default_factory=list)
     """The runs that it is training now."""
     started_at: datetime

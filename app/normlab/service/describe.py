@@ -6,8 +6,8 @@ from sqlalchemy import exists, or_, select
 from sqlalchemy.orm import Session, joinedload
 
 from normlab.diagnosis import Diagnosis, diagnose
-from normlab.schema.answers import WAITING_FOR_TRIALS, Experiment, Run, StartingPoint
-from normlab.service.queue import fairness
+from normlab.schema.answers import WAITING_FOR_TRIALS, Experiment, Node, Run, StartingPoint
+from normlab.service.queue import fairness, nodes
 from normlab.service.store import tables
 from normlab.service.store.checkpoints import published_as
 from normlab.service.store.experiments import overview_of
@@ -36,6 +36,8 @@ def describe_runs(session: Session, rows: Sequence[tables.Run]) -> list[Run]:
         run.waiting_for, run.queue_place = _waiting_for(session, row, workers), places.get(row.id)
         if row.status == "queued" and row.owner in limits:
             run.waiting_for = f"{row.owner} may train {counted(limits[row.owner], 'run')} at a time."
+        if row.nodes > 1:
+            run.workers = [Node.model_validate(seat) for seat in nodes.seats_of(session, row.id, row.attempt)]
     by_id = {run.id: run for run in runs}
     _add_sources(session, by_id)
     _add_reruns(session, by_id)
@@ -99,6 +101,9 @@ def _waiting_for(session: Session, run: tables.Run, workers: Sequence[tables.Wor
         is_admins = session.get_one(tables.User, run.owner).role == "admin"
         if not (workers := [each for each in workers if is_admins or each.scripts_from == "members"]):
             return "Waiting for a worker that runs scripts as a separate user, as a member's need."
+    if run.nodes > 1 and workers:
+        is_tuning = run.trials_awaited and nodes.team_of(session, run, workers).is_enough
+        return WAITING_FOR_TRIALS if is_tuning else nodes.what_is_missing(session, run, workers)
     if run.wanted_device == "cuda" and run.ranks > (most := max((each.gpus for each in workers), default=0)):
         wanted = "a GPU" if run.ranks == 1 else f"{run.ranks} GPUs"
         available = f"the most that one has is {most}" if most else "none that is running has one"

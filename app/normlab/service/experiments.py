@@ -180,6 +180,7 @@ def _new_run(session: Session, planned: RunPlan, dataset_hash: str) -> Run:
         metric=planned.metric,
         priority=spec.priority,
         wanted_device=spec.resources.device,
+        nodes=spec.resources.nodes,
         ranks=spec.resources.ranks,
     )
     follow_plan(run, planned)
@@ -189,7 +190,7 @@ def _new_run(session: Session, planned: RunPlan, dataset_hash: str) -> Run:
 def follow_plan(run: Run, planned: RunPlan) -> None:
     """Set all that tuned values can change. The run keeps its own seed."""
     spec = planned.spec
-    samples_per_rank = -(-spec.training.batch_size // spec.resources.ranks)
+    samples_per_rank = -(-spec.training.batch_size // spec.resources.world_size)
     run.spec, run.total_steps = _as_document(spec) | {"seeds": [run.seed]}, planned.total_steps
     run.threads = threads_for(spec.resources.threads, planned.network.multiply_adds * samples_per_rank)
     run.cpu_memory_bytes, run.gpu_host_memory_bytes = planned.memory.on_cpu, planned.memory.beside_gpus

@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 _SHARED_WITH_TRIALS = (
     *("experiment_id", "point", "parameters", "seed", "dataset", "dataset_hash", "metric"),
     *("owner", "priority", "admin_priority", "wanted_device", "ranks", "spec", "total_steps"),
-    *("threads", "cpu_memory_bytes", "gpu_host_memory_bytes"),
+    *("nodes", "threads", "cpu_memory_bytes", "gpu_host_memory_bytes"),
 )
 
 Plan = RunPlan | ScriptSpec | RunError

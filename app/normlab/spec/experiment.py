@@ -25,6 +25,7 @@ from normlab.spec.memory import Memory, estimate_memory, memory_fault
 from normlab.spec.model import Expanding, Spec
 from normlab.spec.network_plan import NORM_PLACE, NetworkPlan, TooManyLayers, plan_network
 from normlab.spec.patch import apply_patch, overrides
+from normlab.spec.presets.mlp import MLP
 from normlab.spec.short_names import label_value, shorten
 from normlab.spec.size import check_stored_size, limits_per_network, too_many_layers
 from normlab.spec.sources import NO_WEIGHTS, Source, Weights, find_source, source_faults
@@ -155,6 +156,12 @@ def settled_in(run: Spec, tuned: Iterable[str]) -> Point:
     is_biased = getattr(network.preset, "bias", None) is True
     if is_biased and not any(overrides(path, "network.preset.bias") for path in tuned):
         settled["network.preset.bias"] = True
+    # On a table, a bare `preset: mlp` meant a plain network in release 0.2.0.
+    preset, layers = network.preset, "network.preset.hidden_channels"
+    is_plain = getattr(preset, "members", 1) == 1 and not getattr(preset, "embedding", 0)
+    is_tuned = any(overrides(path, layers) or path.startswith(layers) for path in tuned)
+    if isinstance(preset, MLP) and is_plain and not is_tuned:
+        settled[layers] = list(preset.hidden_channels)
     return settled
 
 

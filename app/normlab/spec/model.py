@@ -53,8 +53,10 @@ class Resources(SpecModel):
 
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     """`auto` takes whichever worker is free."""
+    nodes: Annotated[Count, Field(le=256)] = 1
+    """The workers that [train it together](nodes.md)."""
     ranks: Annotated[Count, Field(le=64)] = 1
-    """Data-parallel processes, on one worker's devices."""
+    """Data-parallel processes, on each worker's devices."""
     threads: Annotated[Count, Field(le=1024)] | None = None
     """CPU threads for each rank. By default the worker chooses, from the network's size and its cores."""
     stack: bool = True
@@ -63,7 +65,7 @@ class Resources(SpecModel):
     @property
     def world_size(self) -> int:
         """The ranks of the whole run."""
-        return self.ranks
+        return self.nodes * self.ranks
 
 
 class Checkpoints(SpecModel):

@@ -53,6 +53,8 @@ class Script(SpecModel):
 class ScriptResources(SpecModel):
     """What a script runs on."""
 
+    nodes: Annotated[Count, Field(le=256)] | None = None
+    """The workers on which `torchrun` starts it, once for each GPU. The other fields are for each of them."""
     gpus: Annotated[CountOrZero, Field(le=64)] = 0
     """The cards that it sees."""
     threads: Annotated[Count, Field(le=1024)] | None = None

@@ -22,7 +22,7 @@ def step_shape(spec: Spec) -> str:
 def stack_key(run: RunPlan) -> str | None:
     """None for a run that trains alone."""
     resources, training, network = run.spec.resources, run.spec.training, run.network
-    can = resources.ranks == 1 and training.precision == "float32" and network.architecture is None
+    can = resources.world_size == 1 and training.precision == "float32" and network.architecture is None
     can = can and network.kind in ("table", "image")
     # A stack counts batches apart from its layers, and renorm's limits follow that count.
     can = can and not any(getattr(planned.layer, "renorm", False) for planned in network.walk())

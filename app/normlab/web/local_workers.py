@@ -62,7 +62,10 @@ def _run(service: Service, url: str, arguments: list[str], stopping: threading.E
     # It stops when its input closes, so it cannot outlive this process. Ctrl-C reaches only this one.
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "normlab_workers.supervisor", *arguments],
-        env=os.environ | service.settings.as_environment() | {"NORMLAB_URL": url},
+        env={"NORMLAB_NODE_ADDRESS": "127.0.0.1"}
+        | os.environ
+        | service.settings.as_environment()
+        | {"NORMLAB_URL": url},
         stdin=subprocess.PIPE,
         start_new_session=True,
     ) as worker:
@@ -76,9 +79,7 @@ def _run(service: Service, url: str, arguments: list[str], stopping: threading.E
 
 
 def _forget(service: Service, name: str) -> None:
-    """This worker is known to be dead, so its jobs need not wait for their leases to expire."""
     with suppress(*OUTAGES, Unavailable):
         with service.database.writing() as session:
-            workers.withdraw(session, name)
-            lost = leases.revoke(session, lambda table: table.worker == name)
+            lost = leases.forget_worker(session, name)
         tidy_up_after(service.database, service.storage, lost)

@@ -3,6 +3,7 @@
 import argparse
 
 from normlab_workers.jobs.export import export
+from normlab_workers.jobs.follow import follow
 from normlab_workers.jobs.predict import predict
 from normlab_workers.jobs.train import train, train_stack
 from normlab_workers.process.serving import serve
@@ -20,7 +21,11 @@ def main() -> None:
         parser.error(str(error))
 
     keep_freed_pages()
-    serve({"train": train, "stack": train_stack, "predict": predict, "export": export}, devices, WARM_UPS)
+    serve(
+        {"train": train, "follow": follow, "stack": train_stack, "predict": predict, "export": export},
+        devices,
+        WARM_UPS,
+    )
 
 
 if __name__ == "__main__":

@@ -70,7 +70,11 @@ def _what_to_install() -> str:
 
 
 def rank_devices(command: Train) -> list[torch.device]:
-    return [torch.device("cuda", index) for index in command.gpus] or [CPU] * command.spec.resources.ranks
+    """By rank. Only those of this node mean anything."""
+    resources = command.spec.resources
+    return (
+        [torch.device("cuda", index) for index in command.gpus] or [CPU] * resources.ranks
+    ) * resources.nodes
 
 
 def default_generator(device: torch.device) -> torch.Generator:

@@ -5,6 +5,7 @@ import tempfile
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Generic, cast
 
@@ -20,6 +21,7 @@ from normlab_workers.supervisor.capacity import Allocation
 from normlab_workers.supervisor.hosts import Host
 from normlab_workers.supervisor.inbox import Exited
 from normlab_workers.supervisor.journal import Abandoned, Journal
+from normlab_workers.supervisor.nodes.node import Node
 from normlab_workers.supervisor.process import Running
 from normlab_workers.supervisor.watch import Watch
 
@@ -36,23 +38,33 @@ class CannotBegin(Exception):
 class LeasedAttempt(ABC, Generic[J]):
     _journal: Journal[J]
 
-    def __init__(self, service: Service, job: J, worker_stopping: threading.Event) -> None:
+    def __init__(
+        self, service: Service, job: J, worker_stopping: threading.Event, node: Node | None = None
+    ) -> None:
         self._service = service
         self._job = job
-        self._lease = Lease(job, service.settings.lease_seconds)
+        self._node = node
+        self._lease = cast(Lease[J], node.lease) if node else Lease(job, service.settings.lease_seconds)
         self._watch = Watch(service.database, self._lease, worker_stopping)
+
+    @property
+    def _is_following(self) -> bool:
+        return self._node is not None and not self._node.is_first
 
     def run(self, host: Host, allocation: Allocation, scratch: Path) -> None:
         label = self._job.log_label
-        logger.info("%s claimed", label)
+        logger.info("%s %s", label, "joined" if self._is_following else "claimed")
         try:
-            with self._watch.watching(host.pace.poll_seconds):
+            taking_part = self._node.taking_part(self._watch) if self._node else nullcontext()
+            with taking_part, self._watch.watching(host.pace.poll_seconds):
                 job = self._work(host, allocation, scratch)
-            logger.info("%s %s", label, job.status)
+            logger.info("%s %s", label, "left" if self._is_following else job.status)
         except LeaseLost:
             logger.warning("%s is no longer this worker's, and was stopped", label)
         except Exception:
             logger.exception("%s could not be concluded; it goes on when its lease expires", label)
+        if self._is_following:  # The files that no row names yet may be the first node's.
+            return
         try:
             self._tidy()
         except Exception as error:

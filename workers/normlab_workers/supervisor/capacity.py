@@ -84,7 +84,7 @@ class Capacity:
         self.memory_bytes = memory_bytes
         self._max_cpu_runs = max_cpu_runs
         self.gpu_runs = gpu_runs(cores, len(gpus), memory_bytes, scripts_from)
-        self._cpu_runs = cpu_runs(cores, len(gpus), memory_bytes, scripts_from)
+        self.cpu_runs = cpu_runs(cores, len(gpus), memory_bytes, scripts_from)
         self._allocations: set[Allocation] = set()
         self._lock = threading.Lock()
 
@@ -100,8 +100,8 @@ class Capacity:
                 yield queue, 1
         if free_gpus := self._free_gpus():
             yield self.gpu_runs, len(free_gpus)
-        if (free_cores := self._free_cores()) > 0 and jobs[self._cpu_runs] < self._max_cpu_runs:
-            yield self._cpu_runs, free_cores
+        if (free_cores := self._free_cores()) > 0 and jobs[self.cpu_runs] < self._max_cpu_runs:
+            yield self.cpu_runs, free_cores
 
     def free_memory(self) -> int:
         return self.memory_bytes - sum(allocation.memory_bytes for allocation in self._held())

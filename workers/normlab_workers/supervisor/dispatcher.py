@@ -1,6 +1,7 @@
 """What a wake-up sets off: claim jobs while they fit, until none is left."""
 
 import logging
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -11,14 +12,18 @@ from typing import Any
 
 from normlab.service.context import Service
 from normlab.service.queue import claims
+from normlab.service.queue.nodes import Team
 from normlab.service.queue.stacks import claim_companions, is_hoarding
 from normlab.service.store.database import OUTAGES, describe_outage
-from normlab.service.store.tables import Export, Job, Prediction, Run
+from normlab.service.store.tables import Export, Job, Prediction, Run, Seat
 from normlab.spec.memory import PROCESS_BYTES
 from normlab_workers.supervisor.attempt import Attempt, LeasedAttempt
 from normlab_workers.supervisor.capacity import Allocation, Capacity
 from normlab_workers.supervisor.export_attempt import ExportAttempt
 from normlab_workers.supervisor.hosts import Host, OwnProcess
+from normlab_workers.supervisor.nodes.address import NodeAddress
+from normlab_workers.supervisor.nodes.gathering import Gathering
+from normlab_workers.supervisor.nodes.node import Node
 from normlab_workers.supervisor.pool import ProcessPool
 from normlab_workers.supervisor.prediction_attempt import PredictionAttempt
 from normlab_workers.supervisor.run_attempt import RunAttempt
@@ -31,7 +36,6 @@ logger = logging.getLogger(__name__)
 POLL_SECONDS = 0.2
 
 ATTEMPTS: dict[type[Job], Callable[[Service, Any, threading.Event], Attempt[Job]]] = {
-    Run: RunAttempt,
     Prediction: PredictionAttempt,
     Export: ExportAttempt,
 }
@@ -47,6 +51,7 @@ class Dispatcher:
         reserved: ProcessPool,
         scratch: Path,
         sandbox: Sandbox | None,
+        address: NodeAddress | None,
     ) -> None:
         """`reserved` has the process that stays warm for small predictions while the others train."""
         self.stopping = threading.Event()
@@ -57,6 +62,8 @@ class Dispatcher:
         self._reserved = reserved
         self._scratch = scratch
         self._sandbox = sandbox
+        queues = capacity.cpu_runs, capacity.gpu_runs
+        self._gathering = Gathering(service, name, address, queues) if address else None
         self._job_ended = threading.Event()
 
     def claim_jobs(self) -> None:
@@ -73,7 +80,16 @@ class Dispatcher:
     def _start_next_job(self) -> bool:
         if self.stopping.is_set():
             return False
+        try:
+            team = self._gathering.next_team() if self._gathering else None
+            if team and self._join(team):
+                return True
+        except OUTAGES as error:
+            logger.debug("Cannot claim a job for now: %s", describe_outage(error))
+            return False
         for queue, free in self._capacity.openings():
+            if team and queue.table is Run:
+                continue
             if jobs := self._claim(queue, free):
                 allocation = self._capacity.allocate(queue, *jobs)
                 # One for this job, and those that the memory left over has room for.
@@ -81,6 +97,34 @@ class Dispatcher:
                 threading.Thread(target=self._do, args=(jobs, allocation), name=jobs[0].log_label).start()
                 return True
         return False
+
+    def _join(self, team: Team) -> bool:
+        """Take a seat, if this worker has room for its part."""
+        assert self._gathering is not None
+        run, capacity = team.run, self._capacity
+        queue = capacity.gpu_runs if team.on_gpu else capacity.cpu_runs
+        needed = run.ranks if team.on_gpu else min(team.threads * run.ranks, capacity.cores)
+        if dict(capacity.openings()).get(queue, 0) < needed or capacity.free_memory() < run.host_memory(
+            team.on_gpu
+        ):
+            return False
+        if (taken := self._gathering.take_seat(team)) is None:
+            return False
+        run, seat, port = taken
+        threading.Thread(target=self._take_part, args=(seat, port, capacity.allocate(queue, run))).start()
+        return True
+
+    def _take_part(self, seat: Seat, port: socket.socket, allocation: Allocation) -> None:
+        assert self._gathering is not None
+        try:
+            if node := self._gathering.wait(seat, self.stopping):
+                self._attempt(
+                    node.run, OwnProcess(self._pool, self._capacity.guard, allocation), allocation, node
+                )
+        finally:
+            port.close()
+            self._capacity.release(allocation)
+            self._job_ended.set()
 
     def _claim(self, queue: claims.JobQueue[Job], free: int) -> list[Job]:
         """One job, or a stack of runs."""
@@ -123,11 +167,15 @@ class Dispatcher:
             )
         return False
 
-    def _attempt(self, job: Job, host: Host, allocation: Allocation) -> None:
+    def _attempt(self, job: Job, host: Host, allocation: Allocation, node: Node | None = None) -> None:
         attempt: LeasedAttempt[Job]
         if isinstance(job, Run) and job.kind == "script":
             assert self._sandbox is not None, "only a worker with one claims scripts"
-            attempt = ScriptAttempt(self._service, job, self.stopping, self._sandbox, self._capacity.guard)
+            attempt = ScriptAttempt(
+                self._service, job, self.stopping, self._sandbox, self._capacity.guard, node
+            )
+        elif isinstance(job, Run):
+            attempt = RunAttempt(self._service, job, self.stopping, node)
         else:
             attempt = ATTEMPTS[type(job)](self._service, job, self.stopping)
         attempt.run(host, allocation, self._scratch)

@@ -25,6 +25,15 @@ def rewind_to_saved_state(journal: Journal[Run], storage: Storage, scratch: Path
     return None
 
 
+def fetch_newest_state(journal: Journal[Run], storage: Storage, scratch: Path) -> Path | None:
+    """For a node that follows the one which has rewound the run."""
+    for state in journal.write(lambda session, run: checkpoints.list_states(session, run.id)):
+        if not journal.patiently(partial(_fetch_whole, storage, state, scratch / "resume")):
+            raise OSError(f"The state saved at step {state.step:,} arrived damaged.")
+        return scratch / "resume"
+    return None
+
+
 def _fetch_whole(storage: Storage, state: ResumeState, folder: Path) -> bool:
     try:
         storage.get(state.folder, folder)

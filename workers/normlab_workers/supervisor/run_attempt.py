@@ -15,23 +15,36 @@ from normlab.service.store.checkpoints import remove_unused_folders
 from normlab.service.store.tables import Dataset, Run
 from normlab.spec import Spec
 from normlab.text import show_bytes
-from normlab_workers.protocol import Failed, Outcome, Report, Succeeded, Train, TrialEnded, TrialOrders
+from normlab_workers.protocol import (
+    Failed,
+    Follow,
+    Outcome,
+    Report,
+    Succeeded,
+    Train,
+    TrialEnded,
+    TrialOrders,
+)
 from normlab_workers.supervisor.attempt import Attempt, CannotBegin
 from normlab_workers.supervisor.capacity import Allocation
 from normlab_workers.supervisor.inbox import Exited
-from normlab_workers.supervisor.recovery import rewind_to_saved_state
+from normlab_workers.supervisor.nodes.journals import FollowerJournal, LeaderJournal, journal_for
+from normlab_workers.supervisor.nodes.node import Node
+from normlab_workers.supervisor.recovery import fetch_newest_state, rewind_to_saved_state
 from normlab_workers.supervisor.run_journal import RunJournal
 
 
 class RunAttempt(Attempt[Run]):
     _journal: RunJournal
 
-    def __init__(self, service: Service, run: Run, worker_stopping: threading.Event) -> None:
-        super().__init__(service, run, worker_stopping)
-        self._journal = RunJournal(service, self._lease, self._watch.out_of_time)
+    def __init__(
+        self, service: Service, run: Run, worker_stopping: threading.Event, node: Node | None = None
+    ) -> None:
+        super().__init__(service, run, worker_stopping, node)
+        self._journal = journal_for(service, self._lease, self._watch, node)
         self._in_use: list[tuple[Stored, Path]] = []
 
-    def _prepare(self, allocation: Allocation, folder: Path) -> Train:
+    def _prepare(self, allocation: Allocation, folder: Path) -> Train | Follow:
         assert self._job.threads is not None, "a claim settles the threads"
         dataset, architecture, weights = self._journal.write(
             lambda session, run: (
@@ -40,17 +53,28 @@ class RunAttempt(Attempt[Run]):
                 sources.first_weights(session, run),
             )
         )
-        return Train(
+        train = Train(
             spec=Spec.model_validate(self._job.spec),
             architecture=architecture,
             first_weights=self._local(weights) / WEIGHTS_FILE if weights else None,
             trial=None if self._job.trial is None else self._trial_orders(),
             dataset_folder=self._local(dataset),
             work_folder=folder / "work",
-            resume_folder=rewind_to_saved_state(self._journal, self._service.storage, folder),
+            resume_folder=self._saved_state(folder),
             gpus=list(allocation.gpus),
             threads=self._job.threads,
+            node=self._node.orders if self._node else None,
         )
+        return Follow(train=train) if self._is_following else train
+
+    def _saved_state(self, folder: Path) -> Path | None:
+        if isinstance(self._journal, FollowerJournal):
+            self._journal.wait_for_first()
+            return fetch_newest_state(self._journal, self._service.storage, folder)
+        state = rewind_to_saved_state(self._journal, self._service.storage, folder)
+        if isinstance(self._journal, LeaderJournal):
+            self._journal.note(is_ready=True)
+        return state
 
     def _local(self, row: Stored) -> Path:
         try:
@@ -82,6 +106,8 @@ class RunAttempt(Attempt[Run]):
             self._service.reconciler.nudge()
             return trial
         assert isinstance(outcome, Failed)
+        if self._node and outcome.code == "internal":  # Most likely a broken connection.
+            return self._interrupt("crash", outcome.message)
         return self._journal.fail(RunError(code=outcome.code, message=outcome.message), outcome.measurements)
 
     def _interrupt(self, cause: InterruptionCause, explanation: str) -> Run:

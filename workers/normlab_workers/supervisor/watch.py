@@ -12,11 +12,17 @@ from normlab.service.store.tables import Job
 from normlab_workers.protocol import Stop
 from normlab_workers.supervisor.process import Stoppable
 
-Reason = Literal["cancel", "pause", "shutdown", "lease_lost"]
+Reason = Literal["cancel", "pause", "shutdown", "lease_lost", "peer"]
 
 POLL_SECONDS_WHILE_STOPPING = 0.05
 # How long a job gets to stop by itself before it is killed. A pause never gives up a step.
-GRACE_SECONDS: dict[Reason, float] = {"cancel": 1.3, "pause": float("inf"), "shutdown": 45, "lease_lost": 0}
+GRACE_SECONDS: dict[Reason, float] = {
+    "cancel": 1.3,
+    "pause": float("inf"),
+    "shutdown": 45,
+    "lease_lost": 0,
+    "peer": 1,
+}
 
 
 class Watch:
@@ -40,7 +46,7 @@ class Watch:
             while not done.wait(
                 POLL_SECONDS_WHILE_STOPPING if self.reason else min(poll_seconds, self._lease.seconds / 4)
             ):
-                self._look()
+                self.stop(*self._reasons_to_stop())
 
         threading.Thread(target=loop, name=f"watch {self._lease.job.log_label}", daemon=True).start()
         try:
@@ -62,8 +68,9 @@ class Watch:
         """On the monotonic clock: a little before another worker could be given the job."""
         return self._renewed_at + 0.95 * self._lease.seconds
 
-    def _look(self) -> None:
-        for reason in self._reasons_to_stop():
+    def stop(self, *reasons: Reason) -> None:
+        """Acts on these and on the earlier ones. Any thread may call it."""
+        for reason in reasons:
             self.reason = self.reason or reason
             self._deadline = min(self._deadline, time.monotonic() + GRACE_SECONDS[reason])
         if time.monotonic() >= self._deadline:
@@ -74,7 +81,7 @@ class Watch:
                 return
             if self.out_of_time.is_set():
                 self._process.kill()
-            elif not self._has_asked:
+            elif not self._has_asked and self.reason != "peer":  # Its ranks could not save without that one.
                 self._has_asked = True
                 self._process.send(Stop(resumable=self.reason != "cancel"))
 

@@ -18,7 +18,7 @@ from normlab.records import DeviceReport
 from normlab.service import tuning
 from normlab.service.context import Service, starting
 from normlab.service.logging_setup import configure_logging
-from normlab.service.queue.broker import WAKE_UP_TASK, Broker, queue_name
+from normlab.service.queue.broker import WAKE_UP_TASK, Broker
 from normlab.service.scratch import scratch_folder
 from normlab.service.store import schema, workers
 from normlab.service.store.checkpoints import RUNS_FOLDER
@@ -27,6 +27,7 @@ from normlab.settings import DeviceChoice, Settings
 from normlab_workers.supervisor.capacity import Capacity, Share
 from normlab_workers.supervisor.dispatcher import Dispatcher
 from normlab_workers.supervisor.inbox import Exited
+from normlab_workers.supervisor.nodes.address import NodeAddress
 from normlab_workers.supervisor.pool import ProcessPool
 from normlab_workers.supervisor.process import PREDICTIONS_ONLY, JobProcess
 from normlab_workers.supervisor.scripts.isolation import Sandbox
@@ -54,6 +55,7 @@ def run_worker(
         service = Service.open(settings)
         schema.require_current(service.database)
         service.storage.require_writable(RUNS_FOLDER)
+        address = NodeAddress.find(settings.node_address) if settings.node_address else None
         sandbox = Sandbox.arrange(service) if settings.run_code else None
 
     with (
@@ -69,12 +71,13 @@ def run_worker(
         )
         scripts_from = sandbox.scripts_from if sandbox else "nobody"
         capacity = Capacity(cores, gpus, settings.worker_max_cpu_runs, memory, scripts_from)
-        dispatcher = Dispatcher(service, name, capacity, pool, reserved, scratch, sandbox)
+        dispatcher = Dispatcher(service, name, capacity, pool, reserved, scratch, sandbox, address)
         broker = Broker(settings)
-        broker.declare(len(gpus), scripts_from)
+        group = address.group if address else None
+        broker.declare(queue := workers.queue_name(len(gpus), scripts_from, group))
         reconciling = service.reconciler.running(partial(tuning.advance, service))
-        with _announced(service, name, capacity, devices, dispatcher.stopping), reconciling:
-            _consume(broker, name, queue_name(len(gpus), scripts_from), dispatcher)
+        with _announced(service, name, capacity, devices, group, dispatcher.stopping), reconciling:
+            _consume(broker, name, queue, dispatcher)
 
 
 def _warm_up(pool: ProcessPool, device: DeviceChoice, share: Share) -> tuple[list[DeviceReport], list[int]]:
@@ -109,7 +112,12 @@ def _warm_up(pool: ProcessPool, device: DeviceChoice, share: Share) -> tuple[lis
 
 @contextmanager
 def _announced(
-    service: Service, name: str, capacity: Capacity, devices: list[DeviceReport], stopping: threading.Event
+    service: Service,
+    name: str,
+    capacity: Capacity,
+    devices: list[DeviceReport],
+    node_group: str | None,
+    stopping: threading.Event,
 ) -> Iterator[None]:
     """List this worker as alive until it begins to stop."""
     seconds = service.settings.lease_seconds
@@ -125,6 +133,7 @@ def _announced(
                     memory_bytes=capacity.memory_bytes,
                     devices=devices,
                     seconds=seconds,
+                    node_group=node_group,
                     scripts_from=capacity.scripts_from,
                 )
             service.reconciler.nudge()

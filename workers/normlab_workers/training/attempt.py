@@ -44,7 +44,7 @@ class Attempt:
     ) -> None:
         if command.spec.checkpoints.onnx:
             require_onnx()
-        size = command.spec.resources.ranks
+        size = command.spec.resources.world_size
         self._command, self._channel, self._reference = command, channel, reference
         self._ranks = Ranks() if size == 1 else SeveralRanks(0, size)
         self.trainer = Trainer(command, channel, self._ranks, self._save, learner_type)

@@ -12,6 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from normlab.diagnosis.measuring.recorder import ActivationRecorder, Recorder
 from normlab.records import CheckpointRef
+from normlab_kernels.ranks import Stopwatch
 from normlab_workers.models.weights import Checkpoint, copy_weights
 from normlab_workers.protocol import ActivationsRecorded, StatisticsRecorded, Train
 from normlab_workers.runtime.channel import Channel, Interrupted
@@ -48,18 +49,6 @@ class Step(NamedTuple):
     """From 1."""
     batch: Batch
     lr: float
-
-
-class Stopwatch:
-    """Adds up the time within its blocks."""
-
-    seconds = 0.0
-
-    def __enter__(self) -> None:
-        self._started = time.monotonic()
-
-    def __exit__(self, *_: object) -> None:
-        self.seconds += time.monotonic() - self._started
 
 
 class Trainer:

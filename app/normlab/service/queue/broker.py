@@ -9,18 +9,12 @@ from contextlib import closing
 from celery import Celery
 from kombu.transport import sqlalchemy as sqlalchemy_transport
 
-from normlab.schema.scripts import ScriptsFrom
 from normlab.settings import Settings
 
 WAKE_UP_TASK = "normlab.claim_runs"
 
 # The default is a second. As a transport option it would reach create_engine and raise TypeError.
 sqlalchemy_transport.Transport.polling_interval = 0.1
-
-
-def queue_name(gpus: int, scripts_from: ScriptsFrom = "nobody") -> str:
-    """Workers that can take the same jobs share a queue."""
-    return f"normlab.gpus-{gpus}.scripts-from-{scripts_from}"
 
 
 class Broker:
@@ -64,7 +58,7 @@ class Broker:
                 },
             )
 
-    def declare(self, gpus: int, scripts_from: ScriptsFrom = "nobody") -> None:
+    def declare(self, queue: str) -> None:
         """Create the embedded broker's file and queue, one process at a time: kombu's own way races."""
         if self._file is None:
             return
@@ -73,10 +67,10 @@ class Broker:
             with closing(sqlite3.connect(self._file, timeout=30)) as database:
                 database.execute("PRAGMA journal_mode=WAL")
             with self.celery.connection_for_write() as connection:
-                connection.default_channel.queue_declare(queue_name(gpus, scripts_from))
+                connection.default_channel.queue_declare(queue)
 
-    def wake_up(self, gpus: int, scripts_from: ScriptsFrom = "nobody") -> None:
-        self.celery.send_task(WAKE_UP_TASK, queue=queue_name(gpus, scripts_from))
+    def wake_up(self, queue: str) -> None:
+        self.celery.send_task(WAKE_UP_TASK, queue=queue)
         if self._file is not None:
             # This transport only hides the messages that it has delivered.
             with closing(sqlite3.connect(self._file, timeout=30)) as database, database:

@@ -34,6 +34,7 @@ SMALL_STEP = 20_000_000
 SMALL_INPUT_BYTES = 1_000_000
 # About what it takes to start a process. A small prediction waits this long for the one that is warm.
 SMALL_INPUT_PATIENCE_SECONDS = 3
+ROLES_OF_SCRIPTS = {"nobody": [], "admins": ["admin"], "members": ["admin", "member"]}
 
 
 def threads_for(requested: int | None, multiply_adds_per_step: int) -> int | None:
@@ -88,10 +89,11 @@ def _settled(threads: ColumnElement[Any]) -> dict[str, ColumnElement[Any]]:
 
 
 def _is_allowed(scripts_from: ScriptsFrom) -> ColumnElement[bool]:
-    """By its owner's role now, which may not be the one with which they submitted it."""
-    roles = {"nobody": [], "admins": ["admin"], "members": ["admin", "member"]}[scripts_from]
+    """A script goes by its owner's role now, which may not be the one with which they submitted it."""
     user = aliased(User)
-    return or_(Run.kind != "script", Run.owner.in_(select(user.name).where(user.role.in_(roles))))
+    owners = select(user.name).where(user.role.in_(ROLES_OF_SCRIPTS[scripts_from]))
+    # `queue.nodes` hands out the runs of several workers. Once running, they count towards a person's share.
+    return or_(Run.kind != "script", Run.owner.in_(owners)) & or_(Run.nodes == 1, Run.status == "running")
 
 
 def _suits_gpus(gpus: int, memory_bytes: int) -> ColumnElement[bool]:

@@ -39,7 +39,7 @@ def first_in_line(owner: Any, accepts: ColumnElement[bool], column: Any) -> Sele
 
 def usage_of(session: Session, accepts: ColumnElement[bool], takes: ColumnElement[Any]) -> dict[str, float]:
     """The cores or GPUs that each person holds. The runs of a stack share theirs."""
-    held = select(Run.owner, func.sum(takes * 1.0 / Run.stack_size)).where(_IS_TRAINING, accepts)
+    held = select(Run.owner, func.sum(takes * Run.nodes * 1.0 / Run.stack_size)).where(_IS_TRAINING, accepts)
     return {owner: round(float(used), 3) for owner, used in session.execute(held.group_by(Run.owner))}
 
 

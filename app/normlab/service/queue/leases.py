@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic
 
-from sqlalchemy import ColumnElement, Select, exists, or_, select, union
+from sqlalchemy import ColumnElement, Select, exists, false, or_, select, tuple_, union, update
 from sqlalchemy.orm import Session
 
 from normlab.records import StopRequest
 from normlab.service.queue import prediction_transitions, transitions
 from normlab.service.queue.claims import J
 from normlab.service.store.columns import now
-from normlab.service.store.tables import JOB_TABLES, Export, Job, Prediction, Run, Worker
-from normlab.service.store.workers import list_workers
+from normlab.service.store.tables import JOB_TABLES, Export, Job, Prediction, Run, Seat, Worker
+from normlab.service.store.workers import list_workers, withdraw
 
 Condition = Callable[[type[Job]], ColumnElement[bool]]
 """One that applies to the table of any kind of job."""
@@ -31,10 +31,13 @@ class Lease(Generic[J]):
 
     def hold(self, session: Session) -> J:
         """Lock the job for this transaction and renew the lease."""
-        job = session.scalar(self._locked_job)
-        if job is None:
-            raise LeaseLost
+        job = self.lock(session)
         job.lease_expires_at = now(self.seconds)
+        return job
+
+    def lock(self, session: Session) -> J:
+        if (job := session.scalar(self._locked_job)) is None:
+            raise LeaseLost
         return job
 
     def stop_request(self, session: Session) -> StopRequest | None:
@@ -57,7 +60,28 @@ class Lease(Generic[J]):
 
 
 def is_expired(table: type[Job]) -> ColumnElement[bool]:
-    return table.lease_expires_at < now()
+    """A run of several workers is lost with any one of them."""
+    return or_(table.lease_expires_at < now(), _has_lapsed_seat() if table is Run else false())
+
+
+def _has_lapsed_seat() -> ColumnElement[bool]:
+    return tuple_(Run.id, Run.attempt).in_(
+        select(Seat.run_id, Seat.attempt).where(Seat.lease_expires_at < now())
+    )
+
+
+def forget_worker(session: Session, name: str) -> list[Job]:
+    """One that is known to be dead, so that its jobs need not wait for their leases to expire."""
+    withdraw(session, name)
+    session.execute(
+        update(Seat)
+        .filter_by(worker=name)
+        .where(Seat.lease_expires_at >= now())
+        .values(lease_expires_at=now(-1))
+    )
+    return revoke(
+        session, lambda table: or_(table.worker == name, _has_lapsed_seat() if table is Run else false())
+    )
 
 
 def any_held(session: Session, which: Condition) -> bool:
@@ -68,7 +92,7 @@ def any_held(session: Session, which: Condition) -> bool:
 def idle_workers(session: Session) -> list[Worker]:
     """Those that are alive, and hold no job."""
     names = (select(table.worker).where(table.status == "running") for table in JOB_TABLES)
-    busy = set(session.scalars(union(*names)))
+    busy = set(session.scalars(union(*names, select(Seat.worker).where(Seat.lease_expires_at >= now()))))
     return [worker for worker in list_workers(session) if worker.name not in busy]
 
 
@@ -82,7 +106,13 @@ def revoke(session: Session, which: Condition) -> list[Job]:
         )
     ]
     for job in jobs:
-        explanation = f"Worker {job.worker} stopped answering."
+        lapsed = (
+            select(Seat.worker)
+            .filter_by(run_id=job.id, attempt=job.attempt)
+            .where(Seat.lease_expires_at < now())
+        )
+        silent = session.scalar(lapsed.limit(1)) if isinstance(job, Run) and job.nodes > 1 else None
+        explanation = f"Worker {silent or job.worker} stopped answering."
         match job:
             case Run(kind="tracked"):
                 transitions.fall_silent(session, job)

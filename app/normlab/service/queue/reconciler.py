@@ -12,12 +12,13 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from normlab.service.queue import leases
+from normlab.service.queue import leases, nodes
 from normlab.service.queue.claims import any_waits
 from normlab.service.scratch import remove_orphans
 from normlab.service.store import cache, checkpoints, compaction, discards, predictions
 from normlab.service.store.database import OUTAGES, Database, describe_outage
 from normlab.service.store.files import Storage
+from normlab.service.store.workers import queue_name
 from normlab.settings import Settings
 
 if TYPE_CHECKING:
@@ -112,11 +113,13 @@ class Reconciler:
         """A busy worker needs no message: it looks for more work by itself."""
         with self._database.reading() as session:
             idle = leases.idle_workers(session)
-            needed = [
-                each for each in idle if any_waits(session, each.gpus, each.memory_bytes, each.scripts_from)
-            ]
-        for worker in needed:
-            self._broker.wake_up(worker.gpus, worker.scripts_from)
+            kinds = {(each.gpus, each.memory_bytes, each.scripts_from) for each in idle}
+            has_work = {kind: any_waits(session, *kind) for kind in kinds}
+            teams = nodes.waiting_teams(session) if any(each.node_group for each in idle) else []
+        wanted = {worker.name for team in teams for worker in team.workers}
+        for each in idle:
+            if each.name in wanted or has_work[each.gpus, each.memory_bytes, each.scripts_from]:
+                self._broker.wake_up(queue_name(each.gpus, each.scripts_from, each.node_group))
 
     @cached_property
     def _broker(self) -> "Broker":

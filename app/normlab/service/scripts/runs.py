@@ -54,6 +54,7 @@ def new_runs(session: Session, planned: ScriptPlan) -> list[Run]:
                 total_steps=0,
                 priority=spec.priority,
                 wanted_device="cuda" if resources.gpus else "cpu",
+                nodes=resources.nodes or 1,
                 ranks=max(resources.gpus, 1),
                 threads=resources.threads or (None if is_alone or resources.gpus else 1),
                 cpu_memory_bytes=resources.memory,

@@ -1,5 +1,6 @@
 """Finding and listing experiments. An experiment's status, progress and score derive from its runs."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from datetime import UTC, datetime, timedelta
@@ -11,7 +12,7 @@ from sqlalchemy.orm import Session, load_only, object_session, selectinload
 from normlab.comparison.tuning.trials import RAN_TO_AN_END
 from normlab.diagnosis.findings import HEALTH_PRECEDENCE, Health, worst_health
 from normlab.errors import NotFound
-from normlab.records import FINISHED, Status
+from normlab.records import FINISHED, RunKind, Status
 from normlab.schema.answers import ExperimentOverview
 from normlab.service.store.paging import ANY_ORIGIN, Origin, PageRequest, SortKey, read_page
 from normlab.service.store.runs import COMPARABLE
@@ -44,7 +45,7 @@ def overview_of(experiment: Experiment) -> ExperimentOverview:
         run_counts=counts,
         trials=len(trials) + len(_trials_not_made(runs, trials)),
         trials_ended=sum(trial.status in RAN_TO_AN_END for trial in trials),
-        progress=_progress([*runs, *trials], sum(_trials_not_made(unfinished, trials))),
+        progress=_progress([*runs, *trials], _trials_not_made(unfinished, trials), experiment.kind),
         datasets=sorted({run.dataset for run in runs if run.dataset}),
         best_run_id=best.id if best else None,
         metric=ranking.metric,
@@ -78,14 +79,19 @@ def _trials_not_made(runs: Sequence[Run], trials: Sequence[Run]) -> list[int]:
     ]
 
 
-def _progress(runs: Sequence[Run], steps_to_come: int) -> float:
+def _progress(runs: Sequence[Run], trials_to_come: Sequence[int], kind: RunKind) -> float:
     """A tracked run may overshoot its total, or have none: that one counts once it has ended."""
+    if kind == "script":  # It tells its steps only once it runs, so each run counts alike.
+        shares = (
+            1 if run.status in FINISHED else min(run.step / (run.total_steps or math.inf), 1) for run in runs
+        )
+        return sum(shares) / (len(runs) + len(trials_to_come))
     totals = [run.total_steps or max(run.step, 1) for run in runs]
     done = (
         total if run.status in FINISHED else min(run.step, run.total_steps)
         for run, total in zip(runs, totals, strict=True)
     )
-    return sum(done) / (sum(totals) + steps_to_come)
+    return sum(done) / (sum(totals) + sum(trials_to_come))
 
 
 def _over_runs(aggregate: ColumnElement[Any]) -> ColumnElement[Any]:

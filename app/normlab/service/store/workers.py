@@ -2,6 +2,7 @@
 
 import secrets
 import socket
+import zlib
 from collections.abc import Sequence
 
 from sqlalchemy import delete, select
@@ -22,6 +23,12 @@ def host_of(worker_name: str) -> str:
     return worker_name.rpartition("-")[0]
 
 
+def queue_name(gpus: int, scripts_from: ScriptsFrom = "nobody", node_group: str | None = None) -> str:
+    """Workers that can take the same jobs share a queue."""
+    peers = f".nodes-{zlib.crc32(node_group.encode()):x}" if node_group else ""
+    return f"normlab.gpus-{gpus}.scripts-from-{scripts_from}{peers}"
+
+
 def announce(
     session: Session,
     name: str,
@@ -32,6 +39,7 @@ def announce(
     devices: list[DeviceReport],
     seconds: float,
     scripts_from: ScriptsFrom = "nobody",
+    node_group: str | None = None,
 ) -> None:
     """Say that a worker is alive, and will say so again within `seconds`."""
     # Its own row may have expired too, and must not be deleted by another worker half-way through this.
@@ -45,6 +53,7 @@ def announce(
             gpus=gpus,
             memory_bytes=memory_bytes,
             devices=devices,
+            node_group=node_group,
             scripts_from=scripts_from,
             expires_at=now(seconds),
         )

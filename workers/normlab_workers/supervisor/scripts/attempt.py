@@ -1,12 +1,14 @@
 """An attempt at a run of a user's own script."""
 
 import logging
+import re
 import shutil
 import signal
+import socket
 import threading
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from sqlalchemy import insert
@@ -27,11 +29,14 @@ from normlab.service.store.tables import Code, Dataset, LogLine, Run
 from normlab.service.tracked.reports import note_end_of_script
 from normlab.spec.script import ScriptSpec
 from normlab.version import __version__
+from normlab_workers.protocol import NodeOrders
 from normlab_workers.supervisor.attempt import LeasedAttempt
 from normlab_workers.supervisor.capacity import Allocation
 from normlab_workers.supervisor.hosts import Host
 from normlab_workers.supervisor.journal import Abandoned
 from normlab_workers.supervisor.memory import MemoryGuard, Usage
+from normlab_workers.supervisor.nodes.journals import journal_for
+from normlab_workers.supervisor.nodes.node import Node
 from normlab_workers.supervisor.run_attempt import store_overflow
 from normlab_workers.supervisor.run_journal import RunJournal
 from normlab_workers.supervisor.scripts import environments
@@ -39,13 +44,19 @@ from normlab_workers.supervisor.scripts.isolation import Sandbox
 from normlab_workers.supervisor.scripts.outputs import Outputs
 from normlab_workers.supervisor.scripts.process import ScriptProcess
 from normlab_workers.supervisor.scripts.records import Records
-from normlab_workers.supervisor.scripts.variables import base_variables, run_variables
+from normlab_workers.supervisor.scripts.variables import (
+    base_variables,
+    peer_variables,
+    run_variables,
+    under_torchrun,
+)
 from normlab_workers.supervisor.scripts.workspace import Workspace, new_workspace
 
 logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.2
 LONGEST_QUOTE = 2000
+TORCHRUNS_LINE = re.compile(r"\[?[WE][0-9]{3,4} [0-9:.]+ ")
 
 
 class CannotRun(Exception):
@@ -71,9 +82,10 @@ class ScriptAttempt(LeasedAttempt[Run]):
         worker_stopping: threading.Event,
         sandbox: Sandbox,
         guard: MemoryGuard,
+        node: Node | None,
     ) -> None:
-        super().__init__(service, run, worker_stopping)
-        self._journal = RunJournal(service, self._lease, self._watch.out_of_time)
+        super().__init__(service, run, worker_stopping, node)
+        self._journal = journal_for(service, self._lease, self._watch, node)
         self._sandbox, self._guard = sandbox, guard
         self._spec = ScriptSpec.model_validate(run.spec)
         self._token = self._key = ""
@@ -105,6 +117,8 @@ class ScriptAttempt(LeasedAttempt[Run]):
         records = Records(self._service, self._journal, run, self._key, space)
 
         def tick(process: ScriptProcess) -> None:
+            if self._is_following:
+                return
             records.keep_new()
             if run.trial is not None and self._journal.patiently(self._is_hopeless):
                 self._is_pruned = True
@@ -112,8 +126,11 @@ class ScriptAttempt(LeasedAttempt[Run]):
             outputs.keep_if_due()
 
         with environments.provide(space, self._spec.script, run.owner, self._install, self._wait) as venv:
-            self._journal.write(partial(_note_versions, environments.installed_versions(venv)))
+            if not self._is_following:
+                self._journal.write(partial(_note_versions, environments.installed_versions(venv)))
             command = self._spec.arguments(output=str(space.output), dataset=str(space.dataset))
+            if self._spec.resources.nodes:
+                command = under_torchrun(self._spec, self._orders, command)
             try:
                 process = self._execute(command, self._variables(venv), tick)
             except Cut:
@@ -122,7 +139,8 @@ class ScriptAttempt(LeasedAttempt[Run]):
         self._collect(records, outputs)
         if process.status == 0:
             return None
-        last = next((line.strip() for line in reversed(process.last_lines) if line.strip()), None)
+        own = (line.strip() for line in reversed(process.last_lines) if not TORCHRUNS_LINE.match(line))
+        last = next(filter(None, own), None)
         said = f" Its last line: {self._without_token(last)[:LONGEST_QUOTE]}" if last else ""
         return RunError(code="crashed", message=f"The script exited with status {process.status}.{said}")
 
@@ -137,13 +155,25 @@ class ScriptAttempt(LeasedAttempt[Run]):
     def _begin(self, session: Session, run: Run) -> tuple[Code, Dataset | None]:
         assert run.script is not None
         assert run.tracking is not None
-        self._token, self._key = issue_script_token(run), run.tracking.key
+        self._key = run.tracking.key
+        inputs = session.get_one(Code, run.script.code_hash), session.get(Dataset, run.dataset or "")
+        if self._is_following:
+            return inputs
+        self._token = issue_script_token(run)
         run.device = ",".join(f"cuda:{gpu}" for gpu in self._allocation.gpus) or "cpu"
         if run.interruptions:
             run.interruptions[-1].resumed_at = now()
             logs.write(session, run.id, f"Attempt {run.attempt} starts the script again, on {run.worker}.")
-        dataset = session.get_one(Dataset, run.dataset) if run.dataset else None
-        return session.get_one(Code, run.script.code_hash), dataset
+        return inputs
+
+    @cached_property
+    def _orders(self) -> NodeOrders:
+        if self._node:
+            return self._node.orders
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            return NodeOrders(
+                rank=0, interface="lo", store_host="127.0.0.1", store_port=free.getsockname()[1]
+            )
 
     def _fetch(self, code: Code, dataset: Dataset | None) -> None:
         space = self._space
@@ -170,6 +200,7 @@ class ScriptAttempt(LeasedAttempt[Run]):
         return {
             **base_variables(self._space, venv),
             **run_variables(self._space, self._spec, self._allocation, self._job.threads),
+            **(peer_variables(self._orders) if self._spec.resources.nodes else {}),
             "NORMLAB_RUN_ID": str(self._job.id),
             "NORMLAB_RUN_KEY": self._key,
             "NORMLAB_ATTEMPT": str(self._job.attempt),
@@ -210,13 +241,14 @@ class ScriptAttempt(LeasedAttempt[Run]):
         return process
 
     def _log(self, process: ScriptProcess) -> None:
+        source = f"[node {self._orders.rank}] " if self._is_following else ""
         lines = [self._without_token(process.lines.popleft()) for _ in range(len(process.lines))]
-        if rows := [{"run_id": self._job.id, "message": line} for line in lines]:
+        if rows := [{"run_id": self._job.id, "message": source + line} for line in lines]:
             self._journal.write(lambda session, _: session.execute(insert(LogLine), rows))
 
     def _without_token(self, text: str) -> str:
         """Everyone can read the log."""
-        return text.replace(self._token, "[hidden]")
+        return text.replace(self._token, "[hidden]") if self._token else text
 
     def _collect(self, records: Records, outputs: Outputs) -> None:
         def note_missing(session: Session, run: Run) -> None:
@@ -224,6 +256,8 @@ class ScriptAttempt(LeasedAttempt[Run]):
             for reason in outputs.left_out[:MOST_REASONS]:
                 logs.write(session, run.id, reason)
 
+        if self._is_following:
+            return
         while records.keep_new():
             pass
         outputs.keep(is_final=True)
@@ -247,15 +281,16 @@ class ScriptAttempt(LeasedAttempt[Run]):
     def _conclude(self, error: RunError | None) -> Run:
         def change(session: Session, run: Run) -> Run:
             note_end_of_script(run)
-            if error is not None:
-                transitions.fail(session, run, error)
-            elif run.trial is not None:
+            if run.trial is not None:
                 trials.end(session, run, result_of(session, run, is_pruned=self._is_pruned))
             else:
                 transitions.succeed(session, run)
             return run
 
-        run = self._journal.write(change)
+        if error is not None:
+            run = self._journal.fail(error, None)
+        else:
+            run = self._job if self._is_following else self._journal.write(change)
         self._service.reconciler.nudge()
         return run
 
@@ -264,7 +299,8 @@ class ScriptAttempt(LeasedAttempt[Run]):
             if run.step > max((each.step for each in run.interruptions), default=0):
                 run.crashes_in_a_row = 0
 
-        self._journal.write(forgive_earlier_crashes)
+        if not self._is_following:
+            self._journal.write(forgive_earlier_crashes)
         return self._journal.interrupt(cause, explanation)
 
     def _tidy(self) -> None:

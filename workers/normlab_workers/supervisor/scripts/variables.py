@@ -8,6 +8,7 @@ from pathlib import Path
 
 from normlab.settings import environment_without_secrets
 from normlab.spec.script import ScriptSpec
+from normlab_workers.protocol import NodeOrders
 from normlab_workers.supervisor.capacity import Allocation
 from normlab_workers.supervisor.scripts.workspace import Workspace, package_folders
 
@@ -54,3 +55,21 @@ def run_variables(space: Workspace, spec: ScriptSpec, allocation: Allocation, th
         "NORMLAB_SPOOL_DIR": str(space.spool),
         **({"NORMLAB_DATASET_DIR": str(space.dataset)} if spec.script.dataset else {}),
     }
+
+
+def peer_variables(node: NodeOrders) -> dict[str, str]:
+    return {"GLOO_SOCKET_IFNAME": node.interface, "NCCL_SOCKET_IFNAME": f"={node.interface}"}
+
+
+def under_torchrun(spec: ScriptSpec, node: NodeOrders, command: list[str]) -> list[str]:
+    launcher = Path(__file__).resolve().with_name("torchrun.py")
+    return [
+        *("python", str(launcher)),
+        *(node.store_host, str(node.store_port), str(node.rank), f"--nnodes={spec.resources.nodes}"),
+        *(
+            f"--nproc-per-node={max(spec.resources.gpus, 1)}",
+            "--rdzv-conf=timeout=1800",
+            "--no-python",
+            *command,
+        ),
+    ]

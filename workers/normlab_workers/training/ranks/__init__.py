@@ -1,1 +1,1 @@
-"""Data-parallel training: one process for each rank, on one machine."""
+"""Data-parallel training: one process for each rank, on one worker or several."""

@@ -36,7 +36,7 @@ class Follower:
 
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
-        self._ranks = SeveralRanks(assignment.rank, assignment.command.spec.resources.ranks)
+        self._ranks = SeveralRanks(assignment.rank, assignment.command.spec.resources.world_size)
         self._leader_finished = threading.Event()
         self._failing = threading.Lock()
 
@@ -56,7 +56,7 @@ class Follower:
         device = rank_devices(command)[self._ranks.rank]
         with job_environment(command.threads, device, self._assignment.reference):
             trainer = Trainer(command, Channel(lambda event: None), self._ranks)
-            self._ranks.connect(self._assignment.rendezvous, device)
+            self._ranks.connect(command.node or self._assignment.rendezvous, device)
             with suppress(Interrupted, Diverged):
                 trainer.run()
 

@@ -2,17 +2,27 @@
 
 import os
 import socket
+import statistics
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
+
+from normlab_kernels.ranks import waiting
+from normlab_workers.protocol import NodeOrders
 
 # Leaving a group can hang on a rank that has died. The process then exits, and the run resumes in another.
 LEAVING_SECONDS = 30
+# Another node may still be downloading the dataset.
+MEETING_TIME = timedelta(minutes=30)
+FEWEST_TIMED_STEPS, REPORT_SECONDS = 5, 2
 
 
 class Ranks:
@@ -54,20 +64,37 @@ class SeveralRanks(Ranks):
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
+        self.report_waiting: Callable[[float], None] | None = None
         self._aborting = threading.Lock()
+        self._shared_store: Store | None = None
+        self._shares: list[float] = []
+        self._last_step: tuple[float, float] | None = None
+        self._report_at = 0.0
 
-    def connect(self, rendezvous: Path, device: torch.device) -> None:
-        # The ranks meet in a file, because a TCPStore would listen on every interface.
-        loopback = socket.if_indextoname(1)
-        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-        store = dist.FileStore(str(rendezvous), self.size)  # type: ignore[attr-defined]
+    def connect(self, rendezvous: Path | NodeOrders, device: torch.device) -> None:
+        """The ranks of one worker meet in a file, and those of several in the first rank's store."""
+        store: Store
+        if isinstance(rendezvous, Path):
+            interface, store = socket.if_indextoname(1), FileStore(str(rendezvous), self.size)
+        else:
+            interface = rendezvous.interface
+            store = self._shared_store = _open_store(rendezvous, is_host=self.rank == 0)
+        os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=f"={interface}")
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
 
     def disconnect(self) -> None:
         """Destroys every group, the layers' subgroups too. NCCL needs all ranks to do so together."""
         with _exit_if_stuck():
+            if (
+                store := self._shared_store
+            ) is not None:  # Another node may still have a use for this rank's sockets.
+                if store.add("finished", 1) == self.size:
+                    store.set("all finished", "")
+                with suppress(dist.DistError):  # Its host has seen that, and has closed it.
+                    store.wait(["all finished"])
             dist.destroy_process_group()
+            self._shared_store = None
 
     def abort(self) -> None:
         """Leaves every group without waiting for the other ranks. Any thread may call it."""
@@ -91,13 +118,29 @@ class SeveralRanks(Ranks):
         # The same on every rank: a pretrained network may have a part that it never runs.
         reached = (parameter for parameter in parameters if parameter.grad is not None)
         parts = [*map(_flat_gradient, reached), loss.view(1)]
-        dist.all_reduce(sums := torch.cat(parts))
+        sums = torch.cat(parts)
+        with waiting:
+            dist.all_reduce(sums)
+        self._time_step()
         torch.split_with_sizes_copy(sums.div_(self.size), [len(part) for part in parts], out=parts)
         return loss
 
+    def _time_step(self) -> None:
+        """It reports a median, which leaves out the steps that also validate or save."""
+        if self.report_waiting is None:
+            return
+        now = time.monotonic()
+        if self._last_step:
+            self._shares.append((waiting.seconds - self._last_step[1]) / (now - self._last_step[0]))
+        self._last_step = now, waiting.seconds
+        if len(self._shares) >= FEWEST_TIMED_STEPS and now >= self._report_at:
+            self.report_waiting(statistics.median(self._shares))
+            self._shares, self._report_at = [], now + REPORT_SECONDS
+
     def agree(self, decision: int) -> int:
         shared = torch.tensor(decision)  # on the CPU, so that it never waits for a GPU
-        dist.broadcast(shared, src=0)
+        with waiting:
+            dist.broadcast(shared, src=0)
         return int(shared)
 
     def total(self, values: Tensor) -> Tensor:
@@ -120,6 +163,13 @@ class SeveralRanks(Ranks):
             yield
         finally:
             _scatter(own, buffers)
+
+
+def _open_store(node: NodeOrders, *, is_host: bool) -> Store:
+    # With a socket of its own making, it would listen on every interface.
+    address = node.store_host, node.store_port
+    listener = socket.create_server(address, backlog=socket.SOMAXCONN).detach() if is_host else None
+    return TCPStore(*address, None, is_host, MEETING_TIME, wait_for_workers=False, master_listen_fd=listener)
 
 
 @contextmanager

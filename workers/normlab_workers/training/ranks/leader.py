@@ -1,4 +1,4 @@
-"""The first rank starts the others, watches them, and ends them.
+"""A worker's first rank starts the others, watches them, and ends them.
 
 `torchrun` and `multiprocessing.spawn` would start the first rank anew too, and it has to be this process,
 which is warm and holds the line to the supervisor.
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from normlab_workers.protocol import Train
+from normlab_workers.protocol import Train, Waited
 from normlab_workers.runtime.channel import Channel, Interrupted
 from normlab_workers.runtime.devices import rank_devices
 from normlab_workers.runtime.failures import Diverged, describe_failure
@@ -39,12 +39,14 @@ def leading(ranks: SeveralRanks, command: Train, channel: Channel, reference: bo
         rendezvous = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=command.work_folder))) / "ranks"
         assignments = (
             Assignment(command=command, rank=rank, rendezvous=rendezvous, reference=reference)
-            for rank in range(1, ranks.size)
+            for rank in range(ranks.rank + 1, ranks.rank + command.spec.resources.ranks)
         )
         followers = [stack.enter_context(_follower(assignment)) for assignment in assignments]
         try:
             with _watching(ranks, followers, channel):
-                ranks.connect(rendezvous, rank_devices(command)[0])
+                ranks.connect(command.node or rendezvous, rank_devices(command)[0])
+                if command.node and not command.gpus:
+                    ranks.report_waiting = lambda share: channel.send(Waited(share=share))
                 yield
         except (Interrupted, Diverged):  # All ranks raise these at the same step.
             _finish_together(ranks, followers)
@@ -94,7 +96,7 @@ def _watching(ranks: SeveralRanks, followers: Followers, channel: Channel) -> It
 
     def watch() -> None:
         while not done.wait(POLL_SECONDS):
-            statuses = {rank: process.poll() for rank, process in enumerate(followers, start=1)}
+            statuses = {rank: process.poll() for rank, process in enumerate(followers, start=ranks.rank + 1)}
             if ended := {rank: status for rank, status in statuses.items() if status is not None}:
                 try:
                     _abort_together(ranks, followers)

@@ -2,6 +2,7 @@
 
 from normlab.service.store.tables.base import Job, Owned, Table, Trashable
 from normlab.service.store.tables.inputs import Dataset, Model, RunSource, StartingPoint
+from normlab.service.store.tables.nodes import Seat
 from normlab.service.store.tables.outputs import (
     ActivationReading,
     Checkpoint,
@@ -53,6 +54,7 @@ __all__ = [
     "RunSource",
     "RunTag",
     "Script",
+    "Seat",
     "StartingPoint",
     "Table",
     "Token",

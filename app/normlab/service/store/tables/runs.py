@@ -138,6 +138,7 @@ class Run(Job, Trashable):
     # The priority that an administrator gave it, which counts across people.
     admin_priority: Mapped[int] = mapped_column(default=0, server_default="0")
     wanted_device: Mapped[str]
+    nodes: Mapped[int] = mapped_column(default=1, server_default="1")
     ranks: Mapped[int]
     threads: Mapped[int | None]
     # Estimates, on the CPU and beside GPUs. 0 where none was made.
@@ -260,6 +261,7 @@ def _if_finite(value: float | None) -> float | None:
 
 
 Index("ix_runs_queue", Run.status, Run.owner, Run.admin_priority.desc(), Run.priority.desc(), Run.id)
+Index("ix_runs_spanning", Run.status, sqlite_where=text("nodes > 1"), postgresql_where=text("nodes > 1"))
 Index("ix_runs_trial", Run.experiment_id, Run.point, Run.trial, unique=True)
 
 

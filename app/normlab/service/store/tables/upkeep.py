@@ -22,6 +22,7 @@ class Worker(Table):
     gpus: Mapped[int]
     memory_bytes: Mapped[int] = mapped_column(server_default="0")
     scripts_from: Mapped[ScriptsFrom] = mapped_column(Text, server_default="nobody")
+    node_group: Mapped[str | None]  # Only workers with the same one are joined. None if it joins none.
     devices: Mapped[list[DeviceReport]] = mapped_column(Serialized(list[DeviceReport]))
     started_at: Mapped[datetime] = mapped_column(default=now())
     expires_at: Mapped[datetime]
