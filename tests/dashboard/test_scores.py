@@ -60,7 +60,9 @@ def test_the_commands_show_the_metric_and_the_baseline(normlab, service, prices,
     def output(*arguments):
         return " ".join(normlab(*arguments, "--url", service.url).out.split())
 
-    assert f"auc * {run.score:.4f} 0.5000 {run.test_score:.4f} 0.5000" in output("scores", run.id)
+    linear = run.results.other_baselines["linear model"]
+    val, test = f"{run.score:.4f} 0.5000 {linear.val['auc']:.4f}", f"{run.test_score:.4f} 0.5000"
+    assert f"auc * {val} {test} {linear.test['auc']:.4f}" in output("scores", run.id)
     assert f"those of the class {MARKUP}" in output("scores", run.id)
     assert f"{good.score:,.0f} RMSE" in output("runs", "--experiment", prices.id)
     assert f"{good.score:,.0f} RMSE" in output("experiments", "--search", "prices")
@@ -76,6 +78,9 @@ def test_the_pages_of_a_regression(page, service, prices):
     assert page.inner_text(".best") == f"{good.score:,.0f}"
     page.goto(f"{service.url}/runs/{good.id}")
     assert f"baseline {good.results.baseline.test['rmse']:,.0f}" in page.inner_text("#answer")
+    linear = good.results.other_baselines["linear model"].test["rmse"]
+    assert f"linear model {linear:,.0f}" in page.inner_text("#answer")
+    assert page.locator("#importances tbody th").all_inner_texts() == ["area", "district"]
     page.wait_for_selector("#test-charts .dots use")
     assert page.locator("#test-charts .dots use").count() == 90
     assert page.locator("#worst tbody tr").count() == 12

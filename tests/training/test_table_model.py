@@ -11,7 +11,7 @@ from normlab.spec.modules.tabular import FromMembers, ToMembers
 from normlab_workers.models.export import Exporter
 from normlab_workers.models.weights import restore_network
 from tests.datasets.prepared import from_content
-from tests.training.runs import make_command, run_here
+from tests.training.runs import assert_same_run, make_command, run_here, run_stacked
 
 
 def test_eval_mode_averages_the_members_that_training_gives_a_row_each():
@@ -45,6 +45,10 @@ def test_it_learns_a_jump_and_a_weekday_that_a_linear_model_misses(sales):
     assert results.test_rmse < 0.4 * results.other_baselines["linear model"].test["rmse"]
 
 
+def test_weight_decay_leaves_the_members_different(sales):
+    assert sales[1].weights("last")["1.weight"].std(0).median() > 0.5
+
+
 def test_its_files_hold_the_input_norm_and_predict_no_negative_sales(sales):
     data, run = sales
     folder = run.checkpoint("best").folder
@@ -61,3 +65,14 @@ def test_its_files_hold_the_input_norm_and_predict_no_negative_sales(sales):
     assert (expected > 0).all()
     assert exported == pytest.approx(expected, rel=1e-3)
     assert session.run(None, {"input": rows})[0] == pytest.approx(expected, rel=1e-3)
+
+
+def test_small_ensembles_end_alike_in_a_stack(table, tmp_path):
+    preset = {"type": "mlp", "hidden_channels": [8], "embedding": 2, "members": 3}
+    patch = {
+        "network": {"preset": preset, "input_norm": "robust"},
+        "training.steps": 20,
+        "training.batch_size": 16,
+    }
+    commands = [make_command(table, tmp_path, patch | {"seeds": [seed]}) for seed in (0, 1, 1)]
+    assert_same_run(run_stacked(commands[:2])[1], run_here(commands[2]))

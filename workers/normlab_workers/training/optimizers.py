@@ -15,6 +15,7 @@ from torch.optim.sgd import sgd
 
 from normlab.spec import NetworkPlan, Training
 from normlab.spec.architecture import is_under
+from normlab.spec.modules.tabular import ToMembers
 from normlab.spec.training import SGD, AdamW
 from normlab_workers.models.network import norm_parameters
 
@@ -52,9 +53,12 @@ class Optimizer:
     def of(cls, model: nn.Module, plan: NetworkPlan, options: SGD | AdamW) -> Self:
         groups: dict[Group, list[Slot]] = {}
         of_norms = set() if options.norm_weight_decay is None else norm_parameters(model, plan)
+        # Decay would wipe out the signs by which an ensemble's members differ.
+        exempt = {each.weight for each in model.modules() if isinstance(each, ToMembers)}
         for key, parameter in model.named_parameters():
             if parameter.requires_grad:
                 decay = options.norm_weight_decay if parameter in of_norms else options.weight_decay
+                decay = 0.0 if parameter in exempt else decay
                 group = Group(decay or 0.0, 1.0 if is_under(key, plan.head) else options.backbone_lr_factor)
                 groups.setdefault(group, []).append(Slot(parameter, _initial_state(parameter, options)))
         return cls(groups, options)
