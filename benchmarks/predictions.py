@@ -69,7 +69,9 @@ def stream(service: LiveService, client: normlab.Client, run_id: int, data: Path
 
 def measure(service: LiveService, client: normlab.Client, scratch: Path, calls: int, rows: int) -> None:
     client.add_dataset(write_table(scratch / "loans.csv", 5000), "loans", label="default", ignore=["id"])
-    run_id = service.train({"dataset": "loans", "network": {"preset": "mlp"}})["id"]
+    run_id = service.train(
+        {"dataset": "loans", "network": {"preset": {"type": "mlp", "hidden_channels": [128, 128]}}}
+    )["id"]
     client.download(run_id, scratch / "model")
     model, small = normlab.load(scratch / "model"), write_table(scratch / "small.csv", 100)
     contenders = (lambda: client.predict(run_id, small), lambda: model.predict(small))

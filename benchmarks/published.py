@@ -35,7 +35,12 @@ def main() -> None:
     ):
         table = write_table(Path(scratch, "loans.csv"), 5000)
         client.add_dataset(table, "loans", label="default", ignore=["id"])
-        client.publish(service.train({"dataset": "loans", "network": {"preset": "mlp"}})["id"], "loans")
+        client.publish(
+            service.train(
+                {"dataset": "loans", "network": {"preset": {"type": "mlp", "hidden_channels": [128, 128]}}}
+            )["id"],
+            "loans",
+        )
         rows = list(csv.DictReader(table.read_text().splitlines()))[:5]
         for row in rows:
             del row["default"]

@@ -43,8 +43,11 @@ def summary_of(losses, pruned=()):
     runs, trials = [], {}
     for point, (name, each) in enumerate(losses.items()):
         best = min(filter(None, each))
-        runs.append(run := scored_run(point + 1, {"norm": name}, best, best, metric=LOSS))
-        run.point, run.results.baseline = point, SplitScores(val={"loss": 3}, test={"loss": 3})
+        for seed, luck in enumerate((-0.01, 0, 0.01)[:: (-1) ** point]):
+            runs.append(
+                run := scored_run(len(runs) + 1, {"norm": name}, best + luck, best, metric=LOSS, seed=seed)
+            )
+            run.point, run.results.baseline = point, SplitScores(val={"loss": 3}, test={"loss": 3})
         outcomes = ("pruned" if loss in pruned else "completed" if loss else "diverged" for loss in each)
         trials[point] = [
             Trial(
@@ -81,6 +84,11 @@ def test_a_variant_trains_where_it_gets_most_of_the_leaders_gain():
         "weak": "none",
     }
     assert to_csv(summary).splitlines()[0].count("trains_from_lr,trains_to_lr") == 1
+
+
+def test_a_tie_goes_to_the_variant_with_a_far_wider_range():
+    (comparison,) = summary_of({"touchy": [1.2, 1.0, 2, 2], "steady": [1.2, 1.001, 1.2, 2]}).comparisons
+    assert (comparison.headline, comparison.reasons) == ("Use norm=steady", ["learning_rates"])
 
 
 def test_a_pruned_trial_leaves_the_range_untold():

@@ -129,10 +129,10 @@ def compare(
             covers_samples=bool(scored) and all(variants[each.item].covers_samples for each in scored),
         )
         _judge(scored, [variants[each.item] for each in scored], pairs, is_complete=comparison.complete)
-        _recommend(comparison, items)
         for each in contenders if scored and comparison.complete else ():
             rates = rate_points(items, items[each.item], each.chosen, metric := variants[each.item].metric)
             each.trains_at = rate_range(rates, items[scored[0].item], metric)
+        _recommend(comparison, items)
         comparisons.append(comparison)
     return comparisons
 
@@ -188,4 +188,5 @@ def _recommend(comparison: Comparison, items: Sequence[SummaryItem]) -> None:
         return
     tied = {each.item: items[each.item] for each in others if each.standing == "tied"}
     useful = {index: item for index, item in tied.items() if item.beats_baseline is not False}
-    comparison.recommended, comparison.reasons = break_tie({leader.item: items[leader.item]} | useful)
+    ranges = {each.item: each.trains_at for each in comparison.scored}
+    comparison.recommended, comparison.reasons = break_tie({leader.item: items[leader.item]} | useful, ranges)

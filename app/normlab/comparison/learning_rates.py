@@ -31,6 +31,11 @@ class RateRange(Record):
     """Both are null if no rate did."""
     tried: list[float]
 
+    @property
+    def width(self) -> float:
+        """How many times its highest rate is its lowest, or 0 if it has none."""
+        return self.high / self.low if self.low and self.high else 0
+
     def __str__(self) -> str:
         if self.low is None or self.high is None:
             return "none"

@@ -1,25 +1,43 @@
 """Which of several tied variants to use. Their scores differ by luck, so those decide last."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Literal
 
 from pydantic import JsonValue
 
+from normlab.comparison.learning_rates import RateRange
 from normlab.comparison.points import SummaryItem
 from normlab.comparison.roles import norm_type
 from normlab.spec.input_norms import INPUT_NORM_PLACE
 from normlab.spec.norms import NORMS, BaseNorm
 
-Reason = Literal["health", "simplicity", "memory", "score"]
+Reason = Literal["health", "learning_rates", "simplicity", "memory", "score"]
 
 
-def break_tie(tied: Mapping[int, SummaryItem]) -> tuple[int, list[Reason]]:
+# Each rate has one seed, so a smaller difference between two ranges may be luck.
+_FAR_NARROWER = 9
+
+
+def break_tie(
+    tied: Mapping[int, SummaryItem], ranges: Mapping[int, RateRange | None]
+) -> tuple[int, list[Reason]]:
     """The key of the one to use, and what narrowed the choice down to it, in order."""
     left = list(tied)
     reasons: list[Reason] = []
-    for reason, cost in _COSTS.items():
-        least = min(cost(tied[key]) for key in left)
-        if len(kept := [key for key in left if cost(tied[key]) == least]) < len(left):
+    widths = {key: rates.width for key in tied if (rates := ranges[key])}
+    widest = max(widths.values(), default=0)
+    # Speed is left out: it depends on what else the machine was doing.
+    costs: dict[Reason, Callable[[int], float]] = {
+        "health": lambda key: _ill_health(tied[key]),
+        "learning_rates": lambda key: key in widths and _FAR_NARROWER * widths[key] < widest,
+        "simplicity": lambda key: _complexity(tied[key]),
+        "memory": lambda key: tied[key].activation_bytes or math.inf,
+        "score": lambda key: tied[key].rank or 0,
+    }
+    for reason, cost in costs.items():
+        least = min(map(cost, left))
+        if len(kept := [key for key in left if cost(key) == least]) < len(left):
             left = kept
             reasons.append(reason)
     return left[0], reasons
@@ -41,12 +59,3 @@ def _norm_complexity(value: JsonValue) -> int:
     """A value that is no known norm counts as the most complex, so other parameters add the same to all."""
     is_frozen = isinstance(value, dict) and value.get("frozen")
     return 1 if is_frozen else NORMS.get(norm_type(value) or "", BaseNorm).complexity
-
-
-# Speed is left out: it depends on what else the machine was doing.
-_COSTS: dict[Reason, Callable[[SummaryItem], float]] = {
-    "health": _ill_health,
-    "simplicity": _complexity,
-    "memory": lambda item: item.activation_bytes or float("inf"),
-    "score": lambda item: item.rank or 0,
-}

@@ -14,6 +14,10 @@ _MOST_CONDITIONS = 6
 # Where it left several to choose from, and where it decided.
 _REASONS: dict[Reason, tuple[str, str]] = {
     "health": ("is among the healthiest", "is the healthiest"),
+    "learning_rates": (
+        "trains at a wide range of learning rates",
+        "trains at the widest range of learning rates",
+    ),
     "simplicity": ("is among the simplest", "is the simplest"),
     "memory": ("needs as little memory as any", "needs the least memory"),
     "score": ("scores as well as any", "has the best mean, if only by luck"),
