@@ -103,7 +103,9 @@ def _flattened(model: nn.Module, outputs: Tensor, loss: Tensor) -> Tensor:
 
 
 def _running_values(model: nn.Module) -> list[Tensor]:
-    return [buffer for name, buffer in model.named_buffers() if not name.startswith((INPUT_KEY, OUTPUT_KEY))]
+    """A buffer that is not in the state dict is a constant, such as an index."""
+    stored = {name for name in model.state_dict() if not name.startswith((INPUT_KEY, OUTPUT_KEY))}
+    return [buffer for name, buffer in model.named_buffers() if name in stored]
 
 
 def _are_alike(results: Tensor, expected: Tensor) -> bool:
