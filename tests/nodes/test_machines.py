@@ -57,7 +57,7 @@ def test_a_script_gets_torchruns_variables_and_any_nodes_failure_fails_it(cluste
 
 
 def test_it_ends_with_the_same_bits_after_a_pause_partitions_and_a_kill(cluster):
-    service, spec = cluster.service, on(sturdy_spec(200), nodes=2)
+    service, spec = cluster.service, on(sturdy_spec(300), nodes=2)
     calm = service.train(spec | {"checkpoints": {}})
     assert [0 < node["waiting_share"] < 1 for node in calm["workers"]] == [True, True]
     assert calm["workers"][1]["worker"] in service.api.get(f"{service.url}/runs/{calm['id']}").text
