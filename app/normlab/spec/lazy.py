@@ -7,7 +7,7 @@ import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Module", "Tensor", "functional", "kernels", "modules", "nn", "torch"]
+__all__ = ["Module", "Tensor", "functional", "kernels", "modules", "nn", "tabular", "torch"]
 
 
 class LazyModule:
@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 
     import normlab_kernels as kernels
     from normlab.spec import modules
+    from normlab.spec.modules import tabular
 else:
     torch, nn, functional = LazyModule("torch"), LazyModule("torch.nn"), LazyModule("torch.nn.functional")
     kernels, modules = LazyModule("normlab_kernels"), LazyModule("normlab.spec.modules")
+    tabular = LazyModule("normlab.spec.modules.tabular")
     Module = Tensor = Any
