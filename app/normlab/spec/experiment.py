@@ -158,9 +158,8 @@ def settled_in(run: Spec, tuned: Iterable[str]) -> Point:
         settled["network.preset.bias"] = True
     # On a table, a bare `preset: mlp` meant a plain network in release 0.2.0.
     preset, layers = network.preset, "network.preset.hidden_channels"
-    is_plain = getattr(preset, "members", 1) == 1 and not getattr(preset, "embedding", 0)
     is_tuned = any(overrides(path, layers) or path.startswith(layers) for path in tuned)
-    if isinstance(preset, MLP) and is_plain and not is_tuned:
+    if isinstance(preset, MLP) and not preset.is_for_tables and not is_tuned:
         settled[layers] = list(preset.hidden_channels)
     return settled
 
