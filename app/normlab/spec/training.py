@@ -143,12 +143,16 @@ class Training(SpecModel):
     """The [score](scores.md) that decides the best checkpoint, early stopping and rankings. The default is
     `accuracy`, or `rmse` for regression. For [imbalanced classes](scores.md#imbalanced-classes) it is
     `average_precision` if there are two, and otherwise `balanced_accuracy`."""
+    keep: Annotated[Literal["best", "last"], AnyCase] = "best"
+    """Which weights become the `best` checkpoint: those with the best validation score, or the last. On
+    signals with under 30 to validate on, the default of `fcn` and `transformer` is `last`."""
     tune_thresholds: bool | None = None
     """Whether the validation split chooses how likely a class must be to be predicted. By default it does
     for imbalanced classes, unless the metric is `accuracy`. False predicts the likeliest class."""
     folds: Annotated[Count, Field(ge=2, le=20)] | None = None
-    """Cross-validation, for a table. The train and validation splits are pooled and cut into this many folds.
-    A run with seed s validates on fold s % folds, and trains on the others. The test split stays as it is."""
+    """Cross-validation, for a table or signals. The train and validation splits are pooled and cut into this
+    many folds. A run with seed s validates on fold s % folds, and trains on the others. The test split stays
+    as it is."""
     random_crop: RandomCrop | None = None
     """For images only."""
     random_resized_crop: RandomResizedCrop | None = None

@@ -1,23 +1,18 @@
 """The multilayer perceptron, and the form of it that is the default for tables."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
 from normlab.spec.base import Count, CountOrZero, Shape
 from normlab.spec.facts import DataFacts
 from normlab.spec.layers import BaseLayer, Flatten, Linear, Misfit
-from normlab.spec.lazy import LazyModule, Module
+from normlab.spec.lazy import Module, tabular
 from normlab.spec.norms import BaseNorm
 from normlab.spec.presets.base import PRESETS, DenseHead
 from normlab.spec.tasks import task_of
 from normlab.spec.training import AdamW
-
-if TYPE_CHECKING:
-    from normlab.spec.modules import tabular
-else:
-    tabular = LazyModule("normlab.spec.modules.tabular")
 
 PIECES = 24
 # A quantity that is never negative counts as skewed once its standard deviation is this share of its mean.
