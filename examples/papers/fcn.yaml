@@ -6,8 +6,6 @@ name: Wang's FCN
 dataset: gunpoint
 network:
   preset: {type: fcn}
-training:
-  metric: loss
 resources: {threads: 1}
 sweep:
   dataset: [gunpoint, italypowerdemand, arrowhead]

@@ -251,7 +251,8 @@ def test_a_language_model_learns_what_can_be_learned_and_resumes_to_the_same_bit
 def test_signals_of_unequal_lengths_train_and_their_padding_is_no_stale_statistic(signals, tmp_path):
     network = {"preset": {"type": "fcn", "channels": [8, 8], "kernels": [5, 3]}}
     run = run_here(command(signals, tmp_path, network, steps=200), publish=False)
-    assert run.outcome.results.test_accuracy == 1
+    assert (run.outcome.results.test_accuracy, run.outcome.results.best_step) == (1, 200)
+    assert "(best)" not in run.log, "18 signals cannot choose a checkpoint"
     for layer in run.outcome.measurements.layers:
         assert layer.true_var == pytest.approx(layer.running_var, rel=0.1)
 

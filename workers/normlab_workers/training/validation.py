@@ -79,12 +79,17 @@ class Validation:
         history = self.history
         history.latest_step, history.latest = step, Scores(val=scores, thresholds=scored.task.thresholds)
         self._partly_scored["latest"] = scored
-        if not history.best_step or self._sort_key(history.latest) < self._sort_key(history.best):
+        keeps_last = self._setup.spec.training.keep == "last"
+        if (
+            keeps_last
+            or not history.best_step
+            or self._sort_key(history.latest) < self._sort_key(history.best)
+        ):
             self._partly_scored["best"] = scored
             history.best_step, history.best, self.best_weights = step, history.latest, copy_weights(model)
         shown = ", ".join(f"val {metric.label} {metric.show(value)}" for metric, value in followed.items())
         self._channel.log(
-            f"Step {step:,} of {self._last_step:,}: {shown}{' (best)' if history.best_step == step else ''}"
+            f"Step {step:,} of {self._last_step:,}: {shown}{' (best)' if history.best_step == step and not keeps_last else ''}"
         )
         self._count_patience(scores[self._metric.name], step)
 

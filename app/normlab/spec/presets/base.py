@@ -85,3 +85,8 @@ class DenseHead(StockPreset):
         if self.dropout:
             yield Dropout(p=self.dropout)
         yield Linear()
+
+
+def checkpoint_to_keep(data: DataFacts) -> str:
+    """The archives' sets leave a handful of signals to validate on, which would pick a lucky early step."""
+    return "last" if data.kind == "signal" and data.val_rows < 30 else "best"

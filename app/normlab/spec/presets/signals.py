@@ -9,7 +9,7 @@ from normlab.spec.base import Count, Pixels
 from normlab.spec.facts import DataFacts
 from normlab.spec.layers import BaseLayer, Conv, GlobalAvgPool, Linear, Misfit, NormSlot, ReLU
 from normlab.spec.norms import BaseNorm
-from normlab.spec.presets.base import PRESETS, StockPreset
+from normlab.spec.presets.base import PRESETS, StockPreset, checkpoint_to_keep
 from normlab.spec.training import AdamW
 
 # The archives' sets have tens of samples, and global pooling learns slowly from so few.
@@ -43,4 +43,9 @@ class FCN(StockPreset):
 
     def default_training(self, data: DataFacts) -> dict[str, object]:
         steps = min(max(_EPOCHS * data.train_rows // _BATCH_SIZE, _FEWEST_STEPS), _MOST_STEPS)
-        return {"optimizer": AdamW(), "batch_size": _BATCH_SIZE, "steps": steps}
+        return {
+            "optimizer": AdamW(),
+            "batch_size": _BATCH_SIZE,
+            "steps": steps,
+            "keep": checkpoint_to_keep(data),
+        }

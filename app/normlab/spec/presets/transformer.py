@@ -11,7 +11,7 @@ from normlab.spec.facts import DataFacts
 from normlab.spec.layers import GELU, BaseLayer, Block, Conv, Dropout, GlobalAvgPool, Linear, Misfit, NormSlot
 from normlab.spec.lazy import Module, modules, nn
 from normlab.spec.norms import BaseNorm, LayerNorm
-from normlab.spec.presets.base import PRESETS, Preset
+from normlab.spec.presets.base import PRESETS, Preset, checkpoint_to_keep
 from normlab.spec.training import AdamW
 
 Parts = Mapping[str, tuple[Sequence[BaseLayer], Shape]]
@@ -77,6 +77,7 @@ class Transformer(Preset):
             "warmup_steps": 100,
             "final_lr_factor": 0.1,
             "clip_grad_norm": 1.0,
+            "keep": checkpoint_to_keep(data),
         }
         return usual | (
             {"batch_size": 12, "steps": 2000} if data.kind == "text" else {"batch_size": 16, "steps": 1000}
