@@ -19,7 +19,7 @@ FOR_ADMINS = r"\w+ /api/v1/(users|audit).*"
 FOR_ANYONE = r"(?!GET /experiments/new)(GET|HEAD) .*|\w+ /api/v1/tokens.*"
 MAKES_SOMETHING_NEW = (
     r"GET .*|DELETE /api/v1/trash|POST .*/(experiments|validate|preview|compare|train|rerun|continue|"
-    r"predictions|predict|onnx|datasets|models|code)"
+    r"predictions|predict|generate|onnx|datasets|models|code)"
 )
 VALUES = {
     "name": "hers",
