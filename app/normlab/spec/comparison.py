@@ -29,7 +29,7 @@ _FEWEST_VALIDATION_ROWS = 500
 _SEEDS, _SEEDS_OF_SLOW_RUNS = 5, 3
 # The layers are compared with the first.
 _INPUT_NORMS = {"table": ("robust", "standard", "quantile", "none"), "series": INPUT_NORMS["series"]}
-_TEXT_STEPS, _TEXT_BATCH_SIZE = 500, 16
+_TEXT_STEPS, _TEXT_BATCH_SIZE = 350, 16
 
 
 def comparison_spec(
@@ -82,6 +82,7 @@ def _text_spec(dataset: str, batch_sizes: Sequence[int]) -> Document:
         "one_at_a_time": [NORM_PLACE, placement],
         "tune": {"training.optimizer.lr": [1e-3, 3e-3, 0.01, 0.03, 0.1]},
         "prune": False,
+        "resources": {"threads": 1},  # So many runs end sooner side by side.
     }
     return _at_batch_sizes(document, batch_sizes)
 
