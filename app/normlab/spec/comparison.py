@@ -71,7 +71,8 @@ def _text_spec(dataset: str, batch_sizes: Sequence[int]) -> Document:
     document = {
         "name": f"Norms for {dataset}",
         "dataset": dataset,
-        "network": {"preset": {"type": "transformer", "width": 64}},
+        # The output of a norm would drown GPT-2's small embeddings, to the cost of `peri` and `output`.
+        "network": {"preset": {"type": "transformer", "width": 64, "init": "xavier"}},
         "training": {
             "steps": _TEXT_STEPS,
             "warmup_steps": round(_WARM_UP_SHARE * _TEXT_STEPS),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from normlab.spec.experiment import RunPlan
 from normlab.spec.stacking import stack_key
 
-_MULTIPLY_ADDS_IN_A_SECOND = 25e9
+_MULTIPLY_ADDS_IN_A_SECOND = 17e9
 _SECONDS_FOR_A_LAYER = 50e-6
 # The diagnosis and the export, which a trial does without.
 _SECONDS_TO_CONCLUDE = 1.0

@@ -10,7 +10,7 @@ from normlab.spec.base import AnyCase, Count, ProperFraction, Shape
 from normlab.spec.facts import DataFacts
 from normlab.spec.layers import GELU, BaseLayer, Block, Conv, Dropout, GlobalAvgPool, Linear, Misfit, NormSlot
 from normlab.spec.lazy import Module, modules, nn
-from normlab.spec.norms import BaseNorm, LayerNorm
+from normlab.spec.norms import BaseNorm, DynamicTanh, LayerNorm
 from normlab.spec.presets.base import PRESETS, Preset, checkpoint_to_keep
 from normlab.spec.training import AdamW
 
@@ -57,7 +57,9 @@ class Transformer(Preset):
 
     def expand(self, data: DataFacts, norm: BaseNorm) -> Iterator[BaseLayer]:
         if data.kind == "text":
-            yield Embedding(name="embedding", preset=self, vocabulary=data.classes)
+            # Dynamic tanh does not enlarge small embeddings as a norm does, and would not learn.
+            init = "xavier" if isinstance(norm, DynamicTanh) else self.init
+            yield Embedding(name="embedding", preset=self, vocabulary=data.classes, init=init)
             yield Encoder(name="encoder", preset=self, causal=True)
             yield TokenHead(name="head", vocabulary=data.classes)
         elif data.is_sequence:
@@ -90,6 +92,7 @@ class Embedding(BaseLayer):
     type: Literal["embedding"] = "embedding"
     preset: Transformer
     vocabulary: int
+    init: str
 
     def output_shape(self, shape: Shape) -> Shape:
         return self.preset.width, self.preset.context
@@ -98,9 +101,7 @@ class Embedding(BaseLayer):
         return (self.vocabulary + self.preset.context) * self.preset.width
 
     def build(self, shape: Shape) -> Module:
-        return modules.TokenEmbedding(
-            self.vocabulary, self.preset.width, self.preset.context, self.preset.init
-        )
+        return modules.TokenEmbedding(self.vocabulary, self.preset.width, self.preset.context, self.init)
 
 
 class TokenHead(BaseLayer):
