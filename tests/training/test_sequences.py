@@ -11,9 +11,11 @@ import torch
 
 from normlab.datasets.format import open_dataset, read_manifest
 from normlab.errors import Invalid
+from normlab.scores.metrics import LOSS
 from normlab.spec import Network, Training, plan_network
 from normlab.spec.norms import NORMS
 from normlab.spec.tasks import Forecast
+from normlab.web.pages.charts import trained_series
 from normlab_workers import protocol
 from normlab_workers.models.export import Exporter
 from normlab_workers.models.network import build_network
@@ -237,6 +239,9 @@ def test_a_language_model_learns_what_can_be_learned_and_resumes_to_the_same_bit
     assert results.baseline.test["loss"] == pytest.approx(0.2 * math.log(5) + 0.8 * math.log(20), abs=0.03)
     assert results.test_perplexity == pytest.approx(math.exp(results.test_loss))
     assert results.baseline_name == "letter frequencies"
+    charted = trained_series(LOSS, "text")
+    assert len(set(charted)) == len(charted) == 4
+    assert all(map(whole.points, charted))
     assert (
         "attention_logit_max"
         in whole.of(protocol.ActivationsRecorded)[-1].layers["encoder.layers.attention_0.body.0"]

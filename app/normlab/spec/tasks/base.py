@@ -40,7 +40,7 @@ class Task(ABC):
     class_options: ClassVar[tuple[str, ...]] = ()
     """Which of `CLASS_OPTIONS` it takes."""
     metrics: ClassVar[tuple[Metric, ...]]
-    """The first is the default, and is followed over the training batches."""
+    """The first is the default."""
     output_name: ClassVar[str] = "prediction"
     """In an ONNX file."""
 
@@ -62,13 +62,18 @@ class Task(ABC):
         self.data = data
         self.metric = self.deciding_metric(training, data)
         """The one that decides which weights are the best."""
-        self.batch_metric = self.metrics[0]
+        self.batch_metric = self.followed_metric()
         self.condensed_width = self.outputs(data)
 
     @classmethod
     def outputs(cls, data: DataFacts) -> int:
         """The width of a network's output."""
         return 1
+
+    @classmethod
+    def followed_metric(cls) -> Metric:
+        """The one that is followed over the training batches, beside the loss."""
+        return cls.metrics[0]
 
     @classmethod
     def deciding_metric(cls, training: "Training", data: DataFacts) -> Metric:

@@ -39,7 +39,7 @@ class Text(Task):
         self, data: DataFacts, training: "Training", train_targets: Array | None = None, device: Any = "cpu"
     ) -> None:
         super().__init__(data, training)
-        self.batch_metric, self.condensed_width = ACCURACY, 2
+        self.condensed_width = 2
         self._smoothing = training.label_smoothing
         counts = np.array(data.class_counts)
         self.baseline_output = torch.from_numpy(np.log(counts.clip(min=0.5) / counts.sum()))
@@ -47,6 +47,10 @@ class Text(Task):
     @classmethod
     def outputs(cls, data: DataFacts) -> int:
         return data.classes
+
+    @classmethod
+    def followed_metric(cls) -> Metric:
+        return ACCURACY
 
     def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         logits = outputs.flatten(0, 1)

@@ -16,7 +16,7 @@ METRIC_TITLES: dict[str, str] = {
 
 def trained_series(metric: Metric, task: str) -> list[str]:
     """The scores that a worker logs for a run with this deciding metric, the most telling first."""
-    default = TASKS[task].metrics[0]
+    default = TASKS[task].followed_metric()
     validated = dict.fromkeys(f"val/{each.name}" for each in (metric, default, LOSS))
     return [*validated, f"train/{default.name}", "train/loss"]
 

@@ -13,7 +13,7 @@ from normlab.service.store.checkpoints import list_checkpoints
 from normlab.service.store.tables import Checkpoint, Run
 from normlab.web.pages.charts import Line, LineChart
 from normlab.web.pages.formats import capitalized
-from normlab.web.pages.styles import Style, told_apart
+from normlab.web.pages.styles import Style, numbered_style, told_apart
 from normlab.web.pages.sweep import MOST_LINES, Sweep
 
 MOST_PANELS = 12
@@ -44,7 +44,10 @@ def panels(session: Session, sweep: Sweep) -> Iterator[Panel]:
     for comparison in sweep.summary.comparisons[:MOST_PANELS]:
         contenders = comparison.contenders[:MOST_CONTENDERS]
         items = [sweep.summary.items[each.item] for each in contenders]
-        entries = list(map(Entry, contenders, items, told_apart(map(sweep.style, items))))
+        styles = told_apart(map(sweep.style, items))
+        if len(set(styles)) < len(styles):  # One norm has more variants than there are dashes.
+            styles = told_apart(map(numbered_style, range(len(items))))
+        entries = list(map(Entry, contenders, items, styles))
         featured = next((each for each in entries if each.contender is comparison.choice), entries[0])
         item = featured.item
         run = session.get(Run, item.best_run_id) if item.best_run_id else None

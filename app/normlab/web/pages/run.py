@@ -140,7 +140,7 @@ def _curves(run: Run, task: str, *, log_loss: bool) -> list[LineChart]:
         ]
 
     loss_title = "Loss, log scale" if log_loss else "Loss"
-    default = TASKS[task].metrics[0]
+    default = TASKS[task].followed_metric()
     metric = default if run.metric is None or run.metric == LOSS else run.metric
     lines = both_splits(metric.name) if metric == default else [Line(name=f"val/{metric.name}", style=style)]
     title = metric.title if metric == default else METRIC_TITLES[f"val/{metric.name}"]
