@@ -88,9 +88,8 @@ class Validation:
             self._partly_scored["best"] = scored
             history.best_step, history.best, self.best_weights = step, history.latest, copy_weights(model)
         shown = ", ".join(f"val {metric.label} {metric.show(value)}" for metric, value in followed.items())
-        self._channel.log(
-            f"Step {step:,} of {self._last_step:,}: {shown}{' (best)' if history.best_step == step and not keeps_last else ''}"
-        )
+        mark = " (best)" if history.best_step == step and not keeps_last else ""
+        self._channel.log(f"Step {step:,} of {self._last_step:,}: {shown}{mark}")
         self._count_patience(scores[self._metric.name], step)
 
     def complete_scores(self) -> None:
