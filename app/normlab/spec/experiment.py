@@ -293,7 +293,7 @@ class _PointPlanner:
         source = self._sources[variant]
         spec = parse_spec({**document, "network": source.network})
         facts = self._facts(spec.dataset).in_folds(spec.training.folds)
-        facts = facts.in_windows(getattr(spec.network.preset, "context", None))
+        facts = facts.in_windows(spec.network.context)
         spec = suited_to(spec, facts)
         if (variant, spec.dataset) not in self._plans:
             self._plans[variant, spec.dataset] = self._plan_network(spec, facts, source)
