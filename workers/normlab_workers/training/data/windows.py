@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from normlab.datasets.format import PreparedDataset, Split, Windows, read_stretches
+from normlab.datasets.format import PreparedDataset, Split, Tokens, Windows, read_stretches
 from normlab.spec.memory import MOST_SCORED_TARGETS
 
 # A text is validated often and tested once. Runs with one context are scored on the same windows.
@@ -16,7 +16,7 @@ MOST_SCORED_WINDOWS = 2**15
 
 
 @dataclass(frozen=True)
-class TextWindows(Split):
+class TextWindows(Tokens):
     context: int
     stride: int
     """From one window's start to the next one's."""
@@ -26,10 +26,10 @@ class TextWindows(Split):
         return (len(self.x) - self.context - 1) // self.stride + 1, self.context
 
     def take(self, rows: NDArray[np.integer]) -> NDArray[Any]:
-        return read_stretches(self.x, rows * self.stride, self.context).astype(np.int64)
+        return self.stretches(rows * self.stride, self.context)
 
     def targets(self, rows: NDArray[np.integer]) -> NDArray[Any]:
-        return read_stretches(self.x, rows * self.stride + 1, self.context).astype(np.int64)
+        return self.stretches(rows * self.stride + 1, self.context)
 
 
 def in_windows(dataset: PreparedDataset, context: int | None) -> PreparedDataset:
