@@ -24,6 +24,7 @@ from torch.nn import functional
 
 import normlab_kernels as ours
 from benchmarks.timing import Step, interleaved_medians
+from normlab_workers.runtime.memory import keep_freed_pages
 
 Shape = tuple[int, ...]
 
@@ -249,7 +250,12 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--no-compile", action="store_true", help="torch.compile takes minutes and needs g++")
+    parser.add_argument(
+        "--keep-pages", action="store_true", help="a malloc that keeps them, as a worker's does"
+    )
     options = parser.parse_args()
+    if options.keep_pages:
+        keep_freed_pages()
     torch.manual_seed(0)
     print(
         f"torch {torch.__version__}, {options.dtype}, {torch.get_num_threads()} threads, "

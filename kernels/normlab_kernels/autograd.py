@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.compiler import is_dynamo_compiling
 
 from normlab_kernels import stock
 from normlab_kernels.backend import (
@@ -212,15 +213,18 @@ def wanted(
 
 def save(ctx: Any, x: Tensor, y: Tensor | None, *vectors: Tensor | None) -> None:
     ctx.save_for_backward(x, y, *vectors)
-    ctx.strides = None if torch.compiler.is_dynamo_compiling() else x.stride()
+    ctx.strides = None if is_dynamo_compiling() else x.stride()
 
 
 def saved(ctx: Any) -> tuple[Any, ...]:
     """What `save` was given, for a backward pass that is about to run."""
-    x, y, *vectors = ctx.saved_tensors
+    tensors: tuple[Any, ...] = ctx.saved_tensors
+    x, y = tensors[:2]
+    if y is None and ctx.strides is not None and x.stride() == ctx.strides:
+        return tensors
     if ctx.strides is not None:
         x = _with_strides(x, ctx.strides)
-    return x, None if y is None else laid_out_like(y, x), *vectors
+    return x, None if y is None else laid_out_like(y, x), *tensors[2:]
 
 
 def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:

@@ -6,8 +6,15 @@ from normlab_kernels import cpu, reference
 from normlab_kernels.cpu import batch_norm, plan, row_norm, tuning
 from tests.kernels import contract
 
-# Small tensors are then cut up, walked and shared between threads as the largest ones are.
-AS_IF_LARGE = {"PART_ROWS": 16, "PART_VALUES": 1, "CACHED_VALUES": 0, "PARALLEL_VALUES": 1}
+# Small tensors are then cut up, walked, stored and shared between threads as the largest ones are.
+AS_IF_LARGE = {
+    "PART_ROWS": 16,
+    "PART_VALUES": 1,
+    "CACHED_VALUES": 0,
+    "PARALLEL_VALUES": 1,
+    "STREAMED_RESULT_VALUES": 0,
+    "HUGE_PAGE_BYTES": 0,
+}
 TARGETS = {
     "cpu": (contract.Target(cpu, examples=120), {}),
     "cpu-as-if-large": (contract.Target(cpu, examples=50), AS_IF_LARGE),
@@ -16,7 +23,7 @@ TARGETS = {
 
 
 def forget_plans():
-    for planner in (plan.plan_for, batch_norm._forward, batch_norm._backward, row_norm._plan):
+    for planner in (plan.plan_for, batch_norm._forward, batch_norm._backward, row_norm._plan, plan._launch):
         planner.cache_clear()
 
 

@@ -68,9 +68,9 @@ print(normlab_kernels.threading_layer())
 def test_the_cache_is_reused_until_any_source_changes(tmp_path):
     shutil.copytree(Path(normlab_kernels.__file__).parent, tmp_path / "normlab_kernels")
     script = """
-from normlab_kernels.cpu import bundles, compiler, norms
+from normlab_kernels.cpu import bundles, norms, variants
 check()
-print(compiler.compiled(norms.euclidean_output, bundles.Job, torch.float32).cache_hits)
+print(variants.compiled(norms.euclidean_output, bundles.Job, torch.float32).cache_hits)
 """
     environment = {"PYTHONPATH": tmp_path, "NUMBA_CACHE_DIR": tmp_path / "cache"}
     assert [run(script, **environment) for _ in range(2)] == [["0"], ["1"]]

@@ -8,7 +8,8 @@
 | rows | Reductions over rows: layer norm and RMS norm |
 | bundles; norms | Reductions over vectors: the walk, and the passes |
 | simd, memory, halves, powers | The vector operations that passes are written in |
-| compiler, threads, tuning | Lazy cached compilation, the launch, and the constants |
+| jobs, variants, compiler | A pass's arguments, its compilation for their flags, and the cache |
+| allocation, threads, tuning | Room for results, the launch, and the constants |
 """
 
 from normlab_kernels.cpu.batch_norm import (

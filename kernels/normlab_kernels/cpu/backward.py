@@ -3,7 +3,7 @@
 from typing import Any
 
 from normlab_kernels.cpu.compiler import inlined
-from normlab_kernels.cpu.memory import load, prefetch, present, store
+from normlab_kernels.cpu.memory import load, prefetch, prefetch_result, present, store, store_result
 from normlab_kernels.cpu.powers import sigmoid
 from normlab_kernels.cpu.simd import LANES, Vector, doubles, first_lanes, floats, fma, narrow, where, widen
 from normlab_kernels.cpu.strips import (
@@ -18,6 +18,7 @@ from normlab_kernels.cpu.strips import (
     transform_of,
     unpadded,
 )
+from normlab_kernels.cpu.variants import specialized
 
 SUM_ROWS = 4  # Σg and Σgh; for the online layer also Σh and Σh²
 
@@ -67,6 +68,7 @@ def _sum_gradients(job: Job, strip: Strip) -> None:
         accumulate(job, strip, row + 3, widen(sum_hh))
 
 
+@specialized("channels_last mask online relu silu y masked_early")
 def part_sums(job: Job, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
     _sum_gradients(job, first_channel, end_channel, first_part, end_part)
 
@@ -136,17 +138,17 @@ def gradient_at(
 def _gradients(job: Job, strip: Strip, step: int, index: int, count: int, given: Any, _: None) -> None:
     by, coupling = given
     prefetch(job.x, index + job.ahead)
-    prefetch(job.grad_x, index + job.ahead)
+    prefetch_result(job, job.grad_x, index + job.ahead)
     deviation = load(job.x, index, count) - by.mean
     if job.masked_early:
         prefetch(job.grad_residual, index + job.ahead)
         g = load(job.grad_residual, index, count)
     else:
         g = masked_gradient(job, index, count, fma(deviation, by.scale, by.shift))
-        if present(job.grad_residual):
+        if present(job.y):
             store(job.grad_residual, index, count, unpadded(job, strip, step, count, g))
     dx = gradient_at(job, by, coupling, deviation, g)
-    store(job.grad_x, index, count, unpadded(job, strip, step, count, dx))
+    store_result(job, job.grad_x, index, count, unpadded(job, strip, step, count, dx))
 
 
 @over_strips
@@ -155,5 +157,6 @@ def _differentiate(job: Job, strip: Strip) -> None:
     _gradients(job, strip, (by, coupling_of(job, strip, by)), None)
 
 
+@specialized("channels_last mask online relu silu y masked_early coupling streams")
 def input_gradient(job: Job, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
     _differentiate(job, first_channel, end_channel, first_part, end_part)

@@ -1,8 +1,4 @@
-"""Compiles each pass on first use, once for each dtype, and keeps it on disk.
-
-A pass is a C function of a job and a tile. Passes meet only through their addresses, so each is compiled
-once, whichever layers it serves.
-"""
+"""Numba's options, and the folder in which it keeps what it has compiled."""
 
 import functools
 import hashlib
@@ -12,43 +8,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numba
-import torch
-from numba import types
 from numba.core.compiler_lock import global_compiler_lock
-
-from normlab_kernels.cpu.jobs import JobType
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# Called as (job, first channel, end channel, first part, end part).
-Pass: TypeAlias = Callable[[Any, int, int, int, int], None]
-
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
-_PIECE_OPTIONS: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+PIECE_OPTIONS: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 numba_settings: Any = numba.config  # its attributes are made at run time
 
 
 def inlined(function: _Function) -> _Function:
     """A piece of a pass."""
-    return cast(_Function, numba.njit(**_OPTIONS, **_PIECE_OPTIONS)(function))
-
-
-@functools.cache
-def address_of(function: Pass, job_class: type, dtype: torch.dtype) -> int:
-    return int(compiled(function, job_class, dtype).address)
-
-
-@functools.cache
-def compiled(function: Pass, job_class: type, dtype: torch.dtype) -> Any:
-    name = str(dtype).removeprefix("torch.")
-    signature = types.void(JobType(job_class, name), *[types.int64] * 4)
-    # A folder for each dtype: processes that add different signatures to one index can mix up their files.
-    with disk_cache(name) as cache:
-        return numba.cfunc(signature, cache=cache, **_OPTIONS)(function)
+    return cast(_Function, numba.njit(**OPTIONS, **PIECE_OPTIONS)(function))
 
 
 @contextmanager

@@ -3,7 +3,17 @@
 from typing import Any
 
 from normlab_kernels.cpu.compiler import inlined
-from normlab_kernels.cpu.memory import broadcast, load, load_one, prefetch, present, store, store_one
+from normlab_kernels.cpu.memory import (
+    broadcast,
+    load,
+    load_one,
+    prefetch,
+    prefetch_result,
+    present,
+    store,
+    store_one,
+    store_result,
+)
 from normlab_kernels.cpu.powers import sigmoid
 from normlab_kernels.cpu.simd import (
     LANES,
@@ -32,6 +42,7 @@ from normlab_kernels.cpu.strips import (
     transform_of,
     unpadded,
 )
+from normlab_kernels.cpu.variants import specialized
 
 MOMENT_ROWS = 3  # count, mean and M2
 
@@ -72,6 +83,7 @@ def _store_origins(job: Job, first_channel: int, end_channel: int, part: int) ->
             store_one(job.partials, row + channel, lane(origin, 0))
 
 
+@specialized("channels_last mask")
 def part_moments(job: Job, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
     for part in range(first_part, end_part):
         _store_origins(job, first_channel, end_channel, part)
@@ -158,7 +170,7 @@ def _store_statistics(job: Job, group: int, channel: int, count: int, mean: Vect
 
 @inlined
 def activated(job: Job, index: int, count: int, normalized: Vector) -> Vector:
-    prefetch(job.y, index + job.ahead)
+    prefetch_result(job, job.y, index + job.ahead)
     if present(job.residual):
         prefetch(job.residual, index + job.ahead)
         normalized += load(job.residual, index, count)
@@ -169,7 +181,7 @@ def activated(job: Job, index: int, count: int, normalized: Vector) -> Vector:
 def _outputs(job: Job, strip: Strip, step: int, index: int, count: int, by: Transform, _: None) -> None:
     prefetch(job.x, index + job.ahead)
     y = activated(job, index, count, fma(load(job.x, index, count) - by.mean, by.scale, by.shift))
-    store(job.y, index, count, unpadded(job, strip, step, count, y))
+    store_result(job, job.y, index, count, unpadded(job, strip, step, count, y))
 
 
 @over_strips
@@ -177,5 +189,6 @@ def _normalize(job: Job, strip: Strip) -> None:
     _outputs(job, strip, transform_of(job, strip), None)
 
 
+@specialized("channels_last mask online relu silu residual streams")
 def output(job: Job, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
     _normalize(job, first_channel, end_channel, first_part, end_part)

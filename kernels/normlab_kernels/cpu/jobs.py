@@ -25,16 +25,24 @@ Doubles: TypeAlias = Annotated[Address, "float64"]
 Packer: TypeAlias = Callable[..., bytes]
 
 
-def packer(job_class: type, varying: str, **settled: float) -> Packer:
-    """A function that packs a job from the `varying` fields, which follow all settled ones. Others are 0."""
-    hints = _hints(job_class)
+def packer(settled: Any, varying: str) -> Packer:
+    """A function from the `varying` fields to a job. Those before them are as in `settled`, and others 0."""
+    hints = _hints(settled.__class__)
     given = varying.split()
     assert given == [name for name in hints if name in given], "out of order"
     head = list(hints)[: list(hints).index(given[0])]
-    assert settled.keys() <= set(head), "a settled field follows a varying one"
-    packed = struct.pack("".join(hints[name] for name in head), *(settled.get(name, 0) for name in head))
+    start = struct.pack("".join(hints[name] for name in head), *settled[: len(head)])
     tail = "".join(code if name in given else "8x" for name, code in hints.items() if name not in head)
-    return functools.partial(struct.Struct(f"{len(packed)}s{tail}").pack, packed)
+    return functools.partial(struct.Struct(f"{len(start)}s{tail}").pack, start)
+
+
+def packed(job: Any) -> bytes:
+    return _layout(job.__class__).pack(*job)
+
+
+@functools.cache
+def _layout(job_class: type) -> struct.Struct:
+    return struct.Struct("".join(_hints(job_class).values()))
 
 
 @functools.cache
@@ -54,6 +62,7 @@ class JobType(types.Type):
         }
         hints = get_type_hints(job_class, include_extras=True)
         self.fields = {name: kinds[hint] for name, hint in hints.items()}
+        self.dtype = dtype
         super().__init__(f"{job_class.__module__}.{dtype}")
 
 
@@ -66,8 +75,6 @@ class _JobModel(models.PrimitiveModel):
         # Whatever takes a job is vectorized already. Without this, LLVM unrolls its loops and copies them
         # for each flag, which doubles the time to compile and spills the registers of short strips.
         builder.function.attributes.add("optsize")
-        # With these, it may also read a field before a loop that might never run.
-        value.attributes.dereferenceable, value.attributes.align = 8 * len(self.fe_type.fields), 8
         return value
 
 
@@ -81,10 +88,7 @@ class _FieldTypes(AttributeTemplate):
 
 def _read_field(context: Any, builder: Any, job: JobType, pointer: Any, name: str) -> Any:
     field = builder.gep(pointer, [ir.IntType(64)(list(job.fields).index(name))])
-    value = builder.load(builder.bitcast(field, context.get_value_type(job.fields[name]).as_pointer()))
-    # No store changes a job, so LLVM may keep its fields in registers.
-    value.set_metadata("invariant.load", builder.module.add_metadata([]))
-    return value
+    return builder.load(builder.bitcast(field, context.get_value_type(job.fields[name]).as_pointer()))
 
 
 lower_getattr_generic(JobType)(_read_field)

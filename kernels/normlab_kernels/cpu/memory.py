@@ -1,6 +1,6 @@
 """Loads and stores of vectors at bare addresses, converting half precision to float32 on the way.
 
-`count` is how many values are left. At 16 or more the access is whole; below that it is masked, touches
+`count` is how many values are left. At 16 or more the access is whole; below that it touches
 nothing past the end, and loads zeros there. So a loop needs no separate tail.
 """
 
@@ -11,10 +11,24 @@ from numba import types
 from numba.extending import models, register_model
 
 from normlab_kernels.cpu import halves
-from normlab_kernels.cpu.simd import DOUBLES, FLOATS, LANES, Emitter, VectorType, constant, primitive, suffix
+from normlab_kernels.cpu.compiler import inlined
+from normlab_kernels.cpu.simd import (
+    DOUBLES,
+    FLOATS,
+    LANES,
+    Emitter,
+    Vector,
+    VectorType,
+    constant,
+    halves_of,
+    primitive,
+    suffix,
+)
 
 # An integer in Python, and an `AddressType` in compiled code. 0 stands for an absent tensor.
 Address: TypeAlias = Any
+
+LINE_BYTES = 64
 
 _I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _STORED = {"float64": ir.DoubleType(), "float32": ir.FloatType(), "bfloat16": _I16, "float16": _I16}
@@ -42,12 +56,6 @@ def present(e: Emitter) -> Any:
     return e.builder.icmp_unsigned("!=", e.values[0], _I64(0))
 
 
-@primitive(types.boolean)
-def holds_float32(e: Emitter) -> Any:
-    """holds_float32(address): known as the pass compiles."""
-    return ir.IntType(1)(e.types[0].dtype == "float32")
-
-
 @primitive(_loaded_type)
 def load(e: Emitter) -> Any:
     """load(address, index, count)."""
@@ -70,15 +78,55 @@ def load(e: Emitter) -> Any:
 def store(e: Emitter) -> Any:
     """store(address, index, count, vector or scalar)."""
     builder, count = e.builder, e.scalar(2, types.int64)
-    pointer, stored, alignment = _vector_pointer(e)
+    pointer, _, alignment = _vector_pointer(e)
     values = _encoded(e, e.vector(3, _loaded_type(*e.types)))
     with builder.if_else(builder.icmp_signed(">=", count, _I64(LANES)), likely=True) as (whole, partial):
         with whole:
             builder.store(values, pointer, align=alignment)
         with partial:
-            arguments = (values, pointer, _I32(alignment), e.first_lanes(count))
-            e.call(f"llvm.masked.store.{suffix(stored)}.p0", ir.VoidType(), *arguments)
+            _store_in_pieces(builder, values, _pointer(e), count, alignment)
     return e.context.get_dummy_value()
+
+
+@primitive(types.none)
+def stream(e: Emitter) -> Any:
+    """stream(address, index, vector): stores a whole cache line of float32 past the caches."""
+    stored = e.builder.store(_encoded(e, e.values[2]), _vector_pointer(e)[0], align=LINE_BYTES)
+    stored.set_metadata("nontemporal", e.builder.module.add_metadata([_I32(1)]))
+    return e.context.get_dummy_value()
+
+
+@primitive(types.boolean)
+def starts_line(e: Emitter) -> Any:
+    """starts_line(address, index)."""
+    place = e.builder.ptrtoint(_pointer(e), _I64)
+    return e.builder.icmp_unsigned("==", e.builder.and_(place, _I64(LINE_BYTES - 1)), _I64(0))
+
+
+@inlined
+def store_result(job: Any, address: Address, index: int, count: int, values: Vector) -> None:
+    """An ordinary store first reads its line, which is wasted if the result will not stay in the cache."""
+    if job.streams and count >= LANES and starts_line(address, index):
+        stream(address, index, values)
+    else:
+        store(address, index, count, values)
+
+
+@inlined
+def prefetch_result(job: Any, address: Address, index: int) -> None:
+    if not job.streams:
+        prefetch(address, index)
+
+
+def _store_in_pieces(builder: Any, values: Any, pointer: Any, count: Any, alignment: int) -> None:
+    """Of 8, 4, 2 and 1 lanes, as the count's bits say. AVX2's masked store is slow on AMD's cores."""
+    while (half := values.type.count // 2) > 0:
+        low, high = halves_of(builder, values)
+        taken = builder.and_(count, _I64(half))
+        is_taken = builder.icmp_unsigned("!=", taken, _I64(0))
+        with builder.if_then(is_taken):
+            builder.store(low, builder.bitcast(pointer, low.type.as_pointer()), align=alignment)
+        values, pointer = builder.select(is_taken, high, low), builder.gep(pointer, [taken])
 
 
 @primitive(_loaded_type)

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from normlab_kernels.backend import Control, Gradients, OnlineOptions, Running
 from normlab_kernels.cpu import backward, forward, scans
-from normlab_kernels.cpu.batch_norm import count_batch, empty_gradients
-from normlab_kernels.cpu.plan import Plan, address, layout_of, plan_for, scratch
+from normlab_kernels.cpu.allocation import result_like, scratch
+from normlab_kernels.cpu.batch_norm import count_batch
+from normlab_kernels.cpu.plan import Plan, address, layout_of, plan_for
 from normlab_kernels.cpu.strips import Job
 
 
@@ -18,7 +19,7 @@ def online_forward(
     running: Running,
     options: OnlineOptions,
 ) -> tuple[Tensor, Tensor]:
-    plan, y = _plan(x), torch.empty_like(x)
+    plan, y = _plan(x), result_like(x)
     statistics = weight.new_empty((x.shape[0], 2, plan.channels))
     partials = scratch(plan.parts * forward.MOMENT_ROWS * plan.channels)
     job = Job(
@@ -56,7 +57,8 @@ def online_backward(
     control: Control | None,
     options: OnlineOptions,
 ) -> Gradients:
-    plan, gradients = _plan(x), empty_gradients(x, y, statistics)
+    plan, residual = _plan(x), None if y is None else result_like(x)
+    gradients = Gradients(result_like(x), residual, torch.empty_like(weight), torch.empty_like(bias))
     partials = scratch(plan.parts * backward.SUM_ROWS * plan.channels)
     coupling = None if control is None or _is_features(x) else torch.empty_like(statistics)
     job = Job(

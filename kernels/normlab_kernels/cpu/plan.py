@@ -1,22 +1,18 @@
 """Cuts an activation into parts and strips, and runs the passes over channels on it."""
 
 import functools
-import threading
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from normlab_kernels.cpu import threads, tuning
-from normlab_kernels.cpu.compiler import Pass, address_of
-from normlab_kernels.cpu.jobs import Packer, packer
+from normlab_kernels.cpu.jobs import packed
 from normlab_kernels.cpu.simd import LANES
 from normlab_kernels.cpu.strips import Job
 from normlab_kernels.cpu.threads import Launch
+from normlab_kernels.cpu.variants import Pass, address_of
 from normlab_kernels.geometry import STACKED_NETWORKS, Geometry
-
-_pack = packer(Job, " ".join(Job._fields))
-_this_thread = threading.local()
 
 
 class Plan(NamedTuple):
@@ -25,29 +21,34 @@ class Plan(NamedTuple):
     channels: int
     parts: int
     values: int  # of one channel in one group
+    streams: bool
     cuts: Launch  # without its passes
 
     def launch(
-        self, reduce: Pass | None, combine: Pass | None, apply: Pass | None, finish: Pass | None = None
+        self,
+        job: Job,
+        reduce: Pass | None,
+        combine: Pass | None,
+        apply: Pass | None,
+        finish: Pass | None = None,
     ) -> Launch:
         """`reduce` and `apply` work on any parts. `combine` needs all of a group's, and is cheap."""
         # The other two read no activations, so one compilation serves every dtype.
         dtypes = (self.dtype, torch.float32, self.dtype, torch.float32)
         passes = zip((reduce, combine, apply, finish), dtypes, strict=True)
-        addresses = [address_of(each, Job, dtype) if each else 0 for each, dtype in passes]
+        addresses = [address_of(each, job, dtype) if each else 0 for each, dtype in passes]
         return Launch._make([*addresses, *self.cuts[len(addresses) :]])
 
-    def packer(self, varying: str, **settled: float) -> Packer:
-        return packer(Job, varying, **dict(zip(Job._fields, self.tiling, strict=False)), **settled)
-
     def run(self, job: Job, reduce: Pass | None, combine: Pass | None, apply: Pass | None) -> None:
-        threads.run(_pack(*job), _launch(self, reduce, combine, apply))
+        threads.run(packed(job), _launch(self, tuple(map(bool, job)), reduce, combine, apply))
 
     def combine(self, job: Job, combine: Pass) -> None:
-        threads.run(_pack(*job), _launch(self, None, combine, None)._replace(values=0))
+        threads.run(packed(job), self.launch(job, None, combine, None)._replace(values=0))
 
 
-_launch = functools.lru_cache(maxsize=1024)(Plan.launch)
+@functools.lru_cache(maxsize=1024)
+def _launch(plan: Plan, flags: tuple[bool, ...], *passes: Pass | None) -> Launch:
+    return plan.launch(Job._make(flags), *passes)
 
 
 # All that a plan follows from, beside the options: the shape, whether it is contiguous, the dtype, whether
@@ -61,15 +62,6 @@ def layout_of(x: Tensor, mask: Tensor | None = None) -> Layout:
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
-
-
-def scratch(doubles: int) -> int:
-    """The address of this thread's own room, good until its next call. A new tensor costs a small pass."""
-    room: tuple[int, int, Tensor] | None = getattr(_this_thread, "room", None)
-    if room is None or room[0] < doubles:
-        tensor = torch.empty(doubles, dtype=torch.float64, device="cpu")
-        room = _this_thread.room = (doubles, tensor.data_ptr(), tensor)
-    return room[1]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -105,7 +97,14 @@ def plan_for(layout: Layout, groups: int, group_channels: int = 0, whole_groups:
         ahead = ahead if channels_last else tuning.PLANAR_PREFETCH_VALUES
     tiling = (channels, positions, channels_last, groups, splits, units, strip_units, pieces, ahead)
     cuts = Launch(0, 0, 0, 0, channels, block, grain, groups * splits, span, int(whole_rows), size)
-    return Plan(tiling, dtype, channels, groups * splits, values, cuts)
+    streams = suits_streaming(size, channels if channels_last else positions, dtype)
+    streams &= not channels_last or channels <= tuning.STREAMED_RESULT_CHANNELS
+    return Plan(tiling, dtype, channels, groups * splits, values, streams, cuts)
+
+
+def suits_streaming(size: int, run: int, dtype: torch.dtype) -> bool:
+    """Whether to store a result past the caches. Its runs of neighbours must be whole cache lines."""
+    return size >= tuning.STREAMED_RESULT_VALUES and run % LANES == 0 and dtype is torch.float32
 
 
 def power_of_two_within(count: int) -> int:

@@ -20,6 +20,7 @@ from normlab_kernels.cpu.strips import (
     through_relu,
     transform_of,
 )
+from normlab_kernels.cpu.variants import specialized
 
 _over_windows = partial(over_strips, shrink=4)
 
@@ -96,6 +97,7 @@ def _normalize(job: Job, strip: Strip) -> None:
         window, left = _next_window(job, window, left)
 
 
+@specialized("channels_last online relu")
 def output(job: Job, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
     _normalize(job, first_channel, end_channel, first_part, end_part)
 
@@ -114,6 +116,7 @@ def _sum_gradients(job: Job, strip: Strip) -> None:
     accumulate(job, strip, strip.part * SUM_ROWS + 1, widen(sum_gh))
 
 
+@specialized("channels_last online relu")
 def part_sums(job: Job, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
     _sum_gradients(job, first_channel, end_channel, first_part, end_part)
 
@@ -143,5 +146,6 @@ def _differentiate(job: Job, strip: Strip) -> None:
         window, left = _next_window(job, window, left)
 
 
+@specialized("channels_last online relu coupling")
 def input_gradient(job: Job, first_channel: int, end_channel: int, first_part: int, end_part: int) -> None:
     _differentiate(job, first_channel, end_channel, first_part, end_part)

@@ -8,10 +8,22 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numba
+
 from normlab_kernels.cpu import tuning
 from normlab_kernels.cpu.compiler import inlined
 from normlab_kernels.cpu.jobs import Activations, Floats
-from normlab_kernels.cpu.memory import as_stored, broadcast, load, prefetch, present, store, store_one
+from normlab_kernels.cpu.memory import (
+    as_stored,
+    broadcast,
+    load,
+    prefetch,
+    prefetch_result,
+    present,
+    store,
+    store_one,
+    store_result,
+)
 from normlab_kernels.cpu.simd import (
     LANES,
     Vector,
@@ -24,6 +36,7 @@ from normlab_kernels.cpu.simd import (
     narrow,
     widen,
 )
+from normlab_kernels.cpu.variants import specialized
 
 
 class Job(NamedTuple):
@@ -33,25 +46,26 @@ class Job(NamedTuple):
     parts: int
     bundle: int  # rows
     ahead: int  # the values in a bundle
+    streams: bool  # the result past the caches
     eps: float
     centred: bool
     rounds_before_weight: bool
 
-    x: Activations
-    weight: Floats
-    statistics: Floats  # (3, rows)
-    result: Activations  # y, or dx
-    added: Activations  # the residual, or the gradient of the stream
+    x: Activations = 0
+    weight: Floats = 0
+    statistics: Floats = 0  # (3, rows)
+    result: Activations = 0  # y, or dx
+    added: Activations = 0  # the residual, or the gradient of the stream
 
     # Forward
-    stream: Activations  # x + residual, or x itself
-    bias: Floats
+    stream: Activations = 0  # x + residual, or x itself
+    bias: Floats = 0
 
     # Backward
-    grad: Activations
-    sums: Floats  # (parts, 2, length): Σgh and Σg
-    grad_weight: Floats
-    grad_bias: Floats
+    grad: Activations = 0
+    sums: Floats = 0  # (parts, 2, length): Σgh and Σg
+    grad_weight: Floats = 0
+    grad_bias: Floats = 0
 
 
 Sums = tuple[Vector, Vector]
@@ -66,10 +80,11 @@ def _along_row(step: Step) -> Callable[[Job, int, Any], tuple[float, float]]:
     @inlined
     def walk(job: Job, row: int, given: Any) -> tuple[float, float]:
         start, column, first, second = row * job.length, 0, 0.0, 0.0
+        whole: Any = numba.int64(LANES)  # for a literal, Numba would compile the step a second time
         while column < job.length:
             end, sums = min(column + tuning.ROW_PIECE_VALUES, job.length), (floats(0), floats(0))
             while column + LANES <= end:
-                sums = step(job, start + column, column, max(end - column, LANES), given, sums)
+                sums = step(job, start + column, column, whole, given, sums)
                 column += LANES
             if column < end:
                 sums = step(job, start + column, column, min(end - column, LANES - 1), given, sums)
@@ -99,7 +114,7 @@ def _weighted(job: Job, column: int, count: int, values: Vector) -> Vector:
 
 @_along_row
 def _sum_deviations(job: Job, index: int, _: int, count: int, origin: Vector, sums: Sums) -> Sums:
-    prefetch(job.result, index)
+    prefetch_result(job, job.result, index)
     x = load(job.x, index, count)
     if present(job.added):
         x = as_stored(job.x, x + load(job.added, index, count))
@@ -132,10 +147,11 @@ def _normalize(job: Job, index: int, column: int, count: int, by: Any, sums: Sum
         prefetch(job.stream, index + job.ahead)
     h = (load(job.stream, index, count) - by[0] - by[2]) * by[1]
     y = _weighted(job, column, count, as_stored(job.x, h) if job.rounds_before_weight else h)
-    store(job.result, index, count, y + load(job.bias, column, count) if present(job.bias) else y)
+    store_result(job, job.result, index, count, y + load(job.bias, column, count) if present(job.bias) else y)
     return sums
 
 
+@specialized("centred rounds_before_weight added weight bias streams")
 def output(job: Job, _first: int, _end: int, first_part: int, end_part: int) -> None:
     first, end = _rows_of(job, first_part)[0], _rows_of(job, end_part - 1)[1]
     while first < end:
@@ -150,9 +166,9 @@ def output(job: Job, _first: int, _end: int, first_part: int, end_part: int) -> 
 @_along_row
 def _sum_gradients(job: Job, index: int, column: int, count: int, given: Any, sums: Sums) -> Sums:
     by, place = given
-    prefetch(job.result, index)
+    prefetch_result(job, job.result, index)
     g, h = load(job.grad, index, count), (load(job.x, index, count) - by[0] - by[2]) * by[1]
-    if present(job.grad_weight):
+    if present(job.weight):
         store(job.sums, place + column, count, fma(g, h, load(job.sums, place + column, count)))
     if present(job.grad_bias):
         at = place + job.length + column
@@ -171,10 +187,11 @@ def _differentiate(job: Job, index: int, column: int, count: int, given: Any, su
     if present(job.added):
         prefetch(job.added, index + job.ahead)
         dx += load(job.added, index, count)
-    store(job.result, index, count, dx)
+    store_result(job, job.result, index, count, dx)
     return sums
 
 
+@specialized("centred added weight grad_bias streams")
 def input_gradient(job: Job, _first: int, _end: int, first_part: int, end_part: int) -> None:
     share = -1 / job.length
     for part in range(first_part, end_part):

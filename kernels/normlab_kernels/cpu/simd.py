@@ -221,13 +221,16 @@ def lane(e: Emitter) -> Any:
     return e.builder.extract_element(e.values[0], e.scalar(1, types.int64))
 
 
+def halves_of(builder: Any, vector: Any) -> list[Any]:
+    half = vector.type.count // 2
+    numbers = ir.VectorType(ir.IntType(32), half)
+    return [builder.shuffle_vector(vector, vector, numbers([*range(at, at + half)])) for at in (0, half)]
+
+
 def _folded(e: Emitter, combine: Callable[[Any, Any], Any]) -> Any:
     vector = e.values[0]
-    while (half := vector.type.count // 2) > 0:
-        numbers = ir.VectorType(ir.IntType(32), half)
-        low = e.builder.shuffle_vector(vector, vector, numbers(list(range(half))))
-        high = e.builder.shuffle_vector(vector, vector, numbers(list(range(half, 2 * half))))
-        vector = combine(low, high)
+    while vector.type.count > 1:
+        vector = combine(*halves_of(e.builder, vector))
     return e.builder.extract_element(vector, ir.IntType(32)(0))
 
 

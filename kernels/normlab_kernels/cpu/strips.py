@@ -9,7 +9,6 @@ The samples form groups (ghost batches; single samples for group norm and the on
 Either way, sums and coefficients stay in registers for the whole strip.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ import numba
 from normlab_kernels.cpu import tuning
 from normlab_kernels.cpu.compiler import inlined
 from normlab_kernels.cpu.jobs import Activations, Doubles, Floats
-from normlab_kernels.cpu.memory import Address, broadcast, holds_float32, load, present, store, store_one
+from normlab_kernels.cpu.memory import Address, broadcast, load, present, store, store_one
 from normlab_kernels.cpu.simd import LANES, Vector, doubles, floats, lane, lane_sum, where, widen
 
 
@@ -44,6 +43,8 @@ class Job(NamedTuple):
     correction: int = 0
     running_correction: int = 0
     track_variance: bool = False
+    streams: bool = False  # y or dx past the caches
+    masked_early: bool = False  # the pass that sums writes g to `grad_residual`, and the next one reads it
     values: int = 0  # of one channel in one group, padding included
 
     # Both directions
@@ -66,7 +67,6 @@ class Job(NamedTuple):
     grad: Activations = 0
     grad_x: Activations = 0
     grad_residual: Activations = 0
-    masked_early: bool = False  # the pass that sums writes g to `grad_residual`, and the next one reads it
     grad_weight: Floats = 0
     grad_bias: Floats = 0
     coupling: Floats = 0  # (G, 2, C): dx = weight·r·g + row 0·h + row 1
@@ -133,35 +133,29 @@ def over_strips(work: StripWork, shrink: int = 1) -> TileWork:
 def along_strip(step: Step) -> Callable[[Job, Strip, Any, Any], Any]:
     """Make a step into a walk along a strip, which takes what each step is given, and the sums to start from.
 
-    The first two loops compute what the last does. In them LLVM knows which vectors are whole and that there
-    is no mask, and drops a third of the instructions. Half precision goes without, to compile sooner.
+    The loops are cut so that LLVM knows which vectors are whole.
     """
     step = inlined(step)
 
     @inlined
     def walk(job: Job, strip: Strip, given: Any, sums: Any) -> Any:
-        number: Any = numba.int64(0)  # for a literal 0, Numba would compile the step a second time
+        number: Any = numba.int64(0)  # for a literal, Numba would compile the step a second time
+        whole: Any = numba.int64(LANES)
         index, count = strip.start, strip.length
-        is_plain = holds_float32(job.x) and not present(job.mask) and not job.online
-        if is_plain and job.channels_last and count >= LANES:
+        if job.channels_last and count >= LANES:
             while number < strip.steps:
-                sums = step(job, strip, number, index, count, given, sums)
+                sums = step(job, strip, number, index, whole, given, sums)
                 index, number = index + strip.jump, number + 1
-        elif is_plain:
+        else:
             while number < strip.steps:
                 count = strip.length
                 while count >= LANES:
-                    sums = step(job, strip, number, index, count, given, sums)
+                    sums = step(job, strip, number, index, whole, given, sums)
                     index, count, number = index + LANES, count - LANES, number + 1
                 if count > 0:
                     sums = step(job, strip, number, index, min(count, LANES - 1), given, sums)
                     index, number = index + LANES, number + 1
                 index += strip.jump - LANES
-        else:
-            while number < strip.steps:
-                sums = step(job, strip, number, index, count, given, sums)
-                index, number = index + (LANES if count > LANES else strip.jump), number + 1
-                count = count - LANES if count > LANES else strip.length
         return sums
 
     return walk
@@ -227,8 +221,8 @@ def accumulate(job: Job, strip: Strip, row: int, sums: Vector) -> None:
 
 @inlined
 def through_relu(job: Job, gate: Vector, values: Vector) -> Vector:
-    """With a ReLU, 0 where `gate` is not above 0. Nothing is below NaN, which saves the loops a branch."""
-    return where(gate <= (0.0 if job.relu else math.nan), 0, values)
+    """With a ReLU, 0 where `gate` is 0 or less."""
+    return where(gate <= 0, 0, values) if job.relu else values
 
 
 class Transform(NamedTuple):

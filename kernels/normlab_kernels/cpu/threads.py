@@ -90,6 +90,7 @@ def _call(e: Emitter) -> Any:
     kind = ir.FunctionType(ir.VoidType(), [job.type, *(bound.type for bound in tile)])
     with e.builder.if_then(e.builder.icmp_unsigned("!=", function, function.type(0))):
         e.builder.call(e.builder.inttoptr(function, kind.as_pointer()), [job, *tile])
+        e.builder.fence("seq_cst")  # streamed stores are not ordered by themselves
     return e.context.get_dummy_value()
 
 

@@ -26,6 +26,13 @@ CACHED_STRIP, STREAMED_STRIP = (2048, 8), (256, 4)
 CACHED_VALUES = 4 * 2**20
 MAX_STRIP_ROWS = 64
 
+# A float32 result of so many values is stored past the caches, which it would not stay in. That slows down
+# channels-last strips over wider rows than these.
+STREAMED_RESULT_VALUES, STREAMED_RESULT_CHANNELS = 4 * 2**20, 128
+
+# A result of this size asks for huge pages, as NumPy's arrays do.
+HUGE_PAGE_BYTES = 4 * 2**20
+
 # How many values ahead to prefetch in a plane longer than a strip. Shorter ones prefetch the next sample's.
 PLANAR_PREFETCH_VALUES = 512
 

@@ -3,23 +3,21 @@
 import functools
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from normlab_kernels.backend import VectorNormOptions
 from normlab_kernels.cpu import norms, threads, tuning
+from normlab_kernels.cpu.allocation import result_like
 from normlab_kernels.cpu.bundles import Job
-from normlab_kernels.cpu.compiler import Pass, address_of
-from normlab_kernels.cpu.jobs import packer
+from normlab_kernels.cpu.jobs import packed
 from normlab_kernels.cpu.plan import address
 from normlab_kernels.cpu.simd import LANES
+from normlab_kernels.cpu.variants import Pass, address_of
 from normlab_kernels.geometry import Vectors
-
-_pack = packer(Job, " ".join(Job._fields))
 
 
 def vector_norm_forward(x: Tensor, weight: Tensor | None, options: VectorNormOptions) -> Tensor:
-    walk, y = _walk(Vectors.of(x, options.whole_sample)), torch.empty_like(x)
+    walk, y = _walk(Vectors.of(x, options.whole_sample)), result_like(x)
     job = Job(*walk, options.p, options.eps, x.data_ptr(), address(weight), y.data_ptr())
     _run(norms.euclidean_output if options.p == 2 else norms.general_output, job, x)
     return y
@@ -28,7 +26,7 @@ def vector_norm_forward(x: Tensor, weight: Tensor | None, options: VectorNormOpt
 def vector_norm_backward(
     grad: Tensor, x: Tensor, weight: Tensor | None, options: VectorNormOptions
 ) -> tuple[Tensor, Tensor | None]:
-    walk, dx = _walk(Vectors.of(x, options.whole_sample)), torch.empty_like(x)
+    walk, dx = _walk(Vectors.of(x, options.whole_sample)), result_like(x)
     sums = None if weight is None else weight.new_zeros((walk.parts, walk.length, 1 if walk.rows else LANES))
     addresses = (x.data_ptr(), address(weight), dx.data_ptr(), grad.data_ptr(), address(sums))
     job = Job(*walk, options.p, options.eps, *addresses)
@@ -67,5 +65,5 @@ def _walk(vectors: Vectors) -> _Walk:
 
 
 def _run(function: Pass, job: Job, x: Tensor) -> None:
-    passes = (address_of(function, Job, x.dtype), 0, 0, 0)
-    threads.run(_pack(*job), threads.Launch.by_parts(passes, job.parts, x.numel()))
+    passes = (address_of(function, job, x.dtype), 0, 0, 0)
+    threads.run(packed(job), threads.Launch.by_parts(passes, job.parts, x.numel()))
