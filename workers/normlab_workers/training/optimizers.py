@@ -1,7 +1,7 @@
 """SGD, AdamW and the learning rate.
 
-The updates are `torch.optim`'s fused ones, in their functional form. Its classes import the compiler, which
-costs a new process 1.4 s, and take 130 µs for an MLP's update against 76 µs (`benchmarks.stock_parts`).
+The updates are `torch.optim`'s fused operators, called directly. Its classes import the compiler, which
+costs a new process 1.2 s, and take 123 µs for an MLP's update against 46 µs (`benchmarks.stock_parts`).
 """
 
 import math
@@ -10,8 +10,6 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
-from torch.optim.sgd import sgd
 
 from normlab.spec import NetworkPlan, Training
 from normlab.spec.architecture import is_under
@@ -67,8 +65,8 @@ class Optimizer:
     def step(self, lr: float, skip: Tensor | None = None) -> None:
         """Changes nothing where `skip`, a scalar on the device, is 1."""
         for (decay, factor), slots in self.groups.items():
-            reached = [slot for slot in slots if slot.parameter.grad is not None]
-            self._update(reached, lr * factor, decay, skip)
+            if reached := [slot for slot in slots if slot.parameter.grad is not None]:
+                self._update(reached, lr * factor, decay, skip)
 
     def state(self) -> dict[str, Tensor]:
         return {
@@ -85,21 +83,16 @@ class Optimizer:
     def _update(self, slots: list[Slot], lr: float, decay: float, skip: Tensor | None) -> None:
         options, parameters = self._options, [slot.parameter for slot in slots]
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        shared: dict[str, Any] = {
-            "fused": True,
-            "found_inf": skip,
-            "lr": lr,
-            "weight_decay": decay,
-            "maximize": False,
-        }
+        shared: dict[str, Any] = {"found_inf": skip, "lr": lr, "weight_decay": decay, "maximize": False}
         if isinstance(options, SGD):
-            buffers = [slot.state.get("momentum") for slot in slots]
+            buffers = [slot.state["momentum"] for slot in slots] if options.momentum else []
             shared |= {"momentum": options.momentum, "nesterov": options.nesterov, "dampening": 0.0}
-            sgd(parameters, gradients, buffers, **shared)
-        else:
-            means, squares, steps = ([slot.state[name] for slot in slots] for name in _ADAM_STATE)
-            shared |= {"beta1": options.betas[0], "beta2": options.betas[1], "eps": options.eps}
-            adamw(parameters, gradients, means, squares, [], steps, amsgrad=False, **shared)
+            torch._fused_sgd_(parameters, gradients, buffers, is_first_step=False, **shared)
+            return
+        means, squares, steps = ([slot.state[name] for slot in slots] for name in _ADAM_STATE)
+        shared |= {"beta1": options.betas[0], "beta2": options.betas[1], "eps": options.eps}
+        torch._foreach_add_(steps, [steps[0].new_ones(()) if skip is None else 1 - skip] * len(steps))
+        torch._fused_adamw_(parameters, gradients, means, squares, [], steps, amsgrad=False, **shared)
 
 
 def _initial_state(parameter: Tensor, options: SGD | AdamW) -> dict[str, Tensor]:
