@@ -1,6 +1,6 @@
 """Every kind of run, and predictions, under random faults. It counts what was lost or doubled.
 
-    python -m benchmarks.soak [--faults 200] [--seconds-between-faults 0.6] [--seed 0]
+    python -m benchmarks.soak [--faults 300] [--seconds-between-faults 0.6] [--seed 0]
 
 It starts PostgreSQL, Redis, the API and two workers itself, on loopback.
 """
@@ -89,7 +89,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--seconds-between-faults", type=float, default=0.6)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave the logs")

@@ -16,7 +16,6 @@ import safetensors.torch
 import torch
 
 import normlab
-from tests.support.cluster import TOKEN
 from tests.support.live import FINISHED, NORMLAB, LiveService
 from tests.support.recovery import fingerprint, sturdy_spec
 from tests.support.specs import tiny_spec
@@ -29,9 +28,13 @@ SEEDS = 8
 
 
 class Workload(ABC):
+    """Each has an account of its own."""
+
     def __init__(self, service: LiveService, folder: Path) -> None:
         self.service, self.folder = service, folder
         self.done: list[Any] = []
+        self.user = type(self).__name__.lower()
+        self.token = service.post("/users", {"name": self.user, "role": "member"})["token"]
 
     @abstractmethod
     def work(self) -> Any:
@@ -50,7 +53,7 @@ class Workload(ABC):
 
     def ask(self, method: str, path: str, **request: Any) -> Any:
         """As a careful script does: again and again, with one key, until there is an answer."""
-        headers = {"Idempotency-Key": uuid.uuid4().hex}
+        headers = {"Idempotency-Key": uuid.uuid4().hex, "Authorization": f"Bearer {self.token}"}
 
         def answered() -> httpx.Response | None:
             with suppress(httpx.TransportError):
@@ -71,7 +74,9 @@ class Workload(ABC):
         eventually(has_finished, f"{path} to finish")
 
     def count(self, path: str, **query: str) -> int:
-        return len(self.service.get(path, limit=1000, **query)["items"])
+        items = self.service.get(path, limit=1000, **query)["items"]
+        assert {item["owner"] for item in items} == {self.user}
+        return len(items)
 
 
 class Sweeps(Workload):
@@ -124,7 +129,7 @@ while len(counted := count.read_text().split() if count.exists() else []) < 30:
 
     def __init__(self, service: LiveService, folder: Path) -> None:
         super().__init__(service, folder)
-        with tempfile.TemporaryDirectory() as code, normlab.Client(service.url, TOKEN) as client:
+        with tempfile.TemporaryDirectory() as code, normlab.Client(service.url, self.token) as client:
             Path(code, "count.py").write_text(self.SOURCE)
             script = {"command": "python count.py", "code": client.upload_code(code)}
         self.spec = {"name": "script", "script": script, "seeds": [0, 1]}
@@ -168,7 +173,7 @@ class Predictions(Workload):
 class TrackedRuns(Workload):
     def work(self) -> str:
         loop, tag = Loop(), uuid.uuid4().hex  # It seeds PyTorch, which no other workload uses here.
-        options = {"url": self.service.url, "token": TOKEN, "spool_dir": self.folder}
+        options = {"url": self.service.url, "token": self.token, "spool_dir": self.folder}
         with normlab.track(loop.model, "tracked", tags=tag, total_steps=100, **options) as run:
             for _ in range(10):
                 loop.train(run, 10)
@@ -179,7 +184,9 @@ class TrackedRuns(Workload):
     def finish(self) -> None:
         """A run that ended during an outage has left the rest in its spool."""
         command = [NORMLAB, "sync", self.folder, "--url", self.service.url]
-        subprocess.run(command, env=os.environ | {"NORMLAB_TOKEN": TOKEN}, check=True, capture_output=True)
+        subprocess.run(
+            command, env=os.environ | {"NORMLAB_TOKEN": self.token}, check=True, capture_output=True
+        )
 
     def outcome(self, piece: str) -> Any:
         runs = self.service.get("/runs", tag=piece, status="succeeded")["items"]
@@ -195,4 +202,5 @@ class TrackedRuns(Workload):
 
     def stored(self) -> int:
         (experiment,) = self.service.get("/experiments", search="tracked")["items"]
+        assert experiment["owner"] == self.user
         return sum(experiment["run_counts"].values())
