@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from benchmarks.timing import Step, interleaved_medians
 from normlab_kernels import convert
+from normlab_workers.runtime.memory import keep_freed_pages
 
 
 def qwen3() -> tuple[str, nn.Module, Tensor]:
@@ -62,8 +63,9 @@ def training_step(model: nn.Module, x: Tensor) -> Step:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=21)
     options = parser.parse_args()
+    keep_freed_pages()  # or whichever model happens to get fresh pages loses up to a fifth
     torch.manual_seed(0)
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
     print("| Model | Batch | As it is, ms | Converted, ms | Ratio |\n| --- | --- | --- | --- | --- |")
