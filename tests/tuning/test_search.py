@@ -3,13 +3,14 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import TypeAdapter
 
 from normlab.comparison.tuning.pruning import check_steps, is_hopeless
 from normlab.comparison.tuning.range_edges import search_warnings
 from normlab.comparison.tuning.search import Search
 from normlab.comparison.tuning.trials import Trial, TrialResult, best_first
 from normlab.scores.metrics import ACCURACY, RMSE
-from normlab.spec.tuning import Range, trial_budget
+from normlab.spec.tuning import Range, Space, trial_budget
 
 RATES = Range(low=1e-4, high=10, log=True)
 
@@ -67,6 +68,23 @@ def test_a_plateau_of_equal_scores_gives_its_middle_and_is_not_widened():
 
     assert search.ranked(trials)[0].values == {"lr": 0.02}
     assert search.next_round(trials) == []
+
+
+@pytest.mark.parametrize(("peak", "further"), [(0.01, []), (0.3, [0.3, 0.9]), (3e-4, [0.000111, 0.000333])])
+def test_a_grid_tries_the_same_values_and_widens_past_its_best(peak, further):
+    grid = Range(low=1e-3, high=0.1, log=True, grid=True, widen=True)
+
+    ranked = searched({"lr": grid}, lambda values: -abs(math.log(values["lr"] / peak)), trials=5)
+
+    assert sorted(each.values["lr"] for each in ranked) == sorted(
+        [0.001, 0.00316, 0.01, 0.0316, 0.1, *further]
+    )
+    assert list(search_warnings({"lr": grid}, ranked, "")) == []
+
+
+def test_a_grid_is_tuned_alone():
+    with pytest.raises(ValueError, match="a grid must be the only tuned path"):
+        TypeAdapter(Space).validate_python({"lr": {"low": 1, "high": 2, "grid": True}, "decay": [0, 1]})
 
 
 def test_the_loss_breaks_a_tie_and_the_longest_divergence_is_the_least_bad():

@@ -81,7 +81,10 @@ def _text_spec(dataset: str, batch_sizes: Sequence[int]) -> Document:
         "seeds": list(range(_SEEDS_OF_SLOW_RUNS)),
         "sweep": {placement: ["pre", "post", "peri", "output"], "network.preset.qk_norm": [False, True]},
         "one_at_a_time": [NORM_PLACE, placement],
-        "tune": {"training.optimizer.lr": [1e-3, 3e-3, 0.01, 0.03, 0.1]},
+        "tune": {
+            "training.optimizer.lr": {"low": 1e-3, "high": 0.1, "log": True, "grid": True, "widen": True}
+        },
+        "trials": 5,
         "prune": False,
         "resources": {"threads": 1},  # So many runs end sooner side by side.
     }

@@ -16,7 +16,7 @@ from normlab.spec.base import (
 )
 from normlab.spec.network import Network
 from normlab.spec.training import Training
-from normlab.spec.tuning import DEFAULT_TRIALS, Dimension
+from normlab.spec.tuning import DEFAULT_TRIALS, Dimension, Space
 
 
 def _without_repeats(seeds: list[int]) -> list[int]:
@@ -105,7 +105,7 @@ class Spec(SpecModel):
     one_at_a_time: list[str] = Field(default=[], max_length=100)
     """Swept paths that are not crossed with each other: while one of them tries its values, the others keep
     their first."""
-    tune: dict[str, Dimension] = Field(default={})
+    tune: Space = Field(default={})
     """Dotted paths, each with a range or a list of values. [Tuning](tuning.md) finds the best for each point
     of the sweep, and the point's seeds are trained with those."""
     trials: Count = DEFAULT_TRIALS

@@ -20,7 +20,7 @@ from normlab.spec.model import Priority, Seeds, Sweep, Title
 from normlab.spec.short_names import shorten
 from normlab.spec.size import check_stored_size
 from normlab.spec.sweep_faults import Point
-from normlab.spec.tuning import DEFAULT_TRIALS, Dimension, Range, trial_budget
+from normlab.spec.tuning import DEFAULT_TRIALS, Range, Space, trial_budget
 
 PARAMETERS = "script.parameters."
 BUILT_IN_PLACEHOLDERS = ("seed", "output", "dataset")
@@ -75,7 +75,7 @@ class ScriptSpec(SpecModel):
     seeds: Seeds = Field(default=[0])
     sweep: Sweep = Field(default={})
     one_at_a_time: list[str] = Field(default=[], max_length=100)
-    tune: dict[str, Dimension] = Field(default={})
+    tune: Space = Field(default={})
     trials: Count = DEFAULT_TRIALS
     prune: bool = True
 

@@ -4,7 +4,14 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Annotated, Self
 
-from pydantic import Field, JsonValue, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    JsonValue,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from normlab.spec.base import Number, SpecModel
 
@@ -23,6 +30,9 @@ class Range(SpecModel):
     widen: bool = False
     """Whether the search goes on past an end, with a few more trials, while the best value lies there. It
     needs `log`."""
+    grid: bool = False
+    """Whether the trials are spaced evenly from `low` to `high`, so that every point of a sweep tries the
+    same values. Nothing else can be tuned beside it."""
     whole: bool = False
     """Whether to try only whole numbers. A script's parameter needs it, since it has no field to say so."""
 
@@ -60,6 +70,15 @@ def _one_message(value: object, _: ValidatorFunctionWrapHandler) -> object:
 
 
 Dimension = Annotated[Range | Annotated[list[JsonValue], Field(min_length=1)], WrapValidator(_one_message)]
+
+
+def _grid_stands_alone(space: dict[str, Dimension]) -> dict[str, Dimension]:
+    if len(space) > 1 and any(isinstance(each, Range) and each.grid for each in space.values()):
+        raise ValueError("a grid must be the only tuned path; sweep the others")
+    return space
+
+
+Space = Annotated[dict[str, Dimension], AfterValidator(_grid_stands_alone)]
 
 
 def trial_budget(space: Mapping[str, Range | list[JsonValue]], whole: Collection[str], trials: int) -> int:

@@ -39,7 +39,7 @@ class Search:
         """Empty once the search is over. All of `earlier` have ended."""
         left = self.budget - len(earlier)
         if not earlier:
-            return self._spread(min(left, max(3, self.budget // 3)))
+            return self._grid() or self._spread(min(left, max(3, self.budget // 3)))
         if left <= 0:
             return self._further_out(earlier) if -left < MOST_WIDENINGS else []
         study, tried = self._study(earlier), [trial.values for trial in earlier]
@@ -79,6 +79,14 @@ class Search:
                 further = max(round(further), 1) if path in self.whole else float(f"{further:.3g}")
                 return [best.values | {path: further}] if further != value else []
         return []
+
+    def _grid(self) -> list[Values]:
+        """The whole budget, if the one range is a grid."""
+        (path, dimension), *_ = self.space.items()
+        if isinstance(dimension, list) or not dimension.grid:
+            return []
+        values = (dimension.at(index / max(self.budget - 1, 1)) for index in range(self.budget))
+        return [{path: value} for value in dict.fromkeys(self._tidy(path, each) for each in values)]
 
     def _spread(self, count: int) -> list[Values]:
         """Evenly over each range and list. So few random draws could all miss the part that trains at all."""
