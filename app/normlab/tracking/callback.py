@@ -9,7 +9,9 @@ from typing import Any
 from torch import nn
 
 from normlab.errors import NormlabError
-from normlab.tracking.run import TrackedRun, TrackingWarning, track
+from normlab.tracking.run import TrackedRun
+from normlab.tracking.start import track
+from normlab.tracking.warning import TrackingWarning
 
 Loaders = tuple[Iterable[Any], Iterable[Any] | None]
 

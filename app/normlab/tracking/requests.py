@@ -1,17 +1,19 @@
 """What a user's arguments, machine and exceptions become on their way to the service."""
 
+import operator
 import traceback
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from pydantic import ValidationError
+from torch import Tensor
 
 from normlab.client.provenance import describe_provenance
 from normlab.client.redaction import Redactor
 from normlab.errors import Invalid
 from normlab.records import ErrorCode, RunError
-from normlab.schema.events import Ended, Started, TrackingRequest
+from normlab.schema.events import LARGEST_STEP, Ended, Started, TrackingRequest
 from normlab.tracking.parameters import storable_parameters
 from normlab.version import __version__
 
@@ -29,6 +31,28 @@ def make_request(redactor: Redactor, *, parameters: Any, seed: int | None, **fie
     except ValidationError as error:
         raise Invalid.from_validation(error.errors()) from None
     return redactor.request(request)
+
+
+def checked_step(step: int) -> int:
+    try:
+        if 0 <= (whole := operator.index(step)) <= LARGEST_STEP:
+            return whole
+    except TypeError:
+        pass
+    raise Invalid.at("step", f"must be a whole number from 0 on, not {step!r}")
+
+
+def checked_value(name: str, value: SupportsFloat | Tensor) -> float | Tensor:
+    if isinstance(value, Tensor):
+        if value.numel() != 1:
+            raise Invalid.at(
+                name, f"must be one number, not a tensor of shape {tuple(value.shape)}. Log its mean."
+            )
+        return value.detach()
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError):
+        raise Invalid.at(name, f"must be one number, not {value!r:.60}") from None
 
 
 def describe_start(device: torch.device, redactor: Redactor) -> Started:

@@ -1,18 +1,12 @@
-"""`normlab.track`, and the run that it returns."""
+"""The run that `normlab.track` returns."""
 
 import atexit
-import operator
 import os
-import sys
-import traceback
-import uuid
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from types import FrameType
 from typing import Any, Literal, Self, SupportsFloat
 
 import safetensors.torch
@@ -22,13 +16,13 @@ from torch import Tensor, nn
 
 from normlab.client.connection import Connection
 from normlab.client.redaction import Redactor
-from normlab.client.spool import Header, Spool, spool_root
+from normlab.client.spool import Header, Spool
 from normlab.diagnosis import Finding
 from normlab.diagnosis.library import diagnose
-from normlab.diagnosis.measuring.norms import find_norms, unwrap
+from normlab.diagnosis.measuring.norms import find_norms
 from normlab.diagnosis.report.report import Report
 from normlab.errors import Invalid
-from normlab.schema.events import LARGEST_STEP, Diagnosed, Noticed, TrackingRequest
+from normlab.schema.events import Diagnosed, Noticed, TrackingRequest
 from normlab.schema.tags import Name
 from normlab.tracking import surroundings
 from normlab.tracking.exits import ScriptExit
@@ -36,75 +30,11 @@ from normlab.tracking.history import History
 from normlab.tracking.host_copies import HostCopies
 from normlab.tracking.outbox import Outbox, logger
 from normlab.tracking.readings import Readings
-from normlab.tracking.requests import describe_ending, describe_start, make_request
+from normlab.tracking.requests import checked_step, checked_value, describe_ending, describe_start
+from normlab.tracking.warning import is_library, warn
 from normlab.tracking.watcher import Watcher
 
-TIMEOUT_SECONDS = 120
-
 _SERIES_NAME: TypeAdapter[str] = TypeAdapter(Name)
-_LIBRARIES = (str(Path(__file__).parent.parent), str(Path(torch.__file__).parent))
-
-
-class TrackingWarning(UserWarning):
-    """Something that tracking noticed. A finding's text begins with its code."""
-
-
-def track(
-    model: nn.Module,
-    name: str | None = None,
-    *,
-    parameters: Any = None,
-    seed: int | None = None,
-    total_steps: int | None = None,
-    rank_by: str | None = None,
-    higher_is_better: bool | None = None,
-    run_name: str | None = None,
-    tags: str | Sequence[str] = (),
-    notes: str = "",
-    url: str | None = None,
-    token: str | None = None,
-    offline: bool | None = None,
-    spool_dir: str | os.PathLike[str] | None = None,
-) -> "TrackedRun":
-    """Starts a run that you train yourself. Use it in a `with` block, or call its `finish`.
-
-    In a script that a worker runs, it is the queued run, which keeps its own name, parameters and seed.
-
-    name: of its experiment, which all runs with this name share. By default the model's class.
-    parameters: a mapping, dataclass or argparse namespace. Runs with equal ones are seeds of one variant.
-        Credentials among them are hidden.
-    seed: only recorded. By default the parameter `seed`, or 0.
-    total_steps: for the progress bar, and to space the records of the layers evenly.
-    rank_by: the series whose best value is the run's score. By default a validation series, chosen by name.
-    higher_is_better: of `rank_by`. By default true, unless its name says that it is a loss or an error.
-    url, token: by default NORMLAB_URL and NORMLAB_TOKEN.
-    offline: only write to the spool, for `normlab sync` to send. By default NORMLAB_OFFLINE.
-    spool_dir: where records wait. By default NORMLAB_SPOOL_DIR, or ~/.normlab/spool.
-    """
-    if not isinstance(model, nn.Module):
-        raise Invalid.at("model", f"must be a torch.nn.Module, not {type(model).__name__}")
-    model = unwrap(model)
-    redactor = Redactor([token])
-    request = make_request(
-        redactor,
-        name=type(model).__name__ if name is None else name,
-        parameters=parameters,
-        seed=seed,
-        total_steps=total_steps,
-        rank_by=rank_by,
-        higher_is_better=higher_is_better,
-        run_name=run_name,
-        tags=[tags] if isinstance(tags, str) else tags,
-        notes=notes,
-    )
-    if surroundings.queued_run_id() is not None:  # Its worker reads the spool.
-        offline, spool_dir = True, None
-    elif offline is None:
-        offline = os.environ.get("NORMLAB_OFFLINE", "").strip().lower() not in ("", "0", "false", "no", "off")
-    # Keys sort by time, so `normlab sync` sends runs in the order in which they began.
-    folder = spool_root(spool_dir) / f"{request.started_at:%Y%m%d-%H%M%S}-{uuid.uuid4().hex}"
-    connect = None if offline else partial(Connection, url, token, TIMEOUT_SECONDS)
-    return TrackedRun(model, request, folder, connect, redactor)
 
 
 class TrackedRun:
@@ -135,7 +65,7 @@ class TrackedRun:
         self._last_steps: dict[str, int] = {}
         self._warned = 0
         self._copies = HostCopies()
-        self._is_reporting = _rank() == 0
+        self._is_reporting = surroundings.rank() == 0
         self._is_running = self._is_watching = False
         if not self._is_reporting:
             return
@@ -149,7 +79,7 @@ class TrackedRun:
         self._readings = Readings(model, norms, self._copies, self._outbox, self._notice)
         self._watcher = Watcher(model, norms, self._after_optimizer_step, self._notice)
         self._is_running = self._is_watching = True
-        self._exit: ScriptExit | None = ScriptExit(_is_library)
+        self._exit: ScriptExit | None = ScriptExit(is_library)
         atexit.register(self._finish_at_exit)
         self._watch(self._record, 0)
 
@@ -184,10 +114,10 @@ class TrackedRun:
             return
         if not isinstance(values, Mapping):
             raise Invalid.at("values", 'must map names to numbers, as in run.log({"loss": loss}, step=1)')
-        points = [(self._checked_name(name), _checked_value(name, value)) for name, value in values.items()]
+        points = [(self._checked_name(name), checked_value(name, value)) for name, value in values.items()]
         if step is None:
             step = max([self.step, *(self._last_steps[name] + 1 for name, _ in points)])
-        step = _checked_step(step)
+        step = checked_step(step)
 
         with self._reporting() as outbox:
             for name, value in points:
@@ -207,7 +137,7 @@ class TrackedRun:
         Channels may come first or last. Values that are not bytes, and leave 0 to 1, are scaled to fit.
         """
         if self._is_wanted():
-            surroundings.save_image(name, image, _checked_step(self.step if step is None else step))
+            surroundings.save_image(name, image, checked_step(self.step if step is None else step))
 
     def diagnose(
         self, train_loader: Iterable[Any], val_loader: Iterable[Any] | None = None, **options: Any
@@ -308,7 +238,7 @@ class TrackedRun:
         spool = Spool(self._folder, self._header, self._last_serial)
         outbox = Outbox(spool, connection, self._header.request.total_steps)
         if outage := outbox.open():
-            _warn(f"{outage} Training goes on, and its records wait in {self._folder}.")
+            warn(f"{outage} Training goes on, and its records wait in {self._folder}.")
         return outbox
 
     def _close_outbox(self) -> None:
@@ -345,10 +275,10 @@ class TrackedRun:
         except Exception as error:
             self._is_watching = False
             self._stop_hooks()
-            _warn(f"The model's layers are no longer watched, after {type(error).__name__}: {error}")
+            warn(f"The model's layers are no longer watched, after {type(error).__name__}: {error}")
         while self._warned < len(self.findings):
             finding, self._warned = self.findings[self._warned], self._warned + 1
-            _warn(f"{finding.code}: {finding.message}")
+            warn(f"{finding.code}: {finding.message}")
 
     def _after_optimizer_step(self) -> None:
         self._steps_since_log, self._current_diagnosis = self._steps_since_log + 1, None
@@ -382,43 +312,3 @@ class TrackedRun:
         if all(finding.code != earlier.code for earlier in self.findings):
             self.findings.append(finding)
             self._outbox.add_event(partial(Noticed, finding=finding))
-
-
-def _rank() -> int:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank()
-    # torchrun sets both before the script makes its process group.
-    return int(os.environ.get("RANK", 0)) if "WORLD_SIZE" in os.environ else 0
-
-
-def _checked_step(step: int) -> int:
-    try:
-        if 0 <= (whole := operator.index(step)) <= LARGEST_STEP:
-            return whole
-    except TypeError:
-        pass
-    raise Invalid.at("step", f"must be a whole number from 0 on, not {step!r}")
-
-
-def _checked_value(name: str, value: SupportsFloat | Tensor) -> float | Tensor:
-    if isinstance(value, Tensor):
-        if value.numel() != 1:
-            raise Invalid.at(
-                name, f"must be one number, not a tensor of shape {tuple(value.shape)}. Log its mean."
-            )
-        return value.detach()
-    try:
-        return float(value.item() if hasattr(value, "item") else value)
-    except (TypeError, ValueError):
-        raise Invalid.at(name, f"must be one number, not {value!r:.60}") from None
-
-
-def _is_library(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_LIBRARIES)
-
-
-def _warn(message: str) -> None:
-    """At the line of the user's own code that led here."""
-    frames = enumerate(traceback.walk_stack(sys._getframe()), start=1)
-    level = next((level for level, (frame, _) in frames if not _is_library(frame)), 1)
-    warnings.warn(message, TrackingWarning, stacklevel=level)

@@ -1,4 +1,4 @@
-"""What a worker tells its script through the environment, and what stands in for that anywhere else."""
+"""What a worker or torchrun tells a script through the environment, and what stands in for that elsewhere."""
 
 import json
 import os
@@ -21,6 +21,13 @@ def queued_run_id() -> int | None:
 def queued_parameters() -> dict[str, Any]:
     parameters: dict[str, Any] = json.loads(os.environ.get("NORMLAB_PARAMETERS", "{}"))
     return parameters
+
+
+def rank() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    # torchrun sets both before the script makes its process group.
+    return int(os.environ.get("RANK", 0)) if "WORLD_SIZE" in os.environ else 0
 
 
 def output_dir() -> Path:
