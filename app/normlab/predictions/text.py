@@ -1,6 +1,5 @@
 """A language model at work: it scores a text line by line, or continues one."""
 
-import math
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -19,7 +18,9 @@ from normlab.predictions.generation import Generation
 from normlab.predictions.results import Columns
 from normlab.predictions.stream import Forward, Stream
 from normlab.records import PredictionSummary
-from normlab.scores.metrics import ACCURACY, LOSS, PERPLEXITY
+from normlab.scores.metrics import LOSS
+from normlab.spec.lazy import torch
+from normlab.spec.tasks import Task
 from normlab.text import counted
 
 LONGEST_ROW = 10_000
@@ -89,15 +90,13 @@ class GenerationStream(Stream):
 class TextStream(Stream):
     """A row for each line, with the mean loss of its characters."""
 
-    def __init__(self, model: LanguageModel, corpus: Corpus) -> None:
+    def __init__(self, model: LanguageModel, corpus: Corpus, task: Task) -> None:
         super().__init__(sum(map(len, _lines(corpus))), ["text"], [LOSS.name])
         if not self.rows:
             raise Invalid.at("file", "The text is empty.")
-        self._model, self._corpus = model, corpus
-        counts = np.array([model.manifest.class_counts[each] for each in model.manifest.classes])
-        self._usual_losses = -np.log(counts / counts.sum())
+        self._model, self._corpus, self._task = model, corpus, task
         self._previous, self._scored, self._unknown = model.start, 0, set[str]()
-        self._sums = np.zeros((2, 2))
+        self._sums = torch.zeros(2, task.condensed_width, dtype=torch.float64)
 
     def __iter__(self) -> Iterator[Columns]:
         for lines in _lines(self._corpus):
@@ -119,33 +118,26 @@ class TextStream(Stream):
         """In consecutive windows of the model's context, as its run was scored."""
         model, count = self._model, len(targets)
         padded = np.pad(np.append(self._previous, targets), (0, -count % model.context))
-        inputs, wanted = padded[:-1].reshape(-1, model.context), padded[1:].reshape(-1, model.context, 1)
-        guesses, losses = np.empty(inputs.shape, np.int64), np.empty(inputs.shape)
-        for at in range(0, len(inputs), model.batch_size):
-            rows = slice(at, at + model.batch_size)
-            logits = model.logits(inputs[rows])
-            logits -= logits.max(axis=2, keepdims=True)
-            guesses[rows] = logits.argmax(axis=2)
-            losses[rows] = (
-                np.log(np.exp(logits).sum(axis=2)) - np.take_along_axis(logits, wanted[rows], 2)[..., 0]
-            )
-        guessed, lost, usual = guesses.ravel()[:count], losses.ravel()[:count], self._usual_losses
-        self._sums += [
-            [lost.sum(), np.sum(guessed == targets)],
-            [usual[targets].sum(), np.sum(targets == usual.argmin())],
-        ]
+        inputs, size = padded[:-1].reshape(-1, model.context), model.batch_size
+        losses = []
+        for at in range(0, len(inputs), size):
+            # To the task, each character is a window of its own, so that each gets a loss.
+            wanted = torch.from_numpy(targets[at * model.context : (at + size) * model.context, None])
+            logits = torch.from_numpy(model.logits(inputs[at : at + size])).flatten(0, 1)[: len(wanted), None]
+            usual = self._task.baseline_output.expand_as(logits)
+            condensed = torch.stack([self._task.condense(each, wanted) for each in (logits, usual)])
+            self._sums += condensed.sum(1)
+            losses.append(condensed[0, :, 0].numpy())
         self._previous, self._scored = targets[-1], self._scored + count
-        return lost
+        return np.concatenate(losses)
 
     def summary(self) -> PredictionSummary:
         skipped = f"The model's text lacked {counted(len(self._unknown), 'character')} of this one"
         warnings = [f"{skipped}, which it skips: {some_of(sorted(self._unknown))}."] * bool(self._unknown)
         summary = self._summary([*self._corpus.warnings, *warnings])
         if self._scored:
-            summary.scores, summary.baseline = (
-                {LOSS.name: loss, PERPLEXITY.name: math.exp(min(loss, 700)), ACCURACY.name: accuracy}
-                for loss, accuracy in (self._sums / self._scored).tolist()
-            )
+            means = (self._sums / self._scored).split(1)
+            summary.scores, summary.baseline = (self._task.scores(mean, mean) for mean in means)
             summary.scored_rows, summary.scored_unit = self._scored, "character"
         return summary
 

@@ -134,7 +134,7 @@ class Predictor:
         """Internal: the rows batch by batch, for a caller that reports its progress."""
         if self._manifest.kind == "text":
             with open_text(data, options, limits, scratch_dir) as corpus:
-                yield TextStream(self.language_model(), corpus)
+                yield TextStream(self.language_model(), corpus, self._task)
             return
         with (
             encode(
