@@ -1,6 +1,6 @@
 """Makes samples of x and y arrays on disk, whichever file format they came in."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -69,8 +69,15 @@ class Arrays:
     warnings: list[str]
 
 
-def read_pairs(pairs: Mapping[SplitName, Pair], options: DatasetOptions) -> Samples:
+def read_arrays(arrays: Arrays, options: DatasetOptions, unpaired: Callable[[SplitName], Invalid]) -> Samples:
     """Rows of numbers make a table, and anything with more axes makes images or signals."""
+    pairs = {}
+    for split in SPLITS:
+        x, y = arrays.xs.get(split), arrays.ys.get(split)
+        if x and y:
+            pairs[split] = Pair(x, y)
+        elif x or y or split == "train":
+            raise unpaired(split)
     xs = [pair.x for pair in pairs.values()]
     for x in xs:
         _check_samples(x)
@@ -79,7 +86,8 @@ def read_pairs(pairs: Mapping[SplitName, Pair], options: DatasetOptions) -> Samp
     for x in xs:
         _check_shape(x, like=xs[0], may_be_longer=kind == "signal")
     labels = replace(labels, decisions=[*decisions, *labels.decisions])
-    return {"table": _as_table, "image": _as_images, "signal": _as_signals}[kind](xs, labels, options)
+    read = {"table": _as_table, "image": _as_images, "signal": _as_signals}[kind]
+    return read(xs, labels, options).with_warnings(arrays.warnings)
 
 
 def _find_kind(xs: list[StoredArray], options: DatasetOptions) -> tuple[str, list[str]]:

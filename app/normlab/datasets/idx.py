@@ -6,8 +6,8 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from normlab.datasets.archive import Files
-from normlab.datasets.arrays import Arrays, Pair, StoredArray, read_pairs
-from normlab.datasets.format import SPLITS
+from normlab.datasets.arrays import Arrays, StoredArray, read_arrays
+from normlab.datasets.format import SplitName
 from normlab.datasets.names import left_out, some_of, split_named_by
 from normlab.datasets.options import DatasetOptions
 from normlab.datasets.writer import Samples
@@ -23,14 +23,11 @@ def is_idx_name(name: str) -> bool:
 
 def read_idx(files: Files, options: DatasetOptions) -> Samples:
     arrays = find_arrays(files)
-    pairs = {}
-    for split in SPLITS:
-        x, y = arrays.xs.get(split), arrays.ys.get(split)
-        if x and y:
-            pairs[split] = Pair(x, y)
-        elif x or y or split == "train":
-            raise _unpaired(split, [array for array in (x, y) if array])
-    return read_pairs(pairs, options).with_warnings(arrays.warnings)
+
+    def unpaired(split: SplitName) -> Invalid:
+        return _unpaired(split, [each[split] for each in (arrays.xs, arrays.ys) if split in each])
+
+    return read_arrays(arrays, options, unpaired)
 
 
 def find_arrays(files: Files) -> Arrays:

@@ -6,8 +6,8 @@ from pathlib import Path, PurePosixPath
 from numpy.lib import format as npy
 
 from normlab.datasets.archive import Files
-from normlab.datasets.arrays import Arrays, Pair, StoredArray, read_pairs
-from normlab.datasets.format import SPLITS, SplitName
+from normlab.datasets.arrays import Arrays, StoredArray, read_arrays
+from normlab.datasets.format import SplitName
 from normlab.datasets.names import SPLIT_SPELLINGS, some_of
 from normlab.datasets.options import DatasetOptions
 from normlab.datasets.writer import Samples
@@ -23,16 +23,11 @@ def holds_samples(files: Files) -> bool:
 
 
 def read_npz(files: Files, options: DatasetOptions) -> Samples:
-    arrays = find_arrays(files)
-    pairs = {}
-    for split in SPLITS:
-        x, y = arrays.xs.get(split), arrays.ys.get(split)
-        if x and y:
-            pairs[split] = Pair(x, y)
-        elif x or y or split == "train":
-            found = some_of([PurePosixPath(entry).stem for entry in files.names])
-            raise Invalid.at("file", f"There is no pair of arrays for {split} among {found}. {EXPECTED}")
-    return read_pairs(pairs, options).with_warnings(arrays.warnings)
+    def unpaired(split: SplitName) -> Invalid:
+        found = some_of([PurePosixPath(entry).stem for entry in files.names])
+        return Invalid.at("file", f"There is no pair of arrays for {split} among {found}. {EXPECTED}")
+
+    return read_arrays(find_arrays(files), options, unpaired)
 
 
 def find_arrays(files: Files) -> Arrays:
