@@ -89,8 +89,6 @@ def list_tags(session: Session) -> list[str]:
     )
 
 
-def count_by_status(session: Session, experiment_id: int | None = None) -> dict[Status, int]:
+def count_by_status(session: Session) -> dict[Status, int]:
     query = select(Run.status, func.count()).filter_by(trial=None).group_by(Run.status)
-    if experiment_id is not None:
-        query = query.where(Run.experiment_id == experiment_id)
     return dict(session.execute(query).all())
