@@ -7,7 +7,7 @@ from datetime import date
 import numpy as np
 
 from normlab.datasets.format import Column, DateOrder, Reading
-from normlab.datasets.names import some_of
+from normlab.datasets.names import some_of, words_of
 from normlab.datasets.tables.cells import is_symbol, text_of
 from normlab.datasets.tables.dates import OrderEvidence
 from normlab.datasets.tables.encoder import UNREADABLE, ColumnEncoder
@@ -17,6 +17,8 @@ from normlab.errors import Invalid
 
 MOST_LEVELS = 10
 SHARE_OF_DATES = 0.9
+# 1970 to 2050, as Excel counts days.
+FIRST_SERIAL, LAST_SERIAL = 25_569, 54_789
 
 
 def category_column(name: str) -> Column:
@@ -48,6 +50,18 @@ class ColumnTyper:
         elif is_text and not survey.strays and self._table.has_more_values_than(2 * MOST_LEVELS, survey.name):
             self._warn(f"The file declares {survey.name!r} to be text, so its numbers are categories.")
         return category_column(survey.name)
+
+    def warn_of_serials(self, name: str) -> None:
+        """They stay numbers, since programs count days from different years and a file does not say which."""
+        if words_of(name)[-1:] not in (["date"], ["datetime"]):
+            return
+        values = ColumnEncoder(Column(name=name, type="number"), self._reading).whole_column(self._table)
+        values = values[np.isfinite(values)]
+        if len(values) and values.min() >= FIRST_SERIAL and values.max() <= LAST_SERIAL:
+            self._warn(
+                f"{name!r} has numbers such as {values[0]:.0f}, which is how Excel counts days. They were "
+                "read as plain numbers. If they are dates, format them so, to get their weekday and season."
+            )
 
     def _warn(self, warning: str) -> None:
         self._warnings.append(warning)
@@ -93,6 +107,7 @@ class ColumnTyper:
                 f"{survey.name!r} is written as accountants do, so its dashes were read as 0. "
                 "If they stand for no value, add - to `missing`."
             )
+        self.warn_of_serials(survey.name)
         return Column(name=survey.name, type="number", unit=survey.unit)
 
     def _times(self, survey: Survey) -> Column | None:
