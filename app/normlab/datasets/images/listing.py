@@ -9,13 +9,14 @@ from typing import NamedTuple
 from normlab.datasets.archive import Files
 from normlab.datasets.format import SPLITS, SplitName
 from normlab.datasets.images.pixels import is_image_name
-from normlab.datasets.names import SPLIT_SPELLINGS, loosely, some_of, splits_of_paths
+from normlab.datasets.names import loosely, some_of, splits_of_paths
 from normlab.datasets.options import ReadingOptions
 from normlab.datasets.tables.bundle import table_names
 from normlab.datasets.tables.cells import Cell, text_of
 from normlab.datasets.tables.formats import open_table
 from normlab.datasets.tables.layout import Expected
 from normlab.datasets.tables.selection import usual_label
+from normlab.datasets.tables.split_column import splits_by_cell
 from normlab.datasets.tables.table import RawTable, Table
 from normlab.errors import Invalid
 
@@ -89,10 +90,7 @@ class Listing:
     @property
     def split_column(self) -> str | None:
         named = (name for name in self.other_columns if loosely(name) in SPLIT_COLUMNS)
-        return next(
-            (n for n in named if all(loosely(text_of(c)) in SPLIT_SPELLINGS for c in self.table.cells(n))),
-            None,
-        )
+        return next((name for name in named if splits_by_cell(self.table.cells(name))), None)
 
     @property
     def evident_label(self) -> str | None:
@@ -104,11 +102,10 @@ class Listing:
     def entries(self, label: str, absent: list[str]) -> Iterator[tuple[str, Entry]]:
         """Each image with its row. Names that no image has go to `absent`."""
         split_column = self.split_column
+        splits = splits_by_cell(self.table.cells(split_column)) if split_column else {}
         for batch in self.table.batches():
             for row, cell in enumerate(batch.columns[self.file_column]):
-                split = self.split
-                if split_column:
-                    split = SPLIT_SPELLINGS[loosely(text_of(batch.columns[split_column][row]))]
+                split = splits[batch.columns[split_column][row]] if split_column else self.split
                 match _in_own_folder(self.index.find(cell, split), batch.columns[label][row]):
                     case []:
                         absent.append(text_of(cell))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from normlab.datasets.format import SPLITS, Column, Reading, Timing
-from normlab.datasets.names import SPLIT_SPELLINGS, in_natural_order, loosely, some_of, words_of
+from normlab.datasets.names import in_natural_order, some_of, words_of
 from normlab.datasets.options import DatasetOptions
 from normlab.datasets.series.times import find_time, has_zone
 from normlab.datasets.tables.categories import FEWEST_ROWS
@@ -18,6 +18,7 @@ from normlab.datasets.tables.missing_codes import find_codes_of_columns
 from normlab.datasets.tables.number_formats import NUMBERS, WORDS, Survey, survey_columns
 from normlab.datasets.tables.reader import Loaded, find_formats
 from normlab.datasets.tables.selection import find_column, find_columns
+from normlab.datasets.tables.split_column import splits_by_cell
 from normlab.datasets.tables.table import Batch, Table
 from normlab.errors import Invalid
 
@@ -60,6 +61,8 @@ def read_series(loaded: Loaded, options: DatasetOptions) -> Series:
         raise misfit
     columns, unused = [Column(name=label.name, type="number", unit=label.unit)], []
     typer = ColumnTyper(table, reading, loaded.warnings)
+    if counter := timing.parts.get("number"):
+        typer.warn_of_serials(counter)
     for survey in map(surveys.__getitem__, others):
         if column := _input(table, survey, typer, survey.name in kept):
             columns.append(column)
@@ -112,11 +115,7 @@ def without_empty_rows(table: Table, timing: Timing) -> Table:
 
 
 def _names_splits(table: Table, name: str) -> bool:
-    found = set()
-    for batch in table.batches([name]):
-        found |= {SPLIT_SPELLINGS.get(loosely(text_of(cell))) for cell in set(batch.columns[name]) - {""}}
-        if None in found:
-            return False
+    found = set(splits_by_cell(cell for cell in table.cells(name) if cell != "").values())
     return "train" in found and len(found) > 1
 
 
@@ -124,8 +123,8 @@ def _with_splits(batch: Batch, name: str) -> Batch:
     cells = batch.columns[name]
     if "" in cells:
         raise Invalid.at("split", f"{name!r} gives no split in {batch.place(cells.index(''))}.")
-    indices = {cell: SPLITS.index(SPLIT_SPELLINGS[loosely(text_of(cell))]) for cell in set(cells)}
-    return batch._replace(splits=[indices[cell] for cell in cells])
+    splits = splits_by_cell(cells)
+    return batch._replace(splits=[SPLITS.index(splits[cell]) for cell in cells])
 
 
 def _no_quantity(label: Survey) -> Invalid:

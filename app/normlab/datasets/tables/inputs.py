@@ -9,16 +9,16 @@ from numpy.typing import NDArray
 from normlab.datasets.copies import equal_rows
 from normlab.datasets.format import SPLITS, Column
 from normlab.datasets.labels import TRAIN
-from normlab.datasets.names import SPLIT_SPELLINGS, loosely, some_of, word_set
+from normlab.datasets.names import some_of, word_set
 from normlab.datasets.options import DatasetOptions
 from normlab.datasets.splits import Splits, split_samples
 from normlab.datasets.tables import grouping, leaks
 from normlab.datasets.tables.categories import OTHER, fewest_rows, fit_categories
-from normlab.datasets.tables.cells import text_of
 from normlab.datasets.tables.columns import category_column
 from normlab.datasets.tables.dates import cycles_in
 from normlab.datasets.tables.label_column import Labelled
 from normlab.datasets.tables.selection import find_column, find_columns
+from normlab.datasets.tables.split_column import splits_by_cell
 from normlab.datasets.tables.values import Values, read_values
 from normlab.errors import Invalid
 
@@ -86,12 +86,10 @@ class _Chooser:
     def _splits_in(self, values: Values) -> NDArray[np.int8] | None:
         if not values.is_text or not 2 <= values.distinct <= len(SPLITS):
             return None
-        given = []
-        for cell in self._table.cells(values.name):  # A column of yes and no ends this at its first cell.
-            if (name := SPLIT_SPELLINGS.get(loosely(text_of(cell)))) is None:
-                return None
-            given.append(SPLITS.index(name))
-        return np.array(given, np.int8) if TRAIN in given else None
+        splits = splits_by_cell(self._table.cells(values.name))
+        if "train" not in splits.values():
+            return None
+        return np.array([SPLITS.index(splits[cell]) for cell in self._table.cells(values.name)], np.int8)
 
     def find_group_or_time(self) -> tuple[Values | None, Values | None]:
         options = self._options
