@@ -29,6 +29,7 @@ PATH = re.compile(r"""(?:["'`]|\b(?:POST|PATCH|DELETE) )(/(?:[a-z?$][^"'`\s]*)?)
 def guarded(tmp_path_factory):
     with LiveService(tmp_path_factory.mktemp("proxied"), token=TOKEN, max_upload_bytes=5_000_000) as live:
         yield live
+        live.kill()
 
 
 @pytest.fixture(scope="module")

@@ -74,11 +74,11 @@ class Postgres(Server):
             return False
         return True
 
-    def create_database(self):
-        """The URL of a new, empty database."""
+    def create_database(self, template="template1"):
+        """The URL of a new database: an empty one, or a copy of `template`."""
         name = f"test_{next(self.serials)}"
         with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
         return self.url(name)
 
 

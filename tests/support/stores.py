@@ -8,8 +8,7 @@ from normlab.service import experiments
 from normlab.service.context import Service
 from normlab.service.queue import claims
 from normlab.service.queue.leases import Lease
-from normlab.service.store import schema
-from normlab.service.store.tables import Dataset, Run
+from normlab.service.store.tables import Run
 from normlab.settings import Settings
 from normlab_workers.supervisor.run_journal import RunJournal
 from tests.support.specs import tiny_spec
@@ -21,16 +20,13 @@ PLENTY = 10**12
 @pytest.fixture(params=["sqlite", "postgresql"])
 def store(request, settings):
     """A `Service` that holds `digits` and nothing else."""
-    service = embedded = Service.open(settings)
     if request.param == "postgresql":
-        url = request.getfixturevalue("postgres").create_database()
-        service = Service.open(Settings(data_dir=settings.data_dir, database_url=url))
-        schema.upgrade(service.database)
-        with embedded.database.reading() as source, service.database.writing() as target:
-            target.merge(source.get_one(Dataset, "digits"))
+        template = request.getfixturevalue("migrated_database")
+        url = request.getfixturevalue("postgres").create_database(template)
+        settings = Settings(data_dir=settings.data_dir, database_url=url)
+    service = Service.open(settings)
     yield service
     service.database.close()
-    embedded.database.close()
 
 
 def queue_runs(service, count=1, **fields):
