@@ -19,7 +19,8 @@ OFFLINE = [
 
 @contextmanager
 def chromium():
-    program = find_program("chromium", package="chromium")
+    # The same engine without the browser's own interface, which costs more than a page does.
+    program = find_program("chromium-headless-shell", package="chromium-headless-shell")
     expect.set_options(timeout=PATIENCE_SECONDS * 1000)
     with (
         sync_playwright() as playwright,
