@@ -196,3 +196,13 @@ def test_a_revised_forecast_keeps_its_other_options():
         "label": "heat",
     }
     assert "horizon" not in revised_options(earlier, {"task": "regression"})
+
+
+@pytest.mark.parametrize("options", [FORECAST, {"label": "demand"}])
+@pytest.mark.parametrize(
+    ("name", "first", "warnings"), [("date", 43831, 1), ("date", 1, 0), ("step", 43831, 0)]
+)
+def test_excel_serials_stay_numbers_with_a_warning(read, options, name, first, warnings):
+    table = frame(first + np.arange(60), noise=np.random.default_rng(0).normal(size=60))
+    manifest = read(csv(table.rename(columns={"when": name})), **options).manifest
+    assert sum("how Excel counts days" in each for each in manifest.warnings) == warnings
