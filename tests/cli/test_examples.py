@@ -2,20 +2,18 @@
 
 import re
 import runpy
-import signal
 from importlib import resources
 from pathlib import Path
 
-import httpx
 import numpy as np
 import pytest
 from PIL import Image
 
 from normlab.limits import Limits
-from normlab.spec import plan_experiment, read_document
+from normlab.spec import apply_patch, plan_experiment, read_document
 from tests.comparison.test_learning_rates import SERIES, SIGNALS, TEXT
-from tests.support.live import Command, is_gone
-from tests.support.waiting import PATIENCE_SECONDS, eventually
+from tests.support.live import Command
+from tests.support.waiting import PATIENCE_SECONDS
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
@@ -77,6 +75,11 @@ def test_a_paper(normlab, client, spec):
     small = changes("dataset=digits", "training.steps=3", "training.warmup_steps=1", "seeds=[0]")
     if "tune:" in spec.read_text():
         small += changes("trials=1")
+    document = read_document(spec.read_bytes(), Limits())
+    if "training.batch_size" in document.get("sweep", {}):
+        # Every batch size takes the same path, so all are checked and one is trained.
+        client.validate(apply_patch(document, {"dataset": "digits", "training.warmup_steps": 1}))
+        small += changes("training.batch_size=2")
 
     assert ") succeeded with" in normlab("submit", spec, *small, "--wait").out
 
@@ -130,20 +133,6 @@ def test_the_demos_spec_reaches_97_percent(client):
 
     assert (run.backend, run.health, experiment.warnings) in [("cpu", "healthy", []), ("cuda", "healthy", [])]
     assert run.results.test_accuracy >= 0.97
-
-
-@pytest.mark.slow
-def test_the_demo_trains_keeps_serving_and_leaves_nothing_behind(tmp_path):
-    with Command(["demo", "--port", 0], tmp_path / "demo.log", data_dir=tmp_path / "data") as demo:
-        url = eventually(lambda: re.search(r"Dashboard: (\S+)\n", demo.log()), demo.log)[1]
-        assert float(re.search(r"([0-9.]+)% test accuracy", demo.log())[1]) >= 97
-        assert httpx.get(f"{url}/healthz").is_success
-        family = demo.family()
-
-        demo.process.send_signal(signal.SIGINT)
-
-        assert demo.process.wait(PATIENCE_SECONDS) == 0
-        eventually(lambda: all(map(is_gone, family)), "its processes to end")
 
 
 @pytest.mark.slow

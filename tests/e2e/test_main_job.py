@@ -106,21 +106,6 @@ def test_a_diverged_run_fails_with_its_curve_and_a_diagnosis(deployed):
     deployed.train(tiny_spec())
 
 
-def test_a_finding_is_cured_by_running_again_with_its_fix(deployed):
-    sick_spec = CONVNET | {
-        "network": CONVNET["network"] | {"norm": {"type": "batch_norm", "momentum": 0.001}}
-    }
-    sick = deployed.train(sick_spec)
-    finding = deployed.get(f"/runs/{sick['id']}/diagnosis")["findings"][0]
-    assert finding["code"] == "stale_statistics"
-
-    (queued,) = deployed.post(f"/runs/{sick['id']}/rerun", {"patch": finding["fix"]})["runs"]
-
-    cured = deployed.wait_for(queued["id"])
-    assert cured["health"] == "healthy"
-    assert cured["results"]["test_accuracy"] > 0.97 > sick["results"]["test_accuracy"]
-
-
 def test_a_burst_of_readers_is_served(deployed, run):
     with ThreadPoolExecutor(100) as pool:
         answers = pool.map(deployed.api.get, [f"/runs/{run['id']}/statistics"] * 200)

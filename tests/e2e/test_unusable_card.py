@@ -6,10 +6,11 @@ import signal
 import subprocess
 import sys
 
+import httpx
 import pytest
 import torch
 
-from tests.support.live import Command
+from tests.support.live import Command, is_gone
 from tests.support.programs import find_program
 from tests.support.waiting import PATIENCE_SECONDS, eventually
 
@@ -46,7 +47,7 @@ def _old_driver(tmp_path, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
 
 
-def test_the_demo_trains_on_the_cpu_says_why_and_stops_quietly(tmp_path):
+def test_the_demo_trains_on_the_cpu_says_why_keeps_serving_and_stops_quietly(tmp_path):
     count = subprocess.check_output([sys.executable, "-c", "import torch; print(torch.cuda.device_count())"])
     assert int(count) == 1
     with Command(["demo", "--port", 0], tmp_path / "demo.log", data_dir=tmp_path / "data") as demo:
@@ -57,11 +58,14 @@ def test_the_demo_trains_on_the_cpu_says_why_and_stops_quietly(tmp_path):
         assert torch.version.cuda is None or re.search(
             r"too old.*needs NVIDIA's driver 5\d\d", log, re.DOTALL
         )
+        assert httpx.get(re.search(r"Dashboard: (\S+)\n", log)[1] + "/healthz").is_success
+        family = demo.family()
 
         demo.process.send_signal(signal.SIGINT)
 
         assert demo.process.wait(PATIENCE_SECONDS) == 0
         assert demo.log() == log
+        eventually(lambda: all(map(is_gone, family)), "its processes to end")
 
 
 def test_a_service_that_must_use_a_gpu_stops_and_says_why(tmp_path):

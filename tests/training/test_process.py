@@ -59,11 +59,11 @@ def test_it_exits_at_the_end_of_its_input_even_while_it_trains(process, command)
 def test_its_memory_does_not_grow_from_run_to_run(command, tmp_path):
     with TrainingProcess(tmp_path) as process:
         resident = []
-        for index in range(200):
+        for index in range(100):
             patch = {"training.steps": 3, "seeds": [index], "network.layers.0.channels": 4 + index % 5}
             assert isinstance(process.train(command(patch)).outcome, protocol.Succeeded)
             resident.append(psutil.Process(process.child.pid).memory_info().rss)
-    assert min(resident[-10:]) - min(resident[40:50]) < 10 * 2**20
+    assert min(resident[-10:]) - min(resident[30:40]) < 4 * 2**20
 
 
 def test_a_gpu_that_is_not_there_is_named():

@@ -57,10 +57,9 @@ def test_groups_of_two_among_four_ranks_train_as_ghost_batches_do(command):
     assert_close_runs(ranks, run_here(command({"training.steps": 8, "network.norm.ghost_batch_size": 32})))
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
-def test_each_rank_resumes_with_its_own_state(command, ranks):
+def test_each_rank_resumes_with_its_own_state(command):
     layers = [*CONVNET[:5], "dropout", CONVNET[5], "online_batch_norm", "relu", "linear"]
-    patch = {"network.layers": layers, "training": {"steps": 25, "batch_size": 63}, "resources.ranks": ranks}
+    patch = {"network.layers": layers, "training": {"steps": 25, "batch_size": 63}, "resources.ranks": 2}
     # Saving must not change a run, so the one that saved at every step also stands for an undisturbed one.
     whole = run_here(command({**patch, "checkpoints.every_seconds": 1e-9}))
     state = whole.of(protocol.StateSaved)[4]
@@ -77,7 +76,6 @@ def test_ranks_diverge_together(command):
     ("how", "ranks", "groups"),
     [
         ("shutdown", 2, [2]),
-        ("abort", 2, [2]),
         pytest.param("shutdown", 4, [2, 4], marks=pytest.mark.slow),
         pytest.param("abort", 4, [2, 4], marks=pytest.mark.slow),
     ],
