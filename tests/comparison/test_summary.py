@@ -149,3 +149,36 @@ def test_raw_inputs_are_neither_called_no_normalization_nor_preferred_in_a_tie()
 
     assert [each.name for each in comparison.contenders] == ["input_norm=none", "input_norm=robust"]
     assert comparison.headline == "Use input_norm=robust"
+
+
+def test_variants_of_several_parameters_read_as_one_name_each():
+    variants = [
+        ("batch_norm", "robust"),
+        ("batch_norm", "none"),
+        ({"type": "group_norm", "groups": 4, "eps": 0.1}, "robust"),
+        ("none", "robust"),
+        ("layer_norm", "robust"),
+        ("rms_norm", "robust"),
+    ]
+    runs = [
+        scored_run(
+            3 * index + seed + 1,
+            {"network.norm": norm, "network.input_norm": inputs},
+            score,
+            score,
+            seed=seed,
+        )
+        for index, (norm, inputs) in enumerate(variants)
+        for seed, score in enumerate([0.91, 0.89, 0.9])
+    ]
+
+    (comparison,) = summarize(runs).comparisons
+
+    assert [each.name for each in comparison.contenders[:4]] == [
+        "batch_norm (robust input scaling)",
+        "batch_norm (no input scaling)",
+        "group_norm(groups=4, eps=0.1) (robust input scaling)",
+        "no normalization (robust input scaling)",
+    ]
+    assert comparison.headline == "Use no normalization (robust input scaling)"
+    assert "It is tied for best with all 5 others" in comparison.explanation

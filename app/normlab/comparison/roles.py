@@ -2,6 +2,7 @@
 
 import json
 import re
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, get_args
 
@@ -21,6 +22,7 @@ ROLES: tuple[Role, ...] = get_args(Role)
 ALWAYS_SEPARATE = ("dataset", "training.folds")
 
 # A tracked run names its own parameters, so these have the usual spellings beside the spec's.
+_BETWEEN_PARAMETERS = re.compile(r", (?![^(]*\))")  # and not between a value's own options
 _LEARNING_RATE_NAMES = {"lr", "learning_rate"}
 _BEST_NAMES = {*_LEARNING_RATE_NAMES, "optimizer", "weight_decay", "warmup_steps"}
 _DATA_NAME = re.compile("dataset(_name)?|data(_dir|_path)?|task|folds?")
@@ -88,8 +90,17 @@ def name_of(point: Point) -> str:
 
 
 def spoken(label: str) -> str:
-    """A reader would take "none is best" for "nothing is best"."""
-    return "no normalization" if label == "none" else label
+    """Such as "no normalization (robust input scaling)", since "none is best" reads as "nothing is"."""
+    parts = _BETWEEN_PARAMETERS.split(label)
+    if len(parts) == 1 or not (norms := [part for part in parts if part.startswith("norm=")]):
+        return "no normalization" if label == "none" else label
+    others = [_spoken_scaling(part) for part in parts if part not in norms]
+    return f"{spoken(norms[0].removeprefix('norm='))} ({', '.join(others)})"
+
+
+def _spoken_scaling(part: str) -> str:
+    name, _, value = part.partition("=")
+    return f"{'no' if value == 'none' else value} input scaling" if name == "input_norm" else part
 
 
 def is_learning_rate(path: str) -> bool:

@@ -9,7 +9,7 @@ from normlab.scores.metrics import Metric
 from normlab.spec import label_point
 from normlab.text import counted
 
-_MOST_NAMED = 8
+_MOST_NAMED, _MOST_NAMED_OF_ALL = 8, 4
 _MOST_CONDITIONS = 6
 # Where it left several to choose from, and where it decided.
 _REASONS: dict[Reason, tuple[str, str]] = {
@@ -118,7 +118,9 @@ def _evidence(comparison: Comparison, items: Sequence[SummaryItem], metric: Metr
         [each for each in others if each.standing == standing] for standing in ("tied", "behind", "unclear")
     )
     if tied:
-        equals = _listed([each.name for each in (leader, *tied) if each is not featured])
+        names = [each.name for each in (leader, *tied) if each is not featured]
+        is_everyone = len(tied) == len(others) > _MOST_NAMED_OF_ALL
+        equals = f"all {len(names):,} others" if is_everyone else _listed(names)
         samples = f"{item.val_samples:,} validation samples" if item.val_samples else "these runs"
         yield f"It is tied for best with {equals}: {samples} cannot tell them apart."
     if comparison.reasons:
