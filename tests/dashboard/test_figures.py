@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 from normlab.comparison import summarize
 from normlab.limits import Limits
 from normlab.records import ConfusionMatrix
+from normlab.scores.metrics import RMSE
 from normlab.service.store.metrics import POINT
 from normlab.spec import Spec, read_document
 from normlab.spec.writing import to_yaml, without_defaults
+from normlab.web.pages.comparisons import Entry, learning_rate_chart
 from normlab.web.pages.differences import differences
 from normlab.web.pages.evaluation import MOST_CLASSES, most_confused
 from normlab.web.pages.formats import abridged
@@ -178,3 +180,17 @@ def test_a_spec_written_without_its_defaults_reads_back_the_same(name, norm, opt
     spec = Spec.model_validate(document)
     text = to_yaml(without_defaults(spec))
     assert Spec.model_validate(read_document(text.encode(), Limits())) == spec
+
+
+@pytest.mark.parametrize(("worst", "is_logarithmic"), [(9.0, False), (500.0, True)])
+def test_a_rate_that_nearly_diverged_does_not_flatten_the_others(worst, is_logarithmic):
+    errors = {0.001: 4.0, 0.01: 4.5, 1.0: worst}
+    runs = [
+        scored_run(index, {NORM: norm, RATE: rate}, error, error, metric=RMSE)
+        for index, (norm, (rate, error)) in enumerate(itertools.product(["none", "rms_norm"], errors.items()))
+    ]
+    sweep = Sweep(summarize(runs), "batch_norm")
+    (comparison,) = sweep.summary.comparisons
+    entries = [Entry(each, sweep.summary.items[each.item], NEUTRAL) for each in comparison.contenders]
+
+    assert learning_rate_chart(sweep, comparison, entries).log_y == is_logarithmic

@@ -57,3 +57,25 @@ def test_a_live_chart_takes_replaced_and_late_points(page, service):
     run.send(progress({"dice": {3: 0.9}}))
     wait_for([0.1, 0.2, 0.9])
     run.send(SUCCEEDED)
+
+
+def test_a_healthy_forecast_that_loses_to_a_naive_one_says_so(page, service):
+    rows = [f"{day},{100 * (day % 7 == 0) + day / 10}" for day in range(400)]
+    options = {
+        "name": "weekly",
+        "task": "forecast",
+        "label": "sales",
+        "horizon": 7,
+        "lookback": 14,
+        "season": 7,
+    }
+    table = "\n".join(["day,sales", *rows]).encode()
+    service.api.post("/datasets", data=options | {"time": "day"}, files={"file": table}).raise_for_status()
+    network = {"preset": {"type": "mlp", "hidden_channels": []}, "input_norm": "last_value"}
+    training = {"steps": 100, "optimizer": {"type": "adamw", "lr": 0.01}}
+    page.goto(f"/runs/{service.train({'dataset': 'weekly', 'network': network, 'training': training})['id']}")
+
+    expect(page.locator("#answer")).to_contain_text(
+        "on validation and test it is no better than the baseline (last season)"
+    )
+    assert page.locator("#answer").inner_text().count("No fault shows") == 1

@@ -60,6 +60,8 @@ class SummaryItem(Record):
     val_baseline: float | None
     """What always predicting the commonest class, or the mean, scores."""
     test_baseline: float | None
+    baseline_name: str | None = None
+    """Such as "last value". Null for a constant."""
     beats_baseline: bool | None = None
     """Whether it does on both splits, and on the test split by more than luck. Null without a baseline."""
     val_accuracy: Estimate
@@ -137,6 +139,7 @@ def item_of(
         test_score=_over_seeds(succeeded, lambda run: run.test_score if run.metric == metric else None),
         val_baseline=_baseline(results, "val", metric),
         test_baseline=_baseline(results, "test", metric),
+        baseline_name=results[0].baseline_name if results else None,
         val_accuracy=val_score
         if metric == ACCURACY
         else _over_seeds(succeeded, lambda run: run.val_accuracy),

@@ -2,7 +2,6 @@
 
 import json
 import re
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, get_args
 

@@ -154,8 +154,9 @@ def _against_baseline(leader: Contender, item: SummaryItem, metric: Metric) -> s
             f"It has {metric.show(test)} {metric.on('test')}{samples}, and the baseline "
             f"{metric.show(item.test_baseline)}. The validation score is no proof, since it chose the model."
         )
+    guess = f" ({item.baseline_name})" if item.baseline_name else ", a guess that ignores the input"
     return (
-        f"{subject} does not clearly beat the baseline, a guess that ignores the input. {evidence} "
+        f"{subject} does not clearly beat the baseline{guess}. {evidence} "
         "The inputs may not predict the label, or it needs more data or training."
     )
 

@@ -18,6 +18,8 @@ from normlab.web.pages.sweep import MOST_LINES, Sweep
 
 MOST_PANELS = 12
 MOST_CONTENDERS = 50
+# Past this, the error of a rate that nearly diverged would flatten all the others.
+_WIDEST_LINEAR_RANGE = 10
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ def learning_rate_chart(sweep: Sweep, comparison: Comparison, entries: list[Entr
     if not lines:
         return None
     metric, rates = sweep.summary.metric, [rate for line in lines for rate in line.x]
+    scores = [score for line in lines for score in line.y if score is not None]
     powers = range(math.floor(math.log10(min(rates))), math.ceil(math.log10(max(rates))) + 1)
     factors = (1,) if len(powers) > 3 else (1, 3)
     title = f"{capitalized(metric.on('validation'))} against learning rate"
@@ -79,6 +82,7 @@ def learning_rate_chart(sweep: Sweep, comparison: Comparison, entries: list[Entr
         x_is_step=False,
         ticks=[(tick := factor * 10.0**power, f"{tick:g}") for power in powers for factor in factors],
         log_x=True,
+        log_y=not metric.higher_is_better and 0 < _WIDEST_LINEAR_RANGE * min(scores) < max(scores),
         percent=metric.percent,
     )
 

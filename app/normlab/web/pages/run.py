@@ -65,6 +65,22 @@ class RunPage:
     script: ScriptView | None
     log: Sequence[LogLine]
 
+    @property
+    def splits_lost_to_baseline(self) -> list[str]:
+        """The diagnosis asks only that it beats a constant, which is too little of a forecast."""
+        if (results := self.run.results) is None:
+            return []
+        name, gain = self.run.metric.name, self.run.metric.gain
+        splits = {
+            "validation": (results.baseline.val, results.scores.val),
+            "test": (results.baseline.test, results.scores.test),
+        }
+        return [
+            split
+            for split, (baseline, scores) in splits.items()
+            if name in baseline and name in scores and gain(baseline[name], scores[name]) <= 0
+        ]
+
     def files(self, ref: str) -> list[str]:
         return [file.name for each in self.checkpoints if each.ref == ref for file in each.files]
 
