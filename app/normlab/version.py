@@ -1,3 +1,3 @@
 """The one place that names the version."""
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"

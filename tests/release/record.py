@@ -17,6 +17,7 @@ import safetensors.numpy
 from normlab import Client
 from normlab.version import __version__
 from tests.release.examples import record_examples
+from tests.release.sequences import write_sequences
 from tests.support.live import LiveService
 from tests.support.specs import tiny_spec
 from tests.support.tables import price_table
@@ -32,12 +33,23 @@ RUN_PARTS = [
     "/network",
     "/confusion-matrix",
     "/evaluation",
+    "/activations",
+    "/outputs",
 ]
 SMALL_PRESETS = [
     {"type": "mlp", "hidden_channels": [4], "dropout": 0.1},
     {"type": "convnet", "channels": [2, 4], "hidden_channels": [4]},
     {"type": "resnet", "depth": 8, "width": 2},
 ]
+SMALL_ENSEMBLE = {"type": "mlp", "hidden_channels": [4], "members": 2, "embedding": 2}
+SEQUENCE_NETWORKS = {
+    "text": {
+        "preset": {"type": "transformer", "depth": 1, "width": 8, "heads": 2, "context": 8, "qk_norm": True},
+        "norm": "rms_norm",
+    },
+    "signals": {"preset": {"type": "fcn", "channels": [2, 2, 2]}},
+    "series": {"preset": {"type": "mlp", "hidden_channels": [4]}, "input_norm": "revin"},
+}
 EVERY_KIND_OF_NORM = [
     {"type": "conv", "channels": 4},
     {"type": "batch_norm", "name": "norm"},
@@ -79,6 +91,30 @@ def add_other_kinds(service, client, folder):
     )
 
 
+def add_sequences(service, client, folder):
+    write_sequences(folder)
+    client.add_dataset(folder / "plays.txt", "text", task="text")
+    client.add_dataset(folder / "GunPoint", "signals")
+    client.add_dataset(folder / "load.csv", "series", task="forecast", label="demand", horizon=2, lookback=8)
+    for dataset, network in SEQUENCE_NETWORKS.items():
+        service.train({"dataset": dataset, "network": network, "training": {"steps": 10, "batch_size": 8}})
+
+
+def add_team(service, client, folder):
+    """An account with a script's run, a published model, and an experiment in the trash."""
+    (folder / "code").mkdir()
+    (folder / "code/write.py").write_text(
+        "import sys\nopen(sys.argv[1] + '/result.txt', 'w').write('kept')\n"
+    )
+    with Client(service.url, client.add_user("member").token) as member:
+        script = {"command": "python write.py {output}", "code": member.upload_code(folder / "code")}
+        member.wait(member.submit({"script": script}).id)
+    small_ensemble = {"preset": SMALL_ENSEMBLE, "input_norm": "quantile"}
+    run = service.train({"dataset": "prices", "network": small_ensemble, "training": {"steps": 10}})
+    client.publish(run["id"], "prices")
+    client.delete_experiment(service.train(tiny_spec(10, dataset="prices"))["experiment_id"])
+
+
 def add_runs(service):
     """One in each state that a stopped service can hold."""
     small = {"batch_size": 8}
@@ -97,7 +133,7 @@ def add_runs(service):
 
 
 def stored_answers(service):
-    paths = ["/datasets", "/experiments"]
+    paths = ["/datasets", "/experiments", "/users", "/published", "/audit", "/trash"]
     paths += [f"/datasets/{each['name']}/preview" for each in service.get("/datasets")["items"]]
     paths += [f"/runs/{run['id']}{part}" for run in service.get("/runs")["items"] for part in RUN_PARTS]
     paths += ["/predictions/1"]
@@ -110,16 +146,20 @@ def main():
     record_examples(Path(__file__).parents[2])
     with tempfile.TemporaryDirectory() as scratch:
         with (
-            LiveService(Path(scratch), worker_cores=1, prediction_hours=87_600) as service,
+            LiveService(Path(scratch), worker_cores=1, prediction_hours=87_600, run_code=1) as service,
             Client(service.url) as client,
         ):
             add_datasets(client, Path(scratch))
             add_other_kinds(service, client, Path(scratch))
+            add_sequences(service, client, Path(scratch))
+            add_team(service, client, Path(scratch))
             add_runs(service)
         database = service.data_dir / "normlab.sqlite"
         with closing(sqlite3.connect(database, isolation_level=None)) as connection:
             for table in ("runs", "predictions"):  # Not this host's name.
                 connection.execute(f"UPDATE {table} SET worker = 'worker' WHERE worker IS NOT NULL")
+            connection.execute("DELETE FROM workers")
+            connection.execute("UPDATE trash SET deleted_at = deleted_at + 1e9")  # Or it would be emptied.
             connection.execute("VACUUM")
         with zipfile.ZipFile(target / "data.zip", "w", zipfile.ZIP_DEFLATED) as archive:
             for path in [database, *sorted((service.data_dir / "files").rglob("*"))]:

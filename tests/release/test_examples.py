@@ -10,6 +10,7 @@ import runpy
 import shlex
 import shutil
 import subprocess
+import uuid
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,6 +28,8 @@ import normlab
 import normlab_kernels
 from normlab.cli import main
 from tests.release.examples import recorded_examples
+from tests.release.record import SEQUENCE_NETWORKS
+from tests.release.sequences import write_sequences
 from tests.support.live import LiveService
 from tests.support.models import fine_tuning_spec, upload
 from tests.support.programs import find_program, free_port
@@ -40,31 +43,40 @@ INTENDED_BREAKS = {}
 
 # Lines of a shell example that are not run. Of normlab's own commands, the options are still checked.
 NOT_RUN = [
-    r"(\w+=\S+ )?(make|docker|for|export|rsync|compute-sanitizer|python -m benchmarks)\b",  # Other tools.
-    r"(\w+=\S+ )?normlab (serve|worker|\w+ fetch)\b",  # They never end, or need the internet.
-    r"(\w+=\S+ python|torchrun) ",  # Their scripts run as examples of their own.
+    r"(\w+=\S+ )?(make|docker|for|export|rsync|compute-sanitizer|pip|python -m benchmarks)\b",  # Other tools.
+    r"(\w+=\S+ )?normlab (serve|worker|\w+ fetch)\b|curl -O https",  # They never end, or need the internet.
+    r"(\w+=\S+ python|torchrun) |normlab run --(sweep|nodes)",  # Their scripts have tests of their own.
+    r"normlab (summary \d+ --separate|tokens revoke|trash restore)",  # They name what no example makes.
+    r"NORMLAB_PROXY",  # Settings.
 ]
-SIGNATURES = ["layers-2.py", "layers-3.py", "layers-5.py", "layers-6.py"]
-SCRIPTS = ["README-5.sh", "tracking-4.sh"]  # Their lines build on each other.
+# These cannot run alone: they leave code out, extend internal classes, or need other files.
+FRAGMENTS = [
+    *("architecture-1.py", "scripts-3.py", "scripts-5.py", "tracking-3.py"),
+    *("examples/papers/etth2.py", "examples/unet/train.py"),
+]
+SIGNATURES = ["layers-2.py", "layers-4.py", "layers-6.py", "layers-8.py", "layers-9.py", "layers-10.py"]
+SCRIPTS = ["README-4.sh", "tracking-5.sh"]  # Their lines build on each other.
 
 # The run whose id and checkpoint an example is given, where it is not the one on digits.
 RUN_OF = {
-    "README-4.sh": "table",
-    "checkpoints-1.py": "photos",
-    "fine-tuning-3.py": "photos",
-    "fine-tuning-6.yaml": "photos",
-    "predictions-1.sh": "table",
-    "predictions-2.py": "table",
-    "predictions-3.sh": "table",
+    **dict.fromkeys(["checkpoints-1.py", "fine-tuning-4.py", "fine-tuning-7.yaml"], "photos"),
+    **dict.fromkeys(["README-3.sh", "tutorial-4.sh", "tutorial-5.sh", "tutorial-6.py"], "table"),
+    **dict.fromkeys(["predictions-1.sh", "predictions-2.py", "predictions-4.sh", "publishing-1.sh"], "table"),
+    "scripts-4.sh": "script",
+    "sequences-4.sh": "series",
+    "sequences-5.py": "text",
 }
 PRINTS = {
-    "README-5.sh": '"succeeded"',
+    "README-4.sh": '"succeeded"',
     "checkpoints-1.py": "class-",
     "eval-mode-2.sh": "stale",
     "examples/eval_mode.py": "stale_statistics",
     "examples/table.py": "Predictions: class_0 class_1 class_2",
     "examples/torchrun_batch_norm.py": "held-out accuracy with 1 ranks: 0.9",
-    "predictions-3.sh": '"status":"succeeded"',
+    "predictions-3.sh": "ROMEO:",
+    "predictions-4.sh": '"status":"succeeded"',
+    "publishing-2.sh": "probability_yes",
+    "scripts-4.sh": "result.txt",
 }
 ONE_SHORT_RUN = [
     *("--set=seeds=[0]", "--set=sweep=null", "--set=tune=null"),
@@ -79,7 +91,7 @@ def examples(suffix):
         if name in INTENDED_BREAKS
         else name
         for name in EXAMPLES
-        if name.endswith(suffix)
+        if name.endswith(suffix) and name not in FRAGMENTS
     ]
 
 
@@ -93,7 +105,18 @@ def write_user_files(folder):
     customers.rename(columns={"churned": "species", "age": "year"}).to_csv(
         folder / "penguins.csv", index=False
     )
-    customers.rename(columns={"age": "price"}).to_excel(folder / "houses.xlsx", index=False)
+    houses = customers.assign(year=age + 1900, price=random.uniform(1e5, 9e5, 300).round())
+    houses.to_csv(folder / "houses.csv", index=False)
+    beats = pd.DataFrame(random.normal(size=(60, 20))).add_prefix("t").assign(**{"class": ["a", "b"] * 30})
+    beats.to_csv(folder / "beats.csv", index=False)
+    write_sequences(folder)
+    shutil.copy(folder / "plays.txt", folder / "shakespeare.txt")
+    shutil.copy(folder / "load.csv", folder / "recent.csv")
+    (folder / "code").mkdir()
+    (folder / "code/requirements.txt").touch()
+    for path in (folder / "train.py", folder / "code/train.py"):
+        path.write_text("import os\nopen(os.environ['NORMLAB_OUTPUT_DIR'] + '/result.txt', 'w').close()")
+    shutil.make_archive(folder / "code", "zip", folder / "code")
     for index, pixels in enumerate(random.integers(256, size=(200, 12, 12, 3), dtype=np.uint8)):
         (folder / f"photos/class-{index % 2}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(folder / f"photos/class-{index % 2}/{index}.png")
@@ -109,12 +132,21 @@ def user(tmp_path_factory):
     files = tmp_path_factory.mktemp("files")
     write_user_files(files)
     with (
-        LiveService(tmp_path_factory.mktemp("examples"), worker_cores=1) as service,
+        LiveService(tmp_path_factory.mktemp("examples"), worker_cores=1, run_code=1) as service,
         normlab.Client(service.url) as client,
     ):
         client.add_dataset(files / "customers.csv", "transactions", label="churned")
         client.add_dataset(files / "photos", "photos")
         client.add_dataset(files / "clothes.npz", "fashion-mnist")
+        client.add_dataset(files / "houses.csv", "houses", label="price")
+        client.add_dataset(files / "penguins.csv", "penguins", label="species")
+        client.add_dataset(files / "shakespeare.txt", "shakespeare", task="text")
+        client.add_dataset(files / "GunPoint", "gunpoint")
+        client.add_dataset(
+            files / "load.csv", "load", task="forecast", label="demand", horizon=24, lookback=168
+        )
+        client.add_user("bob")
+        code = client.upload_code(files / "code")
         for name in ("resnet18", "resnet18.a1_in1k"):
             upload(service.api, name).raise_for_status()
         stale = {"preset": "mlp", "norm": {"type": "batch_norm", "momentum": 1e-4}}
@@ -122,11 +154,15 @@ def user(tmp_path_factory):
             "digits": tiny_spec(100, network=stale),
             "table": tiny_spec(dataset="transactions"),
             "photos": fine_tuning_spec("resnet18") | {"dataset": "photos"},
+            "text": tiny_spec(2, dataset="shakespeare", network=SEQUENCE_NETWORKS["text"]),
+            "series": tiny_spec(2, dataset="load", network=SEQUENCE_NETWORKS["series"]),
+            "script": {"script": {"command": "python train.py", "code": code}},
         }
         runs = {name: service.train(spec)["id"] for name, spec in specs.items()}
         prediction = client.start_prediction(runs["table"], files / "new.csv")
         client.wait_for_prediction(prediction.id)
-        yield SimpleNamespace(files=files, client=client, runs=runs, prediction=prediction.id)
+        client.publish(runs["table"], "churn")
+        yield SimpleNamespace(files=files, client=client, runs=runs, prediction=prediction.id, code=code)
 
 
 @pytest.fixture
@@ -134,10 +170,17 @@ def text(name, user, tmp_path, monkeypatch):
     """The example's text, once the working folder holds all that it needs."""
     run_id = user.runs[RUN_OF.get(name, "digits")]
     replacements = {
-        r"(normlab \w+ |run: |run-|runs/|predict\()(7|12|113)\b": rf"\g<1>{run_id}",
+        r"(?<=generate )12|12(?=/generate)": user.runs["text"],
+        r"(normlab \w+ |run: |run-|runs/|predict\()(7|12|15|31|41|113)\b": rf"\g<1>{run_id}",
         r"(?<=predictions/)7": user.prediction,
         r"(?<=dataset[:=])( ?)(ants-and-bees|my-photos|other-photos)": r"\1photos",
-        r"(?<=name=)penguins": "more-penguins",
+        r"(?<=name=)houses": "more-houses",
+        "dataset: etth2": "dataset: load",
+        ", italypowerdemand, arrowhead": "",
+        "(users remove alice|trash empty)": r"\1 --yes",
+        "(tokens (add laptop|list))": r"\1 --user bob",
+        r"alice(?= --max| --since)": "bob",
+        "9f2c…": user.code,
         r'(?<=create_model\(")resnet18': "test_resnet",
         "groups: 32": "groups: 8",  # The stand-in for ResNet-18 is narrower.
         r"(http://127\.0\.0\.1|localhost):8000": user.client.url,
@@ -145,12 +188,12 @@ def text(name, user, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(user.files, tmp_path / "work"))
     monkeypatch.setenv("NORMLAB_URL", user.client.url)
     monkeypatch.setenv("NORMLAB_SPOOL_DIR", str(tmp_path / "spool"))
-    for path, example in (EXAMPLES | {"spec.yaml": EXAMPLES["fine-tuning-2.yaml"]}).items():
+    for path, example in (EXAMPLES | {"spec.yaml": EXAMPLES["fine-tuning-3.yaml"]}).items():
         for pattern, replacement in replacements.items():
             example = re.sub(pattern, str(replacement), example)
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_text(example)
-    for folder in (".", f"run-{run_id}-best"):
+    for folder in (".", f"run-{run_id}-best") if RUN_OF.get(name) != "script" else ():
         user.client.download(run_id, folder)
     yield Path(name).read_text()
     for experiment in user.client.experiments(status=["queued"]):
@@ -177,10 +220,13 @@ def bash(script):
 def run_line(line):
     words = [word for word in shlex.split(line, comments=True) if not word.startswith("NORMLAB_")]
     if any(re.match(pattern, line) for pattern in NOT_RUN):
-        if words[0] == "normlab":
-            command(*words[1:], "--help")
+        if words[:1] == ["normlab"]:
+            command(*words[1 : words.index("--") if "--" in words else None], "--help")
     elif words[0] == "normlab":
-        command(*words[1:], *{"submit": ONE_SHORT_RUN, "compare": LEFT_IN_THE_QUEUE}.get(words[1], []))
+        added = {"submit": ONE_SHORT_RUN, "train": ONE_SHORT_RUN, "compare": LEFT_IN_THE_QUEUE}
+        if words[1:3] == ["datasets", "add"]:  # Several pages use one name.
+            added["datasets"] = ["--name", uuid.uuid4().hex]
+        command(*words[1:], *added.get(words[1], []))
     else:
         bash(line)
 
@@ -199,8 +245,10 @@ def test_a_shell_example(name, text, capfd):
 @pytest.mark.parametrize("name", examples(".yaml"))
 def test_a_spec(name, text):
     stand_in = ["--set=dataset=transactions"] if "dataset: wine" in text else []
+    if name == "nodes-1.yaml":
+        stand_in = ["--set=dataset=digits", "--set=network.preset=mlp"]
     command("validate", name, *stand_in)
-    if not name.startswith("examples/"):  # Shell examples submit most of those.
+    if not name.startswith(("examples/", "nodes", "scripts")):  # Other tests train those.
         command("submit", name, "--wait", *ONE_SHORT_RUN)
 
 
@@ -234,7 +282,10 @@ def users_variables(client):
 
 def as_calls(signatures):
     """A signature is a call with its defaults, once it has no `*` and its first argument has a value."""
-    return "from normlab_kernels import *\nnum_features = 4\n" + signatures.replace("*, ", "")
+    return (
+        "from normlab_kernels import *\nnum_features = num_channels = normalized_shape = num_groups = 4\n"
+        + signatures.replace("*, ", "")
+    )
 
 
 @pytest.mark.parametrize("name", examples(".py"))
@@ -245,10 +296,12 @@ def test_a_python_example(name, text, user, capfd, monkeypatch):
     if name in SIGNATURES:
         Path(name).write_text(as_calls(text))
 
+    monkeypatch.syspath_prepend(Path(name).parent)
+
     runpy.run_path(name, users_variables(user.client), "__main__")
 
     assert PRINTS.get(name, "") in capfd.readouterr().out
 
 
 def test_the_tables_above_name_only_examples_that_exist():
-    assert {*INTENDED_BREAKS, *SIGNATURES, *SCRIPTS, *RUN_OF, *PRINTS} <= EXAMPLES.keys()
+    assert {*INTENDED_BREAKS, *FRAGMENTS, *SIGNATURES, *SCRIPTS, *RUN_OF, *PRINTS} <= EXAMPLES.keys()

@@ -93,7 +93,7 @@ def test_every_experiment_has_a_summary_of_all_its_runs(opened):
 def test_every_run_has_its_page_its_log_and_a_spec_that_is_still_valid(opened):
     for run in opened.get("/runs")["items"]:
         assert opened.api.get(f"{opened.url}/runs/{run['id']}").is_success
-        if run["kind"] == "tracked":
+        if run["kind"] != "trained":
             continue
         assert opened.post("/experiments/validate", run["spec"])["total_steps"] == run["total_steps"]
         if run["status"] in ("succeeded", "failed"):
@@ -130,10 +130,11 @@ def test_every_checkpoint_downloads_and_its_two_formats_agree(opened, tmp_path):
             for file in checkpoint["files"]:
                 files[file["name"]] = opened.download(run["id"], file["name"], checkpoint["ref"])
                 assert hashlib.sha256(files[file["name"]]).hexdigest() == file["sha256"]
-            if run["kind"] == "tracked":
+            if run["kind"] != "trained":
                 continue
             (tmp_path / "model.safetensors").write_bytes(files["model.safetensors"])
             x = torch.ones(3, *json.loads(files["model.json"])["input_shape"])
+            x = x.long() if run["dataset"] == "text" else x
 
             exported = torch.export.load(io.BytesIO(files["model.pt2"])).module()
 
@@ -177,7 +178,9 @@ def test_its_specs_train_the_same_network_on_the_same_data_again(working):
     ended = [
         run
         for run in runs
-        if run["status"] in ("succeeded", "failed") and run["spec"] and not run.get("tuned")
+        if run["status"] in ("succeeded", "failed")
+        and run.get("kind", "trained") == "trained"
+        and not run.get("tuned")
     ]
 
     assert len(ended) >= 7
