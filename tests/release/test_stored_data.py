@@ -133,7 +133,7 @@ def test_every_checkpoint_downloads_and_its_two_formats_agree(opened, tmp_path):
             if run["kind"] != "trained":
                 continue
             (tmp_path / "model.safetensors").write_bytes(files["model.safetensors"])
-            x = torch.ones(3, *json.loads(files["model.json"])["input_shape"])
+            x = torch.ones(3, *(size or 8 for size in json.loads(files["model.json"])["input_shape"]))
             x = x.long() if run["dataset"] == "text" else x
 
             exported = torch.export.load(io.BytesIO(files["model.pt2"])).module()
