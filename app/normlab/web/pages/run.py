@@ -68,9 +68,10 @@ class RunPage:
     @property
     def splits_lost_to_baseline(self) -> list[str]:
         """The diagnosis asks only that it beats a constant, which is too little of a forecast."""
-        if (results := self.run.results) is None:
+        results, metric = self.run.results, self.run.metric
+        if results is None or metric is None:
             return []
-        name, gain = self.run.metric.name, self.run.metric.gain
+        name, gain = metric.name, metric.gain
         splits = {
             "validation": (results.baseline.val, results.scores.val),
             "test": (results.baseline.test, results.scores.test),
