@@ -1,19 +1,11 @@
 """The API in the test's own process."""
 
 from contextlib import closing, contextmanager
-from functools import cache
 
-from fastapi import routing
 from fastapi.testclient import TestClient
 
 from normlab.service.context import Service
 from normlab.web.app import PREFIX, create_app
-
-# Half of a short test's time went into FastAPI reading the same routes' signatures for each new app.
-_read_signature = cache(routing._build_dependant_with_parameterless_dependencies)
-routing._build_dependant_with_parameterless_dependencies = lambda *, dependencies, **route: _read_signature(
-    dependencies=tuple(dependencies), **route
-)
 
 
 @contextmanager
