@@ -10,9 +10,6 @@ from torch import Tensor
 
 from normlab_kernels.cpu import tuning
 
-# new_floats(*shape), in half the time that naming a dtype and a device takes.
-new_floats = torch.empty(0, dtype=torch.float32, device="cpu").new_empty
-
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 _this_thread = threading.local()
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from normlab_kernels.backend import BatchNormOptions, Gradients, Running
 from normlab_kernels.cpu import backward, channel_groups, forward, pooling, threads
-from normlab_kernels.cpu.allocation import new_floats, result_like, scratch
+from normlab_kernels.cpu.allocation import result_like, scratch
 from normlab_kernels.cpu.jobs import Packer, packer
 from normlab_kernels.cpu.plan import Layout, Plan, address, layout_of, plan_for
 from normlab_kernels.cpu.strips import Job
@@ -40,7 +40,7 @@ def batch_norm_forward(
 ) -> tuple[Tensor, Tensor]:
     plan, pack, launch, partials = _forward(layout_of(x, mask), options, residual is not None)
     y = pooled_like(x) if options.max_pool else result_like(x)
-    statistics = new_floats(options.groups, 3, plan.channels)
+    statistics = x.new_empty((options.groups, 3, plan.channels), dtype=torch.float32)
     momentum, running_mean, running_var = options.momentum or 0.0, 0, 0
     if running is not None:
         running_mean, running_var = running.mean.data_ptr(), running.var.data_ptr()
@@ -89,7 +89,7 @@ def batch_norm_backward(
 ) -> Gradients:
     plan, pack, launch, size = _backward(layout_of(x, mask), options, y is not None, sums is not None)
     dx, grad_residual = result_like(x), None if y is None else result_like(x)
-    grad_weight, grad_bias = new_floats(plan.channels), new_floats(plan.channels)
+    grad_weight, grad_bias = statistics.new_empty(plan.channels), statistics.new_empty(plan.channels)
     # The coupling's two float32 rows for each group follow the partial sums.
     partials = scratch(size + options.groups * plan.channels)
     coupling = partials + 8 * size if options.batch_statistics else 0

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from normlab_kernels.backend import RowNormOptions
 from normlab_kernels.cpu import rows, threads, tuning
-from normlab_kernels.cpu.allocation import new_floats, result_like, scratch
+from normlab_kernels.cpu.allocation import result_like, scratch
 from normlab_kernels.cpu.jobs import Packer, packer
 from normlab_kernels.cpu.plan import power_of_two_within, suits_streaming
 from normlab_kernels.cpu.threads import Launch
@@ -21,7 +21,7 @@ def row_norm_forward(
     pack, launch = _plan(
         count, x.dtype, options, False, residual is not None, weight is not None, bias is not None
     )
-    y, statistics = result_like(x), new_floats(3, count)
+    y, statistics = result_like(x), x.new_empty((3, count), dtype=torch.float32)
     stream = x if residual is None else result_like(x)
     job = pack(
         x.data_ptr(),
@@ -80,19 +80,9 @@ def _plan(
         # Each part has sums of its own, as long as two rows.
         parts = min(parts, power_of_two_within(count // tuning.WEIGHT_SUM_ROWS))
         parts = max(parts, -(-count // tuning.WEIGHT_SUM_DEPTH))
-    job = rows.Job(
-        count,
-        length,
-        parts,
-        bundle,
-        bundle * length,
-        suits_streaming(count * length, length, dtype),
-        *options[1:],
-        added=added,
-        weight=weight,
-        bias=bias,
-        grad_bias=bias,
-    )
+    streams = suits_streaming(count * length, length, dtype)
+    job = rows.Job(count, length, parts, bundle, bundle * length, streams, *options[1:])
+    job = job._replace(added=added, weight=weight, bias=bias, grad_bias=bias)
     if backward:
         fields = "grad sums grad_weight grad_bias"
         finish = address_of(rows.parameter_gradients, job, torch.float32)
