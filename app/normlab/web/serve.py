@@ -1,5 +1,6 @@
 """`normlab serve`: the API, the dashboard and local workers, started and stopped together."""
 
+import gc
 import os
 import resource
 import signal
@@ -79,6 +80,7 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        gc.freeze()  # A large page sets off a full collection, which need not walk the libraries' objects.
         if self._on_ready is not None:
             threading.Thread(target=self._on_ready, args=[self._address], daemon=True).start()
 
