@@ -117,10 +117,8 @@ class RowEncoder:
                 if (number := parse_number(cells[row])) and number.unit == "%":
                     values[row] = known.as_share(number.value(self._decimal))
         elif column.unit == "%":
-            numbers = map(parse_number, cells)
-            bare = np.array([number is not None and not number.unit for number in numbers]) & np.isfinite(
-                values
-            )
+            unitless = {cell for cell in set(cells) if (number := parse_number(cell)) and not number.unit}
+            bare = np.array([cell in unitless for cell in cells]) & np.isfinite(values)
             as_shares, as_written = (np.abs(scale * values[bare] - known.mean).sum() for scale in (100, 1))
             if as_shares < as_written and (known.beyond(100 * values[bare]) <= SOMEWHAT_BEYOND).all():
                 # A workbook stores a cell that shows 52% as 0.52. Elsewhere 0.52 could be either.
