@@ -5,7 +5,8 @@
 A simulated run gets a sample right if the sum of a few normal effects is high enough: the sample's own ease,
 its ease for this variant, the luck of the run's seed, and noise. On a small table, real nearest-centroid
 classifiers are fitted instead, since the folds' shared training rows are what is being tested. The last
-columns are how often a variant that is really worse is found out.
+columns are how often a variant that is really worse is found out, and how often it is recommended all the
+same, for being the simplest.
 """
 
 import argparse
@@ -48,9 +49,8 @@ class World:
             own = level + ease + random.normal(0, self.taste, self.samples)
             for seed in range(self.seeds):
                 hits = own + random.normal(0, luck) + random.normal(0, self.noise, self.samples) > 0
-                runs.append(
-                    _run(len(runs), {"batch_size": condition, "norm": variant, "lr": rate}, seed, hits)
-                )
+                point = {"batch_size": condition, "norm": _norm(variant, self.variants), "lr": rate}
+                runs.append(_run(len(runs), point, seed, hits))
         return summarize(runs)
 
 
@@ -79,8 +79,13 @@ class SmallTable:
                 validates = rows % self.folds == seed if self.folds else rows < self.val_rows
                 direction = (x * labels[:, None])[~validates].mean(0) + random.normal(0, 0.05, self.features)
                 hits = (x @ direction * labels > 0)[validates]
-                runs.append(_run(len(runs), {"norm": variant}, seed, hits, self.folds))
+                runs.append(_run(len(runs), {"norm": _norm(variant, self.variants)}, seed, hits, self.folds))
         return summarize(runs)
+
+
+def _norm(variant: int, variants: int) -> str:
+    """The last one, which gets the handicap, is the simplest."""
+    return "none" if variant == variants - 1 else f"norm_{variant}"
 
 
 def _run(
@@ -126,6 +131,7 @@ WORLDS = {
     "3 variants at 2 batch sizes, 3 seeds, 2,000 samples": World(3, 3, 2000, conditions=2),
     "3 variants at 4 learning rates, 3 seeds, 270 samples": World(3, 3, 270, rates=4),
     "9 variants, 5 seeds, 270 samples": World(9, 5, 270),
+    "9 variants, 5 seeds, 70 samples": World(9, 5, 70),
     "9 variants of which 2 are erratic, 3 seeds, 2,000 samples": World(9, 3, 2000, erratic=2),
     "2 variants, 5 seeds, 30 of 170 rows": SmallTable(2, None),
     "2 variants, 5 folds of 170 rows": SmallTable(2, 5),
@@ -133,31 +139,34 @@ WORLDS = {
 }
 
 
-def _found_out(
+def _fate_of_the_worse(
     world: World | SmallTable, random: np.random.Generator, handicap: float, repeats: int
-) -> float:
+) -> tuple[float, float]:
+    """How often it is found out, and how often it is recommended."""
     summaries = (world.summary(random, handicap) for _ in range(repeats))
-    standings = [
-        contender.standing
+    fates = [
+        (contender.standing == "behind", contender is comparison.choice)
         for summary in summaries
         for comparison in summary.comparisons
         for contender in comparison.contenders
-        if summary.items[contender.item].parameters["norm"] == world.variants - 1
+        if contender.label == "none"
     ]
-    return standings.count("behind") / len(standings)
+    found_out, recommended = np.mean(fates, axis=0)
+    return found_out, recommended
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--repeats", type=int, default=1000)
     repeats = parser.parse_args().repeats
-    print("| Equally good variants | Declared different | Found out: 5 points worse | 15 points worse |")
+    print("| Variants | Equal, but declared different | 5 points worse | 15 points worse |")
     print("| --- | --- | --- | --- |")
     for name, world in WORLDS.items():
         random = np.random.default_rng(0)
         false = np.mean([finds_a_difference(world.summary(random)) for _ in range(repeats)])
-        found = [_found_out(world, random, handicap, repeats // 5) for handicap in (0.05, 0.15)]
-        print(f"| {name} | {false:.1%} | {found[0]:.0%} | {found[1]:.0%} |", flush=True)
+        fates = [_fate_of_the_worse(world, random, handicap, repeats // 5) for handicap in (0.05, 0.15)]
+        cells = [f"{found_out:.0%} behind, {recommended:.0%} recommended" for found_out, recommended in fates]
+        print(f"| {name} | {false:.1%} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

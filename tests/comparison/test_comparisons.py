@@ -205,6 +205,29 @@ def test_a_simple_variant_that_is_probably_worse_is_no_tie():
     assert (standings(comparison)["none"], comparison.choice.label) == ("unclear", "batch_norm")
 
 
+@pytest.mark.parametrize(
+    ("samples", "both", "only_none", "only_batch_norm", "choice", "reason"),
+    [
+        (70, 2, 5, 1, "batch_norm", "is the likeliest to be best"),
+        (70, 2, 4, 2, "none", "is the simplest"),  # Within one standard error.
+        (700, 20, 9, 3, "none", "is the simplest"),  # Beyond it, but under 1% of the score.
+    ],
+)
+def test_simplicity_outweighs_only_a_small_gap(samples, both, only_none, only_batch_norm, choice, reason):
+    shared = list(range(both))
+    runs = runs_with_mistakes(
+        samples,
+        batch_norm=[[*shared, *range(40, 40 + only_batch_norm)]] * 5,
+        none=[[*shared, *range(50, 50 + only_none)]] * 5,
+    )
+
+    (comparison,) = summarize(runs).comparisons
+
+    assert standings(comparison) == {"batch_norm": "tied", "none": "tied"}
+    assert comparison.choice.label == choice
+    assert comparison.verdict.endswith(f"Of these, it {reason}.")
+
+
 def test_folds_get_nadeau_and_bengios_interval_and_a_fold_counts_once():
     first, second = np.array([30.0, 41, 35, 30]), np.array([33.0, 42, 39, 33])
     runs = runs_of([NORM], {("none",): second.tolist(), ("l2_norm",): first.tolist()}, RMSE)

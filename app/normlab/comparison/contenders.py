@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field, JsonValue
 
-from normlab.comparison.intervals import ERROR_RATE, Differences, Variant
+from normlab.comparison.intervals import ERROR_RATE, ONE_SIGMA, Differences, Variant
 from normlab.comparison.learning_rates import RateRange, rate_points, rate_range
 from normlab.comparison.points import SummaryItem
 from normlab.comparison.roles import Role, grouped, key_of, name_of, paths_with, spoken
@@ -18,6 +18,8 @@ Standing = Literal["best", "leading", "tied", "behind", "unclear", "alone", "uns
 
 # Of the leader's score. An interval wide enough to hide a larger gap shows too few seeds, and no tie.
 WIDEST_TIE = 0.1
+# Of the leader's score. A simpler variant is worth so small a gap, even if the gap is real.
+SLIGHT_GAP = 0.01
 
 
 class Contender(Record):
@@ -35,6 +37,8 @@ class Contender(Record):
     """By how much the leader's mean validation score is better. Null for the leader."""
     ci95: tuple[float, float] | None = None
     """For `behind`. All such intervals of a summary hold together, 95 times in 100."""
+    trails: bool = False
+    """Whether `behind` is over both one standard error and 1% of the leader's score. A tied one may trail."""
     trains_at: RateRange | None = None
     """The learning rates at which it trains. It takes three or more rates, with no trial pruned."""
 
@@ -171,8 +175,9 @@ def _judge(contenders: list[Contender], variants: list[Variant], pairs: int, *, 
         other.ci95 = behind - margin, behind + margin
         is_steady = variant not in differences.erratic and len(variant.seeds) >= len(first.seeds)
         # A tied variant may be recommended, so it gets no benefit of the doubt from the number of pairs.
-        is_close = behind <= min(WIDEST_TIE * abs(top), differences.margin(variant, ERROR_RATE) or 0)
-        other.standing = "behind" if behind > margin else "tied" if is_steady and is_close else "unclear"
+        may_be_luck = behind <= min(WIDEST_TIE * abs(top), differences.margin(variant, ERROR_RATE) or 0)
+        other.standing = "behind" if behind > margin else "tied" if is_steady and may_be_luck else "unclear"
+        other.trails = behind > max(SLIGHT_GAP * abs(top), differences.margin(variant, ONE_SIGMA) or 0)
     standings = {other.standing for other in others}
     if standings == {"behind"}:
         leader.standing = "best" if is_complete else "leading"
@@ -189,4 +194,7 @@ def _recommend(comparison: Comparison, items: Sequence[SummaryItem]) -> None:
     tied = {each.item: items[each.item] for each in others if each.standing == "tied"}
     useful = {index: item for index, item in tied.items() if item.beats_baseline is not False}
     ranges = {each.item: each.trains_at for each in comparison.scored}
-    comparison.recommended, comparison.reasons = break_tie({leader.item: items[leader.item]} | useful, ranges)
+    trailing = {each.item for each in others if each.trails}
+    comparison.recommended, comparison.reasons = break_tie(
+        {leader.item: items[leader.item]} | useful, ranges, trailing
+    )

@@ -16,6 +16,8 @@ from normlab.records import Jackknife
 from normlab.scores.metrics import Metric
 
 ERROR_RATE = 0.05
+# The error rate at which a margin is one standard error.
+ONE_SIGMA = math.erfc(1 / math.sqrt(2))
 # Seeds are erratic if a typical variant's would spread that widely by chance less often than this.
 _ERRATIC_CHANCE = 0.01
 # An erratic variant's few seeds can agree by chance, and hide in the pool. So the pool is trusted no further

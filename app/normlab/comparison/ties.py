@@ -1,7 +1,7 @@
-"""Which of several tied variants to use. Their scores differ by luck, so those decide last."""
+"""Which of several tied variants to use. Scores that are close differ by luck, so those decide last."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Literal
 
 from pydantic import JsonValue
@@ -12,7 +12,7 @@ from normlab.comparison.roles import norm_type
 from normlab.spec.input_norms import INPUT_NORM_PLACE
 from normlab.spec.norms import NORMS, BaseNorm
 
-Reason = Literal["health", "learning_rates", "simplicity", "memory", "score"]
+Reason = Literal["health", "closeness", "learning_rates", "simplicity", "memory", "score"]
 
 
 # Each rate has one seed, so a smaller difference between two ranges may be luck.
@@ -20,7 +20,7 @@ _FAR_NARROWER = 9
 
 
 def break_tie(
-    tied: Mapping[int, SummaryItem], ranges: Mapping[int, RateRange | None]
+    tied: Mapping[int, SummaryItem], ranges: Mapping[int, RateRange | None], trailing: Collection[int]
 ) -> tuple[int, list[Reason]]:
     """The key of the one to use, and what narrowed the choice down to it, in order."""
     left = list(tied)
@@ -30,6 +30,7 @@ def break_tie(
     # Speed is left out: it depends on what else the machine was doing.
     costs: dict[Reason, Callable[[int], float]] = {
         "health": lambda key: _ill_health(tied[key]),
+        "closeness": lambda key: key in trailing,
         "learning_rates": lambda key: key in widths and _FAR_NARROWER * widths[key] < widest,
         "simplicity": lambda key: _complexity(tied[key]),
         "memory": lambda key: tied[key].activation_bytes or math.inf,

@@ -14,6 +14,7 @@ _MOST_CONDITIONS = 6
 # Where it left several to choose from, and where it decided.
 _REASONS: dict[Reason, tuple[str, str]] = {
     "health": ("is among the healthiest", "is the healthiest"),
+    "closeness": ("is among the likeliest to be best", "is the likeliest to be best"),
     "learning_rates": (
         "trains at a wide range of learning rates",
         "trains at the widest range of learning rates",
