@@ -9,7 +9,7 @@ from tests.nodes.machines import running_machines
 from tests.scripts.conftest import submit
 from tests.support.cluster import TOKEN
 from tests.support.recovery import assert_unharmed, fingerprint, sturdy_spec, wait_until_saved
-from tests.support.specs import tiny_spec
+from tests.support.specs import ENDLESS, tiny_spec
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -54,6 +54,18 @@ def test_a_script_gets_torchruns_variables_and_any_nodes_failure_fails_it(cluste
     assert run["error"]["message"].startswith("Node 1 ")
     assert "exited with status 7" in run["error"]["message"]
     assert f"[node 1] started as 1 0 2 {machine(cluster, run, 0).address}" in service.run_log(run["id"])
+
+
+def test_cancelling_frees_every_node(cluster):
+    service = cluster.service
+    (run_id,) = service.submit(on(tiny_spec(ENDLESS), nodes=2))
+    service.wait_until(run_id, lambda run: run["step"])
+
+    service.post(f"/runs/{run_id}/cancel")
+
+    assert service.wait_for(run_id, "cancelled")["interruptions"] == []
+    eventually(lambda: not any(each.listening() for each in cluster.workers), "the ports to close")
+    assert len(service.train(on(tiny_spec(5, training={"batch_size": 12}), nodes=3))["workers"]) == 3
 
 
 def test_it_ends_with_the_same_bits_after_a_pause_partitions_and_a_kill(cluster):
