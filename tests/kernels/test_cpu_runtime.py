@@ -68,9 +68,11 @@ print(normlab_kernels.threading_layer())
 def test_the_cache_is_reused_until_any_source_changes(tmp_path):
     shutil.copytree(Path(normlab_kernels.__file__).parent, tmp_path / "normlab_kernels")
     script = """
-from normlab_kernels.cpu import bundles, norms, variants
-check()
-print(variants.compiled(norms.euclidean_output, bundles.Job, torch.float32).cache_hits)
+from unittest.mock import patch
+from normlab_kernels.cpu import variants
+with patch.object(variants, "compiled", wraps=variants.compiled) as asked:
+    check()
+print(*{variants.compiled(*call.args).cache_hits for call in asked.call_args_list})
 """
     environment = {"PYTHONPATH": tmp_path, "NUMBA_CACHE_DIR": tmp_path / "cache"}
     assert [run(script, **environment) for _ in range(2)] == [["0"], ["1"]]
