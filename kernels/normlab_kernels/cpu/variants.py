@@ -47,7 +47,7 @@ def address_of(function: Pass, job: Any, dtype: torch.dtype) -> int:
 
 
 @functools.cache
-def compiled(function: Pass, job_class: type, dtype: torch.dtype, flags: Flags = ()) -> Any:
+def compiled(function: Pass, job_class: type, dtype: torch.dtype, flags: Flags) -> Any:
     variant = _Variant(function, JobType(job_class, str(dtype).removeprefix("torch.")), flags)
     # A folder for each signature: processes that add different ones to one index can mix up their files.
     with disk_cache(variant.name) as cache:
