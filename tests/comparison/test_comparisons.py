@@ -209,7 +209,7 @@ def test_a_simple_variant_that_is_probably_worse_is_no_tie():
     ("samples", "both", "only_none", "only_batch_norm", "choice", "reason"),
     [
         (70, 2, 5, 1, "batch_norm", "is the likeliest to be best"),
-        (70, 2, 4, 2, "none", "is the simplest"),  # Within one standard error.
+        (70, 2, 4, 2, "none", "is the simplest"),  # Within the 68% margin.
         (700, 20, 9, 3, "none", "is the simplest"),  # Beyond it, but under 1% of the score.
     ],
 )

@@ -38,7 +38,7 @@ class Contender(Record):
     ci95: tuple[float, float] | None = None
     """For `behind`. All such intervals of a summary hold together, 95 times in 100."""
     trails: bool = False
-    """Whether `behind` is over both one standard error and 1% of the leader's score. A tied one may trail."""
+    """Whether `behind` is over both its 68% margin and 1% of the leader's score. A tied one may trail."""
     trains_at: RateRange | None = None
     """The learning rates at which it trains. It takes three or more rates, with no trial pruned."""
 

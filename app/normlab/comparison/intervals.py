@@ -16,7 +16,7 @@ from normlab.records import Jackknife
 from normlab.scores.metrics import Metric
 
 ERROR_RATE = 0.05
-# The error rate at which a margin is one standard error.
+# The error rate of a 68% interval: its margin is one standard error, and more with few seeds.
 ONE_SIGMA = math.erfc(1 / math.sqrt(2))
 # Seeds are erratic if a typical variant's would spread that widely by chance less often than this.
 _ERRATIC_CHANCE = 0.01
